@@ -1,0 +1,25 @@
+"""Ablation studies for cross-domain few-shot learning.
+
+The public interface is what this module exports, and `fsray.presets`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fsray.config.errors import InputError, StageError
+
+if TYPE_CHECKING:
+    from fsray.analysis.results import Results
+    from fsray.api.evaluate import evaluate
+    from fsray.api.study import Study
+
+__all__ = ["InputError", "Results", "StageError", "Study", "evaluate"]
+
+# Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
+_HOMES = {"Results": "analysis.results", "Study": "api.study", "evaluate": "api.evaluate"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fsray' has no attribute {name!r}")
+    return getattr(import_module(f"fsray.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from fsray.cli.app import main
+
+main()

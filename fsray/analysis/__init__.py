@@ -1,0 +1,1 @@
+"""From stored observations to tables. Nothing here needs torch."""

@@ -1,0 +1,94 @@
+"""A cell's result, and the figures that follow from its stages' manifests."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsray.config.dotted import Value, flatten
+from fsray.config.settings import Experiment
+from fsray.store.keys import key_of
+from fsray.store.manifest import Manifest
+
+Status = Literal["finished", "failed", "unfinished"]
+
+METRICS = (
+    "accuracy",
+    "ci95",
+    "train_seconds",
+    "adapt_seconds",
+    "eval_seconds",
+    "train_overhead",
+    "adaptation_overhead",
+    "train_flops_overhead",
+    "adaptation_flops_overhead",
+)
+
+_TRAIN = ("pretrain",)
+_ADAPT = ("adapt",)
+_EVAL = ("features", "evaluate")
+
+
+@dataclass(frozen=True, eq=False)
+class CellResult:
+    axes: dict[str, Value]
+    experiment: Experiment
+    evaluate_key: str
+    status: Status
+    error: str = ""
+    # These are empty unless the cell is finished.
+    stages: Sequence[Manifest] = ()
+    baseline_stages: Sequence[Manifest] = ()
+    accuracies: NDArray[np.float64] | None = None
+
+    @cached_property
+    def key(self) -> str:
+        """Two cells can share their stages, when an axis does not bear on their method."""
+        return key_of([self.evaluate_key, self.experiment.model_dump(mode="json")])
+
+    @property
+    def name(self) -> str:
+        return "/".join(spell(axis, value) for axis, value in self.axes.items())
+
+    @property
+    def settings(self) -> dict[str, Value]:
+        return flatten(self.experiment)
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """A shared or reused stage is charged in full. A ratio without a baseline is left out."""
+        if self.accuracies is None:
+            return {}
+        metrics = {
+            "accuracy": float(self.accuracies.mean()),
+            # The papers' interval, which is conditional on one trained model.
+            "ci95": float(1.96 * self.accuracies.std() / np.sqrt(len(self.accuracies))),
+            "train_seconds": _cost(self.stages, _TRAIN)[0],
+            "adapt_seconds": _cost(self.stages, _ADAPT)[0],
+            "eval_seconds": _cost(self.stages, _EVAL)[0],
+        }
+        for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
+            names = (f"{phase}_overhead", f"{phase}_flops_overhead")
+            costs = zip(
+                names, _cost(self.stages, kinds), _cost(self.baseline_stages, kinds), strict=True
+            )
+            metrics |= {name: own / baseline for name, own, baseline in costs if baseline}
+        return metrics
+
+
+def spell(axis: str, value: object) -> str:
+    """One axis value as it reads in a name."""
+    if axis in ("norm", "method", "target", "backbone"):
+        return str(value)
+    forms = {"shots": "{}-shot", "ways": "{}-way", "seed": "seed-{}"}
+    return forms.get(axis, axis + "={}").format(value)
+
+
+def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:
+    charged = [stage for stage in stages if stage.kind in kinds]
+    return float(sum(stage.seconds for stage in charged)), sum(
+        stage.work.flops for stage in charged
+    )

@@ -1,0 +1,34 @@
+"""Results as pandas frames: a row for each cell, and a row for each episode."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fsray.analysis.cells import METRICS, CellResult
+
+
+def cell_frame(
+    cells: Sequence[CellResult], run_ids: Mapping[str, str], preset: str
+) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            **cell.axes,
+            "status": cell.status,
+            **{metric: cell.metrics.get(metric, np.nan) for metric in METRICS},
+            "run_id": run_ids.get(cell.key, ""),
+            "preset": preset,
+            "error": cell.error,
+        }
+        for cell in cells
+    )
+
+
+def episode_frame(cells: Sequence[CellResult], preset: str) -> pd.DataFrame:
+    accuracies = [np.empty(0) if cell.accuracies is None else cell.accuracies for cell in cells]
+    axes = pd.DataFrame(cell.axes for cell in cells)
+    frame = axes.loc[axes.index.repeat([len(each) for each in accuracies])].reset_index(drop=True)
+    frame["episode"] = np.concatenate([np.arange(len(each)) for each in accuracies])
+    frame["accuracy"] = np.concatenate(accuracies)
+    frame.attrs["preset"] = preset
+    return frame

@@ -1,0 +1,1 @@
+"""What `fsray` exports: studies, and the evaluation of one backbone."""

@@ -1,0 +1,76 @@
+"""The few-shot accuracy of one backbone on one folder of images."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from fsray.api.collect import Collector
+from fsray.api.places import DEFAULT_OUT, Location, Places
+from fsray.api.progress import live_progress, stderr_console
+from fsray.config.settings import NO_SOURCE
+from fsray.engine.run import run_here, run_input_stages
+from fsray.engine.schedule import Schedule
+from fsray.study.grid import Grid
+from fsray.study.inputs import Inputs
+from fsray.study.plan import make_plan
+
+
+def evaluate(
+    images: Location,
+    *,
+    backbone: str,
+    image_size: int = 224,
+    shots: int | Iterable[int] = (1, 5),
+    ways: int = 5,
+    queries: int = 15,
+    episodes: int = 600,
+    seed: int = 0,
+    min_class_size: int = 0,
+    data: Location | None = None,
+    out: Location = DEFAULT_OUT,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Fit the linear head on episodes drawn from all the images, without Ray or MLflow.
+
+    Returns a row for each shot count: `shots`, `accuracy`, `ci95` and `episodes`. A built-in
+    backbone is evaluated untrained. Features and results are cached in the store under `out`.
+    """
+    settings = {
+        "target": Path(images).resolve() if images and Path(images).exists() else images,
+        "source": NO_SOURCE,
+        "pool": "all",
+        "backbone": backbone,
+        "image_size": image_size,
+        "shots": shots,
+        "ways": ways,
+        "queries": queries,
+        "episodes": episodes,
+        "seed": seed,
+        "min_class_size": min_class_size,
+    }
+    grid, places = Grid.of(settings), Places.of(data, out, None)
+    places.create()
+    plan = make_plan(
+        grid, {}, Inputs(places.data, places.digest_cache, download=True), places.store
+    )
+    plan.prepare(places.store)
+
+    schedule, console = Schedule(plan.pending), stderr_console(progress)
+    with live_progress(schedule, 1, console) as tick:
+        run_input_stages(schedule, places.store, tick)
+        run_here(schedule, places.store, "cuda" if torch.cuda.is_available() else "cpu", tick)
+
+    collector = Collector(plan, places.store)
+    for note in (*plan.notes, *collector.upsampling_notes()):
+        console.print(note, soft_wrap=True)
+    return pd.DataFrame(
+        {
+            "shots": cell.experiment.shots,
+            "accuracy": cell.metrics["accuracy"],
+            "ci95": cell.metrics["ci95"],
+            "episodes": cell.experiment.episodes,
+        }
+        for cell in collector.cells({})
+    )

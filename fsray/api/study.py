@@ -1,0 +1,129 @@
+"""A study: one question, as a grid in several sizes."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fsray.api.places import DEFAULT_OUT, Location, Places
+from fsray.config.dotted import parse_assignments, parse_value
+from fsray.config.errors import InputError, unknown
+from fsray.study.grid import Grid
+
+if TYPE_CHECKING:
+    from fsray.analysis.results import Results
+    from fsray.study.plan import Plan
+
+# A mapping such as {"shots": [1, 5]}, or texts as on the command line, such as ["shots=1,5"].
+Overrides = Mapping[str, object] | Sequence[str]
+
+_PROTOCOL_PRESET = "paper"
+
+
+@dataclass(frozen=True)
+class Study:
+    """Settings apply in this order, the later winning: preset, `settings`, `axes`, `set`.
+
+    Args:
+        name: Names the output folder and the MLflow experiment.
+        question: One sentence, shown above the table.
+        axes: The settings that vary in every preset, each with its values.
+        baseline: The arm that overhead is relative to, as a value for some of the axes.
+        settings: Settings that hold in every preset.
+        presets: Settings by preset name. A list of values makes an axis.
+    """
+
+    name: str
+    _: KW_ONLY
+    presets: Mapping[str, Mapping[str, object]]
+    question: str = ""
+    axes: Mapping[str, Iterable[object]] = field(default_factory=dict)
+    baseline: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def run(
+        self,
+        preset: str = "demo",
+        *,
+        set: Overrides = (),
+        data: Location | None = None,
+        out: Location = DEFAULT_OUT,
+        storage: Location | None = None,
+        tracking_uri: str | None = None,
+        workers: int | None = None,
+        cpus_per_trial: int = 1,
+        gpus_per_trial: float | None = None,
+        progress: bool = True,
+    ) -> "Results":
+        """Compute what the store lacks, write the result files and log to MLflow.
+
+        Raises `InputError` before anything is trained. A cell that fails, or that Ctrl-C leaves
+        unfinished, raises nothing and shows in the results.
+        """
+        from fsray.api.run import Heading, run_study
+        from fsray.engine.resources import Machine, choose_resources
+
+        grid = self._grid(preset, set)
+        resources = choose_resources(Machine.here(), workers, cpus_per_trial, gpus_per_trial)
+        places = Places.of(data, out, storage)
+        heading = Heading(self.name, preset, self.question, self._protocol_note(grid))
+        return run_study(
+            heading,
+            lambda: self._plan(grid, places, for_run=True),
+            places,
+            resources,
+            tracking_uri,
+            progress,
+        )
+
+    def plan(
+        self,
+        preset: str = "demo",
+        *,
+        set: Overrides = (),
+        data: Location | None = None,
+        out: Location = DEFAULT_OUT,
+        storage: Location | None = None,
+    ) -> dict[str, Any]:
+        """The work that `run` would do. It starts nothing, and works before the data is there."""
+        plan = self._plan(self._grid(preset, set), Places.of(data, out, storage), for_run=False)
+        return {
+            "preset": preset,
+            "cells": len(plan.cells),
+            "axes": plan.grid.axes,
+            "stages": plan.counts(),
+            "problems": plan.problems,
+        }
+
+    def main(self, args: Sequence[str] | None = None) -> NoReturn:
+        """Run as the command line says, and exit."""
+        from fsray.cli.run import run_as_script
+
+        run_as_script(self, args)
+
+    def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
+        for name in (self.name, *self.presets):
+            if not re.fullmatch(r"\w[\w.+-]*", name):
+                raise InputError(f"{name!r} names a folder: use letters, digits and _ . + - only.")
+        if preset not in self.presets:
+            raise unknown("preset", preset, self.presets)
+        if not isinstance(overrides, Mapping):
+            overrides = parse_assignments([overrides] if isinstance(overrides, str) else overrides)
+        return Grid.of(self.presets[preset], self.settings, self.axes, overrides, first=self.axes)
+
+    def _plan(self, grid: Grid, places: Places, for_run: bool) -> "Plan":
+        from fsray.study.inputs import Inputs
+        from fsray.study.plan import make_plan
+
+        baseline = {key: parse_value(key, value) for key, value in self.baseline.items()}
+        has_cache = for_run or places.digest_cache.is_dir()
+        inputs = Inputs(places.data, places.digest_cache if has_cache else None, download=for_run)
+        return make_plan(grid, baseline, inputs, places.store)
+
+    def _protocol_note(self, grid: Grid) -> str | None:
+        if _PROTOCOL_PRESET not in self.presets:
+            return None
+        departures = grid.departures_from(self._grid(_PROTOCOL_PRESET))
+        if not departures:
+            return "The settings are those of the paper preset."
+        return f"Not the paper's protocol, whose values are in brackets: {'; '.join(departures)}."

@@ -1,0 +1,1 @@
+"""The command line. Heavy modules load inside the commands, so that help is prompt."""

@@ -1,0 +1,105 @@
+"""The `fsray` command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fsray.api.places import DEFAULT_OUT
+from fsray.cli import display
+from fsray.cli.options import Data, Json, Out, new_app, plain_errors
+from fsray.cli.run import run_as_script
+from fsray.cli.studies import load_study, shipped_studies
+from fsray.config.dotted import parse_value
+from fsray.config.errors import InputError
+from fsray.tracking.ui import default_uri, serve
+
+app = new_app()
+
+
+@app.callback(no_args_is_help=True)
+def describe() -> None:
+    """Ablation studies for cross-domain few-shot learning."""
+
+
+@app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def run(context: typer.Context, study: Annotated[str, typer.Argument(metavar="NAME|FILE")]) -> None:
+    """Run a study. `fsray run NAME --help` lists the options."""
+    if study == "--help":
+        typer.echo(context.get_help())
+        return
+    with plain_errors():
+        if study.startswith("-"):
+            raise InputError("Name the study first: fsray run NAME|FILE [options].")
+        loaded = load_study(study)
+    run_as_script(loaded, context.args, f"fsray run {study}")
+
+
+@app.command("list")
+def list_studies() -> None:
+    """List the studies that come with fsray."""
+    rows = [[name, load_study(name).question] for name in shipped_studies()]
+    display.show_rows(["study", "question"], rows, label_columns=2)
+
+
+@app.command()
+def evaluate(
+    images: Annotated[str, typer.Argument(help="A folder of class folders, or a data set's name.")],
+    backbone: Annotated[str, typer.Option(help="timm:NAME, or a built-in one, untrained.")],
+    image_size: int = 224,
+    shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
+    ways: int = 5,
+    queries: int = 15,
+    episodes: int = 600,
+    seed: int = 0,
+    min_class_size: Annotated[int, typer.Option(help="Leave out classes with fewer images.")] = 0,
+    data: Data = None,
+    out: Out = Path(DEFAULT_OUT),
+    as_json: Json = False,
+) -> None:
+    """Measure a backbone's few-shot accuracy on a folder of images."""
+    with plain_errors():
+        from fsray.api.evaluate import evaluate
+
+        rows = evaluate(
+            images,
+            backbone=backbone,
+            image_size=image_size,
+            shots=[int(parse_value("shots", count)) for count in shots.split(",")],
+            ways=ways,
+            queries=queries,
+            episodes=episodes,
+            seed=seed,
+            min_class_size=min_class_size,
+            data=data,
+            out=out,
+        ).to_dict("records")
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    display.show_rows(
+        ["shots", f"{ways}-way accuracy", "episodes"],
+        [
+            [str(row["shots"]), f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", str(row["episodes"])]
+            for row in rows
+        ],
+    )
+
+
+@app.command()
+def ui(out: Out = Path(DEFAULT_OUT), port: int = 5000) -> None:
+    """Serve the MLflow UI on this machine only."""
+    folder = out.expanduser().resolve()
+    with plain_errors():
+        if not (folder / "mlflow.db").is_file():
+            raise InputError(f"{folder} has no mlflow.db. Run a study first, or name its --out.")
+    typer.echo(f"Starting the MLflow UI at http://127.0.0.1:{port} (Ctrl-C stops it).")
+    serve(default_uri(folder), port)
+
+
+def main() -> None:
+    app(prog_name="fsray")

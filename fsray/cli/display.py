@@ -1,0 +1,85 @@
+"""Plans and results on standard output."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fsray.api.places import DEFAULT_OUT
+
+if TYPE_CHECKING:
+    from fsray.analysis.results import Results
+
+
+def show_plan(study: str, plan: dict[str, Any]) -> None:
+    console = _console()
+    console.print(f"{study}, {plan['preset']} preset: {plan['cells']:,} cells", style="bold")
+    for axis, values in plan["axes"].items():
+        console.print(f"  {axis}: {', '.join(map(str, values))}", soft_wrap=True)
+    rows = [
+        [kind, *map(str, (count["total"], count["cached"], count["total"] - count["cached"]))]
+        for kind, count in plan["stages"].items()
+    ]
+    show_rows(["stage", "total", "cached", "to run"], rows, label_columns=1)
+    if plan["problems"]:
+        console.print("Before this can run:")
+        for problem in plan["problems"]:
+            console.print(f"- {problem}", soft_wrap=True)
+
+
+def show_results(results: "Results", out: Path, own_tracking: bool) -> None:
+    console, table, summary = _console(), results.table, results.summary
+    console.print(f"\n{table.title}", style="bold")
+    console.print(f"{table.question}\n", soft_wrap=True)
+    for block in table.blocks:
+        console.print(block.title, style="bold")
+        show_rows(block.header, block.rows, block.label_columns)
+    for note in table.notes:
+        console.print(f"- {note}", soft_wrap=True)
+
+    computed = sum(count["computed"] for count in summary["stages"].values())
+    console.print(
+        f"\n{summary['cells']['finished']:,} of {len(results.cells):,} cells finished; "
+        f"{computed:,} stages computed in {summary['wall_seconds']:,.0f} s.",
+        soft_wrap=True,
+    )
+    if not results.finished:
+        cause = "Interrupted" if summary["interrupted"] else "Some cells failed"
+        console.print(f"{cause}. The same command runs what is missing.", style="bold red")
+    folder = results.folder
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    console.print(f"Files:  {shown}/ (table.md, cells.csv, episodes.parquet)", soft_wrap=True)
+    where = "at your --tracking-uri" if own_tracking else _ui_command(out)
+    console.print(
+        f"MLflow: {where}  (experiment {summary['study']}/{summary['preset']})", soft_wrap=True
+    )
+
+
+def show_rows(header: Sequence[str], rows: Iterable[Sequence[str]], label_columns: int = 0) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, heading in enumerate(header):
+        table.add_column(heading, justify="left" if position < label_columns else "right")
+    for row in rows:
+        table.add_row(*row)
+    # A table squeezed into the window would lose digits; a line that wraps loses nothing.
+    _console(width=10_000).print(table, "")
+
+
+def _ui_command(out: Path) -> str:
+    program = Path(sys.executable).with_name("fsray")
+    words = [
+        "fsray" if shutil.which("fsray") or not program.exists() else os.path.relpath(program),
+        "ui",
+    ]
+    return shlex.join(words if out == Path(DEFAULT_OUT) else [*words, "--out", str(out)])
+
+
+def _console(width: int | None = None) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=width)

@@ -1,0 +1,80 @@
+"""`fsray run STUDY` and `python STUDY.py`, which are one command."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from fsray.api.places import DEFAULT_OUT
+from fsray.api.study import Study
+from fsray.cli import display
+from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
+
+
+def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = None) -> NoReturn:
+    app = new_app()
+
+    @app.command(help=study.question)
+    def run(
+        preset: Annotated[str, typer.Option(metavar="|".join(study.presets))] = "demo",
+        assignments: Annotated[
+            list[str] | None,
+            typer.Option(
+                "--set",
+                metavar="KEY=V[,V...]",
+                help="Replace an axis or a setting; several values make it an axis.",
+            ),
+        ] = None,
+        data: Data = None,
+        out: Out = Path(DEFAULT_OUT),
+        plan: Annotated[
+            bool, typer.Option("--plan", help="Show the work and start nothing.")
+        ] = False,
+        as_json: Json = False,
+        workers: Annotated[
+            int | None, typer.Option(help="Trials at a time. Default: as many as fit.")
+        ] = None,
+        cpus_per_trial: Annotated[int, typer.Option(help="Threads for each trial.")] = 1,
+        gpus_per_trial: Annotated[
+            float | None,
+            typer.Option(help="0, 1 or a fraction. Default: 1 if there is a GPU."),
+        ] = None,
+        storage: Annotated[
+            str | None, typer.Option(metavar="DIR", help="The store. Default: OUT/store.")
+        ] = None,
+        tracking_uri: Annotated[
+            str | None, typer.Option(metavar="URI", help="MLflow. Default: OUT/mlflow.db.")
+        ] = None,
+    ) -> None:
+        with plain_errors():
+            if plan:
+                work = study.plan(
+                    preset, set=assignments or (), data=data, out=out, storage=storage
+                )
+                if as_json:
+                    typer.echo(json.dumps(work, indent=2))
+                else:
+                    display.show_plan(study.name, work)
+                return
+            results = study.run(
+                preset,
+                set=assignments or (),
+                data=data,
+                out=out,
+                storage=storage,
+                tracking_uri=tracking_uri,
+                workers=workers,
+                cpus_per_trial=cpus_per_trial,
+                gpus_per_trial=gpus_per_trial,
+            )
+        if as_json:
+            typer.echo(json.dumps(results.summary, indent=2))
+        else:
+            display.show_results(results, out, own_tracking=tracking_uri is not None)
+        if results.summary["interrupted"] or not results.finished:
+            raise typer.Exit(INCOMPLETE)
+
+    app(args=args, prog_name=name)
+    raise AssertionError("a typer app always exits")

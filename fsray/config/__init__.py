@@ -1,0 +1,1 @@
+"""Frozen, validated settings, named random streams and the errors that users meet."""

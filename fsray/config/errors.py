@@ -1,0 +1,34 @@
+"""The two kinds of error that are the user's to read: they come without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The settings, data or machine cannot give what was asked. Nothing has been trained."""
+
+
+class StageError(RuntimeError):
+    """A stage could not give a result that can be trusted, so it gives none."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` most likely misspells."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> InputError:
+    """An error for a word that is none of the choices, with the nearest one."""
+    choices = list(choices)
+    match = nearest(word, choices)
+    suggestion = f" Did you mean {match!r}?" if match else ""
+    return InputError(f"Unknown {what} {word!r}.{suggestion} Choose from: {', '.join(choices)}.")
+
+
+def first_few(items: Iterable[str], limit: int = 5) -> str:
+    """A list for a message, which stays short when there are thousands."""
+    items = list(items)
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,124 @@
+"""Which stage goes next, and how far a run has come. It knows nothing of Ray."""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fsray.stages.inputs import Images
+from fsray.stages.stage import Task
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    running: dict[str, int]  # by kind of stage
+    waiting: int
+    failed: int
+    share: float  # of the expected time
+    seconds_left: float | None
+
+
+class Schedule:
+    """Releases a task when its parents are done, those with the longest way to go first."""
+
+    def __init__(self, pending: Mapping[str, Task]) -> None:
+        self.tasks = pending
+        self.finished: set[str] = set()
+        self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
+        self._running: dict[str, tuple[float, float]] = {}  # when it began, and the share done
+        self._seconds: dict[str, float] = {}
+        self._effort = {key: task.stage.effort(_image_count(task)) for key, task in pending.items()}
+
+        self._children: dict[str, list[str]] = defaultdict(list)
+        self._waits_for: dict[str, set[str]] = {}
+        for key, task in pending.items():
+            self._waits_for[key] = {parent.key for parent in task.parents.values()} & pending.keys()
+            for parent in self._waits_for[key]:
+                self._children[parent].append(key)
+
+        self._way_to_go: dict[str, float] = {}
+        for key in reversed(list(pending)):
+            after = (self._way_to_go[child] for child in self._children[key])
+            self._way_to_go[key] = self._effort[key] + max(after, default=0)
+        self._ready: list[tuple[bool, float, str]] = []
+        for key in pending:
+            self._release_if_ready(key)
+
+    @property
+    def is_over(self) -> bool:
+        return not self._ready and not self._running
+
+    @property
+    def driver_goes_next(self) -> bool:
+        return bool(self._ready) and self.tasks[self._ready[0][2]].stage.runs_in_driver
+
+    def take(self) -> Task | None:
+        if not self._ready:
+            return None
+        *_, key = heapq.heappop(self._ready)
+        self.advance(key, 0)
+        return self.tasks[key]
+
+    def advance(self, key: str, share: float) -> None:
+        """A share of 0 restarts the task's clock, which leaves out a worker's start-up."""
+        began = self._running[key][0] if share else time.monotonic()
+        self._running[key] = began, share
+
+    def finish(self, key: str) -> None:
+        began, _ = self._running.pop(key)
+        self._seconds[key] = time.monotonic() - began
+        self.finished.add(key)
+        for child in self._children[key]:
+            self._waits_for[child].remove(key)
+            self._release_if_ready(child)
+
+    def fail(self, key: str, error: str) -> None:
+        self._running.pop(key, None)
+        self.errors.setdefault(key, error)
+        for child in self._children[key]:
+            self.fail(child, error)
+
+    def progress(self, workers: int) -> Progress:
+        spent, left = self._seconds_spent_and_left()
+        settled = len(self.finished) + len(self.errors)
+        return Progress(
+            done=len(self.finished),
+            running=Counter(self.tasks[key].stage.kind for key in self._running),
+            waiting=len(self.tasks) - settled - len(self._running),
+            failed=len(self.errors),
+            share=spent / (spent + left) if spent else 0,
+            seconds_left=left / workers if spent else None,
+        )
+
+    def _seconds_spent_and_left(self) -> tuple[float, float]:
+        """Each class of stage goes at its own pace so far, or else at the pace of all."""
+        seconds: dict[type, float] = defaultdict(float)
+        done: dict[type, float] = defaultdict(float)
+        left: dict[type, float] = defaultdict(float)
+        for key, task in self.tasks.items():
+            if task.stage.runs_in_driver or key in self.errors:
+                continue
+            began, share = self._running.get(key, (0.0, float(key in self.finished)))
+            group = type(task.stage)
+            left[group] += self._effort[key] * (1 - share)
+            if share:
+                done[group] += self._effort[key] * share
+                seconds[group] += self._seconds.get(key, time.monotonic() - began)
+        spent = sum(seconds.values())
+        if not spent:
+            return 0, 0
+        pace = {group: seconds[group] / done[group] for group in done}
+        overall = spent / sum(done.values())
+        return spent, sum(effort * pace.get(group, overall) for group, effort in left.items())
+
+    def _release_if_ready(self, key: str) -> None:
+        if not self._waits_for[key]:
+            in_worker = not self.tasks[key].stage.runs_in_driver
+            heapq.heappush(self._ready, (in_worker, -self._way_to_go[key], key))
+
+
+def _image_count(task: Task) -> int:
+    images = task.parents["images"].stage if "images" in task.parents else None
+    return len(images.dataset.items) if isinstance(images, Images) and images.dataset else 1

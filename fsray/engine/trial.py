@@ -1,0 +1,63 @@
+"""One stage as a Tune trial: the worker's side.
+
+Importing torch waits for the first trial. Tune cancels a worker that is still starting when
+another falls free, so with slow starts and short trials only one worker would ever come up.
+"""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import cloudpickle, tune
+
+from fsray.config.errors import StageError
+from fsray.engine.resources import Resources
+
+# Takes a device name and a function to report the share done to.
+Work = Callable[[str, Callable[[float], None]], object]
+
+_REPORT_INTERVAL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Work that stays packed until the trial runs, and that Tune does not look into."""
+
+    resources: Resources
+    packed: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, work: Work, resources: Resources) -> "Parcel":
+        return cls(resources, cloudpickle.dumps(work))
+
+
+def run_trial(config: dict[str, Any]) -> dict[str, Any]:
+    """An error comes back as a result, so the worker lives on for the next trial."""
+    import torch
+
+    parcel: Parcel = config["parcel"]
+    torch.set_num_threads(parcel.resources.cpus_per_trial)
+    last_report = -_REPORT_INTERVAL_SECONDS
+
+    def report(share: float) -> None:
+        nonlocal last_report
+        if time.monotonic() - last_report >= _REPORT_INTERVAL_SECONDS:
+            last_report = time.monotonic()
+            tune.report({"share": share})
+
+    try:
+        cloudpickle.loads(parcel.packed)("cuda" if ray.get_gpu_ids() else "cpu", report)
+    except torch.AcceleratorError:
+        raise  # the CUDA context is lost, so this worker must be replaced
+    except StageError as error:
+        return {"error": str(error)}
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        return {"error": f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"}
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # other workers may share the card
+    return {"error": ""}

@@ -1,0 +1,135 @@
+"""One Tuner, fed by a Searcher that releases a stage when its parents are done."""
+
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from fsray.engine.resources import Resources
+from fsray.engine.schedule import Schedule
+from fsray.engine.trial import Parcel, Work, run_trial
+from fsray.stages.stage import Task
+
+_ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner whatever the verbosity
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    # Tune's own handler makes an interrupted run look like a finished one.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # A study resumes from the store, so Tune's snapshots would never be read.
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+}
+
+
+class _Feeder:
+    """The state behind the Searcher and the Callback. Tune may copy those, but never this."""
+
+    def __init__(
+        self, schedule: Schedule, pack: Callable[[Task], Parcel], tick: Callable[[], None]
+    ) -> None:
+        self.schedule, self.pack, self.tick = schedule, pack, tick
+        self.keys: dict[str, str] = {}  # by trial id
+
+    def __deepcopy__(self, _: object) -> "_Feeder":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # Tune pickles its arguments for a restore that never comes
+
+
+class _StageSearcher(Searcher):
+    def __init__(self, feeder: _Feeder) -> None:
+        super().__init__()
+        self._feeder = feeder
+
+    def suggest(self, trial_id: str) -> Any:
+        if self._feeder.schedule.is_over:
+            return Searcher.FINISHED
+        task = self._feeder.schedule.take()
+        if task is None:
+            return None
+        self._feeder.keys[trial_id] = task.key
+        return {"kind": task.stage.kind, "parcel": self._feeder.pack(task)}
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        """The callback handles this, since only it sees why a worker died."""
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+
+class _StageCallback(tune.Callback):
+    def __init__(self, feeder: _Feeder) -> None:
+        self._feeder = feeder
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._feeder.tick()
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        if "share" in result:
+            self._feeder.schedule.advance(self._feeder.keys[trial.trial_id], result["share"])
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        if error := trial.last_result["error"]:
+            self._fail(trial, error)
+        else:
+            self._feeder.schedule.finish(self._feeder.keys[trial.trial_id])
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        cause = str(trial.get_error() or "no cause given").strip().splitlines()[-1]
+        self._fail(trial, f"The worker was lost twice: {cause}")
+
+    def _fail(self, trial: Trial, error: str) -> None:
+        key = self._feeder.keys[trial.trial_id]
+        self._feeder.schedule.fail(key, f"In {trial.config['kind']}: {error}")
+
+
+def run_trials(
+    schedule: Schedule,
+    resources: Resources,
+    work_for: Callable[[Task], Work],
+    tick: Callable[[], None],
+) -> None:
+    """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps."""
+    feeder = _Feeder(schedule, lambda task: Parcel.of(work_for(task), resources), tick)
+    shape = {"cpu": resources.cpus_per_trial, "gpu": resources.gpus_per_trial}
+    for name in ("ray", "ray.tune", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with (
+        mock.patch.dict(os.environ, _ENVIRONMENT),
+        tempfile.TemporaryDirectory(prefix="fsray-tune-", ignore_cleanup_errors=True) as scratch,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        tune.Tuner(
+            tune.with_resources(run_trial, shape),
+            tune_config=tune.TuneConfig(
+                search_alg=_StageSearcher(feeder),
+                num_samples=-1,
+                max_concurrent_trials=resources.workers,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="stages",
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[_StageCallback(feeder)],
+                failure_config=tune.FailureConfig(max_failures=1),
+            ),
+        ).fit()

@@ -1,0 +1,1 @@
+"""The learning methods, as plain functions of tensors and settings."""

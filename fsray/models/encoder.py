@@ -1,0 +1,97 @@
+"""An encoder is a backbone with the pixel normalisation that its weights expect."""
+
+import math
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fsray.config.errors import unknown
+from fsray.config.settings import Experiment, Settings, Shape
+from fsray.config.streams import stream
+from fsray.models import pretrained
+from fsray.models.backbones import BACKBONES
+
+_IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_FILE = "encoder.safetensors"
+
+
+class Architecture(Settings):
+    """Enough to build an encoder. A pretrained one has a fixed shape, so none is given."""
+
+    backbone: str
+    shape: Shape | None
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self:
+        backbone = experiment.backbone
+        if pretrained.is_pretrained(backbone):
+            return cls(backbone=pretrained.full_name(backbone), shape=None)
+        if backbone not in BACKBONES:
+            raise unknown("backbone", backbone, [*BACKBONES, f"{pretrained.PREFIX}NAME"])
+        return cls(backbone=backbone, shape=experiment.model)
+
+
+class Encoder(nn.Module):
+    """Maps RGB images in [0, 1], [batch, 3, side, side], to features [batch, d]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, architecture: Architecture, published_weights: Path | None = None) -> None:
+        super().__init__()
+        if architecture.shape is None:
+            self.network = pretrained.create_network(architecture.backbone, published_weights)
+            mean, std = pretrained.pixel_statistics(architecture.backbone)
+        else:
+            self.network = BACKBONES[architecture.backbone](architecture.shape)
+            mean, std = _IMAGENET_STATISTICS
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.network((images - self.mean) / self.std)
+        return features
+
+    def on(self, device: torch.device) -> Self:
+        """Move to a device, in the memory layout that its convolutions run fastest in."""
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    @torch.no_grad()
+    def feature_size(self, image_size: int) -> int:
+        return int(self(self.mean.new_zeros(2, 3, image_size, image_size)).shape[1])
+
+    def save(self, folder: Path) -> None:
+        state = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
+        save_file(state, folder / _FILE)
+
+    @classmethod
+    def load(cls, architecture: Architecture, folder: Path, device: torch.device) -> Self:
+        encoder = cls(architecture)
+        encoder.load_state_dict(load_file(folder / _FILE))
+        return encoder.on(device)
+
+
+@torch.no_grad()
+def initial_encoder(architecture: Architecture, seed: int) -> Encoder:
+    """Random weights that depend on the architecture and the seed, and so not on the norm."""
+    encoder = Encoder(architecture)
+    random = stream(seed, "initial weights")
+    for layer in encoder.modules():
+        if isinstance(layer, nn.Conv2d):
+            fan_out = layer.out_channels * math.prod(layer.kernel_size)
+            weight = random.normal(0, math.sqrt(2 / fan_out), layer.weight.shape)
+            layer.weight.copy_(torch.from_numpy(weight))
+            if layer.bias is not None:
+                layer.bias.copy_(default_uniform(random, layer.weight[0].numel(), layer.bias.shape))
+    return encoder
+
+
+def default_uniform(random: np.random.RandomState, fan_in: int, shape: tuple[int, ...]) -> Tensor:
+    """torch's default initialisation, uniform in ±1/√fan_in, from a named stream."""
+    bound = 1 / math.sqrt(fan_in)
+    return torch.from_numpy(random.uniform(-bound, bound, shape)).float()

@@ -1,0 +1,1 @@
+"""Stages: pure functions of their own settings and their parents' artifacts."""

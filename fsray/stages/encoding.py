@@ -1,0 +1,30 @@
+"""What the stages that put images through an encoder have in common."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from fsray.config.errors import StageError
+from fsray.config.settings import Precision
+from fsray.data.bank import ImageBank
+from fsray.models.encoder import Architecture, Encoder
+from fsray.stages.job import Job
+from fsray.stages.stage import Stage
+
+
+class EncoderStage(Stage):
+    architecture: Architecture
+    image_size: int
+    precision: Precision
+
+    def open_images(self, job: Job) -> ImageBank:
+        return ImageBank.open(job.inputs["images"], job.device)
+
+    def load_encoder(self, job: Job) -> Encoder:
+        return Encoder.load(self.architecture, job.inputs["encoder"], job.device)
+
+
+def require_finite(tensors: Iterable[Tensor], what: str) -> None:
+    """An argmax over NaN still names a class, so NaN would pass for an accuracy."""
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise StageError(f"{what} are not finite. A learning rate may be too high.")

@@ -1,0 +1,42 @@
+"""Features of the target's pool, extracted once for every shot count and head."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fsray.config.settings import Pool
+from fsray.data.dataset import Indices
+from fsray.data.sampling import pool_indices
+from fsray.methods.features import extract_features
+from fsray.stages.encoding import EncoderStage, require_finite
+from fsray.stages.flops import count_work
+from fsray.stages.job import Job
+from fsray.stages.stage import Outcome
+
+_FILE = "features.safetensors"
+
+
+class Features(EncoderStage):
+    """Gives a row of features and a label for each image of the pool."""
+
+    kind = "features"
+    uses = ("encoder", "sampling", "features")
+
+    pool: Pool
+
+    def run(self, job: Job) -> Outcome:
+        bank, encoder = self.open_images(job), self.load_encoder(job)
+        pool = pool_indices(len(bank), self.pool)
+        with job.timed():
+            features = extract_features(encoder, bank, pool, self.image_size)
+        require_finite([features], "The features")
+        labels = torch.from_numpy(bank.labels[pool])
+        save_file({"features": features.cpu().contiguous(), "labels": labels}, job.folder / _FILE)
+        return Outcome(count_work(encoder, self.image_size, forward_only=len(pool)))
+
+
+def load_features(folder: Path, device: torch.device) -> tuple[Tensor, Indices]:
+    stored = load_file(folder / _FILE)
+    return stored["features"].to(device), stored["labels"].numpy()

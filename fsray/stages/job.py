@@ -1,0 +1,66 @@
+"""What a running stage is given: its inputs, a folder, a device, a clock and checkpoints."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fsray.store.disk import Store
+
+CHECKPOINT_INTERVAL_SECONDS = 60.0
+_NOTES = "notes.json"
+
+
+@dataclass
+class Job:
+    key: str
+    store: Store
+    inputs: Mapping[str, Path]  # the parents' folders, by role
+    folder: Path
+    device: torch.device
+    progress: Callable[[float], None]  # takes the share that is done
+    seconds: float = 0.0
+    _last_checkpoint: float = field(default_factory=time.monotonic)
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Charge a block to the stage. Loading, saving and counting FLOPs stay outside."""
+        self._wait_for_device()
+        start = time.perf_counter()
+        yield
+        self._wait_for_device()
+        self.seconds += time.perf_counter() - start
+
+    def checkpoint(self, state: Callable[[], dict[str, Tensor]], notes: dict[str, Any]) -> None:
+        """Save the state, unless it was saved a moment ago."""
+        if time.monotonic() - self._last_checkpoint < CHECKPOINT_INTERVAL_SECONDS:
+            return
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in state().items()}
+        text = json.dumps({"seconds": self.seconds, "notes": notes}).encode()
+        tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        content = safetensors.torch.save(tensors)
+        self.store.write_checkpoint(self.key, hashlib.sha256(content).digest() + content)
+        self._last_checkpoint = time.monotonic()
+
+    def resume(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The last intact checkpoint's state and notes. Its seconds count towards this job's."""
+        saved = self.store.read_checkpoint(self.key) or b""
+        digest, content = saved[:32], saved[32:]
+        if hashlib.sha256(content).digest() != digest:
+            return None
+        tensors = safetensors.torch.load(content)
+        extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
+        self.seconds = extra["seconds"]
+        return tensors, extra["notes"]
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,49 @@
+"""What produced a result: hardware, libraries and commit."""
+
+import json
+import platform
+import subprocess
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from fsray.store.manifest import Provenance
+
+_LIBRARIES = ("fsray", "torch", "numpy", "pillow", "timm")
+
+
+def provenance(device: torch.device, sharing: int) -> Provenance:
+    return Provenance(
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        threads=torch.get_num_threads(),
+        sharing=sharing,
+        libraries=_library_versions(),
+        commit=commit(),
+    )
+
+
+@cache
+def commit() -> str:
+    """Of the fsray code that is running, with `-dirty` if it has uncommitted changes."""
+    checkout = Path(__file__).parents[2]
+    try:
+        if (checkout / ".git").exists():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(
+                command, cwd=checkout, capture_output=True, text=True, check=True
+            ).stdout.strip()
+        installed_from = metadata.distribution("fsray").read_text("direct_url.json") or "{}"
+        return str(json.loads(installed_from)["vcs_info"]["commit_id"])
+    except (OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return "unknown"
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        for installed in metadata.distributions(name=library):
+            versions.setdefault(library, installed.version)
+    return versions

@@ -1,0 +1,87 @@
+"""What a stage is, and how it gets its key."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+from fsray.config.settings import Settings
+from fsray.stages.job import Job
+from fsray.store.keys import key_of
+from fsray.store.manifest import Work
+
+KINDS = ("images", "weights", "pretrain", "adapt", "features", "evaluate")
+
+# Raise a number when a change alters what that code computes. The stages that use it, and
+# those after them, get new keys; all other stored work stays valid.
+CODE_VERSIONS = {
+    "decode": 1,
+    "encoder": 1,
+    "augment": 1,
+    "sampling": 1,
+    "supervised": 1,
+    "adabn": 1,
+    "features": 1,
+    "linear_head": 1,
+    "fine_affine": 1,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a stage reports besides the files it wrote."""
+
+    work: Work = field(default_factory=Work)
+    facts: dict[str, Any] = field(default_factory=dict)
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+
+class Stage(Settings):
+    """A stage's fields are hashed into its key, and are all that it knows of the study."""
+
+    kind: ClassVar[str]
+    uses: ClassVar[tuple[str, ...]]
+    # A stage that reads the user's files or a model cache runs where the command was typed.
+    runs_in_driver: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, job: Job) -> Outcome:
+        """Write the artifact's files into `job.folder`."""
+
+    def effort(self, images: int) -> float:
+        """A rough cost in forward passes, given the parent's image count. It orders the work."""
+        return images
+
+    @property
+    def code(self) -> dict[str, int]:
+        return {name: CODE_VERSIONS[name] for name in self.uses}
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A stage and the tasks that it reads, by their role: one node of a study's graph."""
+
+    stage: Stage
+    parents: Mapping[str, "Task"] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.description)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {
+            "kind": self.stage.kind,
+            "code": self.stage.code,
+            "settings": self.stage.model_dump(mode="json"),
+            "parents": {role: parent.key for role, parent in self.parents.items()},
+        }
+
+    @property
+    def lineage(self) -> dict[str, "Task"]:
+        """This task and all that it depends on, by key, parents first."""
+        tasks: dict[str, Task] = {}
+        for parent in self.parents.values():
+            tasks |= parent.lineage
+        return tasks | {self.key: self}

@@ -1,0 +1,1 @@
+"""Artifacts by key. Tables and MLflow runs are derived from what is stored here."""

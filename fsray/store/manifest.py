@@ -1,0 +1,51 @@
+"""What the store knows about a finished stage."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Work(Record):
+    """The work that a stage stands for, which no hardware changes."""
+
+    images_forward: int = 0
+    images_backward: int = 0
+    flops: int = 0
+
+
+class Provenance(Record):
+    device: str
+    threads: int
+    sharing: int  # how many trials were scheduled onto the device at a time
+    libraries: dict[str, str]
+    commit: str
+
+
+class Report(Record):
+    """What a stage says about itself."""
+
+    key: str
+    kind: str
+    code: dict[str, int]
+    settings: dict[str, Any]
+    parents: dict[str, str]
+    seconds: float
+    finished_at: float
+    work: Work
+    provenance: Provenance
+    facts: dict[str, Any] = {}
+    curves: dict[str, list[float]] = {}
+
+
+class Manifest(Report):
+    """A report, and the files that the store holds for it."""
+
+    format: int
+    attempt: str
+    checksums: dict[str, str]

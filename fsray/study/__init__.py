@@ -1,0 +1,1 @@
+"""From a study's definition to its cells, and from cells to a graph of stages."""

@@ -1,0 +1,112 @@
+"""A plan: the cells of a grid, the stages that they need, and which of those the store has."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fsray.config.dotted import Value, experiment_from
+from fsray.config.errors import InputError
+from fsray.config.settings import Experiment
+from fsray.data.catalog import MissingDataError
+from fsray.stages.stage import KINDS, Task
+from fsray.store.disk import Store
+from fsray.study import checks
+from fsray.study.grid import Grid
+from fsray.study.inputs import Inputs
+from fsray.study.notes import notes_on
+
+_MOST_PROBLEMS_SHOWN = 8
+_INPUT_SETTINGS = {"source", "target", "backbone", "pool"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    axes: dict[str, Value]
+    experiment: Experiment
+    task: Task
+    baseline: Task | None  # the same cell in the baseline arm, which need not be in the grid
+
+
+@dataclass(frozen=True)
+class Plan:
+    grid: Grid
+    cells: list[Cell]
+    tasks: dict[str, Task]  # parents first
+    pending: dict[str, Task]  # not in the store, or damaged there
+    damaged: list[str]
+    notes: list[str]
+    problems: list[str]  # what stands in the way of a run; not empty only while data is missing
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """For each kind of stage, how many there are and how many the store has."""
+        total = Counter(task.stage.kind for task in self.tasks.values())
+        pending = Counter(task.stage.kind for task in self.pending.values())
+        return {
+            kind: {"total": total[kind], "cached": total[kind] - pending[kind]}
+            for kind in KINDS
+            if total[kind]
+        }
+
+    def prepare(self, store: Store) -> None:
+        """Before a run: refuse it if data is missing, and make way for what was damaged."""
+        _refuse(self.problems)
+        for key in self.damaged:
+            store.withdraw(key)
+
+
+def make_plan(grid: Grid, baseline: Mapping[str, Value], inputs: Inputs, store: Store) -> Plan:
+    """Changes nothing in the store. It refuses what cannot run, unless data is still to come."""
+    # A baseline outside the grid may be in the store, but must not bring inputs of its own.
+    has_baseline = bool(baseline) and all(
+        baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
+    )
+    cells = []
+    for axes in grid.points():
+        experiment = experiment_from(grid.fixed | axes)
+        task = inputs.task(experiment)
+        checks.check_settings(experiment, task)
+        baseline_task = (
+            inputs.task(experiment_from({**grid.fixed, **axes, **baseline}))
+            if has_baseline
+            else None
+        )
+        cells.append(Cell(axes, experiment, task, baseline_task))
+
+    problems = [str(problem) for problem in inputs.problems]
+    notes: dict[str, None] = {}
+    for cell in cells:
+        source, target = inputs.source(cell.experiment), inputs.target(cell.experiment)
+        notes |= dict.fromkeys(notes_on(cell.experiment, source, target))
+        try:
+            checks.check_data(cell.experiment, source, target)
+        except InputError as error:
+            problems.append(str(error))
+    problems = list(dict.fromkeys(problems))
+    if not any(isinstance(problem, MissingDataError) for problem in inputs.problems):
+        _refuse(problems)
+
+    tasks = {key: task for cell in cells for key, task in cell.task.lineage.items()}
+    pending, damaged = _unfinished(tasks, {cell.task.key for cell in cells}, store)
+    return Plan(grid, cells, tasks, pending, damaged, list(notes), problems)
+
+
+def _unfinished(
+    tasks: dict[str, Task], results: set[str], store: Store
+) -> tuple[dict[str, Task], list[str]]:
+    """Checksums cost a full read, so only the artifacts that this run will open are verified."""
+    to_be_read, unfinished, damaged = set(results), set(), []
+    for key, task in reversed(tasks.items()):
+        if artifact := store.find(key):
+            if key not in to_be_read or artifact.is_intact():
+                continue
+            damaged.append(key)
+        unfinished.add(key)
+        to_be_read.update(parent.key for parent in task.parents.values())
+    return {key: task for key, task in tasks.items() if key in unfinished}, damaged
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        hidden = len(problems) - _MOST_PROBLEMS_SHOWN
+        more = [f"... and {hidden} more."] if hidden > 0 else []
+        raise InputError("\n".join(problems[:_MOST_PROBLEMS_SHOWN] + more))
