@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ def ray_for(resources: Resources) -> Iterator[None]:
             return
 
         with (
+            _own_token(),
             # In case Ray was imported before the environment was set.
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
             # The dashboard process asks cloud metadata addresses where it is, even when the
@@ -55,6 +57,19 @@ def ray_for(resources: Resources) -> Iterator[None]:
                 yield
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def _own_token() -> Iterator[None]:
+    """Other users of the machine can reach loopback too. Ray's own token would go into ~/.ray."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    with mock.patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield
+        finally:
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _require_room(resources: Resources, offered: dict[str, float]) -> None:

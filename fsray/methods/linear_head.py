@@ -70,7 +70,7 @@ def linear_head_logits(
     for step, batch in enumerate(draws.batches(settings.batch_size)):
         taken = rows.index_select(0, (first_row + batch).flatten()).unflatten(0, batch.shape)
         gram, initial_logits, target = taken.mT.split([count, ways, ways], dim=1)
-        error = torch.baddbmm(initial_logits, mix, gram, beta=scale).softmax(dim=1).sub_(target)
+        error = (scale * initial_logits).baddbmm_(mix, gram).softmax(dim=1).sub_(target)
 
         gain = 1 - settings.dampening if step and settings.momentum else 1  # as torch's SGD
         decay = gain * settings.weight_decay

@@ -15,14 +15,18 @@ class ResidualBlock(nn.Module):
         self.norm1 = nn.BatchNorm2d(channels)
         self.conv2 = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
         self.norm2 = nn.BatchNorm2d(channels)
+        self.stride = stride
         self.shortcut = nn.Sequential()
         if channels_in != channels:
-            self.shortcut.append(nn.Conv2d(channels_in, channels, 1, stride, bias=False))
+            self.shortcut.append(nn.Conv2d(channels_in, channels, 1, bias=False))
             self.shortcut.append(nn.BatchNorm2d(channels))
 
     def forward(self, maps: Tensor) -> Tensor:
         hidden = self.norm1(self.conv1(maps)).relu()
-        total: Tensor = self.norm2(self.conv2(hidden)) + self.shortcut(maps)
+        # The same as a strided 1×1 convolution, whose CPU gradient corrupts memory in torch 2.14
+        # when the layout is channels-last and there are few channels.
+        subsampled = maps[:, :, :: self.stride, :: self.stride] if self.stride > 1 else maps
+        total: Tensor = self.norm2(self.conv2(hidden)) + self.shortcut(subsampled)
         return total.relu()
 
 

@@ -1,0 +1,45 @@
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import write_classes
+
+GUARD = Path(__file__).parent / "guard"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def network_log(tmp_path_factory):
+    """Gives every process an empty home, none of the user's settings, and no way out."""
+    home = tmp_path_factory.mktemp("home")
+    log = home / "network.log"
+    log.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("RAY_", "FSRAY_", "HF_", "DO_NOT_TRACK")):
+                patch.delenv(name)
+        patch.setenv("HOME", str(home))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("NETWORK_GUARD_LOG", str(log))
+        patch.setenv("PYTHONPATH", f"{GUARD}{os.pathsep}{GUARD.parent}")
+        runpy.run_path(str(GUARD / "sitecustomize.py"))
+        torch.set_num_threads(1)
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def nothing_was_contacted(network_log):
+    yield
+    attempts = network_log.read_text()
+    network_log.write_text("")
+    assert attempts == ""
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Two small data sets, `base` and `novel`. Tests that change files make their own."""
+    root = tmp_path_factory.mktemp("data")
+    write_classes(root / "base", classes=6, images=12, seed=0)
+    write_classes(root / "novel", classes=6, images=15, seed=1)
+    return root

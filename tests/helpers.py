@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fsray.config.settings import Shape
+from fsray.data.bank import ImageBank
+from fsray.data.sampling import EpisodeSampler
+from fsray.engine.run import run_here
+from fsray.engine.schedule import Schedule
+from fsray.models.encoder import Architecture, initial_encoder
+from fsray.models.norms import norm_layers
+from fsray.store.disk import Store
+from fsray.study.grid import Grid
+from fsray.study.inputs import Inputs
+from fsray.study.plan import make_plan
+
+STUDY = Path(__file__).parents[1] / "studies" / "ablation_affines.py"
+CPU = torch.device("cpu")
+
+TINY = {
+    "source": "base",
+    "target": "novel",
+    "image_size": 16,
+    "model.width": 4,
+    "model.stem": "small",
+    "train.epochs": 2,
+    "train.batch_size": 16,
+    "adabn.epochs": 2,
+    "head.epochs": 3,
+    "ways": 3,
+    "shots": 2,
+    "queries": 4,
+    "episodes": 6,
+}
+
+
+def write_classes(root, classes, images, seed=0, side=20):
+    """Each class is a pattern of its own under heavy noise."""
+    random = np.random.RandomState(seed)
+    for label in range(classes):
+        folder = root / f"class{label}"
+        folder.mkdir(parents=True)
+        pattern = random.rand(2, 2, 3).repeat(side // 2, axis=0).repeat(side // 2, axis=1)
+        for number in range(images):
+            pixels = 0.4 * pattern + 0.6 * random.rand(side, side, 3)
+            Image.fromarray((255 * pixels).astype(np.uint8)).save(folder / f"{number:02}.png")
+    return root
+
+
+def random_bank(count=40, side=18, classes=4, device=CPU):
+    pixels = np.random.RandomState(0).randint(256, size=(count, side, side, 3), dtype=np.uint8)
+    return ImageBank(pixels, np.arange(count) % classes, np.full((count, 2), side), device)
+
+
+def small_encoder(backbone="resnet10", seed=0):
+    shape = Shape(width=4, stem="small")
+    return initial_encoder(Architecture(backbone=backbone, shape=shape), seed)
+
+
+@torch.no_grad()
+def scramble_norms(encoder):
+    """Fresh norm layers are the identity, which would hide a mistake in applying them."""
+    generator = torch.Generator().manual_seed(0)
+    for layer in norm_layers(encoder).values():
+        for tensor in (layer.weight, layer.running_var):
+            tensor.uniform_(0.5, 1.5, generator=generator)
+        for tensor in (layer.bias, layer.running_mean):
+            tensor.uniform_(-0.2, 0.2, generator=generator)
+    return encoder
+
+
+def draw_episodes(labels, **settings):
+    defaults = {"ways": 3, "shots": 2, "queries": 4, "episodes": 5, "min_class_size": 0, "seed": 0}
+    return EpisodeSampler(**defaults | settings).draw(labels)
+
+
+def plan_for(data, store, settings=(), baseline=()):
+    grid = Grid.of(TINY, dict(settings))
+    return make_plan(grid, dict(baseline), Inputs(data, None, download=False), Store(store))
+
+
+def run_without_ray(data, store, settings=(), baseline=()):
+    plan = plan_for(data, store, settings, baseline)
+    plan.prepare(Store(store))
+    run_here(Schedule(plan.pending), Store(store), "cpu", lambda: None)
+    return plan
+
+
+def as_options(settings):
+    def text(value):
+        return ",".join(map(str, value)) if isinstance(value, list) else value
+
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={text(value)}")]

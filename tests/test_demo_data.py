@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from helpers import run_without_ray
+from sklearn.datasets import load_digits
+
+from fsray.api.collect import Collector
+from fsray.config.dotted import flatten
+from fsray.config.settings import Experiment
+from fsray.data.catalog import open_dataset
+from fsray.presets import DEMO
+from fsray.store.disk import Store
+
+SHIFTED = ["glyphs_faded", "glyphs_printed"]
+
+
+def test_digits_are_scikit_learns(tmp_path):
+    dataset, digits = open_dataset("digits", tmp_path), load_digits()
+    order = np.argsort(digits.target, kind="stable")
+    pixels = np.stack([np.asarray(item.read())[..., 0] for item in dataset.items])
+    assert dataset.labels.tolist() == digits.target[order].tolist()
+    np.testing.assert_allclose(pixels / 255, digits.images[order] / 16, atol=0.002)
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+def test_glyph_targets_have_no_training_class(name, tmp_path):
+    seen = open_dataset("glyphs", tmp_path).split("train").classes
+    assert set(open_dataset(name, tmp_path).classes).isdisjoint(seen)
+
+
+def test_the_demo_learns_something_for_every_target(tmp_path):
+    settings = flatten(Experiment()) | dict(DEMO)
+    settings |= {"source": ["glyphs", "none"], "target": ["digits", *SHIFTED]}
+    plan = run_without_ray(tmp_path, tmp_path, settings)
+    cells = Collector(plan, Store(tmp_path)).cells({})
+    trained, untrained = np.reshape([cell.metrics["accuracy"] for cell in cells], (2, 3))
+    assert (trained > untrained + 10).all()

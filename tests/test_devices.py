@@ -1,0 +1,57 @@
+"""Placement, on the meta device: a tensor left on the CPU raises, and so does reading a value."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from helpers import draw_episodes, random_bank, small_encoder
+
+from fsray.config.settings import AdaBN, Augment, FineAffine, Head, Train
+from fsray.data.augment import Augmenter
+from fsray.methods.adabn import adapt_statistics
+from fsray.methods.features import extract_features
+from fsray.methods.fine_affine import fine_affine_logits
+from fsray.methods.linear_head import HeadDraws, linear_head_logits
+from fsray.methods.supervised import SupervisedTrainer
+from fsray.stages.flops import count_work
+
+META = torch.device("meta")
+AUGMENT = Augmenter(Augment(), 16)
+
+
+@pytest.fixture(params=["mapped", "resident"])
+def bank(request):
+    bank = random_bank(device=META)
+    if request.param == "resident":
+        return dataclasses.replace(bank, pixels=torch.from_numpy(bank.pixels).to(META))
+    return bank
+
+
+def test_base_training_stays_on_the_device(bank):
+    trainer = SupervisedTrainer(small_encoder(), bank, AUGMENT, Train(batch_size=20), "bn_beta", 0)
+    losses, accuracies = trainer.run_epoch(0)
+    assert (losses.device, accuracies.device, losses.shape) == (META, META, (2,))
+
+
+def test_adabn_features_and_flop_counts_stay_on_the_device(bank):
+    encoder = small_encoder().on(META)
+    adapt_statistics(encoder, bank, np.arange(8), AUGMENT, AdaBN(epochs=1), 0)
+    features = extract_features(encoder, bank, np.arange(40), 16)
+    assert (features.device, features.shape) == (META, (40, 32))
+    assert count_work(encoder, 16, trained=1) == count_work(small_encoder(), 16, trained=1)
+
+
+@pytest.mark.parametrize("statistics", [None, "fixed", "support"])
+def test_heads_stay_on_the_device(statistics):
+    episodes, head = draw_episodes(np.arange(40) % 4), Head(epochs=1)
+    draws = HeadDraws.of(episodes, 32, head.epochs, 0, META)
+    labels = torch.from_numpy(episodes.support_labels).to(META)
+    shape = (3, 16, 16) if statistics else (32,)
+    support, query = (torch.empty(5, count, *shape, device=META) for count in (6, 12))
+    if statistics:
+        encoder, settings = small_encoder().on(META), FineAffine(statistics=statistics)
+        logits = fine_affine_logits(encoder, support, labels, query, draws, head, settings)
+    else:
+        logits = linear_head_logits(support, labels, query, draws, head)
+    assert (logits.device, logits.shape) == (META, (5, 12, 3))

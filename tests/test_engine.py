@@ -1,0 +1,99 @@
+"""Real Ray Tune, on two logical GPUs, with probes in place of the stages' work."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from fsray import InputError
+from fsray.engine.cluster import ray_for
+from fsray.engine.resources import Resources
+from fsray.engine.schedule import Schedule
+from fsray.stages.stage import Stage, Task
+
+HALVES = Resources(workers=4, cpus_per_trial=1, gpus_per_trial=0.5, gpus=2)
+
+
+class Probe(Stage):
+    kind = "probe"
+    uses = ()
+    name: str
+
+    def run(self, job):
+        raise NotImplementedError
+
+
+def probe(folder, name, together, device, progress):
+    """Records where it ran, then waits until `together` probes have done so."""
+    record = folder / name
+    first_try = not record.exists()
+    seen = {"device": device, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "pid": os.getpid()}
+    record.write_text(json.dumps(seen))
+    if name == "raises":
+        raise ValueError("on purpose")
+    if name == "always dies" or (name == "dies once" and first_try):
+        os.kill(os.getpid(), signal.SIGKILL)
+    deadline = time.monotonic() + 120
+    while len(list(folder.iterdir())) < together:
+        assert time.monotonic() < deadline, "the trials did not run at the same time"
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_gpus():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "6,7")
+        with ray_for(HALVES):
+            yield
+
+
+def run(tasks, resources, folder, together=1):
+    from fsray.engine.tuner import run_trials
+
+    schedule = Schedule({task.key: task for task in tasks})
+    run_trials(
+        schedule,
+        resources,
+        lambda task: partial(probe, folder, task.stage.name, together),
+        lambda: None,
+    )
+    return schedule, {path.name: json.loads(path.read_text()) for path in folder.iterdir()}
+
+
+def test_halves_run_two_to_a_gpu_on_workers_that_are_reused(tmp_path):
+    schedule, seen = run(
+        [Task(Probe(name=str(n))) for n in range(12)], HALVES, tmp_path, together=4
+    )
+    assert len(schedule.finished) == 12
+    assert {each["device"] for each in seen.values()} == {"cuda"}
+    gpu_of_worker = {each["pid"]: each["gpu"] for each in seen.values()}
+    assert Counter(gpu_of_worker.values()) == {"6": 2, "7": 2}
+
+
+def test_whole_gpus_are_not_shared(tmp_path):
+    tasks = [Task(Probe(name=name)) for name in "ab"]
+    _, seen = run(tasks, Resources(2, 1, 1, 2), tmp_path, together=2)
+    assert sorted(each["gpu"] for each in seen.values()) == ["6", "7"]
+
+
+def test_errors_and_lost_workers_stop_only_what_waits_on_them(tmp_path):
+    parents = [Task(Probe(name=name)) for name in ("fine", "raises", "dies once", "always dies")]
+    children = [Task(Probe(name=f"after {task.stage.name}"), {"parent": task}) for task in parents]
+    schedule, seen = run(parents + children, Resources(2, 1, 0), tmp_path)
+
+    finished = {schedule.tasks[key].stage.name for key in schedule.finished}
+    errors = {schedule.tasks[key].stage.name: error for key, error in schedule.errors.items()}
+    assert finished == {"fine", "after fine", "dies once", "after dies once"}
+    assert "ValueError: on purpose" in errors["after raises"]
+    assert "worker was lost" in errors["after always dies"]
+    assert "after raises" not in seen
+    assert seen["fine"]["device"] == "cpu"
+
+
+def test_a_connected_ray_without_room_for_a_trial_is_refused():
+    with pytest.raises(InputError, match="needs 8 CPU"), ray_for(Resources(1, 8, 0)):
+        pass

@@ -1,0 +1,174 @@
+import json
+import shutil
+
+import pytest
+from helpers import TINY, as_options, plan_for, run_without_ray, write_classes
+from typer.testing import CliRunner
+
+from fsray.cli.app import app
+from fsray.config.dotted import flatten
+from fsray.config.settings import Experiment
+from fsray.stages import stage
+from fsray.stages.recipes import METHODS
+
+
+def fsray_run(*options):
+    return CliRunner().invoke(app, ["run", "ablation_affines", *map(str, options)])
+
+
+def keys_by_kind(plan):
+    keys = {}
+    for key, task in plan.tasks.items():
+        keys.setdefault(task.stage.kind, set()).add(key)
+    return keys
+
+
+def test_the_paper_preset_plans_20_base_trainings_before_the_data_is_there(tmp_path):
+    result = fsray_run(
+        "--preset", "paper", "--plan", "--json", "--data", tmp_path, "--out", tmp_path
+    )
+    plan = json.loads(result.stdout)
+    assert plan["cells"] == 1280
+    assert {kind: count["total"] for kind, count in plan["stages"].items()} == {
+        "images": 5,
+        "pretrain": 20,
+        "adapt": 80,
+        "features": 160,
+        "evaluate": 1280,
+    }
+    assert len(plan["problems"]) == 5
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_only_what_is_new_is_pending(data, tmp_path):
+    run_without_ray(data, tmp_path, {"method": "adabn"})
+
+    def pending(settings):
+        plan = plan_for(data, tmp_path, {"method": "adabn"} | settings)
+        return [task.stage.kind for task in plan.pending.values()]
+
+    assert pending({}) == []
+    assert pending({"shots": [2, 3]}) == ["evaluate"]
+    assert pending({"method": "adabn_fine_affine"}) == ["evaluate"]
+    assert pending({"method": "baseline"}) == ["features", "evaluate"]
+    assert pending({"seed": [0, 1]}) == ["pretrain", "adapt", "features", "evaluate"]
+
+
+FROM_ADAPT = {"adapt", "features", "evaluate"}
+FROM_PRETRAIN = {"pretrain", *FROM_ADAPT}
+CHANGES = {
+    "source": ("glyphs", {"images", *FROM_PRETRAIN}),
+    "target": ("digits", {"images", *FROM_ADAPT}),
+    "image_size": (17, {"images", *FROM_PRETRAIN}),
+    "zoom": (1.0, {"images", *FROM_PRETRAIN}),
+    "backbone": ("conv4", FROM_PRETRAIN),
+    "norm": ("fn", FROM_PRETRAIN),
+    "model.stem": ("large", FROM_PRETRAIN),
+    "augment.crop": ("shift", FROM_PRETRAIN),
+    "augment.flip": (False, FROM_PRETRAIN),
+    "fine_affine.statistics": ("support", {"evaluate"}),
+}
+
+
+@pytest.mark.parametrize(
+    "key", sorted(flatten(Experiment()).keys() - {"method", "pool", "precision"})
+)
+def test_a_setting_changes_the_keys_of_the_stages_it_bears_on_and_no_others(key, data, tmp_path):
+    value = (flatten(Experiment()) | TINY)[key]
+    if key in CHANGES:
+        value, expected = CHANGES[key]
+    else:
+        value = value + 1 if isinstance(value, int) else value / 2
+        groups = dict.fromkeys(["seed", "model", "augment", "train"], FROM_PRETRAIN)
+        expected = (groups | {"adabn": FROM_ADAPT}).get(key.split(".")[0], {"evaluate"})
+    before, after = (
+        keys_by_kind(plan_for(data, tmp_path, {"method": list(METHODS)} | change))
+        for change in ({}, {key: value})
+    )
+    assert {kind for kind in before if before[kind] != after[kind]} == expected
+
+
+@pytest.mark.parametrize("method", ["baseline", "fine_affine"])
+def test_the_pool_is_part_of_the_key(method, data, tmp_path):
+    plan = plan_for(data, tmp_path, {"method": method, "pool": ["labelled80", "all"]})
+    assert plan.counts()["evaluate"]["total"] == 2
+
+
+def test_keys_follow_content_and_code_but_not_names_or_places(data, tmp_path, monkeypatch):
+    key = plan_for(data, tmp_path).cells[0].task.key
+    copy = shutil.copytree(data / "novel", tmp_path / "renamed")
+    assert plan_for(data, tmp_path, {"target": copy}).cells[0].task.key == key
+    monkeypatch.setitem(stage.CODE_VERSIONS, "fine_affine", 2)
+    assert plan_for(data, tmp_path).cells[0].task.key == key
+    monkeypatch.setitem(stage.CODE_VERSIONS, "augment", 2)
+    assert plan_for(data, tmp_path).cells[0].task.key != key
+
+
+def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_path):
+    root = shutil.copytree(data / "base", tmp_path / "split")
+    (root / "splits").mkdir()
+    (root / "splits" / "train.txt").write_text("class0\nclass1")
+    (root / "splits" / "test.txt").write_text("class3\nclass4\nclass5")
+    plan = plan_for(data, tmp_path, {"source": root, "target": root, "pool": "test_classes"})
+    source, target = (task.stage.dataset for task in plan.tasks.values() if not task.parents)
+    assert (source.classes, target.classes) == (
+        ["class0", "class1"],
+        ["class3", "class4", "class5"],
+    )
+    assert not any("Leak" in note for note in plan.notes)
+    leaky = plan_for(data, tmp_path, {"source": root, "target": "base"})
+    assert any("Leak: 24 images of base" in note for note in leaky.notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "messages"),
+    [
+        (["--preset", "smal"], ["Did you mean 'small'"]),
+        (["--set", "method=adabm"], ["Did you mean 'adabn'"]),
+        (["--set", "backbone=resnet"], ["Did you mean 'resnet1"]),
+        (["--set", "target=novell"], ["/novell is not a folder", "each class", "mean 'novel'"]),
+        (["--set", "ways=7"], ["Too few classes in novel", "it has 6"]),
+        (["--set", "shots=9"], ["need 13 a class", "'class1' has ", "min_class_size=13"]),
+        (["--set", "min_class_size=16"], ["has 0 of 16 images or more"]),
+        (["--set", "pool=all"], ["would test on those images"]),
+        (["--set", "pool=test_classes", "--set", "method=baseline"], ["splits/test.txt"]),
+        (["--set", "target=base"], ["both source and target"]),
+        (["--set", "backbone=conv4", "--set", "image_size=8"], ["cannot take image_size=8"]),
+        (as_options({"fine_affine.statistics": "support", "shots": 3}), ["head.batch_size"]),
+        (["--gpus-per-trial", "0.5"], ["0.5 asks for a GPU", "0 GPUs"]),
+        (["--workers", "0"], ["--workers"]),
+        (["--storage", "s3://bucket"], ["takes a folder"]),
+        (["--out", "/dev/null/out"], ["Cannot write to /dev/null/out"]),
+        (["--tracking-uri", "nosuch://me:secret@host"], ["Cannot open MLflow at nosuch://***@"]),
+    ],
+)
+def test_bad_input_is_refused_with_status_2_and_the_cause(options, messages, data, tmp_path):
+    result = fsray_run("--data", data, "--out", tmp_path, *as_options(TINY), *options)
+    assert result.exit_code == 2
+    assert [message for message in messages if message not in result.stderr] == []
+    assert "secret" not in result.output
+    assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_an_unlabelled_fifth_too_small_for_a_step_is_refused(data, tmp_path):
+    target = write_classes(tmp_path / "few", classes=2, images=4)
+    settings = TINY | {"target": target, "ways": 2, "shots": 1, "queries": 1}
+    result = fsray_run("--data", data, "--out", tmp_path, *as_options(settings))
+    assert (result.exit_code, "could take no step" in result.stderr) == (2, True)
+
+
+def test_an_unreadable_image_is_refused_before_any_training(data, tmp_path):
+    target = shutil.copytree(data / "novel", tmp_path / "torn")
+    (target / "class2" / "03.png").write_bytes(b"")
+    result = fsray_run("--data", data, "--out", tmp_path, *as_options(TINY | {"target": target}))
+    assert (result.exit_code, "class2/03.png" in result.stderr) == (2, True)
+    assert plan_for(data, tmp_path / "store").counts()["pretrain"]["cached"] == 0
+
+
+def test_studies_are_found_by_name_or_file(tmp_path):
+    assert "ablation_affines" in CliRunner().invoke(app, ["list"]).stdout
+    assert "Did you mean 'ablation_affines'" in CliRunner().invoke(app, ["run", "ablation"]).stderr
+    file = tmp_path / "mine.py"
+    file.write_text("import fsray\nstudy = fsray.Study('mine', presets={'demo': {'seed': [1, 2]}})")
+    result = CliRunner().invoke(app, ["run", str(file), "--plan", "--data", str(tmp_path)])
+    assert "mine, demo preset: 2 cells" in result.stdout

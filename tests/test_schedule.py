@@ -1,0 +1,83 @@
+import pytest
+from helpers import plan_for
+
+from fsray import InputError
+from fsray.engine.resources import Machine, Resources, choose_resources
+from fsray.engine.schedule import Schedule
+from fsray.stages.recipes import METHODS
+
+GIB = 2**30
+
+
+@pytest.fixture
+def schedule(data, tmp_path):
+    settings = {"method": list(METHODS), "train.epochs": [1, 50]}
+    return Schedule(plan_for(data, tmp_path, settings).pending)
+
+
+def finish_inputs(schedule):
+    while schedule.driver_goes_next:
+        schedule.finish(schedule.take().key)
+
+
+def test_each_task_is_released_once_and_after_its_parents(schedule):
+    order = []
+    while not schedule.is_over:
+        wave = list(iter(schedule.take, None))
+        for task in wave:
+            assert {parent.key for parent in task.parents.values()} <= schedule.finished
+        for task in wave:
+            schedule.finish(task.key)
+        order += [task.key for task in wave]
+    assert sorted(order) == sorted(schedule.tasks)
+
+
+def test_the_longest_goes_first(schedule):
+    finish_inputs(schedule)
+    assert [task.stage.train.epochs for task in iter(schedule.take, None)] == [50, 1]
+
+
+def test_a_failure_reaches_its_descendants_and_nothing_else(schedule):
+    finish_inputs(schedule)
+    failed = schedule.take().key
+    schedule.fail(failed, "cause")
+    while task := schedule.take():
+        schedule.finish(task.key)
+    below = {key for key, task in schedule.tasks.items() if failed in task.lineage}
+    assert schedule.is_over
+    assert schedule.errors == dict.fromkeys(below, "cause")
+    assert schedule.finished == schedule.tasks.keys() - below
+
+
+def test_time_left_is_unknown_until_a_trial_has_made_progress(schedule):
+    finish_inputs(schedule)
+    task = schedule.take()
+    progress = schedule.progress(workers=2)
+    assert (progress.done, progress.running, progress.waiting) == (2, {"pretrain": 1}, 15)
+    assert progress.seconds_left is None
+    schedule.advance(task.key, 0.5)
+    assert schedule.progress(workers=2).seconds_left > 0
+    assert 0.3 < schedule.progress(workers=2).share < 0.5
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "expected", "sharing"),
+    [
+        (Machine(8, 0, 64 * GIB), (None, 1, None), Resources(8, 1, 0), 8),
+        (Machine(8, 0, 64 * GIB), (None, 3, None), Resources(2, 3, 0), 2),
+        (Machine(8, 0, 64 * GIB), (1, 1, None), Resources(1, 1, 0), 1),
+        (Machine(64, 0, 6 * GIB), (None, 1, None), Resources(4, 1, 0), 4),
+        (Machine(8, 2, 64 * GIB), (None, 1, None), Resources(2, 1, 1, 2), 1),
+        (Machine(8, 2, 64 * GIB), (9, 1, 0.3), Resources(6, 1, 0.3, 2), 3),
+        (Machine(8, 2, 64 * GIB), (None, 1, 0), Resources(8, 1, 0), 8),
+    ],
+)
+def test_resources_fit_the_machine(machine, asked, expected, sharing):
+    resources = choose_resources(machine, *asked)
+    assert (resources, resources.sharing) == (expected, sharing)
+
+
+@pytest.mark.parametrize("asked", [(None, 9, None), (None, 1, 2), (None, 1, -1)])
+def test_resources_that_no_trial_could_get_are_refused(asked):
+    with pytest.raises(InputError, match="per-trial"):
+        choose_resources(Machine(8, 2, 64 * GIB), *asked)

@@ -1,0 +1,81 @@
+import re
+from pathlib import Path
+
+import pytest
+from helpers import STUDY
+
+from fsray import InputError, Study
+from fsray.config.dotted import experiment_from, flatten, parse_assignments
+from fsray.config.settings import Experiment
+from fsray.config.streams import stream
+from fsray.study.grid import Grid
+
+
+def test_dotted_names_lead_back_to_the_same_experiment():
+    experiment = experiment_from({"train.epochs": 3, "shots": 1})
+    assert (experiment.train.epochs, experiment.train.lr) == (3, 1e-3)
+    assert experiment_from(flatten(experiment)) == experiment
+
+
+def test_several_values_make_an_axis_and_one_narrows_it():
+    overrides = parse_assignments(["norm=fn", "train.lr=0.1, 1e-2", "augment.flip=false"])
+    grid = Grid.of({"norm": ["bn", "fn"], "seed": range(2)}, overrides)
+    assert grid.axes == {
+        "norm": ["fn"],
+        "train.lr": [0.1, 0.01],
+        "target": ["eurosat"],
+        "shots": [5],
+        "seed": [0, 1],
+    }
+    assert grid.fixed["augment.flip"] is False
+    assert len(list(grid.points())) == 4
+
+
+def test_a_preset_does_not_flatten_an_axis_of_the_study(tmp_path):
+    study = Study("rates", axes={"train.lr": [0.1, 0.2]}, presets={"demo": {"train.lr": 0.5}})
+    assert study.plan(data=tmp_path, out=tmp_path)["axes"]["train.lr"] == [0.1, 0.2]
+
+
+def test_a_path_is_one_value():
+    assert Grid.of({"target": Path("a/b")}).axes["target"] == ["a/b"]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("nrom=fn", "Did you mean 'norm'"),
+        ("train.epoch=3", "Did you mean 'train.epochs'"),
+        ("norm=bn_gama", "Did you mean 'bn_gamma'"),
+        ("norm=FN", "Did you mean 'fn'"),
+        ("shots=0", "greater than 0"),
+        ("shots=1.5", "valid integer"),
+        ("shots=1,", "valid integer"),
+        ("train.epochs=0", "greater than 0"),
+        ("train.batch_size=1", "greater than or equal to 2"),
+        ("train.lr=nan", "finite"),
+        ("seed=0,1,00", "has 0 twice"),
+        ("target=", "at least 1 character"),
+        ("shots", "Expected KEY=VALUE"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_cause(assignment, message):
+    with pytest.raises(InputError, match=message):
+        Grid.of(parse_assignments([assignment]))
+
+
+def test_departures_name_both_values():
+    protocol = Grid.of({"shots": [1, 5]})
+    grid = Grid.of({"shots": [5, 1], "train.epochs": 2})
+    assert grid.departures_from(protocol) == ["train.epochs=2 (400)"]
+
+
+def test_streams_differ_by_seed_name_and_position():
+    names = [(0, "a"), (1, "a"), (0, "b"), (0, "a", 0), (0, "a", 1)]
+    assert len({stream(*name).randint(2**31) for name in names}) == len(names)
+    assert stream(0, "a").rand() == stream(0, "a").rand()
+
+
+def test_the_manual_lists_every_setting_with_its_default():
+    manual = (STUDY.parents[1] / "docs" / "studies.md").read_text()
+    listed = dict(re.findall(r"^\| `([a-z_.]+)` \| `([^`]+)` \|", manual, re.MULTILINE))
+    assert listed == {key: str(value).lower() for key, value in flatten(Experiment()).items()}

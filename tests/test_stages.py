@@ -1,0 +1,147 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, plan_for, run_without_ray, small_encoder
+from PIL import Image
+from plain_loops import fit_episode
+from torchvision import transforms
+
+from fsray import StageError
+from fsray.data.bank import ImageBank
+from fsray.data.sampling import split_20_80
+from fsray.methods.linear_head import HeadDraws
+from fsray.models.encoder import Encoder
+from fsray.stages import evaluate, job
+from fsray.stages.execute import Order, execute
+from fsray.stages.flops import count_work
+from fsray.stages.recipes import METHODS
+from fsray.store.disk import Store
+from fsray.store.episodes import read_accuracies
+
+
+def of_kind(plan, kind):
+    return [task for task in plan.tasks.values() if task.stage.kind == kind]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
+    monkeypatch.setitem(evaluate._HEAD_CHUNK_FLOATS, "cpu", 3000)  # so that there are chunks
+    monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
+    settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
+    plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
+    task, experiment = plan.cells[0].task, plan.cells[0].experiment
+    weights = (of_kind(plan, "adapt") or of_kind(plan, "pretrain"))[0]
+    encoder = Encoder.load(weights.stage.architecture, store.get(weights.key).folder, CPU)
+
+    files = np.array(sorted((data / "novel").glob("*/*")))[split_20_80(90)[1]]
+    steps = [transforms.Resize([18, 18]), transforms.CenterCrop(16), transforms.ToTensor()]
+    images = torch.stack([transforms.Compose(steps)(Image.open(file)) for file in files])
+    episodes = task.stage.sampler.draw(np.array([file.parent.name for file in files]))
+    draws, head = HeadDraws.of(episodes, 32, 3, 0, CPU), experiment.head
+    fine_affine = experiment.fine_affine if "fine_affine" in method else None
+    expected = []
+    for i in range(6):
+        support, query = images[episodes.support[i]], images[episodes.query[i]]
+        labels, random = torch.arange(6) // 2, (draws.weights[i], draws.orders[i])
+        logits = fit_episode(encoder, support, labels, query, *random, head, fine_affine)
+        expected.append(100 * (logits.argmax(1) == torch.arange(12) // 4).sum().item() / 12)
+
+    assert len(set(expected)) > 1
+    np.testing.assert_allclose(read_accuracies(store.get(task.key).folder), expected)
+
+
+def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_path, monkeypatch):
+    plan, store = plan_for(data, tmp_path, {"method": list(METHODS)}), Store(tmp_path)
+    seen, take = {}, ImageBank.take
+
+    def recording_take(bank, indices):
+        seen.setdefault(task.stage.kind, set()).update(indices.tolist())
+        return take(bank, indices)
+
+    monkeypatch.setattr(ImageBank, "take", recording_take)
+    for task in plan.tasks.values():
+        execute(Order.of(task), store, CPU)
+    unlabelled, labelled = map(set, split_20_80(90))
+    assert seen["adapt"] == unlabelled
+    assert seen["evaluate"] <= seen["features"] == labelled
+    digests = {store.get(cell.task.key).manifest.facts["episodes_digest"] for cell in plan.cells}
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_interrupted_training_ends_with_the_same_weights(data, tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    plan = run_without_ray(data, tmp_path / "whole", {"train.epochs": 4, "norm": "bn_gamma"})
+    (pretrain,), store = of_kind(plan, "pretrain"), Store(tmp_path / "broken")
+    execute(Order.of(pretrain.parents["images"]), store, CPU)
+
+    def stop_halfway(share):
+        if share == 0.5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(pretrain), store, CPU, progress=stop_halfway)
+    assert store.find(pretrain.key) is None
+    if damaged:
+        store.write_checkpoint(pretrain.key, store.read_checkpoint(pretrain.key)[:-1] + b"?")
+
+    shares = []
+    resumed = execute(Order.of(pretrain), store, CPU, progress=shares.append).manifest
+    whole = Store(tmp_path / "whole").get(pretrain.key).manifest
+    assert shares == ([0, 0.25, 0.5, 0.75, 1] if damaged else [0, 0.75, 1])
+    assert (resumed.checksums, resumed.curves) == (whole.checksums, whole.curves)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "message"),
+    [
+        ({"train.lr": 1e30}, "pretrain", r"at step \d of epoch 1"),
+        ({"head.lr": 1e30}, "evaluate", "not finite"),
+        ({"method": "fine_affine", "fine_affine.lr": 1e30}, "evaluate", "not finite"),
+    ],
+)
+def test_a_diverged_stage_fails_and_is_not_stored(data, tmp_path, settings, kind, message):
+    with pytest.raises(StageError, match=message):
+        run_without_ray(data, tmp_path, settings)
+    assert plan_for(data, tmp_path, settings).counts()[kind]["cached"] == 0
+
+
+def test_a_damaged_artifact_is_computed_again(data, tmp_path):
+    plan, store = run_without_ray(data, tmp_path), Store(tmp_path)
+    features = store.get(of_kind(plan, "features")[0].key)
+    (features.folder / "features.safetensors").write_bytes(b"")
+    again = run_without_ray(data, tmp_path, {"shots": [1, 2]})
+    assert [task.stage.kind for task in again.pending.values()] == ["features", "evaluate"]
+    assert store.get(features.manifest.key).manifest.checksums == features.manifest.checksums
+
+
+def test_flops_match_a_count_by_hand():
+    first, others = 2 * 9 * 3 * 4 * 16**2, 2 * 9 * 4 * 4 * (8**2 + 4**2 + 2**2)
+    encoder = small_encoder("conv4")
+    assert count_work(encoder, 16, forward_only=10).flops == 10 * (first + others)
+    assert count_work(encoder, 16, trained=1).flops == 2 * first + 3 * others
+    affines_only = count_work(encoder, 16, trained=1, learned=evaluate._affines)
+    assert affines_only.flops == first + 2 * others
+
+
+def test_the_manifest_records_the_work_done(data, tmp_path):
+    plan = run_without_ray(data, tmp_path, {"method": "adabn_fine_affine"})
+    manifests = {
+        task.stage.kind: Store(tmp_path).get(key).manifest for key, task in plan.tasks.items()
+    }
+    assert manifests["pretrain"].work.images_backward == 2 * 64  # 4 full batches of 72 images
+    assert manifests["adapt"].work.images_forward == 2 * 2 * 18
+    assert manifests["adapt"].facts["batch_size"] == 18
+    assert manifests["evaluate"].work.images_forward == 6 * (3 * 6 + 12)
+    assert all(manifest.seconds > 0 for manifest in manifests.values())
+
+
+def test_stages_load_without_ray_optuna_and_mlflow():
+    code = (
+        "import sys; sys.modules.update(ray=None, optuna=None, mlflow=None, timm=None)\n"
+        "import fsray.stages.execute, fsray.study.plan; from fsray import evaluate"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

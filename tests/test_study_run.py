@@ -1,0 +1,253 @@
+"""The shipped study as a user runs it, at toy size: real Ray Tune, real MLflow."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+import urllib.request
+from types import SimpleNamespace
+
+import pandas as pd
+import psutil
+import pytest
+from helpers import STUDY, TINY, as_options, plan_for
+
+from fsray.cli.studies import load_study
+from fsray.presets import DEMO
+from fsray.tracking.tracker import MlflowClient
+from fsray.tracking.ui import default_uri
+
+GRID = TINY | {"norm": ["bn", "fn"], "shots": [1, 2], "seed": [0, 1]}
+AXES = ["norm", "method", "target", "shots", "seed"]
+
+
+def watch(arguments, folder, on_poll=lambda process: None):
+    """Run Python in `folder`, noting every process it starts and every address they use."""
+    # MLflow keeps quiet by itself under pytest and CI, which would hide a missing setting of ours.
+    hidden = ("MLFLOW_", "PYTEST_", "CI", "GITHUB_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
+        command = [sys.executable, *map(str, arguments)]
+        process = psutil.Popen(command, cwd=folder, env=env, stdout=stdout, stderr=stderr)
+    family, addresses, deadline = {process}, set(), time.monotonic() + 300
+    try:
+        while process.poll() is None:
+            assert time.monotonic() < deadline
+            with contextlib.suppress(psutil.Error):
+                members = [process, *process.children(recursive=True)]
+                family.update(members)
+                for connection in (each for member in members for each in member.net_connections()):
+                    addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            on_poll(process)
+            time.sleep(0.5)
+    finally:
+        psutil.wait_procs(family - {process}, timeout=10)
+        survivors = [each for each in family if each.is_running() and each.status() != "zombie"]
+        for survivor in survivors:
+            survivor.kill()
+    return SimpleNamespace(
+        status=process.returncode,
+        stdout=(folder / "stdout").read_text(),
+        stderr=(folder / "stderr").read_text(),
+        addresses={address.removeprefix("::ffff:") for address in addresses},
+        survivors=survivors,
+        out=folder / "fsray-out",
+        results=folder / "fsray-out" / "ablation_affines" / "demo",
+    )
+
+
+def run_study(folder, data, settings, *options, **watching):
+    relative = os.path.relpath(data, folder)
+    return watch([STUDY, "--data", relative, *as_options(settings), *options], folder, **watching)
+
+
+def mlflow_runs(out):
+    client = MlflowClient(default_uri(out))
+    experiment = client.get_experiment_by_name("ablation_affines/demo")
+    return client, {run.info.run_id: run for run in client.search_runs([experiment.experiment_id])}
+
+
+def computed(summary):
+    return {
+        kind: count["computed"] for kind, count in summary["stages"].items() if count["computed"]
+    }
+
+
+@pytest.fixture(scope="module")
+def first(data, tmp_path_factory):
+    run = run_study(tmp_path_factory.mktemp("first"), data, GRID, "--workers", 2)
+    assert run.status == 0, run.stderr
+    return run
+
+
+@pytest.fixture
+def folder(first, tmp_path):
+    """A working folder with a copy of what the first run stored."""
+    shutil.copytree(first.out, tmp_path / "fsray-out")
+    return tmp_path
+
+
+def test_the_files_hold_every_cell_and_episode(first):
+    cells = pd.read_csv(first.results / "cells.csv")
+    episodes = pd.read_parquet(first.results / "episodes.parquet")
+    summary = json.loads((first.results / "summary.json").read_text())
+    assert summary["cells"] == {"finished": 32, "failed": 0}
+    assert computed(summary) == {
+        "images": 2,
+        "pretrain": 4,
+        "adapt": 4,
+        "features": 8,
+        "evaluate": 32,
+    }
+    assert list(episodes) == [*AXES, "episode", "accuracy"]
+    assert len(episodes) == 32 * 6
+    means = episodes.groupby(AXES, sort=False)["accuracy"].mean()
+    pd.testing.assert_series_equal(means, cells.set_index(AXES)["accuracy"])
+    assert ((cells["adapt_seconds"] > 0) == cells["method"].str.startswith("adabn")).all()
+    assert (cells.query("norm == 'bn' and method == 'baseline'").filter(like="overhead") == 1).all(
+        axis=None
+    )
+    assert (cells.query("method == 'adabn'")["adaptation_flops_overhead"] > 1).all()
+
+
+def test_the_user_sees_progress_the_table_and_where_things_are(first):
+    announcement, *progress = first.stderr.splitlines()
+    assert announcement.startswith("ablation_affines, demo preset: 32 cells")
+    assert progress
+    assert all("stages done" in line and "waiting" in line for line in progress)
+    assert first.stdout.startswith("\nablation_affines, demo preset\n")
+    for text in (
+        "3-way 2-shot",
+        "train.epochs=2 (400)",
+        "fsray-out/ablation_affines/demo",
+        "fsray ui",
+    ):
+        assert text in first.stdout
+
+
+def test_a_run_stays_on_loopback_and_leaves_nothing_behind(first):
+    assert first.addresses == {"127.0.0.1"}
+    assert first.survivors == []
+    assert {path.name for path in first.out.parent.iterdir()} == {"fsray-out", "stdout", "stderr"}
+
+
+def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
+    client, runs = mlflow_runs(first.out)
+    assert len(runs) == 50
+    assert {run.info.status for run in runs.values()} == {"FINISHED"}
+    pretrains = {
+        run.data.tags["fsray.key"]: run
+        for run in runs.values()
+        if run.data.tags["fsray.kind"] == "pretrain"
+    }
+    for row in pd.read_csv(first.results / "cells.csv", dtype={"run_id": str}).to_dict("records"):
+        run = runs[row["run_id"]]
+        assert run.info.run_name == "{norm}/{method}/{target}/{shots}-shot/seed-{seed}".format(
+            **row
+        )
+        assert all(run.data.params[axis] == str(row[axis]) for axis in AXES)
+        assert len(run.data.metrics) == 9
+        assert run.data.metrics == pytest.approx({name: row[name] for name in run.data.metrics})
+        tags = run.data.tags
+        assert (tags["fsray.preset"], tags["fsray.device"]) == ("demo", "cpu")
+        assert tags["fsray.commit"]
+        pretrain = pretrains[tags["fsray.stage.pretrain"]]
+        assert pretrain.info.run_name == "pretrain/{norm}/seed-{seed}".format(**row)
+        assert len(client.get_metric_history(pretrain.info.run_id, "train_loss")) == 2
+
+
+def test_a_second_run_computes_nothing_adds_no_run_and_starts_no_ray(first, folder, data):
+    second = run_study(folder, data, GRID, "--json")
+    assert (second.status, computed(json.loads(second.stdout))) == (0, {})
+    assert second.addresses == set()
+    assert (second.results / "cells.csv").read_text() == (first.results / "cells.csv").read_text()
+    assert mlflow_runs(second.out)[1].keys() == mlflow_runs(first.out)[1].keys()
+
+
+def test_mlflow_and_ratios_are_rebuilt_from_the_store_for_a_narrower_grid(first, data, tmp_path):
+    narrow = GRID | {"norm": "fn", "method": "adabn"}
+    results = load_study("ablation_affines").run(
+        set=narrow, data=data, out=tmp_path, storage=first.out / "store"
+    )
+    expected = pd.read_csv(first.results / "cells.csv").query("norm == 'fn' and method == 'adabn'")
+    assert computed(results.summary) == {}
+    assert results.cells["adaptation_overhead"].tolist() == pytest.approx(
+        expected["adaptation_overhead"].tolist()
+    )
+    assert set(results.cells["run_id"]) < mlflow_runs(tmp_path)[1].keys()
+
+
+def test_one_worker_gives_the_same_accuracies_as_two(first, folder, data):
+    shutil.rmtree(folder / "fsray-out" / "store")
+    results = load_study("ablation_affines").run(
+        set=GRID, data=data, out=folder / "fsray-out", workers=1
+    )
+    assert computed(results.summary)["pretrain"] == 4
+    pd.testing.assert_frame_equal(
+        results.episodes, pd.read_parquet(first.results / "episodes.parquet")
+    )
+
+
+def test_a_failed_cell_stops_no_other_and_the_next_run_retries_it(folder, data):
+    settings = GRID | {"shots": [2, 3], "seed": 0}
+    study = load_study("ablation_affines")
+    store = folder / "fsray-out" / "store"
+    (cell,) = plan_for(data, store, {**DEMO, **TINY, "shots": 3}).cells
+    obstacle = store / "artifacts" / cell.task.key
+    obstacle.touch()  # a file, where the stage needs a folder
+
+    failing = run_study(folder, data, settings)
+    summary = json.loads((failing.results / "summary.json").read_text())
+    assert (failing.status, summary["cells"]) == (1, {"finished": 15, "failed": 1})
+    assert computed(summary) == {"evaluate": 7}  # a new shot count trains nothing
+    assert (
+        "Failed: bn/baseline/novel/3-shot/seed-0. In evaluate: NotADirectoryError" in failing.stdout
+    )
+    _, runs = mlflow_runs(failing.out)
+    assert [run.info.status for run in runs.values()].count("FAILED") == 1
+
+    obstacle.unlink()
+    results = study.run(set=settings, data=data, out=failing.out)
+    assert (results.finished, computed(results.summary)) == (True, {"evaluate": 1})
+    _, after = mlflow_runs(failing.out)
+    assert after.keys() == runs.keys()
+    assert all(run.info.status == "FINISHED" for run in after.values())
+    assert all(len(after[run_id].data.metrics) == 9 for run_id in results.cells["run_id"])
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_says_so_and_keeps_what_is_done(folder, data, stop):
+    attempts = folder / "fsray-out" / "store" / "artifacts"
+    before, sent = len(list(attempts.iterdir())), []
+
+    def stop_once_training(process):
+        if not sent and len(list(attempts.iterdir())) > before:
+            sent.append(process.send_signal(stop))
+
+    settings = GRID | {"train.epochs": [2, 10**6]}
+    run = run_study(folder, data, settings, "--workers", 1, on_poll=stop_once_training)
+    assert (run.status, run.survivors) == (1, [])
+    assert "Interrupted" in run.stdout
+    assert "Traceback" not in run.stderr
+    statuses = pd.read_csv(run.results / "cells.csv")["status"].value_counts()
+    assert statuses.to_dict() == {"finished": 32, "unfinished": 32}
+
+
+def test_the_ui_serves_the_experiment_on_loopback(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/search?max_results=9"
+    direct, replies = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+
+    def ask_then_stop(process):
+        with contextlib.suppress(OSError), direct.open(url, timeout=60) as reply:
+            replies.append(reply.read().decode())
+            process.terminate()
+
+    run = watch(["-m", "fsray", "ui", "--port", port], folder, ask_then_stop)
+    assert "ablation_affines/demo" in replies[0]
+    assert (run.addresses, run.survivors) == ({"127.0.0.1"}, [])

@@ -1,0 +1,76 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, random_bank, scramble_norms, small_encoder
+
+from fsray.config.settings import AdaBN, Augment, Train
+from fsray.config.streams import stream
+from fsray.data.augment import Augmenter
+from fsray.methods.adabn import adapt_statistics
+from fsray.methods.features import extract_features
+from fsray.methods.supervised import SupervisedTrainer
+from fsray.models.norms import norm_layers
+
+AUGMENT = Augmenter(Augment(), 16)
+
+
+def trainer_for(norm):
+    return SupervisedTrainer(small_encoder(), random_bank(), AUGMENT, Train(batch_size=16), norm, 0)
+
+
+@pytest.mark.parametrize(
+    ("norm", "learns_gamma", "learns_beta"),
+    [("bn", True, True), ("bn_gamma", True, False), ("bn_beta", False, True), ("fn", False, False)],
+)
+def test_norms_start_alike_and_learn_only_their_own_affines(norm, learns_gamma, learns_beta):
+    trainer = trainer_for(norm)
+    torch.testing.assert_close(trainer.state(), trainer_for("bn").state(), rtol=0, atol=0)
+    trainer.run_epoch(0)
+    for layer in norm_layers(trainer.model).values():
+        assert (layer.weight != 1).any() == learns_gamma
+        assert (layer.bias != 0).any() == learns_beta
+        assert (layer.running_mean != 0).any()
+
+
+def test_base_training_follows_a_plain_loop():
+    trainer, bank = trainer_for("bn"), random_bank()
+    model = copy.deepcopy(trainer.model).train()
+    optimiser = torch.optim.Adam(model.parameters())
+    for epoch in range(2):
+        trainer.run_epoch(epoch)
+        order = stream(0, "data order", epoch).permutation(40)
+        views = stream(0, "augmentation", epoch)
+        for batch in (order[:16], order[16:32]):
+            optimiser.zero_grad()
+            labels = torch.from_numpy(bank.labels[batch])
+            F.cross_entropy(model(AUGMENT(bank, batch, views)), labels).backward()
+            optimiser.step()
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+
+
+def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
+    encoder, bank, unlabelled = scramble_norms(small_encoder()), random_bank(), np.arange(5, 15)
+    before, reference = copy.deepcopy(encoder), copy.deepcopy(encoder).train()
+    passes = adapt_statistics(encoder, bank, unlabelled, AUGMENT, AdaBN(epochs=2, batch_size=4), 0)
+    for epoch in range(2):
+        order = stream(0, "adabn order", epoch).permutation(unlabelled)
+        views = stream(0, "adabn augmentation", epoch)
+        for batch in (order[:4], order[:4], order[4:8], order[4:8]):
+            reference(AUGMENT(bank, batch, views))
+
+    assert passes == 32
+    torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
+    assert all(map(torch.equal, encoder.parameters(), before.parameters()))
+    for name, layer in norm_layers(encoder).items():
+        assert not torch.equal(layer.running_var, before.get_submodule(name).running_var)
+
+
+def test_features_match_one_image_at_a_time():
+    encoder, bank = scramble_norms(small_encoder()).on(CPU).train(), random_bank(side=128)
+    indices = np.arange(3, 40)
+    features = extract_features(encoder, bank, indices, 128)
+    one_by_one = [encoder.eval()(bank.centre_crops(index[None], 128))[0] for index in indices]
+    torch.testing.assert_close(features, torch.stack(one_by_one))
