@@ -36,7 +36,7 @@ def test_base_training_stays_on_the_device(bank):
 
 def test_adabn_features_and_flop_counts_stay_on_the_device(bank):
     encoder = small_encoder().on(META)
-    adapt_statistics(encoder, bank, np.arange(8), AUGMENT, AdaBN(epochs=1), 0)
+    adapt_statistics(encoder, bank, np.arange(8), AUGMENT, AdaBN(), 0, 0)
     features = extract_features(encoder, bank, np.arange(40), 16)
     assert (features.device, features.shape) == (META, (40, 32))
     assert count_work(encoder, 16, trained=1) == count_work(small_encoder(), 16, trained=1)

@@ -30,6 +30,7 @@ def of_kind(plan, kind):
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
     monkeypatch.setitem(evaluate._HEAD_CHUNK_FLOATS, "cpu", 3000)  # so that there are chunks
     monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
+    monkeypatch.setattr("fsray.stages.features.images_per_pass", lambda *_: 2)
     settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
     task, experiment = plan.cells[0].task, plan.cells[0].experiment

@@ -54,14 +54,14 @@ def test_base_training_follows_a_plain_loop():
 def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
     encoder, bank, unlabelled = scramble_norms(small_encoder()), random_bank(), np.arange(5, 15)
     before, reference = copy.deepcopy(encoder), copy.deepcopy(encoder).train()
-    passes = adapt_statistics(encoder, bank, unlabelled, AUGMENT, AdaBN(epochs=2, batch_size=4), 0)
     for epoch in range(2):
+        passes = adapt_statistics(encoder, bank, unlabelled, AUGMENT, AdaBN(batch_size=4), 0, epoch)
         order = stream(0, "adabn order", epoch).permutation(unlabelled)
         views = stream(0, "adabn augmentation", epoch)
         for batch in (order[:4], order[:4], order[4:8], order[4:8]):
             reference(AUGMENT(bank, batch, views))
 
-    assert passes == 32
+    assert passes == 16
     torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
     assert all(map(torch.equal, encoder.parameters(), before.parameters()))
     for name, layer in norm_layers(encoder).items():

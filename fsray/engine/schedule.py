@@ -27,8 +27,8 @@ class Schedule:
         self.tasks = pending
         self.finished: set[str] = set()
         self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
-        self._running: dict[str, tuple[float, float]] = {}  # when it began, and the share done
-        self._seconds: dict[str, float] = {}
+        self._running: dict[str, float] = {}  # when each began
+        self._reached: dict[str, tuple[float, float]] = {}  # a share done, and the seconds it took
         self._effort = {key: task.stage.effort(_image_count(task)) for key, task in pending.items()}
 
         self._children: dict[str, list[str]] = defaultdict(list)
@@ -63,12 +63,13 @@ class Schedule:
 
     def advance(self, key: str, share: float) -> None:
         """A share of 0 restarts the task's clock, which leaves out a worker's start-up."""
-        began = self._running[key][0] if share else time.monotonic()
-        self._running[key] = began, share
+        if not share:
+            self._running[key] = time.monotonic()
+        self._reached[key] = share, time.monotonic() - self._running[key]
 
     def finish(self, key: str) -> None:
-        began, _ = self._running.pop(key)
-        self._seconds[key] = time.monotonic() - began
+        self.advance(key, 1)
+        del self._running[key]
         self.finished.add(key)
         for child in self._children[key]:
             self._waits_for[child].remove(key)
@@ -100,12 +101,12 @@ class Schedule:
         for key, task in self.tasks.items():
             if task.stage.runs_in_driver or key in self.errors:
                 continue
-            began, share = self._running.get(key, (0.0, float(key in self.finished)))
+            share, took = self._reached.get(key, (0, 0))
             group = type(task.stage)
             left[group] += self._effort[key] * (1 - share)
             if share:
                 done[group] += self._effort[key] * share
-                seconds[group] += self._seconds.get(key, time.monotonic() - began)
+                seconds[group] += took
         spent = sum(seconds.values())
         if not spent:
             return 0, 0

@@ -22,19 +22,17 @@ def adapt_statistics(
     augment: Augmenter,
     settings: AdaBN,
     seed: int,
+    epoch: int,
 ) -> int:
-    """Move the running statistics towards the target's, in place, and count the images passed.
+    """One epoch that moves the running statistics, in place. Returns the images passed.
 
-    Each batch passes twice, as two augmented views. Statistics go on from their source values.
+    Each batch passes twice, as two augmented views. Statistics go on from where they are.
     """
+    batches = full_batches(unlabelled, settings.batch_size, stream(seed, "adabn order", epoch))
+    views = stream(seed, "adabn augmentation", epoch)
     use_batch_statistics(encoder)
-    passes = 0
-    for epoch in range(settings.epochs):
-        batches = full_batches(unlabelled, settings.batch_size, stream(seed, "adabn order", epoch))
-        views = stream(seed, "adabn augmentation", epoch)
-        for batch in batches:
-            for _ in range(VIEWS):
-                encoder(augment(bank, batch, views))
-        passes += VIEWS * batches.size
+    for batch in batches:
+        for _ in range(VIEWS):
+            encoder(augment(bank, batch, views))
     encoder.eval()
-    return passes
+    return VIEWS * batches.size

@@ -58,19 +58,21 @@ def linear_head_logits(
     episodes, count, _ = support.shape
     ways = initial.shape[2]
 
-    # One gather gives a batch its Gram rows, initial logits and one-hot targets.
-    targets = torch.eye(ways, dtype=support.dtype, device=support.device)[labels]
-    parts = [support @ support.mT, support @ initial, targets.expand(episodes, -1, -1)]
-    rows = torch.cat(parts, dim=2).flatten(0, 1)
+    # A row for each support image of each episode, so that a batch is one gather.
+    gram, initial_logits = (support @ support.mT).flatten(0, 1), (support @ initial).flatten(0, 1)
+    targets = torch.eye(ways, dtype=support.dtype, device=support.device)[labels].repeat(
+        episodes, 1
+    )
     first_row = torch.arange(episodes, device=support.device)[:, None] * count
 
     # Classes come before images in these: softmax is slow along a short last dimension.
     mix, mix_velocity = support.new_zeros(2, episodes, ways, count)
     scale, scale_velocity = 1.0, 0.0
     for step, batch in enumerate(draws.batches(settings.batch_size)):
-        taken = rows.index_select(0, (first_row + batch).flatten()).unflatten(0, batch.shape)
-        gram, initial_logits, target = taken.mT.split([count, ways, ways], dim=1)
-        error = (scale * initial_logits).baddbmm_(mix, gram).softmax(dim=1).sub_(target)
+        rows = (first_row + batch).flatten()
+        logits = torch.bmm(mix, _gather(gram, rows, episodes))
+        logits += scale * _gather(initial_logits, rows, episodes)
+        error = logits.softmax(dim=1).sub_(_gather(targets, rows, episodes))
 
         gain = 1 - settings.dampening if step and settings.momentum else 1  # as torch's SGD
         decay = gain * settings.weight_decay
@@ -83,6 +85,11 @@ def linear_head_logits(
 
     weights: Tensor = scale * initial + (mix @ support).mT
     return query @ weights
+
+
+def _gather(table: Tensor, rows: Tensor, episodes: int) -> Tensor:
+    """The rows of a batch, as columns: [episodes, the table's width, batch]."""
+    return table.index_select(0, rows).view(episodes, -1, table.shape[1]).mT
 
 
 def head_flops(episodes: Episodes, d: int, epochs: int) -> int:

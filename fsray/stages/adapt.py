@@ -27,8 +27,13 @@ class AdaptStatistics(EncoderStage):
         bank, encoder = self.open_images(job), self.load_encoder(job)
         unlabelled, _ = split_20_80(len(bank))
         augment = Augmenter(self.augment, self.image_size)
-        with job.timed():
-            passes = adapt_statistics(encoder, bank, unlabelled, augment, self.adabn, self.seed)
+        passes = 0
+        for epoch in range(self.adabn.epochs):
+            with job.timed():
+                passes += adapt_statistics(
+                    encoder, bank, unlabelled, augment, self.adabn, self.seed, epoch
+                )
+            job.progress((epoch + 1) / self.adabn.epochs)
         require_finite(encoder.buffers(), "The adapted statistics")
         encoder.save(job.folder)
         facts = {"batch_size": min(self.adabn.batch_size, len(unlabelled))}

@@ -9,13 +9,14 @@ from torch import Tensor
 from fsray.config.settings import Pool
 from fsray.data.dataset import Indices
 from fsray.data.sampling import pool_indices
-from fsray.methods.features import extract_features
+from fsray.methods.features import extract_features, images_per_pass
 from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
 
 _FILE = "features.safetensors"
+_PASSES_PER_REPORT = 16
 
 
 class Features(EncoderStage):
@@ -29,8 +30,14 @@ class Features(EncoderStage):
     def run(self, job: Job) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = pool_indices(len(bank), self.pool)
-        with job.timed():
-            features = extract_features(encoder, bank, pool, self.image_size)
+        step, parts = _PASSES_PER_REPORT * images_per_pass(self.image_size, job.device), []
+        for start in range(0, len(pool), step):
+            with job.timed():
+                parts.append(
+                    extract_features(encoder, bank, pool[start : start + step], self.image_size)
+                )
+            job.progress(min((start + step) / len(pool), 1))
+        features = torch.cat(parts)
         require_finite([features], "The features")
         labels = torch.from_numpy(bank.labels[pool])
         save_file({"features": features.cpu().contiguous(), "labels": labels}, job.folder / _FILE)
