@@ -12,6 +12,7 @@ from fsray.engine.schedule import Schedule
 from fsray.models.encoder import Architecture, initial_encoder
 from fsray.models.norms import norm_layers
 from fsray.store.disk import Store
+from fsray.store.episodes import read_accuracies
 from fsray.study.grid import Grid
 from fsray.study.inputs import Inputs
 from fsray.study.plan import make_plan
@@ -86,6 +87,10 @@ def run_without_ray(data, store, settings=(), baseline=()):
     plan.prepare(Store(store))
     run_here(Schedule(plan.pending), Store(store), "cpu", lambda: None)
     return plan
+
+
+def accuracies(plan, store):
+    return [read_accuracies(Store(store).get(cell.task.key).folder).mean() for cell in plan.cells]
 
 
 def as_options(settings):

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
-from helpers import run_without_ray
+from helpers import accuracies, run_without_ray
 from sklearn.datasets import load_digits
 
-from fsray.api.collect import Collector
 from fsray.config.dotted import flatten
 from fsray.config.settings import Experiment
 from fsray.data.catalog import open_dataset
 from fsray.presets import DEMO
-from fsray.store.disk import Store
 
 SHIFTED = ["glyphs_faded", "glyphs_printed"]
 
@@ -31,6 +29,5 @@ def test_the_demo_learns_something_for_every_target(tmp_path):
     settings = flatten(Experiment()) | dict(DEMO)
     settings |= {"source": ["glyphs", "none"], "target": ["digits", *SHIFTED]}
     plan = run_without_ray(tmp_path, tmp_path, settings)
-    cells = Collector(plan, Store(tmp_path)).cells({})
-    trained, untrained = np.reshape([cell.metrics["accuracy"] for cell in cells], (2, 3))
+    trained, untrained = np.reshape(accuracies(plan, tmp_path), (2, 3))
     assert (trained > untrained + 10).all()

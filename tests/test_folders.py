@@ -40,13 +40,13 @@ def test_a_wrapped_and_littered_copy_is_the_same_data_set(root, tmp_path):
     for folder in (copy / ".ipynb_checkpoints", copy.parent / "__MACOSX"):
         folder.mkdir()
     (copy / "class2" / "01.png").rename(copy / "class2" / "01.JPG")
-    assert (read(copy.parent).digest, read(copy.parent).notes) == (read(root).digest, ())
+    assert (read(copy.parent).digest, read(copy.parent).warnings) == (read(root).digest, ())
 
 
 def test_what_is_left_out_is_named(root):
     (root / "class0" / "scan.dcm").touch()
     (root / "empty").mkdir()
-    assert read(root).notes == ("pets: left out class0/scan.dcm, empty/ (no images).",)
+    assert read(root).warnings == ("pets: left out class0/scan.dcm, empty/ (no images).",)
 
 
 def test_a_change_of_pixels_or_labels_changes_the_digest_despite_the_cache(root, tmp_path):
@@ -133,6 +133,11 @@ def test_an_image_that_changes_after_planning_is_not_stored_under_the_old_key(ro
 def test_pixels_read_as_a_viewer_shows_them(root, image, pixel):
     image.save(root / "class0" / "00.png")
     assert read(root).items[0].read().getpixel((0, 0)) == pixel
+
+
+def test_16_bit_netpbm_is_scaled(root):
+    (root / "class0" / "0.pgm").write_bytes(b"P5 1 1 65535\n" + (90 * 257).to_bytes(2))
+    assert read(root).items[0].read().getpixel((0, 0)) == (90, 90, 90)
 
 
 def test_the_orientation_tag_is_applied(root):

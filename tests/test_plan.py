@@ -60,6 +60,7 @@ CHANGES = {
     "source": ("glyphs", {"images", *FROM_PRETRAIN}),
     "target": ("digits", {"images", *FROM_ADAPT}),
     "image_size": (17, {"images", *FROM_PRETRAIN}),
+    "min_class_size": (12, {"evaluate"}),
     "zoom": (1.0, {"images", *FROM_PRETRAIN}),
     "backbone": ("conv4", FROM_PRETRAIN),
     "norm": ("fn", FROM_PRETRAIN),
@@ -94,6 +95,13 @@ def test_the_pool_is_part_of_the_key(method, data, tmp_path):
     assert plan.counts()["evaluate"]["total"] == 2
 
 
+def test_leaving_out_small_classes_is_noted_and_recomputes_only_where_it_bites(data, tmp_path):
+    plan = plan_for(data, tmp_path, {"min_class_size": [0, 5, 12]})
+    assert plan.counts()["evaluate"]["total"] == 2
+    assert "Target novel: 72 images in 6 classes (its labelled 80%)." in plan.notes
+    assert any("without the small classes class" in note for note in plan.notes)
+
+
 def test_keys_follow_content_and_code_but_not_names_or_places(data, tmp_path, monkeypatch):
     key = plan_for(data, tmp_path).cells[0].task.key
     copy = shutil.copytree(data / "novel", tmp_path / "renamed")
@@ -115,9 +123,9 @@ def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_pat
         ["class0", "class1"],
         ["class3", "class4", "class5"],
     )
-    assert not any("Leak" in note for note in plan.notes)
+    assert not any("Leak" in note for note in plan.warnings)
     leaky = plan_for(data, tmp_path, {"source": root, "target": "base"})
-    assert any("Leak: 24 images of base" in note for note in leaky.notes)
+    assert any("Leak: 24 images of base" in note for note in leaky.warnings)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +141,11 @@ def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_pat
         (["--set", "pool=all"], ["would test on those images"]),
         (["--set", "pool=test_classes", "--set", "method=baseline"], ["splits/test.txt"]),
         (["--set", "target=base"], ["both source and target"]),
-        (["--set", "backbone=conv4", "--set", "image_size=8"], ["cannot take image_size=8"]),
+        (["--set", "backbone=conv4", "--set", "image_size=8"], ["cannot run at image_size=8"]),
         (as_options({"fine_affine.statistics": "support", "shots": 3}), ["head.batch_size"]),
         (["--gpus-per-trial", "0.5"], ["0.5 asks for a GPU", "0 GPUs"]),
+        (["--set", "target=~nobody9/x"], ["not found"]),
+        (["--set", f"target={'x' * 300}"], ["not found"]),
         (["--workers", "0"], ["--workers"]),
         (["--storage", "s3://bucket"], ["takes a folder"]),
         (["--out", "/dev/null/out"], ["Cannot write to /dev/null/out"]),

@@ -65,7 +65,10 @@ def test_other_weights_under_the_same_name_get_other_keys(publish, data, tmp_pat
     [
         ({"backbone": "timm:resnet18.a1_in1"}, "Did you mean 'timm:resnet18.a1_in1k'"),
         (SETTINGS | {"norm": "fn"}, "--set norm=bn"),
-        ({"backbone": "timm:vit_tiny_patch16_224", "image_size": 32}, "cannot take image_size=32"),
+        (
+            {"backbone": "timm:vit_tiny_patch16_224", "image_size": 32},
+            "cannot run at image_size=32",
+        ),
         ({"backbone": "timm:test_vit", "image_size": 160, "method": "adabn"}, "has none"),
     ],
 )

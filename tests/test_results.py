@@ -55,6 +55,15 @@ def test_without_a_baseline_there_is_no_ratio():
     assert not [name for name in alone.metrics if "overhead" in name]
 
 
+def test_seconds_from_another_device_give_no_ratio():
+    gpu = REPORT.provenance.model_copy(update={"device": "H100"})
+    baseline = [stage.model_copy(update={"provenance": gpu}) for stage in BASELINE]
+    mixed = dataclasses.replace(cell([60, 80], "adabn"), baseline_stages=baseline)
+    ratios = [name for name in mixed.metrics if "overhead" in name]
+    assert ratios == ["train_flops_overhead", "adaptation_flops_overhead"]
+    assert "Time is left out" in make_table("title", "question", [mixed], []).notes[-1]
+
+
 def test_the_table_averages_seeds_but_never_around_a_failure():
     cells = [
         cell([60, 80]),

@@ -69,6 +69,12 @@ def test_departures_name_both_values():
     assert grid.departures_from(protocol) == ["train.epochs=2 (400)"]
 
 
+def test_a_study_cannot_pass_its_own_settings_off_as_the_protocol():
+    for presets in ({"paper": {"seed": [0, 1]}}, {"mine": {"seed": [0, 1]}}):
+        study = Study("short", settings={"train.epochs": 3}, presets=presets)
+        assert study._protocol_note(study._grid(*presets)).endswith(": train.epochs=3 (400).")
+
+
 def test_streams_differ_by_seed_name_and_position():
     names = [(0, "a"), (1, "a"), (0, "b"), (0, "a", 0), (0, "a", 1)]
     assert len({stream(*name).randint(2**31) for name in names}) == len(names)

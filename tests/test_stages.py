@@ -22,13 +22,20 @@ from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
 
 
+def stop_halfway(share):
+    if share == 0.5:
+        raise KeyboardInterrupt
+
+
 def of_kind(plan, kind):
     return [task for task in plan.tasks.values() if task.stage.kind == kind]
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
-    monkeypatch.setitem(evaluate._HEAD_CHUNK_FLOATS, "cpu", 3000)  # so that there are chunks
+    monkeypatch.setitem(
+        evaluate._CHUNK_FLOATS, "cpu", 2000 if method in ("baseline", "adabn") else 10**6
+    )  # so that there are chunks
     monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
     monkeypatch.setattr("fsray.stages.features.images_per_pass", lambda *_: 2)
     settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
@@ -79,10 +86,6 @@ def test_interrupted_training_ends_with_the_same_weights(data, tmp_path, monkeyp
     (pretrain,), store = of_kind(plan, "pretrain"), Store(tmp_path / "broken")
     execute(Order.of(pretrain.parents["images"]), store, CPU)
 
-    def stop_halfway(share):
-        if share == 0.5:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
         execute(Order.of(pretrain), store, CPU, progress=stop_halfway)
     assert store.find(pretrain.key) is None
@@ -110,13 +113,39 @@ def test_a_diverged_stage_fails_and_is_not_stored(data, tmp_path, settings, kind
     assert plan_for(data, tmp_path, settings).counts()[kind]["cached"] == 0
 
 
-def test_a_damaged_artifact_is_computed_again(data, tmp_path):
+def test_interrupted_episodes_go_on_where_they_were(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 4)
+    task, store = (
+        run_without_ray(data, tmp_path, {"method": "fine_affine"}).cells[0].task,
+        Store(tmp_path),
+    )
+    whole = store.get(task.key)
+    store.withdraw(task.key)
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(task), store, CPU, progress=stop_halfway)
+    shares = []
+    assert execute(Order.of(task), store, CPU, progress=shares.append).content == whole.content
+    assert shares == [0, 4 / 6, 5 / 6, 1]
+
+
+@pytest.mark.parametrize("comes_out_the_same", [True, False])
+def test_what_follows_a_damaged_artifact_is_kept_only_if_that_comes_out_the_same(
+    data, tmp_path, monkeypatch, comes_out_the_same
+):
     plan, store = run_without_ray(data, tmp_path), Store(tmp_path)
-    features = store.get(of_kind(plan, "features")[0].key)
-    (features.folder / "features.safetensors").write_bytes(b"")
-    again = run_without_ray(data, tmp_path, {"shots": [1, 2]})
-    assert [task.stage.kind for task in again.pending.values()] == ["features", "evaluate"]
-    assert store.get(features.manifest.key).manifest.checksums == features.manifest.checksums
+    before = {task.stage.kind: store.get(key) for key, task in plan.tasks.items()}
+    (before["pretrain"].folder / "encoder.safetensors").write_bytes(b"")
+    if not comes_out_the_same:  # as on other hardware
+        monkeypatch.setattr(
+            "fsray.stages.pretrain.initial_encoder", lambda *_: small_encoder(seed=1)
+        )
+
+    assert len(run_without_ray(data, tmp_path, {"method": "adabn"}).damaged) == 1
+    assert len(run_without_ray(data, tmp_path).pending) == (0 if comes_out_the_same else 2)
+    kept = store.get(plan.cells[0].task.key) == before["evaluate"]
+    assert kept == comes_out_the_same
+    assert not plan_for(data, tmp_path).pending
 
 
 def test_flops_match_a_count_by_hand():

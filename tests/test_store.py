@@ -15,6 +15,7 @@ REPORT = Report(
     code={},
     settings={},
     parents={},
+    inputs={},
     seconds=1,
     finished_at=2,
     work=Work(),

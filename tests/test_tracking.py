@@ -1,11 +1,12 @@
 """Real MLflow, on SQLite."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
 from fsray.tracking import tracker as tracker_module
-from fsray.tracking.runs import ERROR_TAG, KEY_TAG, RunRecord
+from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, SETTINGS_TAG, RunRecord
 from fsray.tracking.tracker import MlflowClient, Tracker
 from fsray.tracking.ui import default_uri
 
@@ -71,6 +72,25 @@ def test_a_failed_cell_keeps_its_run_when_it_later_finishes(open_tracker, client
     assert (run.info.run_id, run.info.status) == (failed.info.run_id, "FINISHED")
     assert run.data.metrics == {"accuracy": 70.1, "train_overhead": 2}
     assert ERROR_TAG not in run.data.tags
+
+
+def test_a_ratio_that_no_longer_holds_is_blanked(open_tracker, client, experiment_id):
+    open_tracker().log([replace(RECORD, metrics={"accuracy": 70.1, "train_overhead": 2.0})])
+    open_tracker().log([RECORD])
+    (run,) = client.search_runs([experiment_id])
+    assert math.isnan(run.data.metrics["train_overhead"])
+
+
+def test_of_two_runs_with_the_same_settings_the_last_is_current(
+    open_tracker, client, experiment_id
+):
+    for key in ("old data", "new data", "old data"):
+        open_tracker().log(
+            [replace(RECORD, key=key, tags={SETTINGS_TAG: "s", CURRENT_TAG: "true"})]
+        )
+        (run,) = client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")
+        assert run.data.tags[KEY_TAG] == key
+    assert len(client.search_runs([experiment_id])) == 2
 
 
 def test_half_written_runs_are_completed_or_closed(open_tracker, client, experiment_id):

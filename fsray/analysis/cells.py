@@ -57,9 +57,15 @@ class CellResult:
     def settings(self) -> dict[str, Value]:
         return flatten(self.experiment)
 
+    @property
+    def device(self) -> str:
+        """Or several, where the cell's stages did not all run on one."""
+        charged = (stage for stage in self.stages if stage.kind in _TRAIN + _ADAPT + _EVAL)
+        return " + ".join(dict.fromkeys(stage.provenance.device for stage in charged))
+
     @cached_property
     def metrics(self) -> dict[str, float]:
-        """A shared or reused stage is charged in full. A ratio without a baseline is left out."""
+        """A shared or reused stage is charged in full. A ratio with no meaning is left out."""
         if self.accuracies is None:
             return {}
         metrics = {
@@ -71,11 +77,12 @@ class CellResult:
             "eval_seconds": _cost(self.stages, _EVAL)[0],
         }
         for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
-            names = (f"{phase}_overhead", f"{phase}_flops_overhead")
-            costs = zip(
-                names, _cost(self.stages, kinds), _cost(self.baseline_stages, kinds), strict=True
-            )
-            metrics |= {name: own / baseline for name, own, baseline in costs if baseline}
+            seconds, flops = _cost(self.stages, kinds)
+            baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
+            if baseline_flops:
+                metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
+            if baseline_seconds and _timed_alike([*self.stages, *self.baseline_stages], kinds):
+                metrics[f"{phase}_overhead"] = seconds / baseline_seconds
         return metrics
 
 
@@ -92,3 +99,9 @@ def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, in
     return float(sum(stage.seconds for stage in charged)), sum(
         stage.work.flops for stage in charged
     )
+
+
+def _timed_alike(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> bool:
+    """CPU trials each have their own cores, but GPU trials divide a card between them."""
+    origins = (stage.provenance for stage in stages if stage.kind in kinds)
+    return len({(o.device, o.threads, o.device != "cpu" and o.sharing) for o in origins}) == 1

@@ -18,6 +18,7 @@ def cell_frame(
             **{metric: cell.metrics.get(metric, np.nan) for metric in METRICS},
             "run_id": run_ids.get(cell.key, ""),
             "preset": preset,
+            "device": cell.device,
             "error": cell.error,
         }
         for cell in cells

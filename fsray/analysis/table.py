@@ -100,6 +100,13 @@ def _legend(cells: Sequence[CellResult]) -> Iterable[str]:
             "Time and FLOPs: the cost of adaptation and evaluation relative to the baseline arm, "
             "averaged over targets and seeds."
         )
+    if any(
+        _COSTS["FLOPs"] in cell.metrics and _COSTS["time"] not in cell.metrics for cell in cells
+    ):
+        yield (
+            "Time is left out where an arm and the baseline were not timed on the same device, "
+            "threads and share of a GPU."
+        )
 
 
 def _failures(cells: Sequence[CellResult]) -> Iterable[str]:

@@ -4,22 +4,27 @@ from collections.abc import Iterator, Mapping
 
 from fsray.analysis.cells import CellResult
 from fsray.config.dotted import Value, flatten
+from fsray.engine.schedule import Schedule
+from fsray.stages.inputs import Images
 from fsray.stages.stage import Task
 from fsray.store.disk import Artifact, Store
 from fsray.store.episodes import read_accuracies
 from fsray.store.manifest import Manifest
 from fsray.study.plan import Cell, Plan
 
+_UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
+
 
 class Collector:
     """Remembers what is final, so that looking again costs little."""
 
-    def __init__(self, plan: Plan, store: Store) -> None:
-        self._plan, self._store = plan, store
+    def __init__(self, plan: Plan, store: Store, schedule: Schedule) -> None:
+        self._plan, self._store, self._schedule = plan, store, schedule
         self._artifacts: dict[str, Artifact] = {}
         self._final: dict[int, CellResult] = {}
 
-    def cells(self, errors: Mapping[str, str]) -> list[CellResult]:
+    def cells(self) -> list[CellResult]:
+        errors = dict(self._schedule.errors)
         return [
             self._final.get(index) or self._result(index, cell, errors)
             for index, cell in enumerate(self._plan.cells)
@@ -34,15 +39,15 @@ class Collector:
                     yield artifact.manifest, _identity(task, cell)
                 seen.add(key)
 
-    def upsampling_notes(self) -> list[str]:
-        notes = []
-        for stage, identity in self.shared_stages():
-            if stage.kind == "images" and stage.facts["native_size"] < stage.settings["side"] / 1.2:
-                notes.append(
-                    f"{identity['data']} is upsampled: its images are about "
-                    f"{stage.facts['native_size']} px, and are resized to {stage.settings['side']}."
-                )
-        return notes
+    def warnings(self) -> list[str]:
+        """The plan's, and those that only decoding could give."""
+        upsampled = [
+            f"{identity['data']} is upsampled from about {stage.facts['native_size']} px to {side}."
+            for stage, identity in self.shared_stages()
+            if (side := stage.settings.get("side"))
+            and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
+        ]
+        return self._plan.warnings + upsampled
 
     def _result(self, index: int, cell: Cell, errors: Mapping[str, str]) -> CellResult:
         key = cell.task.key
@@ -67,6 +72,8 @@ class Collector:
         return [artifact.manifest for artifact in artifacts if artifact] if all(artifacts) else []
 
     def _artifact(self, key: str) -> Artifact | None:
+        if key in self._plan.pending and key not in self._schedule.finished:
+            return None  # what the store has for it may be outdated
         if key not in self._artifacts and (artifact := self._store.find(key)):
             self._artifacts[key] = artifact
         return self._artifacts.get(key)
@@ -74,8 +81,8 @@ class Collector:
 
 def _identity(task: Task, cell: Cell) -> dict[str, Value]:
     settings, kind = flatten(cell.experiment), task.stage.kind
-    if kind == "images":
-        return {"data": task.stage.dataset.name}  # type: ignore[attr-defined]
+    if isinstance(task.stage, Images) and task.stage.dataset:
+        return {"data": task.stage.dataset.name}
     if kind == "weights":
         return {"backbone": settings["backbone"]}
     names = ["norm", "seed"] if kind == "pretrain" else ["norm", "target", "seed"]

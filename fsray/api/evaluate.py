@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 
 from fsray.api.collect import Collector
-from fsray.api.places import DEFAULT_OUT, Location, Places
+from fsray.api.places import DEFAULT_OUT, Places
 from fsray.api.progress import live_progress, stderr_console
+from fsray.config.paths import Location, absolute
 from fsray.config.settings import NO_SOURCE
 from fsray.engine.run import run_here, run_input_stages
 from fsray.engine.schedule import Schedule
@@ -38,7 +39,7 @@ def evaluate(
     backbone is evaluated untrained. Features and results are cached in the store under `out`.
     """
     settings = {
-        "target": Path(images).resolve() if images and Path(images).exists() else images,
+        "target": absolute(images) if images and Path(images).is_dir() else images,
         "source": NO_SOURCE,
         "pool": "all",
         "backbone": backbone,
@@ -58,13 +59,13 @@ def evaluate(
     plan.prepare(places.store)
 
     schedule, console = Schedule(plan.pending), stderr_console(progress)
+    collector = Collector(plan, places.store, schedule)
     with live_progress(schedule, 1, console) as tick:
         run_input_stages(schedule, places.store, tick)
+        for note in plan.notes + collector.warnings():
+            console.print(note, soft_wrap=True)
         run_here(schedule, places.store, "cuda" if torch.cuda.is_available() else "cpu", tick)
 
-    collector = Collector(plan, places.store)
-    for note in (*plan.notes, *collector.upsampling_notes()):
-        console.print(note, soft_wrap=True)
     return pd.DataFrame(
         {
             "shots": cell.experiment.shots,
@@ -72,5 +73,5 @@ def evaluate(
             "ci95": cell.metrics["ci95"],
             "episodes": cell.experiment.episodes,
         }
-        for cell in collector.cells({})
+        for cell in collector.cells()
     )

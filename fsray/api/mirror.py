@@ -12,10 +12,10 @@ from fsray.tracking.tracker import Tracker
 _INTERVAL_SECONDS = 5.0
 
 
-def records(collector: Collector, schedule: Schedule) -> Iterator[RunRecord]:
+def records(collector: Collector) -> Iterator[RunRecord]:
     for stage, identity in collector.shared_stages():
         yield stage_record(stage, identity)
-    for cell in collector.cells(dict(schedule.errors)):
+    for cell in collector.cells():
         if cell.status != "unfinished":
             yield cell_record(cell)
 
@@ -31,7 +31,7 @@ def mirroring(tracker: Tracker, collector: Collector, schedule: Schedule) -> Ite
             # The pass after the run catches up, and reports an error that persists.
             with suppress(Exception):
                 if settled != logged:
-                    tracker.log(r for r in records(collector, schedule) if not stop.is_set())
+                    tracker.log(r for r in records(collector) if not stop.is_set())
                     logged = settled
 
     thread = threading.Thread(target=mirror, name="fsray-mlflow", daemon=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from fsray.config.errors import InputError
+from fsray.config.paths import Location, absolute
 from fsray.store.disk import Store
 
-Location = str | os.PathLike[str]
 DEFAULT_OUT = "fsray-out"
 
 
@@ -25,9 +25,9 @@ class Places:
     def of(cls, data: Location | None, out: Location, storage: Location | None) -> Self:
         if "://" in str(storage):
             raise InputError(f"--storage takes a folder on a local or shared disk, not {storage}.")
-        store = _absolute(storage) if storage else _absolute(out) / "store"
+        store = absolute(storage) if storage else absolute(out) / "store"
         return cls(
-            _absolute(data or os.environ.get("FSRAY_DATA") or "data"), _absolute(out), Store(store)
+            absolute(data or os.environ.get("FSRAY_DATA") or "data"), absolute(out), Store(store)
         )
 
     @property
@@ -38,10 +38,20 @@ class Places:
         for folder in (self.out, self.store.root):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
+                with tempfile.NamedTemporaryFile(dir=folder) as probe:
+                    if folder == self.store.root:
+                        _require_hard_links(Path(probe.name))
             except OSError as error:
                 raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def _absolute(location: Location) -> Path:
-    return Path(location).expanduser().resolve()
+def _require_hard_links(file: Path) -> None:
+    link = file.with_suffix(".link")
+    try:
+        os.link(file, link)
+    except OSError as error:
+        raise InputError(
+            f"The store needs hard links, which {file.parent} does not give ({error.strerror}). "
+            "Put it on another file system with --storage DIR."
+        ) from error
+    link.unlink()

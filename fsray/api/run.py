@@ -29,7 +29,7 @@ class Heading:
     study: str
     preset: str
     question: str
-    protocol_note: str | None
+    protocol_note: str
 
     @property
     def title(self) -> str:
@@ -53,20 +53,23 @@ def run_study(
     resources = replace(resources, workers=max(min(resources.workers, trials), 1))
     console.print(_announcement(heading, plan, resources), soft_wrap=True)
 
-    schedule, collector = Schedule(plan.pending), Collector(plan, places.store)
+    schedule = Schedule(plan.pending)
+    collector = Collector(plan, places.store, schedule)
     interrupted = False
     with live_progress(schedule, resources.workers, console) as tick:
         run_input_stages(schedule, places.store, tick)
+        for warning in collector.warnings() if trials else ():
+            console.print(warning, soft_wrap=True)
         tracker = _open_tracker(tracking_uri or default_uri(places.out), places, heading)
         try:
             with mirroring(tracker, collector, schedule):
                 run_on_ray(schedule, places.store, resources, tick)
         except KeyboardInterrupt:
             interrupted = True
-    _catch_up(tracker, collector, schedule)
+    _catch_up(tracker, collector)
 
-    cells = collector.cells(schedule.errors)
-    notes = [*filter(None, [heading.protocol_note]), *plan.notes, *collector.upsampling_notes()]
+    cells = collector.cells()
+    notes = [heading.protocol_note, *plan.notes, *collector.warnings()]
     results = Results(
         cells=cell_frame(cells, tracker.run_ids, heading.preset),
         episodes=episode_frame(cells, heading.preset),
@@ -103,10 +106,10 @@ def _open_tracker(uri: str, places: Places, heading: Heading) -> Tracker:
         raise InputError(_without_passwords(f"Cannot open MLflow at {uri}: {error}")) from None
 
 
-def _catch_up(tracker: Tracker, collector: Collector, schedule: Schedule) -> None:
+def _catch_up(tracker: Tracker, collector: Collector) -> None:
     """The store has the results, so trouble with MLflow must not cost the user the tables."""
     try:
-        tracker.log(records(collector, schedule))
+        tracker.log(records(collector))
     except Exception as error:
         warning = f"MLflow is missing some runs; the same command adds them later. Cause: {error}"
         stderr_console().print(_without_passwords(warning), soft_wrap=True)

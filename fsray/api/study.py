@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fsray.api.places import DEFAULT_OUT, Location, Places
+from fsray.api.places import DEFAULT_OUT, Places
 from fsray.config.dotted import parse_assignments, parse_value
 from fsray.config.errors import InputError, unknown
-from fsray.study.grid import Grid
+from fsray.config.paths import Location
+from fsray.study.grid import STANDING_AXES, Grid
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results
@@ -92,6 +93,7 @@ class Study:
             "cells": len(plan.cells),
             "axes": plan.grid.axes,
             "stages": plan.counts(),
+            "warnings": plan.warnings,
             "problems": plan.problems,
         }
 
@@ -120,10 +122,11 @@ class Study:
         inputs = Inputs(places.data, places.digest_cache if has_cache else None, download=for_run)
         return make_plan(grid, baseline, inputs, places.store)
 
-    def _protocol_note(self, grid: Grid) -> str | None:
-        if _PROTOCOL_PRESET not in self.presets:
-            return None
-        departures = grid.departures_from(self._grid(_PROTOCOL_PRESET))
+    def _protocol_note(self, grid: Grid) -> str:
+        """The study's own `settings` count as departures: the defaults are the protocol."""
+        published = self.presets.get(_PROTOCOL_PRESET)
+        protocol = Grid.of(published or {}, self.axes)
+        departures = grid.departures_from(protocol, ignore=() if published else STANDING_AXES)
         if not departures:
-            return "The settings are those of the paper preset."
-        return f"Not the paper's protocol, whose values are in brackets: {'; '.join(departures)}."
+            return "The settings are those of the published protocol."
+        return f"Not the published protocol, whose values are in brackets: {'; '.join(departures)}."

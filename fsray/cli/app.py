@@ -13,6 +13,7 @@ from fsray.cli.run import run_as_script
 from fsray.cli.studies import load_study, shipped_studies
 from fsray.config.dotted import parse_value
 from fsray.config.errors import InputError
+from fsray.config.paths import absolute
 from fsray.tracking.ui import default_uri, serve
 
 app = new_app()
@@ -93,7 +94,7 @@ def evaluate(
 @app.command()
 def ui(out: Out = Path(DEFAULT_OUT), port: int = 5000) -> None:
     """Serve the MLflow UI on this machine only."""
-    folder = out.expanduser().resolve()
+    folder = absolute(out)
     with plain_errors():
         if not (folder / "mlflow.db").is_file():
             raise InputError(f"{folder} has no mlflow.db. Run a study first, or name its --out.")

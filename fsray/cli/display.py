@@ -28,6 +28,8 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
         for kind, count in plan["stages"].items()
     ]
     show_rows(["stage", "total", "cached", "to run"], rows, label_columns=1)
+    for warning in plan["warnings"]:
+        console.print(warning, soft_wrap=True)
     if plan["problems"]:
         console.print("Before this can run:")
         for problem in plan["problems"]:

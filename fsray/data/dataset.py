@@ -35,7 +35,7 @@ class Dataset:
     location: str
     items: tuple[Item, ...]
     splits: Mapping[str, Collection[str]] = field(default_factory=dict)  # class names
-    notes: tuple[str, ...] = ()  # what the reader left out
+    warnings: tuple[str, ...] = ()  # what the reader left out
 
     @cached_property
     def classes(self) -> list[str]:

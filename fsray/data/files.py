@@ -30,7 +30,10 @@ class ImageFile(Item):
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise ValueError("the file changed while fsray was reading the data set")
         try:
-            return _to_rgb(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+            image: Image.Image = Image.open(io.BytesIO(content))
+            if (image.format, image.mode) == ("PPM", "I"):  # Pillow's mode for 16-bit Netpbm
+                image = image.convert("I;16")
+            return _to_rgb(ImageOps.exif_transpose(image))
         except UnidentifiedImageError:
             raise ValueError("not an image") from None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from pydantic import PositiveInt
@@ -9,7 +10,13 @@ from pydantic import PositiveInt
 from fsray.config.errors import StageError
 from fsray.config.settings import Pool, Settings
 from fsray.config.streams import stream
-from fsray.data.dataset import Indices
+from fsray.data.dataset import Dataset, Indices
+
+POOL_WORDS: dict[Pool, str] = {
+    "labelled80": "its labelled 80%",
+    "test_classes": "its test classes",
+    "all": "all its images",
+}
 
 
 def split_20_80(count: int) -> tuple[Indices, Indices]:
@@ -22,6 +29,13 @@ def split_20_80(count: int) -> tuple[Indices, Indices]:
 def pool_indices(count: int, pool: Pool) -> Indices:
     """The images that episodes draw from. For `test_classes`, only those were decoded."""
     return split_20_80(count)[1] if pool == "labelled80" else np.arange(count)
+
+
+@lru_cache(maxsize=64)
+def class_sizes(dataset: Dataset, pool: Pool) -> dict[str, int]:
+    labels = dataset.labels[pool_indices(len(dataset.items), pool)]
+    counts = np.bincount(labels, minlength=len(dataset.classes))
+    return dict(zip(dataset.classes, counts.tolist(), strict=True))
 
 
 def full_batches(indices: Indices, batch_size: int, random: np.random.RandomState) -> Indices:

@@ -66,7 +66,10 @@ class SupervisedTrainer:
                 case ["model", name]:
                     weights[name] = tensor
                 case ["adam", index, name]:
-                    moments.setdefault(int(index), {})[name] = tensor
+                    # In its parameter's memory layout, which fused CUDA updates need.
+                    like = self.optimiser.param_groups[0]["params"][int(index)]
+                    laid_out = torch.empty_like(like).copy_(tensor) if tensor.ndim else tensor
+                    moments.setdefault(int(index), {})[name] = laid_out
         self.model.load_state_dict(weights)
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
 

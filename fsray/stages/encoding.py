@@ -18,10 +18,10 @@ class EncoderStage(Stage):
     precision: Precision
 
     def open_images(self, job: Job) -> ImageBank:
-        return ImageBank.open(job.inputs["images"], job.device)
+        return ImageBank.open(job.inputs["images"].folder, job.device)
 
     def load_encoder(self, job: Job) -> Encoder:
-        return Encoder.load(self.architecture, job.inputs["encoder"], job.device)
+        return Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)
 
 
 def require_finite(tensors: Iterable[Tensor], what: str) -> None:

@@ -1,8 +1,8 @@
 """Few-shot evaluation: the last stage of every cell."""
 
+import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +21,8 @@ from fsray.stages.stage import Outcome, Stage
 from fsray.store.episodes import write_accuracies
 from fsray.store.manifest import Work
 
-_HEAD_CHUNK_FLOATS = {"cpu": 2**25, "cuda": 2**27}
+# The most that a chunk of episodes holds in features or images, by type of device.
+_CHUNK_FLOATS = {"cpu": 2**25, "cuda": 2**28}
 
 
 class Evaluation(Stage):
@@ -48,15 +49,17 @@ class Evaluation(Stage):
     ) -> None:
         """Run `predict(chunk, support labels, draws)` over the episodes; store the accuracies."""
         labels = torch.from_numpy(episodes.support_labels).to(job.device)
-        predictions = []
-        for chunk in episodes.chunks(chunk_size):
+        resumed = job.resume()
+        predictions = [resumed[0]["predictions"]] if resumed else []
+        for chunk in episodes[sum(map(len, predictions)) :].chunks(chunk_size):
             with job.timed():
                 draws = HeadDraws.of(chunk, d, self.head.epochs, self.sampler.seed, job.device)
                 logits = predict(chunk, labels, draws)
             require_finite([logits], "The query logits")
-            predictions.append(logits.argmax(dim=2).cpu().numpy())
+            predictions.append(logits.argmax(dim=2).cpu())
+            job.checkpoint(lambda: {"predictions": torch.cat(predictions)}, {})
             job.progress((int(chunk.numbers[-1]) + 1) / len(episodes))
-        correct = np.concatenate(predictions) == episodes.query_labels
+        correct = torch.cat(predictions).numpy() == episodes.query_labels
         write_accuracies(job.folder, 100 * correct.mean(axis=1))
 
 
@@ -67,7 +70,7 @@ class LinearHeadEvaluation(Evaluation):
         return self.support_passes / 500
 
     def run(self, job: Job) -> Outcome:
-        features, labels = load_features(job.inputs["features"], job.device)
+        features, labels = load_features(job.inputs["features"].folder, job.device)
         episodes, d = self.sampler.draw(labels), features.shape[1]
 
         def predict(chunk: Episodes, labels: Tensor, draws: HeadDraws) -> Tensor:
@@ -79,7 +82,7 @@ class LinearHeadEvaluation(Evaluation):
 
         support, queries = episodes.support.shape[1], episodes.query.shape[1]
         floats = (support + queries) * d + support * (support + self.head.epochs)
-        self.score(job, episodes, d, _HEAD_CHUNK_FLOATS[job.device.type] // floats, predict)
+        self.score(job, episodes, d, _CHUNK_FLOATS[job.device.type] // floats, predict)
         work = Work(flops=head_flops(episodes, d, self.head.epochs))
         return Outcome(work, {"episodes_digest": episodes.digest})
 
@@ -108,7 +111,13 @@ class FineAffineEvaluation(Evaluation, EncoderStage):
                 encoder, support, labels, query, draws, self.head, self.fine_affine
             )
 
-        chunk_size = images_per_pass(self.image_size, job.device) // self.head.batch_size
+        floats = (episodes.support.shape[1] + episodes.query.shape[1]) * math.prod(
+            bank.pixels.shape[1:]
+        )
+        chunk_size = min(
+            images_per_pass(self.image_size, job.device) // self.head.batch_size,
+            _CHUNK_FLOATS[job.device.type] // floats,
+        )
         self.score(job, episodes, d, chunk_size, predict)
         work = count_work(
             encoder,

@@ -10,8 +10,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from fsray.config.errors import StageError
 from fsray.stages.job import Job
-from fsray.stages.provenance import provenance
+from fsray.stages.provenance import commit, provenance
 from fsray.stages.stage import Stage, Task
 from fsray.store.disk import Artifact, Store
 from fsray.store.manifest import Report
@@ -24,10 +25,11 @@ class Order:
     key: str
     stage: Stage
     description: dict[str, Any]
+    commit: str
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        return cls(task.key, task.stage, task.description)
+        return cls(task.key, task.stage, task.description, commit())
 
 
 def execute(
@@ -38,22 +40,27 @@ def execute(
     progress: Callable[[float], None] = lambda _: None,
 ) -> Artifact:
     """The parents must be in the store. If the stage raises, nothing is published."""
-    if finished := store.find(order.key):  # by another study, since this one was planned
-        return finished
+    if order.stage.code != order.description["code"]:
+        raise StageError("fsray's code changed after this study was planned. Run it again.")
+    parents = {role: store.get(key) for role, key in order.description["parents"].items()}
+    if finished := store.find(order.key):
+        if finished.was_made_from(parents):  # another study did it, or a parent came out the same
+            return finished
+        store.withdraw(order.key)
     if not order.stage.runs_in_driver:
         _warm_up(device)
-    inputs = {role: store.get(key).folder for role, key in order.description["parents"].items()}
     with store.attempt(order.key) as folder, _full_float32():
-        job = Job(order.key, store, inputs, folder, device, progress)
+        job = Job(order.key, store, parents, folder, device, progress)
         progress(0)
         outcome = order.stage.run(job)
         report = Report(
             key=order.key,
             **order.description,
             **vars(outcome),
+            inputs=job.input_contents,
             seconds=job.seconds,
             finished_at=time.time(),
-            provenance=provenance(device, sharing),
+            provenance=provenance(device, sharing, order.commit),
         )
         return store.publish(folder, report)
 

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fsray.store.disk import Store
+from fsray.store.disk import Artifact, Store
+from fsray.store.keys import key_of
 
 CHECKPOINT_INTERVAL_SECONDS = 60.0
 _NOTES = "notes.json"
@@ -23,12 +24,16 @@ _NOTES = "notes.json"
 class Job:
     key: str
     store: Store
-    inputs: Mapping[str, Path]  # the parents' folders, by role
+    inputs: Mapping[str, Artifact]  # the parents, by role
     folder: Path
     device: torch.device
     progress: Callable[[float], None]  # takes the share that is done
     seconds: float = 0.0
     _last_checkpoint: float = field(default_factory=time.monotonic)
+
+    @property
+    def input_contents(self) -> dict[str, str]:
+        return {role: parent.content for role, parent in self.inputs.items()}
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -47,19 +52,23 @@ class Job:
         text = json.dumps({"seconds": self.seconds, "notes": notes}).encode()
         tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         content = safetensors.torch.save(tensors)
-        self.store.write_checkpoint(self.key, hashlib.sha256(content).digest() + content)
+        self.store.write_checkpoint(self.key, self._seal(content) + content)
         self._last_checkpoint = time.monotonic()
 
     def resume(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """The last intact checkpoint's state and notes. Its seconds count towards this job's."""
         saved = self.store.read_checkpoint(self.key) or b""
         digest, content = saved[:32], saved[32:]
-        if hashlib.sha256(content).digest() != digest:
+        if self._seal(content) != digest:
             return None
         tensors = safetensors.torch.load(content)
         extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
         self.seconds = extra["seconds"]
         return tensors, extra["notes"]
+
+    def _seal(self, content: bytes) -> bytes:
+        """Breaks if the checkpoint is damaged, or was made from other inputs."""
+        return hashlib.sha256(key_of(self.input_contents).encode() + content).digest()
 
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":

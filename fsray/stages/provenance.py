@@ -14,19 +14,19 @@ from fsray.store.manifest import Provenance
 _LIBRARIES = ("fsray", "torch", "numpy", "pillow", "timm")
 
 
-def provenance(device: torch.device, sharing: int) -> Provenance:
+def provenance(device: torch.device, sharing: int, commit: str) -> Provenance:
     return Provenance(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         threads=torch.get_num_threads(),
         sharing=sharing,
         libraries=_library_versions(),
-        commit=commit(),
+        commit=commit,
     )
 
 
 @cache
 def commit() -> str:
-    """Of the fsray code that is running, with `-dirty` if it has uncommitted changes."""
+    """Of fsray when this process first asks, with `-dirty` if it has uncommitted changes."""
     checkout = Path(__file__).parents[2]
     try:
         if (checkout / ".git").exists():

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.config.errors import InputError
-from fsray.store.keys import checksum
+from fsray.store.keys import checksum, key_of
 from fsray.store.manifest import FORMAT, Manifest, Report
 
 
@@ -18,6 +18,14 @@ from fsray.store.manifest import FORMAT, Manifest, Report
 class Artifact:
     manifest: Manifest
     folder: Path
+
+    @property
+    def content(self) -> str:
+        """Two attempts at one key can differ in this, since hardware rounds differently."""
+        return key_of(self.manifest.checksums)
+
+    def was_made_from(self, parents: Mapping[str, "Artifact"]) -> bool:
+        return self.manifest.inputs == {role: parent.content for role, parent in parents.items()}
 
     def is_intact(self) -> bool:
         """Whether every file still has its checksum. This reads them all."""
@@ -96,7 +104,7 @@ class Store:
         return self.get(report.key)
 
     def withdraw(self, key: str) -> None:
-        """Mark a damaged artifact as not done. Its files stay, for whoever wants to look."""
+        """Mark a damaged or outdated artifact as not done. Its files stay, for whoever wants to look."""
         self._manifest_path(key).unlink(missing_ok=True)
 
     def write_checkpoint(self, key: str, content: bytes) -> None:

@@ -34,7 +34,8 @@ class Report(Record):
     kind: str
     code: dict[str, int]
     settings: dict[str, Any]
-    parents: dict[str, str]
+    parents: dict[str, str]  # keys, by role
+    inputs: dict[str, str]  # the parents' content as it was read, by role
     seconds: float
     finished_at: float
     work: Work

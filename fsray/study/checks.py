@@ -1,14 +1,13 @@
 """Reasons to refuse an experiment before anything is trained."""
 
-from functools import cache, lru_cache
+from functools import cache
 
-import numpy as np
 import torch
 
 from fsray.config.errors import InputError, first_few
-from fsray.config.settings import Experiment, Pool
+from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
-from fsray.data.sampling import pool_indices, split_20_80
+from fsray.data.sampling import POOL_WORDS, class_sizes, split_20_80
 from fsray.models.encoder import Architecture, Encoder
 from fsray.models.norms import norm_layers, use_batch_statistics
 from fsray.models.pretrained import is_pretrained
@@ -32,7 +31,7 @@ def check_settings(experiment: Experiment, task: Task) -> None:
 
     architecture, size = Architecture.of(experiment), experiment.image_size
     if failure := _forward_failure(architecture, size, training=False):
-        raise InputError(f"{experiment.backbone} cannot take image_size={size}: {failure}")
+        raise InputError(f"{experiment.backbone} cannot run at image_size={size}: {failure}")
     if method.needs_batch_norm and not _has_batch_norm(architecture):
         raise InputError(
             f"method={experiment.method} works on batch norm layers, and {experiment.backbone} "
@@ -64,21 +63,14 @@ def check_data(experiment: Experiment, source: Dataset | None, target: Dataset |
 
 
 def _check_target(experiment: Experiment, target: Dataset) -> None:
-    where = (
-        target.name
-        + {
-            "labelled80": " (its labelled 80%)",
-            "test_classes": " (its test classes)",
-            "all": "",
-        }[experiment.pool]
-    )
-    sizes = _class_sizes(target, experiment.pool)
+    where = f"{target.name} ({POOL_WORDS[experiment.pool]})"
+    sizes = class_sizes(target, experiment.pool)
     kept = {name: size for name, size in sizes.items() if size >= experiment.min_class_size}
     if len(kept) < experiment.ways:
         floor = f" of {experiment.min_class_size} images or more" if kept != sizes else ""
         raise InputError(
-            f"Too few classes in {where}: it has {len(kept)}{floor}, and ways={experiment.ways} "
-            f"needs {experiment.ways}."
+            f"Too few classes in {where}: ways={experiment.ways} needs {experiment.ways}, and it has "
+            f"{len(kept)}{floor}. Each class is a folder; found: {first_few(map(repr, sizes))}."
         )
     needed = experiment.shots + experiment.queries
     if small := [f"{name!r} has {size}" for name, size in kept.items() if size < needed]:
@@ -97,19 +89,12 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
         )
 
 
-@lru_cache(maxsize=64)
-def _class_sizes(target: Dataset, pool: Pool) -> dict[str, int]:
-    labels = target.labels[pool_indices(len(target.items), pool)]
-    counts = np.bincount(labels, minlength=len(target.classes))
-    return dict(zip(target.classes, counts.tolist(), strict=True))
-
-
 @cache
 def _forward_failure(architecture: Architecture, size: int, training: bool) -> str | None:
-    encoder = Encoder(architecture)
-    if training:
-        use_batch_statistics(encoder)
     try:
+        encoder = Encoder(architecture)
+        if training:
+            use_batch_statistics(encoder)
         with torch.no_grad():
             encoder(torch.zeros(1, 3, size, size))
     except (RuntimeError, ValueError, AssertionError) as error:

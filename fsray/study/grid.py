@@ -11,7 +11,7 @@ from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
-_STANDING_AXES = ("target", "shots", "seed")
+STANDING_AXES = ("target", "shots", "seed")
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,16 @@ class Grid:
         axes = dict.fromkeys(first)
         for layer in layers:
             for key, given in layer.items():
+                if isinstance(given, Iterator):
+                    raise InputError(
+                        f"Give the axis {key} as a list: a generator is good only once."
+                    )
                 if isinstance(given, Iterable) and not isinstance(given, str):
                     values[key] = _parse_axis(key, given)
                     axes[key] = None
                 else:
                     values[key] = _parse_axis(key, [given])
-        order = [key for key in axes if key not in _STANDING_AXES] + list(_STANDING_AXES)
+        order = [key for key in axes if key not in STANDING_AXES] + list(STANDING_AXES)
         return cls(
             fixed={key: only for key, (only, *_) in values.items() if key not in order},
             axes={key: values[key] for key in order},
@@ -47,7 +51,7 @@ class Grid:
     def values(self, key: str) -> list[Value]:
         return self.axes[key] if key in self.axes else [self.fixed[key]]
 
-    def departures_from(self, protocol: "Grid") -> list[str]:
+    def departures_from(self, protocol: "Grid", ignore: Iterable[str] = ()) -> list[str]:
         """Each setting that differs, as `key=values (protocol's values)`."""
 
         def spell(values: list[Value]) -> str:
@@ -56,7 +60,7 @@ class Grid:
         return [
             f"{key}={spell(self.values(key))} ({spell(protocol.values(key))})"
             for key in flatten(Experiment())
-            if set(self.values(key)) != set(protocol.values(key))
+            if key not in ignore and set(self.values(key)) != set(protocol.values(key))
         ]
 
 

@@ -7,6 +7,7 @@ from fsray.config.settings import NO_SOURCE, Experiment
 from fsray.data.bank import stored_side
 from fsray.data.catalog import MissingDataError, open_dataset
 from fsray.data.dataset import Dataset
+from fsray.data.sampling import class_sizes
 from fsray.models import pretrained
 from fsray.models.encoder import Architecture
 from fsray.stages import recipes
@@ -40,10 +41,15 @@ class Inputs:
         """The `evaluate` task of an experiment, with all that it depends on."""
         method = recipes.method_of(experiment)
         encoder = self._encoder(experiment)
-        missing = f"{experiment.target} {experiment.pool == 'test_classes'}"
-        return method.task(
-            experiment, encoder, _images(experiment, self.target(experiment), missing)
-        )
+        target = self.target(experiment)
+        if (
+            target
+            and min(class_sizes(target, experiment.pool).values()) >= experiment.min_class_size
+        ):
+            # It leaves nothing out here, so the results without it hold.
+            experiment = experiment.model_copy(update={"min_class_size": 0})
+        stand_in = f"{experiment.target} {experiment.pool == 'test_classes'}"
+        return method.task(experiment, encoder, _images(experiment, target, stand_in))
 
     def _encoder(self, experiment: Experiment) -> Task:
         if trains_on_source(experiment):

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
+from fsray.config.errors import first_few
 from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
+from fsray.data.sampling import POOL_WORDS, class_sizes
 from fsray.models.pretrained import is_pretrained
 from fsray.study.inputs import trains_on_source
 
@@ -21,17 +23,23 @@ def notes_on(
         yield "With source=none the backbone is untrained, and the norms do not differ."
     if source:
         which = "its training classes" if source.splits else "it has no class split"
-        yield f"Source {source.name}: {_size(source)} ({which})."
-        yield from source.notes
+        size = f"{len(source.items):,} images in {len(source.classes):,} classes"
+        yield f"Source {source.name}: {size} ({which})."
     if target:
-        yield f"Target {target.name}: {_size(target)}; pool={experiment.pool}."
-        yield from target.notes
+        sizes = class_sizes(target, experiment.pool)
+        small = [name for name, count in sizes.items() if count < experiment.min_class_size]
+        images = sum(sizes.values()) - sum(sizes[name] for name in small)
+        size = f"{images:,} images in {len(sizes) - len(small):,} classes"
+        without = f", without the small classes {first_few(small)}" if small else ""
+        yield f"Target {target.name}: {size} ({POOL_WORDS[experiment.pool]}{without})."
+
+
+def warnings_on(source: Dataset | None, target: Dataset | None) -> Iterator[str]:
+    """What a user may want to mend before the compute is spent."""
+    for dataset in filter(None, (source, target)):
+        yield from dataset.warnings
     if source and target and (shared := _shared_images(source, target)):
         yield f"Leak: {shared:,} images of {target.name} are also in the source {source.name}."
-
-
-def _size(dataset: Dataset) -> str:
-    return f"{len(dataset.items):,} images in {len(dataset.classes):,} classes"
 
 
 @lru_cache(maxsize=64)

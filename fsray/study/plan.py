@@ -13,7 +13,8 @@ from fsray.store.disk import Store
 from fsray.study import checks
 from fsray.study.grid import Grid
 from fsray.study.inputs import Inputs
-from fsray.study.notes import notes_on
+from fsray.study.notes import notes_on, warnings_on
+from fsray.study.pending import find_pending
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {"source", "target", "backbone", "pool"}
@@ -32,9 +33,10 @@ class Plan:
     grid: Grid
     cells: list[Cell]
     tasks: dict[str, Task]  # parents first
-    pending: dict[str, Task]  # not in the store, or damaged there
+    pending: dict[str, Task]
     damaged: list[str]
     notes: list[str]
+    warnings: list[str]
     problems: list[str]  # what stands in the way of a run; not empty only while data is missing
 
     def counts(self) -> dict[str, dict[str, int]]:
@@ -74,9 +76,11 @@ def make_plan(grid: Grid, baseline: Mapping[str, Value], inputs: Inputs, store: 
 
     problems = [str(problem) for problem in inputs.problems]
     notes: dict[str, None] = {}
+    warnings: dict[str, None] = {}
     for cell in cells:
         source, target = inputs.source(cell.experiment), inputs.target(cell.experiment)
         notes |= dict.fromkeys(notes_on(cell.experiment, source, target))
+        warnings |= dict.fromkeys(warnings_on(source, target))
         try:
             checks.check_data(cell.experiment, source, target)
         except InputError as error:
@@ -86,23 +90,8 @@ def make_plan(grid: Grid, baseline: Mapping[str, Value], inputs: Inputs, store: 
         _refuse(problems)
 
     tasks = {key: task for cell in cells for key, task in cell.task.lineage.items()}
-    pending, damaged = _unfinished(tasks, {cell.task.key for cell in cells}, store)
-    return Plan(grid, cells, tasks, pending, damaged, list(notes), problems)
-
-
-def _unfinished(
-    tasks: dict[str, Task], results: set[str], store: Store
-) -> tuple[dict[str, Task], list[str]]:
-    """Checksums cost a full read, so only the artifacts that this run will open are verified."""
-    to_be_read, unfinished, damaged = set(results), set(), []
-    for key, task in reversed(tasks.items()):
-        if artifact := store.find(key):
-            if key not in to_be_read or artifact.is_intact():
-                continue
-            damaged.append(key)
-        unfinished.add(key)
-        to_be_read.update(parent.key for parent in task.parents.values())
-    return {key: task for key, task in tasks.items() if key in unfinished}, damaged
+    pending, damaged = find_pending(tasks, {cell.task.key for cell in cells}, store)
+    return Plan(grid, cells, tasks, pending, damaged, list(notes), list(warnings), problems)
 
 
 def _refuse(problems: list[str]) -> None:

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsray.analysis.cells import CellResult, spell
+from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
 KEY_TAG = "fsray.key"
 ERROR_TAG = "fsray.error"
+SETTINGS_TAG = "fsray.settings"
+CURRENT_TAG = "fsray.current"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class RunRecord:
 
 def cell_record(cell: CellResult) -> RunRecord:
     params = {key: str(value) for key, value in cell.settings.items()}
-    tags = {"fsray.kind": "cell"}
+    settings = key_of(cell.experiment.model_dump(mode="json"))
+    tags = {"fsray.kind": "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
     for stage in cell.stages:
@@ -34,7 +38,8 @@ def cell_record(cell: CellResult) -> RunRecord:
             role = "source" if stage.kind == "pretrain" else "target"
             tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
     last = cell.stages[-1]
-    tags |= _provenance(last)
+    tags |= _provenance(last) | {"fsray.device": cell.device}
+    tags["fsray.baseline"] = cell.baseline_stages[-1].key if cell.baseline_stages else "none"
     return RunRecord(
         cell.key, cell.name, "FINISHED", params, tags, cell.metrics, times=_times(last)
     )

@@ -1,6 +1,8 @@
 """Brings one MLflow experiment in line with a list of records, finding runs again by key."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,23 +11,36 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
 
-from fsray.tracking.runs import ERROR_TAG, KEY_TAG, RunRecord
+from fsray.analysis.cells import METRICS
+from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, SETTINGS_TAG, RunRecord
 
 _PAGE_SIZE = 1000
+_LONGEST_NAME = 250
 _LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
 
 
-@dataclass(frozen=True)
+@dataclass
 class _KnownRun:
     id: str
     status: str
     metrics: dict[str, float] = field(default_factory=dict)
-    error: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
 
-    def shows(self, record: RunRecord) -> bool:
-        error = record.tags.get(ERROR_TAG, "")[:_LONGEST_VALUE] or None
-        has_metrics = record.metrics.items() <= self.metrics.items()
-        return (self.status, self.error) == (record.status, error) and has_metrics
+    def new_metrics(self, record: RunRecord) -> dict[str, float]:
+        """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""
+        gone = [
+            name
+            for name in METRICS
+            if name not in record.metrics and not math.isnan(self.metrics.get(name, math.nan))
+        ]
+        changed = {
+            name: new for name, new in record.metrics.items() if self.metrics.get(name) != new
+        }
+        return dict.fromkeys(gone, math.nan) | changed
+
+    def new_tags(self, record: RunRecord) -> dict[str, str]:
+        tags = {name: text[:_LONGEST_VALUE] for name, text in record.tags.items()}
+        return {name: text for name, text in tags.items() if self.tags.get(name) != text}
 
 
 class Tracker:
@@ -35,6 +50,7 @@ class Tracker:
         self._lock = FileLock(out / ".mlflow.lock")
         self._tags = {"fsray.study": study, "fsray.preset": preset}
         self._known: dict[str, _KnownRun] = {}
+        self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
         with self._lock:
             self._client = MlflowClient(uri)
             # A server keeps artifacts itself; a bare database would use the working directory.
@@ -56,47 +72,54 @@ class Tracker:
                     self._write(record)
 
     def _is_logged(self, record: RunRecord) -> bool:
-        return record.key in self._known and self._known[record.key].shows(record)
+        known = self._known.get(record.key)
+        if known is None or known.status != record.status:
+            return False
+        return not (known.new_metrics(record) or known.new_tags(record))
 
     def _write(self, record: RunRecord) -> None:
         for run in self._search(f"tags.`{KEY_TAG}` = '{record.key}'"):  # another study's, perhaps
             self._remember(run)
         if self._is_logged(record):
             return
-        start, end = (int(1000 * moment) for moment in record.times or (time.time(),) * 2)
-        known = self._known.get(record.key)
-        if known is None:
-            run = self._client.create_run(
-                self._experiment_id, start, {KEY_TAG: record.key}, record.name[:250]
-            )
-            known = _KnownRun(run.info.run_id, run.info.status)
+        now = time.time()
+        start, end = (int(1000 * moment) for moment in record.times or (now, now))
+        if record.key not in self._known:
+            tags, name = self._tags | {KEY_TAG: record.key}, record.name[:_LONGEST_NAME]
+            self._remember(self._client.create_run(self._experiment_id, start, tags, name))
+        known = self._known[record.key]
+        self._retire_predecessors(record)
 
-        metrics = [
-            Metric(name, value, int(1000 * time.time()), 0)
-            for name, value in record.metrics.items()
-            if known.metrics.get(name) != value
-        ]
+        metrics, tags = known.new_metrics(record), known.new_tags(record)
+        points = [Metric(name, value, int(1000 * now), 0) for name, value in metrics.items()]
         for name, curve in record.curves.items():
-            if name not in known.metrics:
-                metrics += [Metric(name, value, end, step) for step, value in enumerate(curve, 1)]
-        tags = [
-            RunTag(name, text[:_LONGEST_VALUE]) for name, text in (self._tags | record.tags).items()
-        ]
+            points += [Metric(name, value, end, step) for step, value in enumerate(curve, 1)]
         # Params cannot change, and a finished run has them already.
         params = {} if known.status == "FINISHED" else record.params
         self._client.log_batch(
             known.id,
-            metrics,
+            points,
             [Param(name, text[:_LONGEST_VALUE]) for name, text in params.items()],
-            tags,
+            [RunTag(name, text) for name, text in tags.items()],
         )
         if params:
             self._client.log_dict(known.id, params, "settings.json")
-        if known.error and ERROR_TAG not in record.tags:
+        if ERROR_TAG not in record.tags and known.tags.pop(ERROR_TAG, None):
             self._client.delete_tag(known.id, ERROR_TAG)
         self._client.set_terminated(known.id, record.status, end)
-        error = record.tags.get(ERROR_TAG, "")[:_LONGEST_VALUE] or None
-        self._known[record.key] = _KnownRun(known.id, record.status, record.metrics, error)
+        known.status = record.status
+        known.metrics |= metrics
+        known.tags |= tags
+
+    def _retire_predecessors(self, record: RunRecord) -> None:
+        """After the data or the code changes, the same settings have two runs. Mark the older."""
+        if SETTINGS_TAG not in record.tags:
+            return
+        keys = self._keys_by_settings[record.tags[SETTINGS_TAG]]
+        for key in keys - {record.key}:
+            self._client.set_tag(self._known[key].id, CURRENT_TAG, "false")
+            self._known[key].tags[CURRENT_TAG] = "false"
+        keys.add(record.key)
 
     def _open_experiment(self, name: str, artifacts: str | None) -> str:
         experiment = self._client.get_experiment_by_name(name)
@@ -117,6 +140,8 @@ class Tracker:
                 return
 
     def _remember(self, run: Run) -> None:
-        tags = run.data.tags
-        known = _KnownRun(run.info.run_id, run.info.status, run.data.metrics, tags.get(ERROR_TAG))
-        self._known[tags[KEY_TAG]] = known
+        tags = dict(run.data.tags)
+        key = tags[KEY_TAG]
+        self._known[key] = _KnownRun(run.info.run_id, run.info.status, dict(run.data.metrics), tags)
+        if SETTINGS_TAG in tags:
+            self._keys_by_settings[tags[SETTINGS_TAG]].add(key)

@@ -1,0 +1,40 @@
+"""Which of a graph's tasks a run has to do."""
+
+from collections.abc import Collection, Mapping
+
+from fsray.stages.stage import Task
+from fsray.store.disk import Store
+
+
+def find_pending(
+    tasks: Mapping[str, Task], results: Collection[str], store: Store
+) -> tuple[dict[str, Task], list[str]]:
+    """The tasks to run, and the keys of those among them that are damaged in the store.
+
+    Whatever follows a pending task is pending too: training again on other hardware gives other
+    weights. Checksums cost a full read, so only what the run will open is verified.
+    """
+    found = {key: artifact for key in tasks if (artifact := store.find(key))}
+    pending: dict[str, Task] = {}
+    verified: set[str] = set()
+    damaged: list[str] = []
+    while True:
+        for key, task in tasks.items():
+            parents = {role: parent.key for role, parent in task.parents.items()}
+            if (
+                key not in found
+                or not pending.keys().isdisjoint(parents.values())
+                or not found[key].was_made_from(
+                    {role: found[each] for role, each in parents.items()}
+                )
+            ):
+                pending[key] = task
+        inputs = {parent.key for task in pending.values() for parent in task.parents.values()}
+        to_verify = ((inputs | set(results)) & found.keys()) - verified
+        verified |= to_verify
+        newly_damaged = [key for key in to_verify if not found[key].is_intact()]
+        if not newly_damaged:
+            return {key: task for key, task in tasks.items() if key in pending}, damaged
+        damaged += newly_damaged
+        for key in newly_damaged:
+            del found[key]
