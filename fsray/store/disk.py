@@ -104,7 +104,7 @@ class Store:
         return self.get(report.key)
 
     def withdraw(self, key: str) -> None:
-        """Mark a damaged or outdated artifact as not done. Its files stay, for whoever wants to look."""
+        """Mark a damaged or outdated artifact as not done. Its files stay."""
         self._manifest_path(key).unlink(missing_ok=True)
 
     def write_checkpoint(self, key: str, content: bytes) -> None:

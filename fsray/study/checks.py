@@ -69,8 +69,8 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
     if len(kept) < experiment.ways:
         floor = f" of {experiment.min_class_size} images or more" if kept != sizes else ""
         raise InputError(
-            f"Too few classes in {where}: ways={experiment.ways} needs {experiment.ways}, and it has "
-            f"{len(kept)}{floor}. Each class is a folder; found: {first_few(map(repr, sizes))}."
+            f"Too few classes in {where}: it has {len(kept)}{floor}, and ways={experiment.ways} "
+            f"needs {experiment.ways}. Found: {first_few(map(repr, sizes))}."
         )
     needed = experiment.shots + experiment.queries
     if small := [f"{name!r} has {size}" for name, size in kept.items() if size < needed]:
