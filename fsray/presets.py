@@ -13,14 +13,14 @@ DEMO = MappingProxyType(
         "augment.crop": "shift",
         "augment.shift": 1,
         "augment.flip": False,  # a mirrored letter is another letter
-        "train.epochs": 12,
+        "train.epochs": 10,
         "train.batch_size": 64,
         "train.lr": 0.003,
         "adabn.epochs": 5,
         "adabn.batch_size": 64,
-        "head.epochs": 10,
+        "head.epochs": 8,
         "head.lr": 0.05,
-        "episodes": 40,
+        "episodes": 30,
     }
 )
 

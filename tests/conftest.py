@@ -43,3 +43,9 @@ def data(tmp_path_factory):
     write_classes(root / "base", classes=6, images=12, seed=0)
     write_classes(root / "novel", classes=6, images=15, seed=1)
     return root
+
+
+@pytest.fixture
+def pets(tmp_path):
+    """Three classes of two images, as plain class folders."""
+    return write_classes(tmp_path / "pets", classes=3, images=2)

@@ -6,7 +6,9 @@ from PIL import Image
 
 from fsray.config.settings import Shape
 from fsray.data.bank import ImageBank
-from fsray.data.sampling import EpisodeSampler
+from fsray.data.catalog import open_dataset
+from fsray.data.sampling import EpisodePool, EpisodeSampler
+from fsray.data.workspace import Workspace
 from fsray.engine.run import run_here
 from fsray.engine.schedule import Schedule
 from fsray.models.encoder import Architecture, initial_encoder
@@ -50,6 +52,20 @@ def write_classes(root, classes, images, seed=0, side=20):
     return root
 
 
+def read(path, **options):
+    """Open the data set at `path`, as a folder under --data."""
+    return open_dataset(path.name, path.parent, Workspace(path.parent / ".cache"), **options)
+
+
+def write_image(path, colour="grey", size=(8, 8), format=None):
+    """One colour, but for a last pixel that keeps it from counting as blank."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.new("RGB", size, colour)
+    image.putpixel((size[0] - 1, size[1] - 1), (1, 200, 3))
+    image.save(path, format or "PNG")
+    return path
+
+
 def random_bank(count=40, side=18, classes=4, device=CPU):
     pixels = np.random.RandomState(0).randint(256, size=(count, side, side, 3), dtype=np.uint8)
     return ImageBank(pixels, np.arange(count) % classes, np.full((count, 2), side), device)
@@ -72,14 +88,16 @@ def scramble_norms(encoder):
     return encoder
 
 
-def draw_episodes(labels, **settings):
+def draw_episodes(labels, groups=None, **settings):
     defaults = {"ways": 3, "shots": 2, "queries": 4, "episodes": 5, "min_class_size": 0, "seed": 0}
-    return EpisodeSampler(**defaults | settings).draw(labels)
+    return EpisodeSampler(**defaults | settings).draw(EpisodePool.of(labels, groups, "all"))
 
 
 def plan_for(data, store, settings=(), baseline=()):
     grid = Grid.of(TINY, dict(settings))
-    return make_plan(grid, dict(baseline), Inputs(data, None, download=False), Store(store))
+    return make_plan(
+        grid, dict(baseline), Inputs(data, Workspace(store / "cache"), download=False), Store(store)
+    )
 
 
 def run_without_ray(data, store, settings=(), baseline=()):

@@ -72,7 +72,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(
-    "key", sorted(flatten(Experiment()).keys() - {"method", "pool", "precision"})
+    "key",
+    sorted(
+        flatten(Experiment()).keys()
+        - {"method", "pool", "precision", "skip_unreadable", "index_split"}
+    ),
 )
 def test_a_setting_changes_the_keys_of_the_stages_it_bears_on_and_no_others(key, data, tmp_path):
     value = (flatten(Experiment()) | TINY)[key]
@@ -134,7 +138,7 @@ def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_pat
         (["--preset", "smal"], ["Did you mean 'small'"]),
         (["--set", "method=adabm"], ["Did you mean 'adabn'"]),
         (["--set", "backbone=resnet"], ["Did you mean 'resnet1"]),
-        (["--set", "target=novell"], ["/novell is not a folder", "each class", "mean 'novel'"]),
+        (["--set", "target=novell"], ["/novell, nor an archive", "each class", "mean 'novel'"]),
         (["--set", "ways=7"], ["Too few classes in novel", "it has 6"]),
         (["--set", "shots=9"], ["need 13 a class", "'class1' has ", "min_class_size=13"]),
         (["--set", "min_class_size=16"], ["has 0 of 16 images or more"]),
@@ -146,6 +150,8 @@ def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_pat
         (["--gpus-per-trial", "0.5"], ["0.5 asks for a GPU", "0 GPUs"]),
         (["--set", "target=~nobody9/x"], ["not found"]),
         (["--set", f"target={'x' * 300}"], ["not found"]),
+        (["--set", "target=eurosat"], ["/eurosat", "fsray data get eurosat"]),
+        (["--set", "target=chestx"], ["/chestx", "Kaggle"]),
         (["--workers", "0"], ["--workers"]),
         (["--storage", "s3://bucket"], ["takes a folder"]),
         (["--out", "/dev/null/out"], ["Cannot write to /dev/null/out"]),

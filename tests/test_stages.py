@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, plan_for, run_without_ray, small_encoder
+from helpers import CPU, draw_episodes, plan_for, run_without_ray, small_encoder
 from PIL import Image
 from plain_loops import fit_episode
 from torchvision import transforms
@@ -44,10 +44,10 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
     weights = (of_kind(plan, "adapt") or of_kind(plan, "pretrain"))[0]
     encoder = Encoder.load(weights.stage.architecture, store.get(weights.key).folder, CPU)
 
-    files = np.array(sorted((data / "novel").glob("*/*")))[split_20_80(90)[1]]
+    files = np.array(sorted((data / "novel").glob("*/*")))[split_20_80(90, None)[1]]
     steps = [transforms.Resize([18, 18]), transforms.CenterCrop(16), transforms.ToTensor()]
     images = torch.stack([transforms.Compose(steps)(Image.open(file)) for file in files])
-    episodes = task.stage.sampler.draw(np.array([file.parent.name for file in files]))
+    episodes = draw_episodes(np.array([file.parent.name for file in files]), episodes=6)
     draws, head = HeadDraws.of(episodes, 32, 3, 0, CPU), experiment.head
     fine_affine = experiment.fine_affine if "fine_affine" in method else None
     expected = []
@@ -72,7 +72,7 @@ def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_
     monkeypatch.setattr(ImageBank, "take", recording_take)
     for task in plan.tasks.values():
         execute(Order.of(task), store, CPU)
-    unlabelled, labelled = map(set, split_20_80(90))
+    unlabelled, labelled = map(set, split_20_80(90, None))
     assert seen["adapt"] == unlabelled
     assert seen["evaluate"] <= seen["features"] == labelled
     digests = {store.get(cell.task.key).manifest.facts["episodes_digest"] for cell in plan.cells}

@@ -47,7 +47,13 @@ class Collector:
             if (side := stage.settings.get("side"))
             and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
         ]
-        return self._plan.warnings + upsampled
+        blank = [
+            f"{identity['data']}: {count:,} images are of one colour or nearly black; "
+            f"`fsray data check` names them."
+            for stage, identity in self.shared_stages()
+            if (count := stage.facts.get("blank_images"))
+        ]
+        return self._plan.warnings + upsampled + blank
 
     def _result(self, index: int, cell: Cell, errors: Mapping[str, str]) -> CellResult:
         key = cell.task.key

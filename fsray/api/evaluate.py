@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 
 from fsray.api.collect import Collector
+from fsray.api.console import stderr_console, step_reporter
 from fsray.api.places import DEFAULT_OUT, Places
-from fsray.api.progress import live_progress, stderr_console
+from fsray.api.progress import live_progress
 from fsray.config.paths import Location, absolute
 from fsray.config.settings import NO_SOURCE
 from fsray.engine.run import run_here, run_input_stages
@@ -29,6 +30,7 @@ def evaluate(
     episodes: int = 600,
     seed: int = 0,
     min_class_size: int = 0,
+    skip_unreadable: bool = False,
     data: Location | None = None,
     out: Location = DEFAULT_OUT,
     progress: bool = True,
@@ -39,7 +41,7 @@ def evaluate(
     backbone is evaluated untrained. Features and results are cached in the store under `out`.
     """
     settings = {
-        "target": absolute(images) if images and Path(images).is_dir() else images,
+        "target": absolute(images) if images and Path(images).exists() else images,
         "source": NO_SOURCE,
         "pool": "all",
         "backbone": backbone,
@@ -50,15 +52,20 @@ def evaluate(
         "episodes": episodes,
         "seed": seed,
         "min_class_size": min_class_size,
+        "skip_unreadable": skip_unreadable,
     }
     grid, places = Grid.of(settings), Places.of(data, out, None)
+    console = stderr_console(progress)
     places.create()
     plan = make_plan(
-        grid, {}, Inputs(places.data, places.digest_cache, download=True), places.store
+        grid,
+        {},
+        Inputs(places.data, places.workspace(step_reporter(console)), download=True),
+        places.store,
     )
     plan.prepare(places.store)
 
-    schedule, console = Schedule(plan.pending), stderr_console(progress)
+    schedule = Schedule(plan.pending)
     collector = Collector(plan, places.store, schedule)
     with live_progress(schedule, 1, console) as tick:
         run_input_stages(schedule, places.store, tick)

@@ -8,6 +8,7 @@ from typing import Self
 
 from fsray.config.errors import InputError
 from fsray.config.paths import Location, absolute
+from fsray.data.workspace import Reporter, Workspace
 from fsray.store.disk import Store
 
 DEFAULT_OUT = "fsray-out"
@@ -30,12 +31,11 @@ class Places:
             absolute(data or os.environ.get("FSRAY_DATA") or "data"), absolute(out), Store(store)
         )
 
-    @property
-    def digest_cache(self) -> Path:
-        return self.out / "digests"
+    def workspace(self, report: Reporter) -> Workspace:
+        return Workspace(self.out / "cache", report)
 
-    def create(self) -> None:
-        for folder in (self.out, self.store.root):
+    def create(self, with_store: bool = True) -> None:
+        for folder in (self.out, self.store.root) if with_store else (self.out,):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 with tempfile.NamedTemporaryFile(dir=folder) as probe:

@@ -14,11 +14,6 @@ _BAR_INTERVAL_SECONDS = 0.25
 _LINE_INTERVAL_SECONDS = 10.0
 
 
-def stderr_console(shown: bool = True) -> Console:
-    """Users' names are printed as they are, never read as markup."""
-    return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
-
-
 @contextmanager
 def live_progress(
     schedule: Schedule, workers: int, console: Console
@@ -54,7 +49,8 @@ def live_progress(
 
 
 def describe(progress: Progress) -> str:
-    kinds = f" ({', '.join(progress.running)})" if progress.running else ""
+    share = f" {progress.lone_share:.0%}" if progress.lone_share else ""
+    kinds = f" ({', '.join(progress.running)}{share})" if progress.running else ""
     parts = [
         f"{progress.done} stages done",
         f"{sum(progress.running.values())} running{kinds}",

@@ -12,9 +12,10 @@ from fsray.analysis.frames import cell_frame, episode_frame
 from fsray.analysis.results import Results, write_results
 from fsray.analysis.table import make_table
 from fsray.api.collect import Collector
+from fsray.api.console import stderr_console
 from fsray.api.mirror import mirroring, records
 from fsray.api.places import Places
-from fsray.api.progress import live_progress, stderr_console
+from fsray.api.progress import live_progress
 from fsray.config.errors import InputError
 from fsray.engine.resources import Resources
 from fsray.engine.run import run_input_stages, run_on_ray

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from fsray.api.console import stderr_console, step_reporter
 from fsray.api.places import DEFAULT_OUT, Places
 from fsray.config.dotted import parse_assignments, parse_value
 from fsray.config.errors import InputError, unknown
 from fsray.config.paths import Location
+from fsray.data.workspace import Reporter
 from fsray.study.grid import STANDING_AXES, Grid
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class Study:
         data: Location | None = None,
         out: Location = DEFAULT_OUT,
         storage: Location | None = None,
+        download: bool = False,
         tracking_uri: str | None = None,
         workers: int | None = None,
         cpus_per_trial: int = 1,
@@ -61,16 +64,20 @@ class Study:
         Raises `InputError` before anything is trained. A cell that fails, or that Ctrl-C leaves
         unfinished, raises nothing and shows in the results.
         """
+        from fsray.api.datasets import download_for
         from fsray.api.run import Heading, run_study
         from fsray.engine.resources import Machine, choose_resources
 
         grid = self._grid(preset, set)
         resources = choose_resources(Machine.here(), workers, cpus_per_trial, gpus_per_trial)
         places = Places.of(data, out, storage)
+        report = step_reporter(stderr_console(progress))
+        if download:
+            download_for(grid, places.data, places.workspace(report))
         heading = Heading(self.name, preset, self.question, self._protocol_note(grid))
         return run_study(
             heading,
-            lambda: self._plan(grid, places, for_run=True),
+            lambda: self._plan(grid, places, report, for_run=True),
             places,
             resources,
             tracking_uri,
@@ -87,7 +94,8 @@ class Study:
         storage: Location | None = None,
     ) -> dict[str, Any]:
         """The work that `run` would do. It starts nothing, and works before the data is there."""
-        plan = self._plan(self._grid(preset, set), Places.of(data, out, storage), for_run=False)
+        grid, places = self._grid(preset, set), Places.of(data, out, storage)
+        plan = self._plan(grid, places, step_reporter(stderr_console()), for_run=False)
         return {
             "preset": preset,
             "cells": len(plan.cells),
@@ -113,13 +121,12 @@ class Study:
             overrides = parse_assignments([overrides] if isinstance(overrides, str) else overrides)
         return Grid.of(self.presets[preset], self.settings, self.axes, overrides, first=self.axes)
 
-    def _plan(self, grid: Grid, places: Places, for_run: bool) -> "Plan":
+    def _plan(self, grid: Grid, places: Places, report: Reporter, for_run: bool) -> "Plan":
         from fsray.study.inputs import Inputs
         from fsray.study.plan import make_plan
 
         baseline = {key: parse_value(key, value) for key, value in self.baseline.items()}
-        has_cache = for_run or places.digest_cache.is_dir()
-        inputs = Inputs(places.data, places.digest_cache if has_cache else None, download=for_run)
+        inputs = Inputs(places.data, places.workspace(report), download=for_run)
         return make_plan(grid, baseline, inputs, places.store)
 
     def _protocol_note(self, grid: Grid) -> str:

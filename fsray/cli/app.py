@@ -8,6 +8,7 @@ import typer
 
 from fsray.api.places import DEFAULT_OUT
 from fsray.cli import display
+from fsray.cli.data import data_app
 from fsray.cli.options import Data, Json, Out, new_app, plain_errors
 from fsray.cli.run import run_as_script
 from fsray.cli.studies import load_study, shipped_studies
@@ -17,6 +18,7 @@ from fsray.config.paths import absolute
 from fsray.tracking.ui import default_uri, serve
 
 app = new_app()
+app.add_typer(data_app, name="data")
 
 
 @app.callback(no_args_is_help=True)
@@ -49,7 +51,7 @@ def list_studies() -> None:
 
 @app.command()
 def evaluate(
-    images: Annotated[str, typer.Argument(help="A folder of class folders, or a data set's name.")],
+    images: Annotated[str, typer.Argument(help="A data set's path or name.")],
     backbone: Annotated[str, typer.Option(help="timm:NAME, or a built-in one, untrained.")],
     image_size: int = 224,
     shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
@@ -58,6 +60,9 @@ def evaluate(
     episodes: int = 600,
     seed: int = 0,
     min_class_size: Annotated[int, typer.Option(help="Leave out classes with fewer images.")] = 0,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="Leave out damaged images.")
+    ] = False,
     data: Data = None,
     out: Out = Path(DEFAULT_OUT),
     as_json: Json = False,
@@ -76,6 +81,7 @@ def evaluate(
             episodes=episodes,
             seed=seed,
             min_class_size=min_class_size,
+            skip_unreadable=skip_unreadable,
             data=data,
             out=out,
         ).to_dict("records")

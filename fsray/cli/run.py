@@ -28,6 +28,9 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
             ),
         ] = None,
         data: Data = None,
+        download: Annotated[
+            bool, typer.Option("--download", help="Fetch missing data sets that need no login.")
+        ] = False,
         out: Out = Path(DEFAULT_OUT),
         plan: Annotated[
             bool, typer.Option("--plan", help="Show the work and start nothing.")
@@ -64,6 +67,7 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
                 data=data,
                 out=out,
                 storage=storage,
+                download=download,
                 tracking_uri=tracking_uri,
                 workers=workers,
                 cpus_per_trial=cpus_per_trial,

@@ -89,6 +89,8 @@ class Experiment(Settings):
     episodes: PositiveInt = 600
     pool: Pool = "labelled80"
     min_class_size: NonNegativeInt = 0
+    skip_unreadable: bool = Field(default=False, exclude_if=lambda skip: not skip)
+    index_split: Name = Field(default="none", exclude_if=lambda names: names == "none")
 
     image_size: Annotated[int, Field(ge=8, le=2048)] = 224
     zoom: Annotated[float, Field(ge=1, le=2)] = 1.15

@@ -1,15 +1,26 @@
-"""Finds a data set by name: built in, under the data folder, or at a path."""
+"""Opens a data set by name or path, whatever its layout."""
 
+import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fsray.config.errors import InputError, nearest
 from fsray.config.paths import absolute
-from fsray.data.dataset import Dataset
+from fsray.data import archives
+from fsray.data.dataset import Dataset, Splits
 from fsray.data.digits import digit_dataset
-from fsray.data.folders import LAYOUT, read_class_folders
 from fsray.data.glyphs import DOMAINS, glyph_dataset
+from fsray.data.images import StoredImage, read_content
+from fsray.data.known import KNOWN, Known
+from fsray.data.layouts.detect import LAYOUTS, list_file, list_folder
+from fsray.data.layouts.listing import Entry, Listing
+from fsray.data.layouts.tree import Tree, text
+from fsray.data.splits import index_rule, read_split_files
+from fsray.data.workspace import Workspace, fingerprint
 
 BUILT_IN: dict[str, Callable[[str], Dataset]] = {
     "digits": digit_dataset,
@@ -18,28 +29,142 @@ BUILT_IN: dict[str, Callable[[str], Dataset]] = {
 
 
 class MissingDataError(InputError):
-    """A data set, or a pretrained model's weights, is not on this machine."""
+    """A data set, its split or a pretrained model's weights are not on this machine."""
 
 
-def open_dataset(name: str, data: Path, cache: Path | None = None) -> Dataset:
-    """A name with a slash is a path; any other is looked up under `data`, then built in."""
-    is_path = Path(name).name != name or name == ".."
-    folder = absolute(name if is_path else data / name)
-    if os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on an overlong name)
-        return read_class_folders(name, folder, cache)
-    if name in BUILT_IN:
-        return BUILT_IN[name](name)
+def locate(name: str, data: Path) -> Path | None:
+    """A name with a slash is a path. Any other is a folder, file or archive under `data`."""
+    if _is_path(name):
+        candidates = [absolute(name)]
+    else:
+        stems = (name, *(KNOWN[name].folders if name in KNOWN else ()))
+        candidates = [
+            absolute(data / f"{stem}{end}") for stem in stems for end in ("", *archives.SUFFIXES)
+        ]
+    return next(filter(os.path.exists, candidates), None)
 
-    advice = ""
-    if not is_path:
-        present = _folders(data)
-        match = f"./{name}" if name in _folders(Path()) else nearest(name, [*present, *BUILT_IN])
-        advice = f" Did you mean {match!r}?" if match else ""
-        advice += " --data DIR or FSRAY_DATA says where data sets are."
-    raise MissingDataError(
-        f"Data set {name!r} not found: {folder} is not a folder. Expected there: {LAYOUT}.{advice}"
+
+def split_folder(name: str, location: Path, data: Path) -> Path:
+    """Where a data set's split files go. They cannot be added inside an archive."""
+    return location / "splits" if location.is_dir() else data / "splits" / Path(name).name
+
+
+def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool = False) -> Dataset:
+    """With `index_split`, the index rule replaces whatever class split the data set has."""
+    location = locate(name, data)
+    if location is None:
+        if name in BUILT_IN:
+            dataset = BUILT_IN[name](name)
+            return replace(dataset, splits=index_rule(dataset.classes)) if index_split else dataset
+        raise MissingDataError(_not_found(name, data))
+    # The user's own ./cars is not Stanford's, but DATA/cars is, however its path is spelled.
+    same_place = (key for key in KNOWN if _is_path(name) and locate(key, data) == location)
+    known = KNOWN.get(next(same_place, name))
+    try:
+        listing, tree = _list(location, known, workspace)
+        if not listing.entries:
+            found = " ".join(listing.warnings)
+            raise InputError(
+                f"No labelled images in {location}. Expected {LAYOUTS}."
+                + (f" It {found}" if found else "")
+            )
+        classes = list(listing.class_order) or sorted({entry.label for entry in listing.entries})
+        inside = tree.within("splits") if tree else None
+        folder = inside.root if inside else split_folder(name, location, data)
+        splits = index_rule(classes) if index_split else _splits(listing, classes, known, folder)
+        items = _items(name, listing.entries, workspace)
+    except OSError as error:
+        raise InputError(f"Cannot use {error.filename or location}: {error.strerror}.") from error
+    warnings = tuple(f"{name}: {warning}" for warning in listing.warnings)
+    is_due = (
+        known is not None and not splits and len(classes) > (known.train_classes or len(classes))
     )
+    return Dataset(name, str(location), items, splits, listing.layout, warnings, is_due)
 
 
-def _folders(parent: Path) -> list[str]:
-    return [path.name for path in parent.glob("*/")]
+def _is_path(name: str) -> bool:
+    return Path(name).name != name or name == ".."
+
+
+def _list(location: Path, known: Known | None, workspace: Workspace) -> tuple[Listing, Tree | None]:
+    if location.is_file():
+        if not archives.is_archive(location):
+            return list_file(location, workspace), None
+        location = workspace.unpacked(
+            location, partial(archives.unpack, location, report=workspace.report)
+        )
+    tree = Tree(location)
+    return list_folder(tree, known.readers if known else (), workspace), tree
+
+
+def _splits(listing: Listing, classes: list[str], known: Known | None, folder: Path) -> Splits:
+    if folder.is_dir():
+        return read_split_files(folder, classes, numbered=known is not None and known.numbered)
+    if known and known.all_test:
+        return {"test": classes}
+    # On a subset of the classes, the rule would not give the published split.
+    if known and known.index_rule and len(classes) == known.classes:
+        return listing.class_splits() or index_rule(classes)
+    return listing.class_splits()
+
+
+def _items(name: str, entries: Sequence[Entry], workspace: Workspace) -> tuple[StoredImage, ...]:
+    sources = list(dict.fromkeys((entry.path, entry.row) for entry in entries))
+    digests = workspace.recall(f"Reading {name}", sources, map(_memory_key, sources), _digests)
+    digest_of = dict(zip(sources, digests, strict=True))
+    items = []
+    for entry in entries:
+        digest = digest_of[entry.path, entry.row]
+        if digest and entry.edit:
+            digest += f" {entry.edit.describe()}"
+        shown = entry.path if entry.path.isascii() else text(entry.path)
+        where = shown if entry.row is None else f"{shown}, row {entry.row}"
+        items.append(
+            StoredImage(
+                entry.label, where, digest, entry.path, entry.row, entry.edit, group=entry.group
+            )
+        )
+    return tuple(items)
+
+
+def _memory_key(source: tuple[str, int | None]) -> str | None:
+    path, row = source
+    with suppress(OSError):
+        return f"digest {fingerprint(path)} {row}"
+    return None
+
+
+def _digests(sources: Sequence[tuple[str, int | None]]) -> list[str]:
+    digests = []
+    for path, row in sources:
+        try:
+            digests.append(hashlib.sha256(read_content(path, row)).hexdigest())
+        except OSError:
+            digests.append("")  # reported with the other unreadable images
+    return digests
+
+
+def _not_found(name: str, data: Path) -> str:
+    if _is_path(name):
+        return (
+            f"Data set {name!r} not found: there is no {absolute(name)}. Expected there: {LAYOUTS}."
+        )
+    message = (
+        f"Data set {name!r} not found: there is no {data / name}, nor an archive of that name."
+    )
+    if name not in KNOWN:
+        here = [path.name for path in Path().glob("*")]
+        present = [path.name for path in data.glob("*")]
+        match = f"./{name}" if name in here else nearest(name, [*present, *KNOWN, *BUILT_IN])
+        advice = f"Expected there: {LAYOUTS}." + (f" Did you mean {match!r}?" if match else "")
+    elif KNOWN[name].is_downloadable:
+        advice = (
+            f"`fsray data get {name}` or --download fetches it; "
+            f"one folder for each class works too."
+        )
+    else:
+        advice = (
+            f"Get it from {KNOWN[name].origin}, and put it there "
+            f"as it comes or as one folder for each class."
+        )
+    return f"{message} {advice} --data DIR or FSRAY_DATA says where data sets are."

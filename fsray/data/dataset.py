@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 Indices = NDArray[np.int64]
+Splits = Mapping[str, Collection[str]]  # class names, under train, val and test
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Item(ABC):
     """One labelled image."""
 
     label: str
     name: str  # says where the image is, in messages
-    digest: str  # of everything that its pixels depend on
+    digest: str  # of everything that its pixels depend on; empty if its file cannot be opened
+    group: str = field(default="", kw_only=True)  # images of one group must stay together
 
     @abstractmethod
     def read(self) -> Image.Image:
@@ -34,8 +36,10 @@ class Dataset:
     name: str
     location: str
     items: tuple[Item, ...]
-    splits: Mapping[str, Collection[str]] = field(default_factory=dict)  # class names
-    warnings: tuple[str, ...] = ()  # what the reader left out
+    splits: Splits = field(default_factory=dict)
+    layout: str = "built in"
+    warnings: tuple[str, ...] = ()  # what the reader left out, or finds suspect
+    split_is_due: bool = False  # it holds test classes of a published split, which is absent
 
     @cached_property
     def classes(self) -> list[str]:
@@ -47,12 +51,21 @@ class Dataset:
         return np.array([index[item.label] for item in self.items], dtype=np.int64)
 
     @cached_property
+    def groups(self) -> Indices | None:
+        if not any(item.group for item in self.items):
+            return None
+        index: dict[str, int] = {}
+        return np.array([index.setdefault(item.group, len(index)) for item in self.items])
+
+    @cached_property
     def digest(self) -> str:
-        """Of content, labels and order. A moved or copied data set keeps it."""
-        lines = (
-            f"{label} {item.digest}\n" for label, item in zip(self.labels, self.items, strict=True)
-        )
-        return hashlib.sha256("".join(lines).encode()).hexdigest()
+        """Of content, labels, groups and order. A moved, copied or zipped data set keeps it."""
+        digest = hashlib.sha256()
+        for label, item in zip(self.labels.tolist(), self.items, strict=True):
+            digest.update(f"{label} {item.digest}\n".encode())
+        if self.groups is not None:
+            digest.update(str(self.groups.tolist()).encode())
+        return digest.hexdigest()
 
     def split(self, name: str) -> Self:
         """The images of one split's classes."""

@@ -66,7 +66,7 @@ class Glyph(Item):
 
     def read(self) -> Image.Image:
         random = stream(ord(self.label), self.domain, self.number)
-        font = _font_path(_FONTS[self.number % len(_FONTS)])
+        font = font_path(_FONTS[self.number % len(_FONTS)])
         pixels = DOMAINS[self.domain](_ink(self.label, font, random), random)
         return Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8))
 
@@ -96,7 +96,7 @@ def _ink(letter: str, font: Path, random: np.random.RandomState) -> Pixels:
     return np.asarray(page, dtype=np.float64)[..., None] / 255
 
 
-def _font_path(name: str) -> Path:
+def font_path(name: str) -> Path:
     return Path(matplotlib.get_data_path(), "fonts", "ttf", f"{name}.ttf")
 
 
@@ -109,5 +109,5 @@ def _renderer_digest() -> str:
     """Stands in for the pixels, which are drawn only when the store does not have them."""
     digest = hashlib.sha256(f"{_DRAWING_VERSION} {PIL.__version__}".encode())
     for font in _FONTS:
-        digest.update(_font_path(font).read_bytes())
+        digest.update(font_path(font).read_bytes())
     return digest.hexdigest()

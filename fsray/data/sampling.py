@@ -19,21 +19,39 @@ POOL_WORDS: dict[Pool, str] = {
 }
 
 
-def split_20_80(count: int) -> tuple[Indices, Indices]:
-    """STARTUP's fixed split by image: the unlabelled fifth and the labelled rest."""
-    order = np.random.RandomState(1).permutation(count)
-    labelled = count - count // 5
-    return np.sort(order[labelled:]), np.sort(order[:labelled])
+_GROUP_ATTEMPTS = 100
 
 
-def pool_indices(count: int, pool: Pool) -> Indices:
+def split_20_80(count: int, groups: Indices | None) -> tuple[Indices, Indices]:
+    """The unlabelled fifth and the labelled rest: STARTUP's fixed split, but of whole groups."""
+    if groups is None:
+        order = np.random.RandomState(1).permutation(count)
+        labelled = count - count // 5
+        return np.sort(order[labelled:]), np.sort(order[:labelled])
+    order = np.random.RandomState(1).permutation(int(groups.max()) + 1)
+    sizes = np.bincount(groups)[order]
+    is_unlabelled = np.isin(groups, order[sizes.cumsum() - sizes / 2 <= count // 5])
+    return np.flatnonzero(is_unlabelled), np.flatnonzero(~is_unlabelled)
+
+
+@dataclass(frozen=True)
+class EpisodePool:
     """The images that episodes draw from. For `test_classes`, only those were decoded."""
-    return split_20_80(count)[1] if pool == "labelled80" else np.arange(count)
+
+    indices: Indices
+    labels: Indices
+    groups: Indices | None
+
+    @classmethod
+    def of(cls, labels: Indices, groups: Indices | None, pool: Pool) -> "EpisodePool":
+        count = len(labels)
+        indices = split_20_80(count, groups)[1] if pool == "labelled80" else np.arange(count)
+        return cls(indices, labels[indices], None if groups is None else groups[indices])
 
 
 @lru_cache(maxsize=64)
 def class_sizes(dataset: Dataset, pool: Pool) -> dict[str, int]:
-    labels = dataset.labels[pool_indices(len(dataset.items), pool)]
+    labels = EpisodePool.of(dataset.labels, dataset.groups, pool).labels
     counts = np.bincount(labels, minlength=len(dataset.classes))
     return dict(zip(dataset.classes, counts.tolist(), strict=True))
 
@@ -84,7 +102,7 @@ class EpisodeSampler(Settings):
     """Draws classes, then images, uniformly without replacement.
 
     Each episode has its own stream, so a shorter list is a prefix of a longer one. Queries are
-    drawn before support, so shot counts differ in their support sets alone.
+    drawn before support, so without groups, shot counts differ in their support sets alone.
     """
 
     ways: PositiveInt
@@ -94,17 +112,65 @@ class EpisodeSampler(Settings):
     min_class_size: int
     seed: int
 
-    def draw(self, pool_labels: Indices) -> Episodes:
-        members = [np.flatnonzero(pool_labels == label) for label in np.unique(pool_labels)]
+    def draw(self, pool: EpisodePool) -> Episodes:
+        members = [np.flatnonzero(pool.labels == label) for label in np.unique(pool.labels)]
         members = [images for images in members if len(images) >= self.min_class_size]
         drawn = np.empty((self.episodes, self.ways, self.queries + self.shots), dtype=np.int64)
         for number, episode in enumerate(drawn):
             random = stream(self.seed, "episodes", number)
-            for way, label in enumerate(random.choice(len(members), self.ways, replace=False)):
-                episode[way] = random.choice(members[label], episode.shape[1], replace=False)
+            classes = [members[i] for i in random.choice(len(members), self.ways, replace=False)]
+            if pool.groups is None:
+                episode[:] = [
+                    random.choice(each, episode.shape[1], replace=False) for each in classes
+                ]
+            else:
+                episode[:] = self._draw_apart(classes, pool.groups, random)
         return Episodes(
             self.ways,
             support=drawn[..., self.queries :].reshape(self.episodes, -1),
             query=drawn[..., : self.queries].reshape(self.episodes, -1),
             numbers=np.arange(self.episodes),
         )
+
+    def _draw_apart(
+        self, classes: list[Indices], groups: Indices, random: np.random.RandomState
+    ) -> list[Indices]:
+        """Deal the groups to the query and support sides, then draw each side's images."""
+        needs = (self.queries, self.shots)
+        for _ in range(_GROUP_ATTEMPTS):
+            side_of = np.full(groups.max() + 1, -1)
+            for images in classes:
+                _deal(groups[images], side_of, needs, random)
+            sides = [
+                [images[side_of[groups[images]] == side] for side in (0, 1)] for images in classes
+            ]
+            if all(
+                len(query) >= self.queries and len(support) >= self.shots
+                for query, support in sides
+            ):
+                return [
+                    np.concatenate(
+                        [
+                            random.choice(*each, replace=False)
+                            for each in zip(pair, needs, strict=True)
+                        ]
+                    )
+                    for pair in sides
+                ]
+        raise StageError(
+            f"Its groups cannot be divided so that each class has {self.shots} support and "
+            f"{self.queries} query images with no group on both sides."
+        )
+
+
+def _deal(
+    groups: Indices, side_of: Indices, needs: tuple[int, int], random: np.random.RandomState
+) -> None:
+    """Give each undealt group of one class to the side that is furthest from what it needs."""
+    names, sizes = np.unique(groups, return_counts=True)
+    have = [int(sizes[side_of[names] == side].sum()) for side in (0, 1)]
+    undealt = random.permutation(np.flatnonzero(side_of[names] < 0))
+    for name, size in zip(names[undealt].tolist(), sizes[undealt].tolist(), strict=True):
+        side = int(have[1] * needs[0] < have[0] * needs[1])
+        side_of[name] = side
+        have[side] += size

@@ -62,7 +62,7 @@ def ray_for(resources: Resources) -> Iterator[None]:
 @contextmanager
 def _own_token() -> Iterator[None]:
     """Other users of the machine can reach loopback too. Ray's own token would go into ~/.ray."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     with mock.patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)):
         AuthenticationTokenLoader.instance().reset_cache()

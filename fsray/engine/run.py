@@ -12,28 +12,20 @@ from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.stages.execute import Order, execute
+from fsray.stages.stage import Task
 from fsray.store.disk import Store
 
 
 def run_input_stages(schedule: Schedule, store: Store, tick: Callable[[], None]) -> None:
     """Decode before Ray starts: an unreadable image is refused, and workers need no data."""
     while schedule.driver_goes_next and (task := schedule.take()):
-        tick()
-        execute(Order.of(task), store, torch.device("cpu"))
-        schedule.finish(task.key)
+        _run_in_driver(task, schedule, store, "cpu", tick)
 
 
 def run_here(schedule: Schedule, store: Store, device: str, tick: Callable[[], None]) -> None:
     """Run every stage in this process, one after another, without Ray."""
     while task := schedule.take():
-
-        def advance(share: float, key: str = task.key) -> None:
-            schedule.advance(key, share)
-            tick()
-
-        tick()
-        execute(Order.of(task), store, torch.device(device), progress=advance)
-        schedule.finish(task.key)
+        _run_in_driver(task, schedule, store, device, tick)
 
 
 def run_on_ray(
@@ -51,6 +43,17 @@ def run_on_ray(
             lambda task: partial(_execute_in_worker, Order.of(task), store, resources.sharing),
             tick,
         )
+
+
+def _run_in_driver(
+    task: Task, schedule: Schedule, store: Store, device: str, tick: Callable[[], None]
+) -> None:
+    def advance(share: float) -> None:
+        schedule.advance(task.key, share)
+        tick()
+
+    execute(Order.of(task), store, torch.device(device), progress=advance)
+    schedule.finish(task.key)
 
 
 def _execute_in_worker(

@@ -14,6 +14,7 @@ from fsray.stages.stage import Task
 class Progress:
     done: int
     running: dict[str, int]  # by kind of stage
+    lone_share: float | None  # how far a stage has come, when no other is running
     waiting: int
     failed: int
     share: float  # of the expected time
@@ -84,9 +85,11 @@ class Schedule:
     def progress(self, workers: int) -> Progress:
         spent, left = self._seconds_spent_and_left()
         settled = len(self.finished) + len(self.errors)
+        shares = [self._reached[key][0] for key in self._running]
         return Progress(
             done=len(self.finished),
             running=Counter(self.tasks[key].stage.kind for key in self._running),
+            lone_share=shares[0] if len(shares) == 1 else None,
             waiting=len(self.tasks) - settled - len(self._running),
             failed=len(self.errors),
             share=spent / (spent + left) if spent else 0,

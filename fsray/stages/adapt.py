@@ -25,7 +25,7 @@ class AdaptStatistics(EncoderStage):
 
     def run(self, job: Job) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
-        unlabelled, _ = split_20_80(len(bank))
+        unlabelled, _ = split_20_80(len(bank), bank.groups)
         augment = Augmenter(self.augment, self.image_size)
         passes = 0
         for epoch in range(self.adabn.epochs):

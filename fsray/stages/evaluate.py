@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsray.config.settings import FineAffine, Head, Pool, Precision
 from fsray.data.dataset import Indices
-from fsray.data.sampling import Episodes, EpisodeSampler, pool_indices
+from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import fine_affine_logits
 from fsray.methods.linear_head import HeadDraws, head_flops, linear_head_logits
@@ -70,8 +70,8 @@ class LinearHeadEvaluation(Evaluation):
         return self.support_passes / 500
 
     def run(self, job: Job) -> Outcome:
-        features, labels = load_features(job.inputs["features"].folder, job.device)
-        episodes, d = self.sampler.draw(labels), features.shape[1]
+        features, pool = load_features(job.inputs["features"].folder, job.device)
+        episodes, d = self.sampler.draw(pool), features.shape[1]
 
         def predict(chunk: Episodes, labels: Tensor, draws: HeadDraws) -> Tensor:
             support, query = (
@@ -98,11 +98,11 @@ class FineAffineEvaluation(Evaluation, EncoderStage):
 
     def run(self, job: Job) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
-        pool = pool_indices(len(bank), self.pool)
-        episodes, d = self.sampler.draw(bank.labels[pool]), encoder.feature_size(self.image_size)
+        pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
+        episodes, d = self.sampler.draw(pool), encoder.feature_size(self.image_size)
 
         def images(positions: Indices) -> Tensor:
-            crops = bank.centre_crops(pool[positions.ravel()], self.image_size)
+            crops = bank.centre_crops(pool.indices[positions.ravel()], self.image_size)
             return torch.unflatten(crops, 0, positions.shape)
 
         def predict(chunk: Episodes, labels: Tensor, draws: HeadDraws) -> Tensor:

@@ -7,8 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fsray.config.settings import Pool
-from fsray.data.dataset import Indices
-from fsray.data.sampling import pool_indices
+from fsray.data.sampling import EpisodePool
 from fsray.methods.features import extract_features, images_per_pass
 from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.flops import count_work
@@ -29,7 +28,8 @@ class Features(EncoderStage):
 
     def run(self, job: Job) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
-        pool = pool_indices(len(bank), self.pool)
+        episode_pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
+        pool = episode_pool.indices
         step, parts = _PASSES_PER_REPORT * images_per_pass(self.image_size, job.device), []
         for start in range(0, len(pool), step):
             with job.timed():
@@ -39,11 +39,17 @@ class Features(EncoderStage):
             job.progress(min((start + step) / len(pool), 1))
         features = torch.cat(parts)
         require_finite([features], "The features")
-        labels = torch.from_numpy(bank.labels[pool])
-        save_file({"features": features.cpu().contiguous(), "labels": labels}, job.folder / _FILE)
+        index = {
+            name: torch.from_numpy(each)
+            for name, each in vars(episode_pool).items()
+            if each is not None
+        }
+        save_file({"features": features.cpu().contiguous(), **index}, job.folder / _FILE)
         return Outcome(count_work(encoder, self.image_size, forward_only=len(pool)))
 
 
-def load_features(folder: Path, device: torch.device) -> tuple[Tensor, Indices]:
+def load_features(folder: Path, device: torch.device) -> tuple[Tensor, EpisodePool]:
     stored = load_file(folder / _FILE)
-    return stored["features"].to(device), stored["labels"].numpy()
+    groups = stored["groups"].numpy() if "groups" in stored else None
+    pool = EpisodePool(stored["indices"].numpy(), stored["labels"].numpy(), groups)
+    return stored["features"].to(device), pool

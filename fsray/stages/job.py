@@ -16,7 +16,7 @@ from torch import Tensor
 from fsray.store.disk import Artifact, Store
 from fsray.store.keys import key_of
 
-CHECKPOINT_INTERVAL_SECONDS = 60.0
+CHECKPOINT_INTERVAL_SECONDS = 30.0
 _NOTES = "notes.json"
 
 

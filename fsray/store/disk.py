@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from fsray.config.errors import InputError
 from fsray.store.keys import checksum, key_of
 from fsray.store.manifest import FORMAT, Manifest, Report
@@ -90,7 +92,7 @@ class Store:
         draft = folder / "manifest.draft"
         draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         for file in (*files, draft):
-            _flush(file)
+            flush(file)
 
         path = self._manifest_path(report.key)
         path.parent.mkdir(exist_ok=True)
@@ -113,7 +115,7 @@ class Store:
         draft = path.with_suffix(f".{uuid.uuid4().hex}")
         try:
             draft.write_bytes(content)
-            _flush(draft)
+            flush(draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -124,6 +126,14 @@ class Store:
         except FileNotFoundError:
             return None
 
+    @contextmanager
+    def scratch(self, key: str) -> Iterator[Path]:
+        """A file too large to rewrite at each checkpoint. It outlasts an attempt, one at a time."""
+        path = self._checkpoint_path(key).with_suffix(".scratch")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            yield path
+
     def _manifest_path(self, key: str) -> Path:
         return self.root / "manifests" / f"{key}.json"
 
@@ -131,7 +141,7 @@ class Store:
         return self.root / "checkpoints" / key
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Without this, a power cut could keep a file's name and lose its bytes."""
     with path.open("rb") as file:
         os.fsync(file.fileno())

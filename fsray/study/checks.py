@@ -1,18 +1,19 @@
 """Reasons to refuse an experiment before anything is trained."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
-from fsray.config.errors import InputError, first_few
-from fsray.config.settings import Experiment
+from fsray.config.errors import InputError, StageError, first_few
+from fsray.config.settings import Experiment, Pool
 from fsray.data.dataset import Dataset
-from fsray.data.sampling import POOL_WORDS, class_sizes, split_20_80
+from fsray.data.health import inspect, unreadable, unreadable_error
+from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes, split_20_80
 from fsray.models.encoder import Architecture, Encoder
 from fsray.models.norms import norm_layers, use_batch_statistics
 from fsray.models.pretrained import is_pretrained
 from fsray.stages.evaluate import FineAffineEvaluation
-from fsray.stages.recipes import method_of
+from fsray.stages.recipes import method_of, settings_for
 from fsray.stages.stage import Task
 
 
@@ -50,6 +51,9 @@ def check_settings(experiment: Experiment, task: Task) -> None:
 
 
 def check_data(experiment: Experiment, source: Dataset | None, target: Dataset | None) -> None:
+    for dataset in filter(None, (source, target)):
+        if missing := _unopened(dataset):
+            raise unreadable_error(dataset, missing)
     if source and len(source.classes) < 2:
         raise InputError(f"Base training needs 2 classes or more, and {source.name} has 1.")
     same_folder = source and target and source.location == target.location
@@ -82,11 +86,30 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
             f"queries need {needed} a class, but {first_few(small, 3)}. "
             f"Lower shots or queries. {advice}."
         )
-    if method_of(experiment).adapt and len(split_20_80(len(target.items))[0]) < 2:
+    if target.groups is not None:
+        sampler = settings_for(EpisodeSampler, experiment)
+        if failure := _drawing_failure(sampler, target, experiment.pool):
+            raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
+    if method_of(experiment).adapt and len(split_20_80(len(target.items), target.groups)[0]) < 2:
         raise InputError(
             f"method={experiment.method} could take no step on {target.name}: the unlabelled "
             f"20% of {len(target.items)} images does not make a batch of 2."
         )
+
+
+@lru_cache(maxsize=64)
+def _unopened(dataset: Dataset) -> list[str]:
+    items = [item for item in dataset.items if not item.digest]
+    return unreadable(items, (inspect(item)[1] for item in items))
+
+
+@lru_cache(maxsize=256)
+def _drawing_failure(sampler: EpisodeSampler, target: Dataset, pool: Pool) -> str | None:
+    try:
+        sampler.draw(EpisodePool.of(target.labels, target.groups, pool))
+    except StageError as error:
+        return str(error)
+    return None
 
 
 @cache

@@ -1,13 +1,17 @@
 """The data sets and fixed weights that a study names, each looked up once."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsray.config.errors import InputError
 from fsray.config.settings import NO_SOURCE, Experiment
-from fsray.data.bank import stored_side
 from fsray.data.catalog import MissingDataError, open_dataset
 from fsray.data.dataset import Dataset
+from fsray.data.decode import stored_side
+from fsray.data.health import without_unreadable
+from fsray.data.known import KNOWN
 from fsray.data.sampling import class_sizes
+from fsray.data.workspace import Workspace
 from fsray.models import pretrained
 from fsray.models.encoder import Architecture
 from fsray.stages import recipes
@@ -16,12 +20,24 @@ from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 
 
+@dataclass(frozen=True)
+class _Request:
+    name: str
+    skip_unreadable: bool
+    index_split: bool
+    split: str | None = None
+
+    @classmethod
+    def of(cls, name: str, experiment: Experiment) -> "_Request":
+        return cls(name, experiment.skip_unreadable, name in experiment.index_split.split("+"))
+
+
 class Inputs:
     """What is missing gets a stand-in key, so a study can be planned before it has data."""
 
-    def __init__(self, data: Path, cache: Path | None, download: bool) -> None:
-        self._data, self._cache, self._download = data, cache, download
-        self._datasets: dict[tuple[str, str | None], Dataset | None] = {}
+    def __init__(self, data: Path, workspace: Workspace, download: bool) -> None:
+        self._data, self._workspace, self._download = data, workspace, download
+        self._datasets: dict[_Request, Dataset | None] = {}
         self._weights: dict[str, Task] = {}
         self.problems: list[InputError] = []
 
@@ -29,13 +45,15 @@ class Inputs:
         """The training classes, or every class where there is no class split."""
         if not trains_on_source(experiment):
             return None
-        whole = self._dataset(experiment.source)
-        return self._dataset(experiment.source, "train") if whole and whole.splits else whole
+        request = _Request.of(experiment.source, experiment)
+        whole = self._dataset(request)
+        if whole and (whole.splits or whole.split_is_due):
+            return self._dataset(replace(request, split="train"))
+        return whole
 
     def target(self, experiment: Experiment) -> Dataset | None:
-        return self._dataset(
-            experiment.target, "test" if experiment.pool == "test_classes" else None
-        )
+        split = "test" if experiment.pool == "test_classes" else None
+        return self._dataset(replace(_Request.of(experiment.target, experiment), split=split))
 
     def task(self, experiment: Experiment) -> Task:
         """The `evaluate` task of an experiment, with all that it depends on."""
@@ -74,25 +92,37 @@ class Inputs:
         content = checksum(file) if file else "missing"
         return Task(PretrainedWeights(architecture=architecture, content=content, file=file))
 
-    def _dataset(self, name: str, split: str | None = None) -> Dataset | None:
-        if (name, split) not in self._datasets:
+    def _dataset(self, request: _Request) -> Dataset | None:
+        if request not in self._datasets:
             try:
-                self._datasets[name, split] = self._open(name, split)
+                self._datasets[request] = self._open(request)
             except InputError as error:
-                self._datasets[name, split] = None
+                self._datasets[request] = None
                 self.problems.append(error)
-        return self._datasets[name, split]
+        return self._datasets[request]
 
-    def _open(self, name: str, split: str | None) -> Dataset | None:
+    def _open(self, request: _Request) -> Dataset | None:
+        name, split = request.name, request.split
         if split is None:
-            return open_dataset(name, self._data, self._cache)
-        whole = self._dataset(name)
-        if whole and not whole.splits.get(split):
-            raise InputError(
-                f"{name} has no {split} classes: list them in splits/{split}.txt under "
-                f"{whole.location}, one class folder a line."
+            dataset = open_dataset(name, self._data, self._workspace, request.index_split)
+            return (
+                without_unreadable(dataset, self._workspace) if request.skip_unreadable else dataset
             )
-        return whole.split(split) if whole else None
+        whole = self._dataset(replace(request, split=None))
+        if whole is None:
+            return None
+        if whole.splits.get(split) and (part := whole.split(split)).items:
+            return part
+        advice = (
+            f"List them in splits/{split}.txt beside its images, one class a line, or let the "
+            f"index rule stand in with --set index_split={name}."
+        )
+        if not whole.splits and name in KNOWN and KNOWN[name].split:
+            raise MissingDataError(
+                f"{name} has no class split to take its {split} classes from. `fsray data get "
+                f"{name}` or --download fetches the published one. Otherwise: {advice}"
+            )
+        raise InputError(f"{name} has no {split} classes. {advice}")
 
 
 def trains_on_source(experiment: Experiment) -> bool:

@@ -17,7 +17,7 @@ from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
 
 _MOST_PROBLEMS_SHOWN = 8
-_INPUT_SETTINGS = {"source", "target", "backbone", "pool"}
+_INPUT_SETTINGS = {"source", "target", "backbone", "pool", "skip_unreadable", "index_split"}
 
 
 @dataclass(frozen=True)

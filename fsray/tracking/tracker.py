@@ -104,8 +104,9 @@ class Tracker:
         )
         if params:
             self._client.log_dict(known.id, params, "settings.json")
-        if ERROR_TAG not in record.tags and known.tags.pop(ERROR_TAG, None):
+        if ERROR_TAG not in record.tags and ERROR_TAG in known.tags:
             self._client.delete_tag(known.id, ERROR_TAG)
+            del known.tags[ERROR_TAG]
         self._client.set_terminated(known.id, record.status, end)
         known.status = record.status
         known.metrics |= metrics

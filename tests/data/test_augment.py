@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_bank, write_classes
+from helpers import CPU, random_bank, read, write_classes
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import functional
 
 from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
-from fsray.data.bank import ImageBank, decode, stored_side
-from fsray.data.catalog import open_dataset
+from fsray.data.bank import PIXELS_FILE, ImageBank, write_index
+from fsray.data.decode import decode, stored_side
 
 
 def test_a_batch_matches_torchvision_an_image_at_a_time():
@@ -65,8 +65,9 @@ def test_each_image_has_its_own_draws():
 @pytest.mark.parametrize(("size", "side"), [(224, 257), (84, 96), (20, 23)])
 def test_the_evaluation_view_is_the_papers_transform(tmp_path, size, side):
     write_classes(tmp_path / "pets", classes=2, images=1, side=64)
-    dataset = open_dataset("pets", tmp_path)
-    decode(dataset, stored_side(size, 1.15), tmp_path)
+    dataset = read(tmp_path / "pets")
+    findings = next(decode(dataset.items, stored_side(size, 1.15), tmp_path / PIXELS_FILE))
+    write_index(dataset, np.array([finding.size for finding in findings]), tmp_path)
     steps = [transforms.Resize([side, side]), transforms.CenterCrop(size), transforms.ToTensor()]
     expected = [transforms.Compose(steps)(Image.open(item.name)) for item in dataset.items]
     views = ImageBank.open(tmp_path, CPU).centre_crops(np.arange(2), size)

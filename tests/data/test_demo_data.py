@@ -1,18 +1,17 @@
 import numpy as np
 import pytest
-from helpers import accuracies, run_without_ray
+from helpers import accuracies, read, run_without_ray
 from sklearn.datasets import load_digits
 
 from fsray.config.dotted import flatten
 from fsray.config.settings import Experiment
-from fsray.data.catalog import open_dataset
 from fsray.presets import DEMO
 
 SHIFTED = ["glyphs_faded", "glyphs_printed"]
 
 
 def test_digits_are_scikit_learns(tmp_path):
-    dataset, digits = open_dataset("digits", tmp_path), load_digits()
+    dataset, digits = read(tmp_path / "digits"), load_digits()
     order = np.argsort(digits.target, kind="stable")
     pixels = np.stack([np.asarray(item.read())[..., 0] for item in dataset.items])
     assert dataset.labels.tolist() == digits.target[order].tolist()
@@ -21,8 +20,8 @@ def test_digits_are_scikit_learns(tmp_path):
 
 @pytest.mark.parametrize("name", SHIFTED)
 def test_glyph_targets_have_no_training_class(name, tmp_path):
-    seen = open_dataset("glyphs", tmp_path).split("train").classes
-    assert set(open_dataset(name, tmp_path).classes).isdisjoint(seen)
+    seen = read(tmp_path / "glyphs").split("train").classes
+    assert set(read(tmp_path / name).classes).isdisjoint(seen)
 
 
 def test_the_demo_learns_something_for_every_target(tmp_path):

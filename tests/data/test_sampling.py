@@ -3,7 +3,7 @@ import pytest
 from helpers import draw_episodes
 
 from fsray import StageError
-from fsray.data.sampling import full_batches, pool_indices, split_20_80
+from fsray.data.sampling import EpisodePool, full_batches, split_20_80
 
 LABELS = np.arange(8).repeat(25)
 
@@ -13,10 +13,10 @@ LABELS = np.arange(8).repeat(25)
 )
 def test_the_20_80_rule_gives_the_published_sizes(unlabelled, labelled):
     count = unlabelled + labelled
-    fifth, rest = split_20_80(count)
+    fifth, rest = split_20_80(count, None)
     assert set(fifth) == set(np.random.RandomState(1).permutation(count)[-unlabelled:])
     assert sorted([*fifth, *rest]) == list(range(count))
-    assert pool_indices(count, "labelled80").tolist() == rest.tolist()
+    assert EpisodePool.of(np.zeros(count), None, "labelled80").indices.tolist() == rest.tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -55,3 +55,23 @@ def test_a_batch_is_never_larger_than_its_pool():
     assert sorted(full_batches(np.arange(10), 256, random)[0]) == list(range(10))
     with pytest.raises(StageError, match="No step"):
         full_batches(np.arange(1), 256, random)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_group_is_on_both_sides_of_an_episode_or_of_the_20_80_split(seed):
+    groups = np.random.RandomState(seed).randint(30, size=len(LABELS))  # they span classes
+    episodes = draw_episodes(LABELS, groups, episodes=30, shots=5, queries=8, seed=seed)
+    for support, query in zip(episodes.support, episodes.query, strict=True):
+        classes = LABELS[support[::5]]
+        assert set(groups[support]).isdisjoint(groups[query])
+        assert len({*support, *query}) == 39
+        assert (LABELS[support] == classes[episodes.support_labels]).all()
+        assert (LABELS[query] == classes[episodes.query_labels]).all()
+    fifth, rest = split_20_80(len(groups), groups)
+    assert set(groups[fifth]).isdisjoint(groups[rest])
+    assert len(fifth) == pytest.approx(40, abs=8)
+
+
+def test_a_class_that_is_one_group_cannot_be_drawn():
+    with pytest.raises(StageError, match="no group on both sides"):
+        draw_episodes(LABELS, groups=LABELS)

@@ -1,0 +1,29 @@
+"""Messages on standard error."""
+
+import time
+
+from rich.console import Console
+
+from fsray.data.workspace import Reporter
+
+_QUIET_SECONDS = 3.0
+
+
+def stderr_console(shown: bool = True) -> Console:
+    """Users' names are printed as they are, never read as markup."""
+    return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
+
+
+def step_reporter(console: Console) -> Reporter:
+    """Says how far a download or a pass over files has come. A quick one says nothing."""
+    start = time.monotonic()
+    due = start + _QUIET_SECONDS
+
+    def report(activity: str, share: float) -> None:
+        nonlocal due
+        now = time.monotonic()
+        if now >= due:
+            console.print(f"{activity}: {share:.0%}", soft_wrap=True)
+            due = now + max(_QUIET_SECONDS, (now - start) / 20)
+
+    return report

@@ -1,0 +1,140 @@
+"""Unpacks zip and tar files. Only plain files are written, and only inside the given folder."""
+
+import lzma
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+from fsray.config.errors import InputError
+from fsray.data.workspace import Reporter
+
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+MAX_FILES = 5_000_000
+MAX_BYTES = 1000 * 10**9
+# Past a gigabyte: images do not pack this well, so it is a bomb or a mistake.
+MAX_EXPANSION = 200
+
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError)
+_ZIP_UTF8_FLAG = 0x800
+
+
+class DamagedArchiveError(InputError):
+    """The file is cut short, corrupt or no archive at all."""
+
+
+@dataclass(frozen=True)
+class _Member:
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None]
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES)
+
+
+def unpack(archive: Path, folder: Path, report: Reporter) -> None:
+    packed = archive.stat().st_size
+    try:
+        with archive.open("rb") as file:
+            for member in _members(file, _Limits(archive, folder)):
+                _write(member, archive, folder)
+                report(f"Unpacking {archive.name}", file.tell() / packed)
+    except (*_DAMAGE, RuntimeError) as error:  # zipfile's RuntimeError: a password is needed
+        is_disk_trouble = isinstance(error, OSError) and error.errno is not None
+        kind = InputError if is_disk_trouble else DamagedArchiveError
+        raise kind(f"Cannot unpack {archive}: {' '.join(str(error).split())}") from error
+
+
+class _Limits:
+    def __init__(self, archive: Path, folder: Path) -> None:
+        self._archive, self._files, self._bytes = archive, 0, 0
+        self._ceilings = {
+            "the limit of 1 TB": MAX_BYTES,
+            f"the limit of {MAX_EXPANSION} times its size": max(
+                MAX_EXPANSION * archive.stat().st_size, 10**9
+            ),
+            f"the free space in {folder.parent}": shutil.disk_usage(folder).free,
+        }
+
+    def admit(self, member: _Member) -> _Member:
+        self._files += 1
+        self._bytes += member.size
+        passed = [words for words, ceiling in self._ceilings.items() if self._bytes > ceiling]
+        if self._files > MAX_FILES:
+            passed.append(f"the limit of {MAX_FILES:,} files")
+        if passed:
+            raise InputError(
+                f"{self._archive} unpacks to more than {passed[0]}. Unpack it yourself."
+            )
+        # Windows' reading of a path also sees backslashes and drive letters.
+        path = PureWindowsPath(member.name)
+        if path.anchor or ".." in path.parts:
+            raise InputError(f"{self._archive} has {member.name!r}, which lies outside its folder.")
+        return member
+
+
+def _members(file: IO[bytes], limits: _Limits) -> Iterator[_Member]:
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
+    if is_zip:
+        with zipfile.ZipFile(file) as archive:
+            files = (info for info in archive.infolist() if not info.filename.endswith(("/", "\\")))
+            # A list, so that a zip is refused before anything is written.
+            yield from [
+                limits.admit(_Member(_zip_name(info), info.file_size, partial(archive.open, info)))
+                for info in files
+            ]
+        return
+    with tarfile.open(fileobj=file) as tar:
+        for info in tar:
+            if not info.isdir():
+                size = _linked_size(tar, info) if info.islnk() or info.issym() else info.size
+                yield limits.admit(_Member(info.name, size, partial(_open_in_tar, tar, info)))
+        # tarfile takes a cut between two files for the end, which is marked by a block of zeros.
+        assert tar.fileobj is not None
+        tar.fileobj.seek(tar.offset)
+        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it is cut short")
+
+
+def _open_in_tar(tar: tarfile.TarFile, info: tarfile.TarInfo) -> IO[bytes] | None:
+    """A link gives the content of the member that it names, never that of a file on the disk."""
+    with suppress(KeyError, RecursionError):
+        return tar.extractfile(info)
+    return None
+
+
+def _linked_size(tar: tarfile.TarFile, link: tarfile.TarInfo) -> int:
+    content = _open_in_tar(tar, link)
+    return content.seek(0, 2) if content else 0
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 names without saying so."""
+    if not info.flag_bits & _ZIP_UTF8_FLAG:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode()
+    return info.filename
+
+
+def _write(member: _Member, archive: Path, folder: Path) -> None:
+    content = member.open()
+    if content is None:
+        raise InputError(
+            f"{archive} has {member.name!r}, which is no file or link to one inside it."
+        )
+    path = folder.joinpath(*PureWindowsPath(member.name).parts)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with content, path.open("xb") as file:
+            shutil.copyfileobj(content, file)
+    except FileExistsError:
+        raise InputError(f"{archive} has two files named {member.name!r}.") from None

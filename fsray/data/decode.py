@@ -1,0 +1,50 @@
+"""Decodes a data set into one array file, a block at a time."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fsray.data.dataset import Item
+from fsray.data.health import Finding, inspect
+from fsray.data.parallel import map_blocks
+
+_BLOCK_BYTES = 2**22
+_MOST_IMAGES_IN_A_BLOCK = 256
+
+
+def stored_side(image_size: int, zoom: float) -> int:
+    """Images are stored at the size that evaluation resizes them to before its centre crop."""
+    return int(image_size * zoom)
+
+
+def decode(items: Sequence[Item], side: int, path: Path, done: int = 0) -> Iterator[list[Finding]]:
+    """Write the images after the first `done` as squares, yielding each block's findings.
+
+    The file is written in sequence, not mapped, so memory does not grow with the data set and a
+    full disk is an error rather than a crash.
+    """
+    image_bytes = side * side * 3
+    block_size = max(min(_BLOCK_BYTES // image_bytes, _MOST_IMAGES_IN_A_BLOCK), 1)
+    with path.open("r+b" if done else "wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (len(items), side, side, 3)}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.seek(done * image_bytes, os.SEEK_CUR)
+        for pixels, findings in map_blocks(partial(_decode_block, side), items[done:], block_size):
+            file.write(pixels.data)
+            file.flush()
+            yield findings
+
+
+def _decode_block(side: int, items: Sequence[Item]) -> tuple[NDArray[np.uint8], list[Finding]]:
+    pixels, findings = np.zeros((len(items), side, side, 3), np.uint8), []
+    for square, item in zip(pixels, items, strict=True):
+        image, finding = inspect(item)
+        findings.append(finding)
+        if image is not None:
+            square[:] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
+    return pixels, findings

@@ -1,0 +1,115 @@
+"""What is wrong with a data set's images: unreadable, duplicated, blank or oddly labelled."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from fsray.config.errors import InputError, first_few
+from fsray.data.dataset import Dataset, Item
+from fsray.data.workspace import Workspace
+
+_SCAN_VERSION = 1  # raise it when an image that was unreadable becomes readable, or the reverse
+_NEARLY_BLACK = 16  # the brightest that 12-bit pixels get when they are saved as 16-bit
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    size: Sequence[int] = (0, 0)
+    is_blank: bool = False
+    problem: str = ""
+
+
+def inspect(item: Item) -> tuple[Image.Image | None, Finding]:
+    try:
+        image = item.read()
+    except OSError as error:
+        return None, Finding(problem=error.strerror or str(error))
+    except Exception as error:  # Pillow's decoders raise many kinds
+        return None, Finding(problem=str(error) or type(error).__name__)
+    lows, highs = np.transpose(image.getextrema())
+    return image, Finding(image.size, bool((lows == highs).all() or highs.max() <= _NEARLY_BLACK))
+
+
+def scan(dataset: Dataset, workspace: Workspace) -> list[Finding]:
+    """Decode the images that have not been seen before."""
+    keys = (
+        f"scan {_SCAN_VERSION} {item.digest}" if item.digest else None for item in dataset.items
+    )
+    texts = workspace.recall(f"Checking {dataset.name}", dataset.items, keys, _scan_block)
+    return [Finding(*json.loads(text)) for text in texts]
+
+
+def _scan_block(items: Sequence[Item]) -> list[str]:
+    findings = (inspect(item)[1] for item in items)
+    return [json.dumps([each.size, each.is_blank, each.problem]) for each in findings]
+
+
+def unreadable(items: Iterable[Item], findings: Iterable[Finding]) -> list[str]:
+    pairs = zip(items, findings, strict=True)
+    return [f"{item.name} ({finding.problem})" for item, finding in pairs if finding.problem]
+
+
+def unreadable_error(dataset: Dataset, names: list[str]) -> InputError:
+    return InputError(
+        f"Unreadable images in {dataset.name}: {first_few(names)}. Mend or remove them, or leave "
+        "them out with the setting skip_unreadable=true."
+    )
+
+
+def without_unreadable(dataset: Dataset, workspace: Workspace) -> Dataset:
+    findings = scan(dataset, workspace)
+    skipped = unreadable(dataset.items, findings)
+    items = tuple(
+        item for item, each in zip(dataset.items, findings, strict=True) if not each.problem
+    )
+    if not items:
+        raise InputError(f"No image of {dataset.name} is readable: {first_few(skipped)}.")
+    warnings = (
+        [f"{dataset.name}: skipped unreadable images: {first_few(skipped)}."] if skipped else []
+    )
+    return replace(dataset, items=items, warnings=(*dataset.warnings, *warnings))
+
+
+def duplicates(dataset: Dataset) -> dict[str, list[str]]:
+    """Sets of identical files, by how far apart they lie."""
+    first: dict[str, Item] = {}
+    copies: dict[str, list[Item]] = defaultdict(list)
+    for item in dataset.items:
+        if item.digest and first.setdefault(item.digest, item) is not item:
+            copies[item.digest].append(item)
+    part_of = {label: part for part, labels in dataset.splits.items() for label in labels}
+    found = defaultdict(list)
+    for digest, others in copies.items():
+        items = [first[digest], *others]
+        labels = {item.label for item in items}
+        if len({part_of.get(label) for label in labels}) > 1:
+            reach = "across splits"
+        else:
+            reach = "across classes" if len(labels) > 1 else "within a class"
+        found[reach].append(" = ".join(item.name for item in items[:4]))
+    return dict(found)
+
+
+def suspect_labels(dataset: Dataset) -> Iterator[str]:
+    """Spellings of one class, and several classes in one label."""
+    spellings = defaultdict(list)
+    for label in dataset.classes:
+        number = re.fullmatch(r"0*(\d+?)([.,]0+)?", label)
+        spellings[number[1] if number else re.sub(r"[\s_]+", " ", label.casefold())].append(label)
+    if alike := [
+        " and ".join(map(repr, labels)) for labels in spellings.values() if len(labels) > 1
+    ]:
+        yield (
+            f"{dataset.name}: labels that differ only in spelling are separate classes: "
+            f"{first_few(alike)}."
+        )
+    if joined := [repr(label) for label in dataset.classes if "|" in label]:
+        yield (
+            f"{dataset.name}: labels that join several are classes of their own: "
+            f"{first_few(joined)}."
+        )

@@ -1,0 +1,122 @@
+"""Images on a disk, and their pixels as a viewer would show them."""
+
+import hashlib
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fsray.data.dataset import Item
+
+MAX_PIXELS = 256_000_000  # the largest phone sensors give 200 million
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jp2"),
+)
+
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """What a published protocol does to an image before anything else."""
+
+    box: tuple[int, int, int, int] | None = None  # left, top, right, bottom
+    invert: bool = False
+    side: int | None = None
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        if self.box:
+            left, top, right, bottom = self.box
+            image = image.crop(
+                (max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height))
+            )
+            if not image.width or not image.height:
+                raise ValueError("its box is empty")
+        if self.invert:
+            image = ImageOps.invert(image)
+        if self.side:
+            image = image.resize((self.side, self.side), Image.Resampling.BILINEAR)
+        return image
+
+    def describe(self) -> str:
+        """Part of an image's digest, so it must stay as it is."""
+        return f"box {self.box} invert {self.invert} side {self.side}"
+
+
+@dataclass(frozen=True, slots=True)
+class StoredImage(Item):
+    """An image file, or one row of an array file."""
+
+    path: str
+    row: int | None = None
+    edit: Edit | None = None
+
+    def read(self) -> Image.Image:
+        content = read_content(self.path, self.row)
+        if not self.digest.startswith(hashlib.sha256(content).hexdigest()):
+            raise ValueError("the file changed while fsray was reading the data set")
+        if self.row is not None:
+            image = Image.fromarray(np.load(io.BytesIO(content)))
+        else:
+            image = _open(content)
+            if not (self.edit and self.edit.box):  # a box refers to the pixels as they are stored
+                image = ImageOps.exif_transpose(image)
+        image = _to_rgb(image)
+        return self.edit.apply(image) if self.edit else image
+
+
+def read_content(path: str, row: int | None) -> bytes:
+    if row is None:
+        return Path(path).read_bytes()
+    pixels = np.load(path, mmap_mode="r")[row]
+    if pixels.ndim == 1:  # a flattened grey square, as QuickDraw has them
+        pixels = pixels.reshape(round(len(pixels) ** 0.5), -1)
+    content = io.BytesIO()
+    np.lib.format.write_array(content, np.array(pixels), version=(1, 0))
+    return content.getvalue()
+
+
+def looks_like_image(path: str) -> bool:
+    """By its content, for a file whose name does not say."""
+    try:
+        Image.open(path, formats=_FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _open(content: bytes) -> Image.Image:
+    too_large = ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError("not an image") from None
+    except Image.DecompressionBombError:
+        raise too_large from None
+    if image.width * image.height > MAX_PIXELS:
+        raise too_large
+    # A camera's MPO file is a JPEG with previews attached.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        raise ValueError("several frames or pages; save the one that you mean")
+    return image
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips deep images to white and drops transparency.
+    if image.mode.startswith(("I", "F")):
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(
+                f"its pixels run from {values.min()} to {values.max()}, not within 0 to {white}; "
+                "save it with 8 or 16 bits"
+            )
+        image = Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

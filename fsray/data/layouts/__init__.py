@@ -1,0 +1,1 @@
+"""Layouts: the ways in which images and their labels lie on a disk."""

@@ -1,0 +1,111 @@
+"""Tells which layout a folder or file has."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fsray.config.errors import InputError, first_few
+from fsray.data.layouts import arrays, published
+from fsray.data.layouts.folders import class_folders
+from fsray.data.layouts.label_lists import closer_look_lists, label_tables, part_of
+from fsray.data.layouts.label_table import NoHeaderError, read_label_table
+from fsray.data.layouts.listing import Listing
+from fsray.data.layouts.parquet import parquet_files
+from fsray.data.layouts.tree import Tree
+from fsray.data.workspace import Workspace
+
+LAYOUTS = (
+    "one folder of images for each class, a CSV or TSV of paths and labels, "
+    "CloserLookFewShot's JSON lists or Parquet files; or a zip or tar of any of these"
+)
+
+# Their files are unmistakable, so they are recognised under any name.
+_SIGNED = (
+    *(published.chestx, published.isic, published.cars, published.flowers, published.aircraft),
+    *(
+        published.cub,
+        published.mscoco,
+        published.omniglot,
+        arrays.cifar_100,
+        arrays.mini_imagenet_caches,
+    ),
+)
+
+
+def list_file(path: Path, workspace: Workspace) -> Listing:
+    """One label file. The images that it names may be anywhere under its folder."""
+    if re.fullmatch(published.CHESTX_TABLE, path.name):
+        return published.chestx_table(Tree(path.parent), path)
+    if re.fullmatch(published.ISIC_TABLE, path.name):
+        root = path.parents[1] if path.parent.name == path.stem else path.parent
+        return published.isic_table(Tree(root), path)
+    match path.suffix.lower():
+        case ".csv" | ".tsv" | ".txt":
+            return label_tables(Tree(path.parent), [path])
+        case ".json":
+            return closer_look_lists(Tree(path.parent), [path])
+        case ".parquet":
+            return parquet_files([path], workspace)
+    raise InputError(f"{path} is not a data set that fsray reads. Expected {LAYOUTS}.")
+
+
+def list_folder(tree: Tree, readers: Sequence[published.Reader], workspace: Workspace) -> Listing:
+    for read in (*readers, *_SIGNED):
+        if listing := read(tree, workspace):
+            return listing
+    if not tree.images and (files := tree.named(r".*\.parquet")):
+        return parquet_files(files, workspace)
+    if tree.first(r"(base|novel)\.json"):
+        lists = _one_set(tree, tree.named(r"(base|val|novel)\.json"))
+        return _with_unlisted(tree, closer_look_lists(tree, lists))
+
+    tables, others = _label_tables(tree)
+    if tables:
+        return _with_unlisted(tree, label_tables(tree, _one_set(tree, tables)))
+    listing = class_folders(tree)
+    if len({entry.label for entry in listing.entries}) < 2 and others:
+        raise others[0]
+    ignored = [f"the folders are taken for the classes, since {error}" for error in others]
+    return replace(listing, warnings=[*listing.warnings, *ignored])
+
+
+def _label_tables(tree: Tree) -> tuple[list[Path], list[NoHeaderError]]:
+    """The tables that label images, and why the others do not.
+
+    A table inside one of several image folders describes that folder, like GTSRB's.
+    """
+    tables, others = [], []
+    for path in tree.named(r".*\.[ct]sv"):
+        folder = path.parent.relative_to(tree.root).parts
+        is_above_all = all(holder[: len(folder)] == folder for holder in tree.images)
+        if "splits" not in folder and (is_above_all or folder not in tree.images or part_of(path)):
+            try:
+                read_label_table(path)
+                tables.append(path)
+            except NoHeaderError as error:
+                others.append(error)
+    return tables, others
+
+
+def _one_set(tree: Tree, files: list[Path]) -> list[Path]:
+    """Several lists belong together only as the train, val and test parts of one data set."""
+    parts = [part_of(file) for file in files]
+    if len(files) > 1 and not (all(parts) and len(set(parts)) == len(parts)):
+        names = first_few(str(file.relative_to(tree.root)) for file in files)
+        raise InputError(
+            f"{tree.root} has several label files ({names}). Point at the one you mean."
+        )
+    return files
+
+
+def _with_unlisted(tree: Tree, listing: Listing) -> Listing:
+    listed = {entry.path for entry in listing.entries}
+    unlisted = [
+        name
+        for folder, names in tree.images.items()
+        for name in names
+        if tree.path(folder, name) not in listed
+    ]
+    warnings = [f"left out images that no row names: {first_few(unlisted)}."] if unlisted else []
+    return replace(listing, warnings=[*listing.warnings, *warnings])

@@ -1,0 +1,65 @@
+"""What a layout's reader gives: which image has which label, before any image is opened."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fsray.config.errors import InputError
+from fsray.data.dataset import Splits
+from fsray.data.images import Edit
+
+# What train, validation and test parts are called in folder names, file names and tables.
+PARTS = {
+    **dict.fromkeys(("train", "training", "base"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing", "novel"), "test"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    label: str
+    path: str
+    part: str = ""
+    group: str = ""
+    row: int | None = None
+    edit: Edit | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    layout: str
+    entries: Sequence[Entry]
+    warnings: Sequence[str] = ()
+    class_order: Sequence[str] = field(
+        default=(), kw_only=True
+    )  # for the index rule, if not sorted
+
+    def class_splits(self) -> Splits:
+        """Parts with classes of their own are a class split. Parts that share classes are not."""
+        classes: dict[str, set[str]] = {}
+        for entry in self.entries:
+            classes.setdefault(entry.part, set()).add(entry.label)
+        disjoint = sum(map(len, classes.values())) == len(set().union(*classes.values()))
+        if "" in classes or len(classes) < 2 or not disjoint:
+            return {}
+        return {part: sorted(names) for part, names in classes.items()}
+
+
+def by_class(entries: Sequence[Entry]) -> list[Entry]:
+    """The order of class folders, so that the same images give the same results in any layout."""
+    return sorted(
+        entries, key=lambda entry: (entry.label, entry.path.rpartition("/")[2], entry.path)
+    )
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Name the file when its content is not what its layout promises."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each parser has errors of its own
+        raise InputError(f"Cannot read {path}: {type(error).__name__}: {error}") from error

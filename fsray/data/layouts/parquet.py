@@ -1,0 +1,78 @@
+"""Hugging Face's image Parquet files. Their images are written out once, as files."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fsray.config.errors import InputError
+from fsray.data.layouts import columns
+from fsray.data.layouts.label_lists import part_of
+from fsray.data.layouts.listing import Entry, Listing, reading
+from fsray.data.workspace import Workspace
+
+_ROWS_AT_A_TIME = 64
+_INDEX = "index.json"
+
+
+def parquet_files(paths: Sequence[Path], workspace: Workspace) -> Listing:
+    entries, warnings = [], []
+    for path in paths:
+        with reading(path):
+            folder = workspace.unpacked(path, partial(_unpack, path, workspace))
+        labels, groups = json.loads((folder / _INDEX).read_bytes())
+        part = part_of(path)
+        entries += [
+            Entry(label, f"{folder}/row-{row}", part, group)
+            for row, (label, group) in enumerate(zip(labels, groups, strict=True))
+            if label is not None
+        ]
+        if unlabelled := labels.count(None):
+            warnings.append(f"left out {unlabelled:,} rows of {path.name} that have no label.")
+    return Listing("Parquet files", sorted(entries, key=lambda entry: entry.label), warnings)
+
+
+def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
+    import pyarrow.parquet  # slow to import, and most data sets are not Parquet
+
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        schema = file.schema_arrow
+        images = [field.name for field in schema if "binary" in str(field.type)]
+        label_columns = [schema.names[i] for i in columns.matching(schema.names, columns.LABEL)]
+        if not images or not label_columns:
+            raise InputError(
+                f"{path} needs a column of images and one named 'label', "
+                f"and has: {', '.join(schema.names)}."
+            )
+        image = images[(columns.matching(images, columns.IMAGE) or [0])[0]]
+        group = [schema.names[i] for i in columns.matching(schema.names, columns.GROUP)[:1]]
+        values = file.read([*label_columns, *group]).to_pydict()
+        columns.require_agreement([(name, values[name]) for name in label_columns], path)
+        if group and None in values[group[0]]:
+            raise InputError(f"{path} has rows without a {group[0]!r}.")
+
+        row = 0
+        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=[image]):
+            for cell in batch[image].to_pylist():
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
+                if content is None:
+                    raise InputError(f"{path}, row {row}, names an image but does not hold it.")
+                (folder / f"row-{row}").write_bytes(content)
+                row += 1
+            workspace.report(f"Unpacking {path.name}", row / file.metadata.num_rows)
+
+    labels = _label_names(values[label_columns[0]], schema.metadata or {}, label_columns[0])
+    groups = list(map(str, values[group[0]])) if group else [""] * len(labels)
+    (folder / _INDEX).write_text(json.dumps([labels, groups]))
+
+
+def _label_names(values: list[Any], metadata: dict[bytes, bytes], column: str) -> list[str | None]:
+    """Hugging Face keeps class names in the schema, and marks an unlabelled row with −1."""
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    names = features.get(column, {}).get("names")
+    if names is None:
+        return [None if value is None else str(value) for value in values]
+    if len(set(names)) < len(names):  # ImageNet has two classes called "crane"
+        names = [f"{name} ({number})" for number, name in enumerate(names)]
+    return [None if value is None or value < 0 else names[value] for value in values]

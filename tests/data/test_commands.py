@@ -1,0 +1,268 @@
+"""`fsray data`, with a real HTTP server on loopback standing in for every origin."""
+
+import hashlib
+import json
+import shutil
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torchvision
+from helpers import read, write_classes, write_image
+from PIL import Image
+from typer.testing import CliRunner
+
+from fsray.api.datasets import download_for
+from fsray.cli.app import app
+from fsray.data import transfer
+from fsray.data.fetch import split_digest
+from fsray.data.known import KNOWN, Download, SplitOrigin
+from fsray.data.workspace import Workspace
+from fsray.study.grid import Grid
+
+SPLIT = {"train": ["class0"], "val": ["class1"], "test": ["class2"]}
+
+
+@pytest.fixture
+def fsray_data(tmp_path):
+    def invoke(command, *arguments):
+        places = ["--data", tmp_path / "data"] + (
+            [] if command == "list" else ["--out", tmp_path / "out"]
+        )
+        return CliRunner().invoke(app, list(map(str, ["data", command, *arguments, *places])))
+
+    return invoke
+
+
+@pytest.fixture
+def server(monkeypatch):
+    state = SimpleNamespace(files={}, requests=[], cut_after=None, ranges=True)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            state.requests.append((self.path, self.headers["Range"]))
+            content = state.files.get(self.path)
+            if content is None:
+                self.send_error(404)
+                return
+            start = (
+                int(self.headers["Range"][6:-1]) if self.headers["Range"] and state.ranges else 0
+            )
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(content) - start))
+            self.end_headers()
+            self.wfile.write(content[start:][: state.cut_after])
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("FSRAY_MIRROR", f"http://127.0.0.1:{http.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(transfer, "_PAUSE_SECONDS", 0)
+        yield state
+        http.shutdown()
+
+
+@pytest.fixture
+def published(server, tmp_path, monkeypatch):
+    """`dtd`, as three classes in a 900 kB archive with a split beside it."""
+    images = write_classes(tmp_path / "origin" / "dtd" / "images", classes=3, images=3, side=180)
+    content = Path(shutil.make_archive(tmp_path / "dtd", "gztar", tmp_path / "origin")).read_bytes()
+    split = {"train": ["class0"], "valid": ["class1"], "test": ["class2"]}
+    server.files |= {"/home/dtd.tar.gz": content, "/home/split.json": json.dumps(split).encode()}
+    known = replace(
+        KNOWN["dtd"],
+        classes=3,
+        downloads=(Download("https://home/dtd.tar.gz", hashlib.md5(content).hexdigest()),),
+        split=SplitOrigin("https://home/split.json", split_digest(SPLIT)),
+    )
+    monkeypatch.setitem(KNOWN, "dtd", known)
+    return read(images).digest
+
+
+def test_get_fetches_images_and_split_once(published, server, fsray_data, tmp_path):
+    result = fsray_data("get", "dtd")
+    assert (result.exit_code, "9 images in 3 classes" in result.stdout) == (0, True)
+    dataset = read(tmp_path / "data" / "dtd")
+    assert (dataset.digest, dataset.splits) == (published, SPLIT)
+    assert (fsray_data("get", "dtd").exit_code, len(server.requests)) == (0, 2)
+    present = [
+        row["name"] for row in json.loads(fsray_data("list", "--json").stdout) if row["present"]
+    ]
+    assert present == ["dtd"]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_goes_on_where_it_stopped(
+    published, server, fsray_data, tmp_path, ranges
+):
+    server.cut_after, server.ranges = 2**17, ranges
+    assert fsray_data("get", "dtd").exit_code == 2
+    assert not (tmp_path / "data" / "dtd").exists()
+    server.cut_after = None
+    assert fsray_data("get", "dtd").exit_code == 0
+    assert server.requests[4][1] == f"bytes={2**19 if ranges else 2**17}-"
+    assert read(tmp_path / "data" / "dtd").digest == published
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "404"),
+        (b"<!DOCTYPE html>Sign in", "a web page"),
+        (b"other bytes", "published checksum"),
+    ],
+)
+def test_a_bad_download_keeps_nothing_and_says_what_to_do(
+    published, server, fsray_data, tmp_path, content, message
+):
+    server.files["/home/dtd.tar.gz"] = content
+    result = fsray_data("get", "dtd")
+    assert result.exit_code == 2
+    assert all(
+        text in result.stderr
+        for text in (message, "robots.ox.ac.uk", str(tmp_path / "data" / "dtd"))
+    )
+    assert not [
+        path for path in (tmp_path / "data").rglob("*") if path.is_file() and path.stat().st_size
+    ]
+
+
+def test_a_split_that_is_not_the_published_one_is_refused(published, server, fsray_data, tmp_path):
+    server.files["/home/split.json"] = (
+        b'{"train": ["class1"], "valid": ["class0"], "test": ["class2"]}'
+    )
+    assert "does not hold the published split" in fsray_data("get", "dtd").stderr
+    assert read(tmp_path / "data" / "dtd").splits == {}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "form"),
+    [("csv", "filename,label\n1.jpg,{0}\n2.jpg,{0}\n"), ("json", '[["coarse", "{0}"]]')],
+)
+def test_a_split_in_three_files_is_put_beside_an_archive(
+    server, fsray_data, pets, tmp_path, monkeypatch, suffix, form
+):
+    shutil.make_archive(tmp_path / "data" / "mini_imagenet", "zip", pets)
+    server.files |= {
+        f"/home/{part}.{suffix}": form.format(name).encode() for part, (name,) in SPLIT.items()
+    }
+    origin = SplitOrigin(f"https://home/{{part}}.{suffix}", split_digest(SPLIT))
+    monkeypatch.setitem(
+        KNOWN, "mini_imagenet", replace(KNOWN["mini_imagenet"], classes=3, split=origin)
+    )
+    assert fsray_data("get", "mini_imagenet").exit_code == 0
+    assert read(tmp_path / "data" / "mini_imagenet").splits == SPLIT
+
+
+def test_a_file_for_each_class(published, server, fsray_data, tmp_path, monkeypatch):
+    np.save(tmp_path / "drawings.npy", np.ones((2, 784), np.uint8))
+    server.files |= {
+        f"/home/class{n}.npy": (tmp_path / "drawings.npy").read_bytes() for n in range(3)
+    }
+    changes = {
+        "classes": 3,
+        "file_of_class": "https://home/{name}.npy",
+        "split": KNOWN["dtd"].split,
+    }
+    monkeypatch.setitem(KNOWN, "quickdraw", replace(KNOWN["quickdraw"], **changes))
+    assert "6 images in 3 classes" in fsray_data("get", "quickdraw").stdout
+    assert read(tmp_path / "data" / "quickdraw").splits == SPLIT
+
+
+def test_a_study_downloads_only_what_it_needs(published, server, tmp_path):
+    workspace = Workspace(tmp_path / "cache")
+    download_for(
+        Grid.of({"source": "glyphs", "target": ["dtd", "digits"]}), tmp_path / "data", workspace
+    )
+    assert [path for path, _ in server.requests] == ["/home/dtd.tar.gz"]
+    download_for(Grid.of({"source": "dtd", "target": "digits"}), tmp_path / "data", workspace)
+    assert [path for path, _ in server.requests][1:] == ["/home/split.json"]
+
+
+def test_the_download_option_reaches_the_origin_and_the_run(published, tmp_path):
+    options = [
+        "--download",
+        "--set",
+        "target=dtd",
+        "--data",
+        tmp_path / "data",
+        "--out",
+        tmp_path / "out",
+    ]
+    result = CliRunner().invoke(app, list(map(str, ["run", "ablation_affines", *options])))
+    assert "Too few classes in dtd (its labelled 80%): it has 3" in result.stderr
+
+
+def test_what_needs_a_login_says_where_to_get_it_and_where_to_put_it(server, fsray_data, tmp_path):
+    result = fsray_data("get", "chestx")
+    assert (result.exit_code, server.requests) == (2, [])
+    assert f"Kaggle's nih-chest-xrays/data, and put it in {tmp_path}/data/chestx" in result.stderr
+    assert "Did you mean 'eurosat'" in fsray_data("get", "eurosa").stderr
+
+
+def test_the_small_preset_needs_no_login_and_checksums_are_torchvisions():
+    assert all(
+        KNOWN[name].is_downloadable
+        for name in ("cifar_fs", "eurosat", "dtd", "gtsrb", "flowers102")
+    )
+    source = "".join(
+        path.read_text() for path in Path(torchvision.datasets.__file__).parent.glob("*.py")
+    )
+    checksums = [each.md5 for known in KNOWN.values() for each in known.downloads if each.md5]
+    assert checksums
+    assert [md5 for md5 in checksums if md5 not in source] == []
+
+
+def test_check_of_a_sound_data_set(fsray_data, tmp_path):
+    root = write_classes(tmp_path / "[sound]", classes=2, images=25)
+    result = fsray_data("check", root, "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["images"], found["problems"]) == (0, 50, [])
+    assert (found["classes"], found["max_shots"]["all"]) == ({"class0": 25, "class1": 25}, 10)
+    assert Image.open(found["contact_sheet"]).height == 2 * 76 + 4
+    shown = fsray_data("check", root).stdout
+    assert all(text in shown for text in ("[sound]", "class folders", "No problems found"))
+
+
+def test_check_names_every_problem(fsray_data, pets):
+    (pets / "splits").mkdir()
+    (pets / "splits" / "train.txt").write_text("class0\nclass1")
+    (pets / "splits" / "test.txt").write_text("class2")
+    for source, copy in (("0/00", "1/copy"), ("1/00", "2/copy"), ("2/00", "2/again")):
+        shutil.copy(pets / f"class{source}.png", pets / f"class{copy}.png")
+    (pets / "class0" / "torn.png").write_bytes(b"\x89PNG")
+    Image.fromarray(np.arange(4096, dtype=np.uint16).reshape(64, 64)).save(
+        pets / "class0" / "12bit.png"
+    )
+    write_image(pets / "Class0" / "1.png")
+    result = fsray_data("check", pets, "--json")
+    assert result.exit_code == 1
+    assert sorted(
+        problem.replace(f"{pets}", "") for problem in json.loads(result.stdout)["problems"]
+    ) == [
+        ": labels that differ only in spelling are separate classes: 'Class0' and 'class0'.",
+        "Duplicates across classes: /class0/00.png = /class1/copy.png",
+        "Duplicates across splits: /class1/00.png = /class2/copy.png",
+        "Duplicates within a class: /class2/00.png = /class2/again.png",
+        "Of one colour, or nearly black: /class0/12bit.png",
+        "Unreadable: /class0/torn.png (not an image)",
+    ]
+
+
+def test_checking_again_reads_only_the_image_that_changed(fsray_data, pets, monkeypatch):
+    first, opened, read_bytes = fsray_data("check", pets, "--json").stdout, set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.add(path) or read_bytes(path))
+    assert (fsray_data("check", pets, "--json").stdout, opened) == (first, set())
+    changed = write_image(pets / "class0" / "00.png")
+    read(pets)
+    opened.clear()
+    write_image(changed, "red")
+    read(pets)
+    assert opened == {changed}

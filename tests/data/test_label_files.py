@@ -1,0 +1,185 @@
+import json
+import shutil
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import plan_for, read, run_without_ray, write_classes, write_image
+
+from fsray import InputError
+from fsray.data.bank import ImageBank
+from fsray.data.sampling import EpisodeSampler
+
+LABELS = {"a.png": "007", "b b.png": "7x", "c.png": "NA", "é.png": "crème, brûlée"}
+CLEAN = 'path,label\nimg/a.png,007\nimg/b b.png,7x\nimg/c.png,NA\nimg/é.png,"crème, brûlée"\n'
+
+
+@pytest.fixture
+def flat(tmp_path):
+    for shade, name in enumerate(LABELS):
+        write_image(tmp_path / "flat" / "img" / name, (shade, 99, 99))
+    return tmp_path / "flat"
+
+
+def labelled(dataset):
+    return {item.name.rpartition("/")[2]: item.label for item in dataset.items if item.digest}
+
+
+def with_table(flat, content, name="labels.csv"):
+    (flat / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return flat
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("g,", "g\t").replace("h,", "h\t").encode("utf-16"),
+        "sep=;\n" + CLEAN.replace("g,", "g;").replace("h,", "h;"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n,,,\n\n"),
+        "My scans, exported 2024\n\nImage,\n" + CLEAN,
+        CLEAN.replace("path,label", " File Name , Class_Name"),
+        CLEAN.replace("path,label", "Datei,Klasse"),
+        CLEAN.replace("path,label\n", ""),
+        CLEAN.replace("img/c", "path,label\nimg/c"),
+        CLEAN.replace("img/", "C:\\Users\\me\\IMG\\"),
+        CLEAN.replace("img/", "./img\\"),
+        CLEAN.replace("img/", "").replace(".png", ""),
+        ',id,label,file\n0,9,007,a.png\n1,8,7x,b b.png\n2,7,NA,c.png\n3,6,"crème, brûlée",é.png',
+        'image,007,7x,NA,"crème, brûlée"\na,1,0,0,0\nb b,0,1.0,0,0\nc,,,TRUE,\né,0,0,0,1\n',
+    ],
+    ids=range(18),
+)
+def test_tables_as_people_save_them(flat, content):
+    with_table(flat, content)
+    for dataset in (read(flat), read(flat / "labels.csv")):
+        assert (labelled(dataset), len(dataset.items), dataset.warnings) == (LABELS, 4, ())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label\nimg/a.png,x\nimg/c.png,\n", "line 3, has no 'label'"),
+        ("path,label,group\nimg/a.png,x,\n", "line 2, has no 'group'"),
+        ("path,label\nimg/a.png,x,y\n", "line 2, has more fields"),
+        ("path,label\nimg/a.png,x\na.png,y\n", "listed as both x and y"),
+        ("path,label,class\nimg/a.png,x,1\nimg/c.png,x,2\n", "both 'label' and 'class'"),
+        ("image,x,y\na,1,0\nc,1,1\n", "line 3, marks 2"),
+        ("path,width,height\nimg/a.png,8,8\n", "no column of labels"),
+        ("path,group\nimg/a.png,1\n", "no column of labels"),
+        ("path,label\n", "no rows"),
+        ("", "no column of images"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_its_line(flat, content, message):
+    with pytest.raises(InputError, match=f"labels.csv.*{message}"):
+        read(with_table(flat, content))
+
+
+def test_a_name_is_never_matched_to_another_folders_file(flat):
+    write_image(flat / "other" / "a.png")
+    assert labelled(read(with_table(flat, "path,label\ncat/c.png,x\nimg/a.png,y"))) == {
+        "a.png": "y"
+    }
+    with pytest.raises(InputError, match=r"'a\.png' could be"):
+        read(with_table(flat, "path,label\na.png,x"))
+
+
+def test_repeated_rows_and_unlisted_images_are_reported(flat):
+    dataset = read(with_table(flat, "path,label\na.png,x\nc.png,y\nimg/a.png,x\n"))
+    assert len(dataset.items) == 2
+    assert dataset.warnings == (
+        "flat: listed twice, and counted once: a.png.",
+        "flat: left out images that no row names: b b.png, é.png.",
+    )
+
+
+def test_a_missing_file_refuses_a_study_by_name(flat, data, tmp_path):
+    with pytest.raises(InputError, match=r"gone.png \(No such file"):
+        plan_for(data, tmp_path, {"target": with_table(flat, CLEAN + "img/gone.png,NA\n")})
+
+
+def test_a_table_gives_the_same_data_set_as_its_class_folders(pets):
+    expected = read(pets).digest
+    rows = [f"{path},{path.parent.name}" for path in sorted(pets.glob("*/*"), reverse=True)]
+    (pets.parent / "list.csv").write_text("\n".join(rows))
+    assert read(pets.parent / "list.csv").digest == expected
+
+
+def test_class_splits_come_from_a_column_or_from_the_files_names(flat):
+    splits = {"train": ["x"], "test": ["y"]}
+    assert read(with_table(flat, "file,label,split\na.png,x,Train\nc.png,y,test")).splits == splits
+    with_table(flat, "file,label\na.png,x", "train.csv")
+    with_table(flat, "file\tlabel\nc.png\ty", "test.tsv")
+    with pytest.raises(InputError, match="several label files"):
+        read(flat)
+    (flat / "labels.csv").unlink()
+    assert read(flat).splits == splits
+
+
+def test_groups_reach_every_stage(data, tmp_path, monkeypatch):
+    root = write_classes(tmp_path / "scans", classes=4, images=16)
+    rows = [f"{path},{path.parent.name},p{int(path.stem) // 2}" for path in root.glob("*/*")]
+    (root / "scans.csv").write_text("\n".join(["path,label,Patient ID", *rows]))
+    groups, seen, pools = read(root).groups, set(), []
+    take, draw = ImageBank.take, EpisodeSampler.draw
+    monkeypatch.setattr(
+        EpisodeSampler, "draw", lambda self, pool: pools.append(pool) or draw(self, pool)
+    )
+    settings = {"source": "none", "target": root, "method": ["baseline", "fine_affine"]}
+    run_without_ray(data, tmp_path, settings)
+    assert len(pools) == 3  # the check, and the two methods
+    assert all((pool.groups == groups[pool.indices]).all() for pool in pools)
+
+    monkeypatch.setattr(
+        ImageBank, "take", lambda bank, at: seen.update(groups[at]) or take(bank, at)
+    )
+    monkeypatch.setattr("fsray.stages.features.Features.run", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):  # stops after AdaBN
+        run_without_ray(data, tmp_path, settings | {"method": "adabn"})
+    assert seen
+    assert seen.isdisjoint(pools[0].groups)
+    with pytest.raises(InputError, match="Too few groups"):
+        plan_for(data, tmp_path, settings | {"shots": 5, "queries": 7, "pool": "labelled80"})
+
+
+def test_closer_look_lists_from_another_machine(pets):
+    expected, names = read(pets).digest, ["class0", "class1", "class2"]
+    for label, part in enumerate(("base", "val", "novel")):
+        files = [f"/home/other/images/class{label}/0{n}.png" for n in range(2)]
+        content = {"label_names": names, "image_names": files, "image_labels": [label] * 2}
+        (pets / f"{part}.json").write_text(json.dumps(content))
+    dataset = read(pets)
+    assert dataset.digest == expected
+    assert dataset.splits == {"train": ["class0"], "val": ["class1"], "test": ["class2"]}
+    assert read(pets / "novel.json").classes == ["class2"]
+    (pets / "val.json").write_text("{}")
+    with pytest.raises(InputError, match=r"val\.json: KeyError"):
+        read(pets)
+
+
+def test_hugging_face_parquet(pets, tmp_path):
+    folder, names = tmp_path / "hub" / "data", ["class2", "class0", "class1"]
+    folder.mkdir(parents=True)
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+    for part, pattern in (("train", "*[01]/*"), ("test", "*2/*")):
+        files = sorted(pets.glob(pattern))
+        images = [{"bytes": path.read_bytes(), "path": path.name} for path in files]
+        labels = [names.index(path.parent.name) for path in files]
+        table = pyarrow.table(
+            {"image": [*images, images[0]], "label": [*labels, -1]}, metadata=metadata
+        )
+        pyarrow.parquet.write_table(table, folder / f"{part}-00000-of-00001.parquet")
+    dataset = read(folder.parent)
+    assert dataset.digest == read(pets).digest
+    assert dataset.splits == {"train": ["class0", "class1"], "test": ["class2"]}
+    assert "1 rows of test-00000-of-00001.parquet that have no label" in dataset.warnings[0]
+    assert dataset.items[0].read().size == (20, 20)
+
+    shutil.copy(pets / "class0" / "00.png", folder / "broken.parquet")
+    with pytest.raises(InputError, match=r"Cannot read .*broken\.parquet"):
+        read(folder / "broken.parquet")
