@@ -102,7 +102,7 @@ def test_the_pool_is_part_of_the_key(method, data, tmp_path):
 def test_leaving_out_small_classes_is_noted_and_recomputes_only_where_it_bites(data, tmp_path):
     plan = plan_for(data, tmp_path, {"min_class_size": [0, 5, 12]})
     assert plan.counts()["evaluate"]["total"] == 2
-    assert "Target novel: 72 images in 6 classes (its labelled 80%)." in plan.notes
+    assert plan.notes[1].startswith("Target novel: 72 images in 6 classes (its labelled 80%).")
     assert any("without the small classes class" in note for note in plan.notes)
 
 
