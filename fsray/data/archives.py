@@ -1,6 +1,7 @@
 """Unpacks zip and tar files. Only plain files are written, and only inside the given folder."""
 
 import lzma
+import posixpath
 import shutil
 import tarfile
 import zipfile
@@ -33,7 +34,8 @@ class DamagedArchiveError(InputError):
 class _Member:
     name: str
     size: int
-    open: Callable[[], IO[bytes] | None]
+    open: Callable[[], IO[bytes] | None] | None
+    link_to: str | None = None  # a name in the same archive
 
 
 def is_archive(path: Path) -> bool:
@@ -44,9 +46,25 @@ def unpack(archive: Path, folder: Path, report: Reporter) -> None:
     packed = archive.stat().st_size
     try:
         with archive.open("rb") as file:
+            written: dict[str, Path] = {}
+            # Links wait for the end, since one may come before the file that it names.
+            links = []
             for member in _members(file, _Limits(archive, folder)):
-                _write(member, archive, folder)
+                if content := member.open and member.open():
+                    path = written[posixpath.normpath(member.name)] = _place(
+                        member, archive, folder
+                    )
+                    with content, path.open("xb") as target:
+                        shutil.copyfileobj(content, target)
+                else:
+                    links.append(member)
                 report(f"Unpacking {archive.name}", file.tell() / packed)
+        for link in links:
+            if link.link_to not in written:
+                raise InputError(
+                    f"{archive} has {link.name!r}, which is no file or link to one inside it."
+                )
+            _place(link, archive, folder).hardlink_to(written[link.link_to])
     except (*_DAMAGE, RuntimeError) as error:  # zipfile's RuntimeError: a password is needed
         is_disk_trouble = isinstance(error, OSError) and error.errno is not None
         kind = InputError if is_disk_trouble else DamagedArchiveError
@@ -96,8 +114,8 @@ def _members(file: IO[bytes], limits: _Limits) -> Iterator[_Member]:
     with tarfile.open(fileobj=file) as tar:
         for info in tar:
             if not info.isdir():
-                size = _linked_size(tar, info) if info.islnk() or info.issym() else info.size
-                yield limits.admit(_Member(info.name, size, partial(_open_in_tar, tar, info)))
+                content = partial(tar.extractfile, info) if info.isreg() else None
+                yield limits.admit(_Member(info.name, info.size, content, _link_target(info)))
         # tarfile takes a cut between two files for the end, which is marked by a block of zeros.
         assert tar.fileobj is not None
         tar.fileobj.seek(tar.offset)
@@ -105,16 +123,10 @@ def _members(file: IO[bytes], limits: _Limits) -> Iterator[_Member]:
             raise EOFError("it is cut short")
 
 
-def _open_in_tar(tar: tarfile.TarFile, info: tarfile.TarInfo) -> IO[bytes] | None:
-    """A link gives the content of the member that it names, never that of a file on the disk."""
-    with suppress(KeyError, RecursionError):
-        return tar.extractfile(info)
-    return None
-
-
-def _linked_size(tar: tarfile.TarFile, link: tarfile.TarInfo) -> int:
-    content = _open_in_tar(tar, link)
-    return content.seek(0, 2) if content else 0
+def _link_target(info: tarfile.TarInfo) -> str | None:
+    if info.issym():
+        return posixpath.normpath(posixpath.join(posixpath.dirname(info.name), info.linkname))
+    return posixpath.normpath(info.linkname) if info.islnk() else None
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -125,16 +137,9 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     return info.filename
 
 
-def _write(member: _Member, archive: Path, folder: Path) -> None:
-    content = member.open()
-    if content is None:
-        raise InputError(
-            f"{archive} has {member.name!r}, which is no file or link to one inside it."
-        )
+def _place(member: _Member, archive: Path, folder: Path) -> Path:
     path = folder.joinpath(*PureWindowsPath(member.name).parts)
+    if path.exists():
+        raise InputError(f"{archive} has two files named {member.name!r}.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with content, path.open("xb") as file:
-            shutil.copyfileobj(content, file)
-    except FileExistsError:
-        raise InputError(f"{archive} has two files named {member.name!r}.") from None
+    return path

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fsray.config.errors import InputError, nearest
+from fsray.config.errors import InputError, first_few, nearest
 from fsray.config.paths import absolute
 from fsray.data import archives
 from fsray.data.dataset import Dataset, Splits
@@ -69,12 +69,19 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
                 + (f" It {found}" if found else "")
             )
         classes = list(listing.class_order) or sorted({entry.label for entry in listing.entries})
-        inside = tree.within("splits") if tree else None
-        folder = inside.root if inside else split_folder(name, location, data)
+        lists = tree.named(r"(train|val|valid|test|base|novel)\.txt") if tree else []
+        inside = (path.parent for path in lists if path.parent.name == "splits")
+        folder = next(inside, split_folder(name, location, data))
         splits = index_rule(classes) if index_split else _splits(listing, classes, known, folder)
         items = _items(name, listing.entries, workspace)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename or location}: {error.strerror}.") from error
+    if splits and (unused := set(classes).difference(*splits.values())):
+        listing = listing.warning(f"classes in no part of the split: {first_few(sorted(unused))}.")
+    elif not splits and (strays := [path.name for path in folder.glob("*.*")]):
+        listing = listing.warning(
+            f"splits/ has no train.txt, val.txt or test.txt, only {first_few(strays)}."
+        )
     warnings = tuple(f"{name}: {warning}" for warning in listing.warnings)
     is_due = (
         known is not None and not splits and len(classes) > (known.train_classes or len(classes))
@@ -98,8 +105,10 @@ def _list(location: Path, known: Known | None, workspace: Workspace) -> tuple[Li
 
 
 def _splits(listing: Listing, classes: list[str], known: Known | None, folder: Path) -> Splits:
-    if folder.is_dir():
-        return read_split_files(folder, classes, numbered=known is not None and known.numbered)
+    if from_files := read_split_files(
+        folder, classes, numbered=known is not None and known.numbered
+    ):
+        return from_files
     if known and known.all_test:
         return {"test": classes}
     # On a subset of the classes, the rule would not give the published split.

@@ -24,6 +24,11 @@ class Item(ABC):
     digest: str  # of everything that its pixels depend on; empty if its file cannot be opened
     group: str = field(default="", kw_only=True)  # images of one group must stay together
 
+    @property
+    def content(self) -> str:
+        """The digest of its file alone, without any crop or other edit."""
+        return self.digest.partition(" ")[0]
+
     @abstractmethod
     def read(self) -> Image.Image:
         """The image in RGB."""

@@ -16,6 +16,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jp2"),
 )
+_PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
 
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
 
@@ -57,7 +58,7 @@ class StoredImage(Item):
 
     def read(self) -> Image.Image:
         content = read_content(self.path, self.row)
-        if not self.digest.startswith(hashlib.sha256(content).hexdigest()):
+        if hashlib.sha256(content).hexdigest() != self.content:
             raise ValueError("the file changed while fsray was reading the data set")
         if self.row is not None:
             image = Image.fromarray(np.load(io.BytesIO(content)))
@@ -104,6 +105,9 @@ def _open(content: bytes) -> Image.Image:
     # A camera's MPO file is a JPEG with previews attached.
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise ValueError("several frames or pages; save the one that you mean")
+    if image.mode.startswith("I;16") and image.getexif().get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
+        # Pillow allows for this at 8 bits only.
+        return Image.fromarray(65535 - np.asarray(ImageOps.exif_transpose(image), np.uint16))
     return image
 
 

@@ -128,6 +128,7 @@ KNOWN = {
         terms="CC BY-NC",
         origin="challenge.isic-archive.com/data (2018, task 3: training input and ground truth)",
         folders=("ISIC", "ISIC2018"),
+        readers=(published.folders_by_file_name(),),
     ),
     "chestx": Known(
         classes=7,
@@ -135,6 +136,7 @@ KNOWN = {
         terms="attribution",
         origin="Kaggle's nih-chest-xrays/data",
         folders=("chestX", "ChestX"),
+        readers=(published.folders_by_file_name(published.CHESTX_EDIT),),
     ),
     "cub": Known(
         classes=200,

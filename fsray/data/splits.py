@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fsray.config.errors import InputError, first_few, nearest
 from fsray.data.dataset import Splits
-from fsray.data.layouts.label_table import read_text
 from fsray.data.layouts.listing import PARTS
+from fsray.data.layouts.sheet import read_text
 from fsray.data.layouts.tree import text
 
 
@@ -21,7 +21,7 @@ def read_split_files(folder: Path, classes: Collection[str], numbered: bool = Fa
     """With `numbered`, a line such as `005.english marigold` means the class with that number."""
     by_name = {_number(name) if numbered else name: name for name in classes}
     splits = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.glob("*")):
         if path.stem.lower() in PARTS and path.suffix.lower() == ".txt":
             lines = [text(line.strip()) for line in read_text(path).splitlines() if line.strip()]
             keys = list(map(_number, lines)) if numbered else lines
@@ -35,8 +35,6 @@ def read_split_files(folder: Path, classes: Collection[str], numbered: bool = Fa
                     + " A split file lists one class a line."
                 )
             splits[PARTS[path.stem.lower()]] = [by_name[key] for key in keys]
-    if not splits:
-        raise InputError(f"{folder} holds none of train.txt, val.txt and test.txt.")
     for first, second in itertools.combinations(splits, 2):
         if shared := sorted(set(splits[first]) & set(splits[second])):
             raise InputError(

@@ -57,5 +57,5 @@ def _warnings_of(dataset: Dataset) -> list[str]:
 
 @lru_cache(maxsize=64)
 def _shared_images(source: Dataset, target: Dataset) -> int:
-    seen = {item.digest for item in source.items}
-    return sum(item.digest in seen for item in target.items)
+    seen = {item.content for item in source.items}
+    return sum(item.content in seen for item in target.items)

@@ -247,6 +247,7 @@ def test_check_names_every_problem(fsray_data, pets):
     assert sorted(
         problem.replace(f"{pets}", "") for problem in json.loads(result.stdout)["problems"]
     ) == [
+        ": classes in no part of the split: Class0.",
         ": labels that differ only in spelling are separate classes: 'Class0' and 'class0'.",
         "Duplicates across classes: /class0/00.png = /class1/copy.png",
         "Duplicates across splits: /class1/00.png = /class2/copy.png",

@@ -57,6 +57,8 @@ def test_a_wrapped_linked_and_littered_copy_is_the_same_data_set(pets, tmp_path)
         ),
         (["train/cat/1.png", "train/dog/1.png", "test/cat/1.png"], ["cat", "dog"], {}),
         (["cat/train/1.png", "cat/test/1.png", "dog/train/1.png"], ["cat", "dog"], {}),
+        (["training_set/cat/1.png", "training_set/dog/1.png", "dev/cat/1.png"], ["cat", "dog"], {}),
+        (["splits/train/cat/1.png", "splits/train/dog/1.png"], ["cat", "dog"], {}),
         (["bus/1.png", "train/1.png"], ["bus", "train"], {}),
         (
             ["train/train/1.png", "test/bus/1.png"],
@@ -113,7 +115,6 @@ def test_split_files_as_editors_save_them(pets, encoding):
     [
         (lambda root: write_splits(root, train="class0\nclas1"), "'clas1'. Did you mean 'class1'"),
         (lambda root: write_splits(root, train="class0", test="class0"), "share classes"),
-        (lambda root: write_splits(root, all="class0"), "none of train.txt"),
         (lambda root: write_image(root / "class0" / "more" / "1.png"), "classes are unclear"),
         (lambda root: (root / "class9").symlink_to("gone"), "class9 is a link to nothing"),
         (lambda root: (root / "class0" / "up").symlink_to(root), "links back"),
@@ -128,4 +129,35 @@ def test_an_unclear_layout_is_refused(pets, spoil, message):
 
 def test_an_unlabelled_test_folder_is_not_taken_for_a_class(tmp_path):
     with pytest.raises(InputError, match="laid out differently"):
-        tree(tmp_path / "set", "train/cat/1.png", "train/dog/1.png", "test/1.png")
+        tree(tmp_path / "set", "train/cat/1.png", "train/dog/1.png", "test1/1.png")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "warning"),
+    [
+        (
+            lambda root: write_splits(root, all="class0"),
+            "no train.txt, val.txt or test.txt, only all.txt",
+        ),
+        (
+            lambda root: write_splits(root, train="class0\nclass1"),
+            "in no part of the split: class2",
+        ),
+        (lambda root: (root / "birds.zip").touch(), "left out the archives birds.zip"),
+        (lambda root: write_image(root / "more" / "class0" / "1.png"), "may not be classes"),
+        (
+            lambda root: (root / "m.csv").write_text("file_name,text\nclass0/00.png,Hi"),
+            "called 'label'",
+        ),
+        (
+            lambda root: (root / "m.csv").write_text("id,label\n0,class0"),
+            "names none of the images",
+        ),
+        (lambda root: (root / "m.csv").write_text("id,loss\n"), "no rows"),
+    ],
+)
+def test_what_lies_beside_class_folders_does_not_replace_them_and_is_reported(pets, spoil, warning):
+    spoil(pets)
+    dataset = read(pets)
+    assert dataset.classes[:3] == ["class0", "class1", "class2"]
+    assert [warning in each for each in dataset.warnings] == [True]

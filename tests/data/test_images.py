@@ -40,6 +40,7 @@ def first_image(pets, content):
         (saved(filled(90 * 257, ">u2"), "TIFF"), GREY),
         (saved(filled(90 * 257, np.int32), "TIFF"), GREY),
         (saved(filled(90 / 255, np.float32), "TIFF"), GREY),
+        (saved(filled(90 * 257, np.uint16), "TIFF", tiffinfo={262: 0}), (165, 165, 165)),
         (b"P5 1 1 65535\n" + (90 * 257).to_bytes(2), GREY),
         (saved(Image.new("LA", (4, 4), (90, 255)), "PNG"), GREY),
         (saved(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG"), (255, 255, 255)),

@@ -41,7 +41,7 @@ def with_table(flat, content, name="labels.csv"):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", ",,\n,,,\n\n"),
-        "My scans, exported 2024\n\nImage,\n" + CLEAN,
+        "Name:,My scans\nScans, exported 2024\n\nImage,\n" + CLEAN,
         CLEAN.replace("path,label", " File Name , Class_Name"),
         CLEAN.replace("path,label", "Datei,Klasse"),
         CLEAN.replace("path,label\n", ""),
@@ -50,9 +50,10 @@ def with_table(flat, content, name="labels.csv"):
         CLEAN.replace("img/", "./img\\"),
         CLEAN.replace("img/", "").replace(".png", ""),
         ',id,label,file\n0,9,007,a.png\n1,8,7x,b b.png\n2,7,NA,c.png\n3,6,"crème, brûlée",é.png',
-        'image,007,7x,NA,"crème, brûlée"\na,1,0,0,0\nb b,0,1.0,0,0\nc,,,TRUE,\né,0,0,0,1\n',
+        'image,007,7x,NA,"crème, brûlée"\na,1,0,0,0\nb b,0,1.0e+00,0,0\nc,,,TRUE,\né,0,0,0,1\n',
+        CLEAN.replace("e, b", "e,\xa0b"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_tables_as_people_save_them(flat, content):
     with_table(flat, content)
@@ -69,6 +70,9 @@ def test_tables_as_people_save_them(flat, content):
         ("path,label\nimg/a.png,x\na.png,y\n", "listed as both x and y"),
         ("path,label,class\nimg/a.png,x,1\nimg/c.png,x,2\n", "both 'label' and 'class'"),
         ("image,x,y\na,1,0\nc,1,1\n", "line 3, marks 2"),
+        ("image,x,y\na,1,0\nb,0,1\nc,#N/A,1\nd,1,0", "line 4, has '#N/A' under 'x'"),
+        ('path,label,note\na.png,x,"blurry\nc.png,y,\n', "line 2, has a quote that is not closed"),
+        ("path,label,split\na.png,x,train\nc.png,y,spare", "line 3, has 'spare'"),
         ("path,width,height\nimg/a.png,8,8\n", "no column of labels"),
         ("path,group\nimg/a.png,1\n", "no column of labels"),
         ("path,label\n", "no rows"),
@@ -87,6 +91,28 @@ def test_a_name_is_never_matched_to_another_folders_file(flat):
     }
     with pytest.raises(InputError, match=r"'a\.png' could be"):
         read(with_table(flat, "path,label\na.png,x"))
+
+
+def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
+    root = tmp_path / "set"
+    for path in ("p1/img/1.png", "p2/img/2.png", "train/3.png", "test/3.png", "test/4.png"):
+        write_image(root / path)
+    for home in ("", "D:/scans/"):
+        with_table(
+            root,
+            f"path,label\n{home}p1/img/1.png,x\n{home}p2/img/2.png,y\n{home}p3/img/1.png,z\n.,z",
+        )
+        assert [bool(item.digest) for item in read(root).items] == [True, True, False, False]
+    dataset = read(with_table(root, "file,label\n3.png,x\n4.png,x", "train.csv") / "train.csv")
+    assert [item.name.removeprefix(str(root)) for item in dataset.items if item.digest] == [
+        "/train/3.png"
+    ]
+
+
+@pytest.mark.parametrize("header", ["group,patient_id", "Patient code,age"])
+def test_a_column_that_might_be_the_group_and_is_not_used_is_reported(flat, header):
+    with_table(flat, f"path,label,{header}\na.png,x,1,2")
+    assert "does not group the images" in read(flat / "labels.csv").warnings[0]
 
 
 def test_repeated_rows_and_unlisted_images_are_reported(flat):
@@ -179,6 +205,12 @@ def test_hugging_face_parquet(pets, tmp_path):
     assert dataset.splits == {"train": ["class0", "class1"], "test": ["class2"]}
     assert "1 rows of test-00000-of-00001.parquet that have no label" in dataset.warnings[0]
     assert dataset.items[0].read().size == (20, 20)
+
+    write_image(folder.parent / "assets" / "banner.png")
+    assert read(folder.parent).digest == dataset.digest
+    shutil.copytree(folder, folder.parent / "another configuration")
+    with pytest.raises(InputError, match="data sets of their own"):
+        read(folder.parent)
 
     shutil.copy(pets / "class0" / "00.png", folder / "broken.parquet")
     with pytest.raises(InputError, match=r"Cannot read .*broken\.parquet"):

@@ -161,11 +161,32 @@ def test_imagenets_flat_validation_images(tmp_path):
     root = make(
         tmp_path / "imagenet", "Data/val/v_1.JPEG", "Data/val/v_2.JPEG", "Data/train/n9/1.JPEG"
     )
+    write(root / "Annotations" / "val" / "v_1.xml", "")
     write(
         root / "LOC_val_solution.csv",
         "ImageId,PredictionString\nv_1,n2 1 2 3 4 n2 5 6 7 8\nv_2,n1 1 2 3 4",
     )
     assert contents(read(tmp_path / "imagenet_val")) == [("n1", "v_2.JPEG"), ("n2", "v_1.JPEG")]
+
+
+@pytest.mark.parametrize(
+    ("name", "only"),
+    [
+        ("imagenet_val", "train/n1/1.JPEG"),
+        ("imagenet_val", "n1/1.JPEG"),
+        ("imagenet", "val/n1/1.JPEG"),
+    ],
+)
+def test_one_part_of_imagenet_never_stands_in_for_the_other(tmp_path, name, only):
+    make(tmp_path / "imagenet", only)
+    with pytest.raises(InputError, match=r"has no (train|val)/ folder"):
+        read(tmp_path / name)
+
+
+def test_chestx_in_class_folders_is_the_same_data_set(tmp_path):
+    flat = make(tmp_path / "flat" / "chestx", "images/1.png", "images/2.png")
+    write(flat / "Data_Entry_2017.csv", "Image Index,Finding Labels\n1.png,Nodule\n2.png,Mass")
+    assert read(make(tmp_path / "chestx", "Nodule/1.png", "Mass/2.png")).digest == read(flat).digest
 
 
 def test_cubs_own_lists_under_any_name(tmp_path):

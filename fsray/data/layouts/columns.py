@@ -25,7 +25,18 @@ LABEL = (
     *("label", "labels", "class", "classname", "labelname", "classlabel", "finelabel", "category"),
     *("classid", "labelid", "categoryid", "target", "diagnosis", "dx", "findinglabels", "species"),
 )
-GROUP = ("group", "groupid", "patient", "patientid", "subject", "subjectid", "lesionid")
+GROUP = (
+    "group",
+    "groupid",
+    "patient",
+    "patientid",
+    "patientno",
+    "patientnumber",
+    "caseid",
+    "subject",
+    "subjectid",
+    "lesionid",
+)
 PART = ("split", "set", "subset", "partition")
 
 

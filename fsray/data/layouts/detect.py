@@ -1,17 +1,20 @@
 """Tells which layout a folder or file has."""
 
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fsray.config.errors import InputError, first_few
+from fsray.data.archives import is_archive
 from fsray.data.layouts import arrays, published
 from fsray.data.layouts.folders import class_folders
 from fsray.data.layouts.label_lists import closer_look_lists, label_tables, part_of
-from fsray.data.layouts.label_table import NoHeaderError, read_label_table
+from fsray.data.layouts.label_table import LabelTable, read_label_table
 from fsray.data.layouts.listing import Listing
+from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.parquet import parquet_files
+from fsray.data.layouts.sheet import NoLabelsError
 from fsray.data.layouts.tree import Tree
 from fsray.data.workspace import Workspace
 
@@ -32,6 +35,8 @@ _SIGNED = (
     ),
 )
 
+_FEW = 10  # pictures that illustrate a data set's description, and are not its images
+
 
 def list_file(path: Path, workspace: Workspace) -> Listing:
     """One label file. The images that it names may be anywhere under its folder."""
@@ -42,7 +47,7 @@ def list_file(path: Path, workspace: Workspace) -> Listing:
         return published.isic_table(Tree(root), path)
     match path.suffix.lower():
         case ".csv" | ".tsv" | ".txt":
-            return label_tables(Tree(path.parent), [path])
+            return label_tables(Tree(path.parent), [read_label_table(path)])
         case ".json":
             return closer_look_lists(Tree(path.parent), [path])
         case ".parquet":
@@ -54,23 +59,40 @@ def list_folder(tree: Tree, readers: Sequence[published.Reader], workspace: Work
     for read in (*readers, *_SIGNED):
         if listing := read(tree, workspace):
             return listing
-    if not tree.images and (files := tree.named(r".*\.parquet")):
+    if (
+        len(tree.images) < 2
+        and (files := tree.named(r".*\.parquet"))
+        and sum(map(len, tree.images.values())) < _FEW
+    ):
         return parquet_files(files, workspace)
     if tree.first(r"(base|novel)\.json"):
         lists = _one_set(tree, tree.named(r"(base|val|novel)\.json"))
         return _with_unlisted(tree, closer_look_lists(tree, lists))
 
     tables, others = _label_tables(tree)
+    has_class_folders = len(tree.images) > 1
+    if has_class_folders:
+        # Beside class folders, a table must say that it holds labels: it may hold captions.
+        others += [f"{t.path} has no column called 'label'." for t in tables if t.label_is_guessed]
+        tables = [table for table in tables if not table.label_is_guessed]
     if tables:
-        return _with_unlisted(tree, label_tables(tree, _one_set(tree, tables)))
+        _one_set(tree, [table.path for table in tables])
+        return _with_unlisted(tree, label_tables(tree, tables))
     listing = class_folders(tree)
-    if len({entry.label for entry in listing.entries}) < 2 and others:
-        raise others[0]
-    ignored = [f"the folders are taken for the classes, since {error}" for error in others]
-    return replace(listing, warnings=[*listing.warnings, *ignored])
+    if len(listing.classes) < 2 and others:
+        raise InputError(others[0])
+    packed = [path.name for path in tree.named(".*", depth=1) if is_archive(path)]
+    if packed and not listing.entries:
+        raise InputError(
+            f"{tree.root} holds archives ({first_few(packed)}). Unpack them there, or point at one."
+        )
+    return listing.warning(
+        *(f"the folders are taken for the classes, since {reason}" for reason in others),
+        *([f"left out the archives {first_few(packed)}."] if packed else []),
+    )
 
 
-def _label_tables(tree: Tree) -> tuple[list[Path], list[NoHeaderError]]:
+def _label_tables(tree: Tree) -> tuple[list[LabelTable], list[str]]:
     """The tables that label images, and why the others do not.
 
     A table inside one of several image folders describes that folder, like GTSRB's.
@@ -79,12 +101,20 @@ def _label_tables(tree: Tree) -> tuple[list[Path], list[NoHeaderError]]:
     for path in tree.named(r".*\.[ct]sv"):
         folder = path.parent.relative_to(tree.root).parts
         is_above_all = all(holder[: len(folder)] == folder for holder in tree.images)
-        if "splits" not in folder and (is_above_all or folder not in tree.images or part_of(path)):
-            try:
-                read_label_table(path)
-                tables.append(path)
-            except NoHeaderError as error:
-                others.append(error)
+        if not (is_above_all or folder not in tree.images or part_of(path)):
+            continue
+        try:
+            table = read_label_table(path)
+        except NoLabelsError as error:
+            others.append(str(error))
+            continue
+        files = map(Locator(tree, path.parent, part_of(path)).find, table.images)
+        if tree.images and not any(map(os.path.isfile, files)):
+            others.append(
+                f"{path} names none of the images here, but {table.images[0]!r} and so on."
+            )
+        else:
+            tables.append(table)
     return tables, others
 
 
@@ -107,5 +137,6 @@ def _with_unlisted(tree: Tree, listing: Listing) -> Listing:
         for name in names
         if tree.path(folder, name) not in listed
     ]
-    warnings = [f"left out images that no row names: {first_few(unlisted)}."] if unlisted else []
-    return replace(listing, warnings=[*listing.warnings, *warnings])
+    if unlisted:
+        return listing.warning(f"left out images that no row names: {first_few(unlisted)}.")
+    return listing

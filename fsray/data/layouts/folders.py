@@ -1,7 +1,7 @@
 """Class folders, at any depth and with or without train, val and test folders."""
 
 from fsray.config.errors import InputError, first_few
-from fsray.data.layouts.listing import PARTS, Entry, Listing
+from fsray.data.layouts.listing import Entry, Listing, part_named
 from fsray.data.layouts.tree import SIDE_FILES, Parts, Tree, text
 
 
@@ -16,7 +16,7 @@ def class_folders(tree: Tree) -> Listing:
         Entry(
             label,
             tree.path(folder, name),
-            "" if part_level is None else PARTS[folder[part_level].lower()],
+            "" if part_level is None else part_named(folder[part_level]),
         )
         for label, folder in sorted(zip(labels, folders, strict=True))
         for name in tree.images[folder]
@@ -24,8 +24,13 @@ def class_folders(tree: Tree) -> Listing:
     layout = "class folders" + ("" if part_level is None else " in train, val or test folders")
     if nested := [label for label in labels if "/" in label]:
         layout += f"; the innermost are the classes, such as {nested[0]}"
-    left_out = _left_out(tree, set(folders))
-    return Listing(layout, entries, [f"left out {first_few(left_out)}."] if left_out else [])
+    listing = Listing(layout, entries)
+    if left_out := _left_out(tree, set(folders)):
+        listing = listing.warning(f"left out {first_few(left_out)}.")
+    has_part = any(part_named(name) for label in nested for name in label.split("/")[:-1])
+    if has_part or 0 < len(nested) < len(labels):
+        listing = listing.warning(f"these may not be classes: {first_few(sorted(labels), 8)}.")
+    return listing
 
 
 def _class_folders(tree: Tree) -> list[Parts]:
@@ -47,10 +52,10 @@ def _part_level(folders: list[Parts]) -> int | None:
     named = [
         level
         for level in range(min(map(len, folders), default=0))
-        if all(len(folder) > 1 and folder[level].lower() in PARTS for folder in folders)
+        if all(len(folder) > 1 and part_named(folder[level]) for folder in folders)
     ]
     if not named and len({len(folder) for folder in folders}) > 1:
-        parts = {name for folder in folders for name in folder if name.lower() in PARTS}
+        parts = {name for folder in folders for name in folder if part_named(name)}
         if len(parts) > 1:
             raise InputError(
                 f"The folders {first_few(sorted(parts))} are laid out differently. "

@@ -1,36 +1,36 @@
 """Layouts in which a file lists the images: label tables and CloserLookFewShot's JSON."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from fsray.config.errors import InputError, first_few
-from fsray.data.layouts.label_table import read_label_table
-from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, reading
+from fsray.data.layouts.label_table import LabelTable
+from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, part_named, reading
+from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.tree import Tree, text
 
 
 def part_of(path: Path) -> str:
     """As in `train.csv`, `test-00000-of-00001.parquet` or `val/0000.parquet`."""
-    words = [*re.split(r"[\W_]+", path.stem.lower()), path.parent.name.lower()]
-    return next((PARTS[word] for word in words if word in PARTS), "")
+    return part_named(path.stem) or PARTS.get(path.parent.name.lower(), "")
 
 
-def label_tables(tree: Tree, tables: Sequence[Path], grouped: bool = True) -> Listing:
-    entries, descriptions = [], set()
+def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
+    entries = []
     for table in tables:
-        rows, description = read_label_table(table, grouped)
-        descriptions.add(description)
-        part, beside = part_of(table), table.parent
+        part = part_of(table.path)
+        paths = Locator(tree, table.path.parent, part).find_all(table.images)
+        rows = zip(table.labels, paths, table.parts, table.groups, strict=True)
         entries += [
-            Entry(row.label, tree.locate(row.image, beside), row.part or part, row.group)
-            for row in rows
+            Entry(label, path, own_part or part, group) for label, path, own_part, group in rows
         ]
-    names = ", ".join(table.name for table in tables)
+    names = ", ".join(table.path.name for table in tables)
     if len({bool(entry.group) for entry in entries}) > 1:
         raise InputError(f"Only some of {names} have a group column.")
-    return _listing(f"{names} ({'; '.join(sorted(descriptions))})", entries)
+    descriptions = "; ".join(sorted({table.description for table in tables}))
+    listing = _listing(f"{names} ({descriptions})", entries)
+    return listing.warning(*(warning for table in tables for warning in table.warnings))
 
 
 def closer_look_lists(tree: Tree, lists: Sequence[Path]) -> Listing:
@@ -39,12 +39,9 @@ def closer_look_lists(tree: Tree, lists: Sequence[Path]) -> Listing:
         with reading(path):
             content = json.loads(path.read_bytes())
             names, part = dict(enumerate(content["label_names"])), part_of(path)
-            entries += [
-                Entry(text(str(names[label])), tree.locate(image, path.parent), part)
-                for image, label in zip(
-                    content["image_names"], content["image_labels"], strict=True
-                )
-            ]
+            labels = [text(str(names[label])).strip() for label in content["image_labels"]]
+            paths = Locator(tree, path.parent).find_all(content["image_names"])
+            entries += [Entry(label, file, part) for label, file in zip(labels, paths, strict=True)]
     return _listing(f"CloserLookFewShot's {', '.join(path.name for path in lists)}", entries)
 
 

@@ -1,8 +1,9 @@
 """What a layout's reader gives: which image has which label, before any image is opened."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fsray.config.errors import InputError
@@ -12,9 +13,15 @@ from fsray.data.images import Edit
 # What train, validation and test parts are called in folder names, file names and tables.
 PARTS = {
     **dict.fromkeys(("train", "training", "base"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing", "novel"), "test"),
 }
+
+
+def part_named(name: str) -> str:
+    """The part that a name such as `Training_Set`, `test1` or `val-00000` says, if it says one."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return next((PARTS[word] for word in words if word in PARTS), "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,13 @@ class Listing:
     class_order: Sequence[str] = field(
         default=(), kw_only=True
     )  # for the index rule, if not sorted
+
+    def warning(self, *warnings: str) -> "Listing":
+        return replace(self, warnings=[*self.warnings, *warnings])
+
+    @property
+    def classes(self) -> set[str]:
+        return {entry.label for entry in self.entries}
 
     def class_splits(self) -> Splits:
         """Parts with classes of their own are a class split. Parts that share classes are not."""

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fsray.config.errors import InputError
+from fsray.config.errors import InputError, first_few
 from fsray.data.layouts import columns
 from fsray.data.layouts.label_lists import part_of
-from fsray.data.layouts.listing import Entry, Listing, reading
+from fsray.data.layouts.listing import Entry, Listing, part_named, reading
 from fsray.data.workspace import Workspace
 
 _ROWS_AT_A_TIME = 64
@@ -17,15 +17,19 @@ _INDEX = "index.json"
 
 
 def parquet_files(paths: Sequence[Path], workspace: Workspace) -> Listing:
+    homes = {path.parents[part_named(path.parent.name) != ""] for path in paths}
+    if len(homes) > 1:
+        names = first_few(sorted(map(str, homes)))
+        raise InputError(f"These hold Parquet data sets of their own: {names}. Point at one.")
     entries, warnings = [], []
     for path in paths:
         with reading(path):
             folder = workspace.unpacked(path, partial(_unpack, path, workspace))
-        labels, groups = json.loads((folder / _INDEX).read_bytes())
+        labels, groups, parts = json.loads((folder / _INDEX).read_bytes())
         part = part_of(path)
         entries += [
-            Entry(label, f"{folder}/row-{row}", part, group)
-            for row, (label, group) in enumerate(zip(labels, groups, strict=True))
+            Entry(label, f"{folder}/row-{row}", parts[row] or part, groups[row])
+            for row, label in enumerate(labels)
             if label is not None
         ]
         if unlabelled := labels.count(None):
@@ -47,7 +51,8 @@ def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
             )
         image = images[(columns.matching(images, columns.IMAGE) or [0])[0]]
         group = [schema.names[i] for i in columns.matching(schema.names, columns.GROUP)[:1]]
-        values = file.read([*label_columns, *group]).to_pydict()
+        part = [schema.names[i] for i in columns.matching(schema.names, columns.PART)[:1]]
+        values = file.read([*label_columns, *group, *part]).to_pydict()
         columns.require_agreement([(name, values[name]) for name in label_columns], path)
         if group and None in values[group[0]]:
             raise InputError(f"{path} has rows without a {group[0]!r}.")
@@ -64,7 +69,10 @@ def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
 
     labels = _label_names(values[label_columns[0]], schema.metadata or {}, label_columns[0])
     groups = list(map(str, values[group[0]])) if group else [""] * len(labels)
-    (folder / _INDEX).write_text(json.dumps([labels, groups]))
+    parts = [part_named(str(name)) for name in values[part[0]]] if part else [""] * len(labels)
+    if any(parts) and not all(parts):
+        raise InputError(f"{path} has rows whose {part[0]!r} is not train, val or test.")
+    (folder / _INDEX).write_text(json.dumps([labels, groups, parts]))
 
 
 def _label_names(values: list[Any], metadata: dict[bytes, bytes], column: str) -> list[str | None]:
@@ -72,7 +80,7 @@ def _label_names(values: list[Any], metadata: dict[bytes, bytes], column: str) -
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = features.get(column, {}).get("names")
     if names is None:
-        return [None if value is None else str(value) for value in values]
+        return [None if value in (None, -1) else str(value) for value in values]
     if len(set(names)) < len(names):  # ImageNet has two classes called "crane"
         names = [f"{name} ({number})" for number, name in enumerate(names)]
     return [None if value is None or value < 0 else names[value] for value in values]

@@ -13,12 +13,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from fsray.config.errors import InputError
 from fsray.config.streams import stream
 from fsray.data.images import Edit
 from fsray.data.layouts.folders import class_folders
 from fsray.data.layouts.label_lists import label_tables
 from fsray.data.layouts.label_table import read_label_table
-from fsray.data.layouts.listing import Entry, Listing, by_class, reading
+from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, reading
+from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.tree import Tree, text
 from fsray.data.workspace import Workspace
 
@@ -26,6 +28,7 @@ Reader = Callable[[Tree, Workspace], Listing | None]
 
 ISIC_TABLE = r"ISIC2018_Task3_Training_GroundTruth\.csv"
 CHESTX_TABLE = r"Data_Entry_2017.*\.csv"
+CHESTX_EDIT = Edit(side=256)
 
 _CHESTX_FINDINGS = {
     "Atelectasis",
@@ -51,10 +54,26 @@ def folders_under(*names: str) -> Reader:
 
     def read(tree: Tree, _: Workspace) -> Listing | None:
         inner = tree.within(*names)
-        listing = class_folders(inner) if inner else None
-        if not (inner and listing and listing.entries):
+        if inner:
+            return replace(class_folders(inner), layout=f"class folders under {inner.root.name}/")
+        if names[0] in PARTS and (other := tree.within(*PARTS)):
+            raise InputError(
+                f"{tree.root} has no {names[0]}/ folder of images, only {other.root.name}/."
+            )
+        return None
+
+    return read
+
+
+def folders_by_file_name(edit: Edit | None = None) -> Reader:
+    """ISIC or ChestX sorted into class folders, in the order that their 20/80 split needs."""
+
+    def read(tree: Tree, _: Workspace) -> Listing | None:
+        if len(tree.images) < 2 or tree.first(r".*\.[ct]sv"):
             return None
-        return replace(listing, layout=f"class folders under {inner.root.name}/")
+        listing = class_folders(tree)
+        entries = [replace(entry, edit=edit) for entry in listing.entries]
+        return replace(listing, entries=sorted(entries, key=_file_name))
 
     return read
 
@@ -65,7 +84,7 @@ def isic(tree: Tree, _: Workspace) -> Listing | None:
 
 
 def isic_table(tree: Tree, table: Path) -> Listing:
-    entries = label_tables(tree, [table], grouped=False).entries
+    entries = label_tables(tree, [read_label_table(table, grouped=False)]).entries
     return Listing("ISIC 2018's ground truth", sorted(entries, key=_file_name))
 
 
@@ -75,14 +94,14 @@ def chestx(tree: Tree, _: Workspace) -> Listing | None:
 
 
 def chestx_table(tree: Tree, table: Path) -> Listing:
-    rows, beside, edit = read_label_table(table, grouped=False)[0], table.parent, Edit(side=256)
+    rows, images = read_label_table(table, grouped=False), Locator(tree, table.parent)
     entries = [
-        Entry(row.label, tree.locate(row.image, beside), edit=edit)
-        for row in rows
-        if row.label in _CHESTX_FINDINGS
+        Entry(label, images.find(image), edit=CHESTX_EDIT)
+        for image, label in zip(rows.images, rows.labels, strict=True)
+        if label in _CHESTX_FINDINGS
     ]
     layout = (
-        f"ChestX-ray's {table.name}; {len(entries):,} of {len(rows):,} images "
+        f"ChestX-ray's {table.name}; {len(entries):,} of {len(rows.labels):,} images "
         f"have just one of the 7 findings"
     )
     return Listing(layout, sorted(entries, key=_file_name))
@@ -93,10 +112,13 @@ def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
     tables = tree.named(r"(train|val|test)\.csv")
     if not tables:
         return None
-    listing = label_tables(tree, tables, grouped=False)
+    listing = label_tables(tree, [read_label_table(each, grouped=False) for each in tables])
     folders = {folder[-1]: folder for folder in reversed(tree.images) if folder}
     if Path(listing.entries[0].path).is_file() or listing.entries[0].label not in folders:
         return listing
+    sizes = {label: len(tree.images[folder]) for label, folder in folders.items()}
+    if sizes == Counter(entry.label for entry in listing.entries):
+        return class_folders(tree)  # miniImageNet's own folders, with ImageNet's file names
     # A listed name ends in a position, from 1, in the numerically sorted class folder.
     entries = []
     for label, listed in groupby(listing.entries, key=lambda entry: entry.label):
@@ -107,7 +129,10 @@ def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
         for entry in listed:
             position = int(Path(entry.path).stem[-5:])
             if not 1 <= position <= len(files):
-                return class_folders(tree)  # these folders are miniImageNet's own, not ImageNet's
+                raise InputError(
+                    f"miniImageNet lists image {position} of {label}, "
+                    f"and {tree.root} has {len(files)}."
+                )
             entries.append(replace(entry, path=tree.path(folder, files[position - 1])))
     return Listing("miniImageNet's lists over ImageNet's class folders", by_class(entries))
 
@@ -115,11 +140,13 @@ def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
 def imagenet_validation(tree: Tree, _: Workspace) -> Listing | None:
     solution = tree.first(r"LOC_val_solution\.csv")
     if solution is None:
+        if "val" not in tree.root.name and not tree.within("val"):
+            raise InputError(f"{tree.root} has no val/ folder with ImageNet's validation images.")
         return None
-    images = tree.within("val") or tree
+    images = Locator(tree.within("val") or tree)
     with reading(solution), solution.open(newline="", encoding="utf-8-sig") as file:
         entries = [
-            Entry(row["PredictionString"].split()[0], images.locate(row["ImageId"], images.root))
+            Entry(row["PredictionString"].split()[0], images.find(row["ImageId"]))
             for row in csv.DictReader(file)
         ]
     return Listing(
@@ -145,10 +172,11 @@ def cub(tree: Tree, _: Workspace) -> Listing | None:
     labels = tree.first(r"image_class_labels\.txt")
     if labels is None or not labels.with_name("images.txt").is_file():
         return None
+    images = Locator(tree, labels.parent)
     names, files = _by_id(tree.require("classes.txt")), _by_id(labels.with_name("images.txt"))
     with reading(labels):
         entries = [
-            Entry(names[label], tree.locate(f"images/{files[image]}", labels.parent))
+            Entry(names[label], images.find(f"images/{files[image]}"))
             for image, label in _by_id(labels).items()
         ]
     return Listing("CUB's lists of images and classes", by_class(entries))
@@ -182,11 +210,11 @@ def cars(tree: Tree, _: Workspace) -> Listing | None:
     annotations = tree.first(r"cars_train_annos\.mat")
     if annotations is None:
         return None
-    images = tree.within("cars_train") or tree
+    images = Locator(tree.within("cars_train") or tree)
     with reading(annotations):
         names = list(map(str, _matlab(tree.require("cars_meta.mat"))["class_names"]))
         entries = [
-            Entry(names[row["class"] - 1], images.locate(row["fname"], images.root))
+            Entry(names[row["class"] - 1], images.find(row["fname"]))
             for row in _matlab(annotations)["annotations"]
         ]
     return Listing("Stanford Cars' training images", by_class(entries), class_order=names)
@@ -196,9 +224,10 @@ def flowers(tree: Tree, _: Workspace) -> Listing | None:
     labels = tree.first(r"imagelabels\.mat")
     if labels is None:
         return None
+    images = Locator(tree.within("jpg") or tree)
     with reading(labels):
         entries = [
-            Entry(f"{label:03}", tree.locate(f"image_{number:05}.jpg", labels.parent))
+            Entry(f"{label:03}", images.find(f"image_{number:05}.jpg"))
             for number, label in enumerate(_matlab(labels)["labels"], 1)
         ]
     return Listing("VGG Flower's imagelabels.mat", by_class(entries))
@@ -210,11 +239,11 @@ def aircraft(tree: Tree, _: Workspace) -> Listing | None:
         return None
     variants = _by_id(tree.require("images_variant_trainval.txt"))
     variants |= _by_id(tree.require("images_variant_test.txt"))
-    box_of, entries = _by_id(boxes), []
+    box_of, images, entries = _by_id(boxes), Locator(tree, boxes.parent), []
     with reading(boxes):
         for name, variant in variants.items():
             left, top, right, bottom = map(int, box_of[name].split())
-            path = tree.locate(f"images/{name}.jpg", boxes.parent)
+            path = images.find(f"images/{name}.jpg")
             entries.append(Entry(variant, path, edit=Edit((left, top, right, bottom))))
     return Listing("FGVC-Aircraft's variants, cropped to their boxes", by_class(entries))
 
@@ -223,13 +252,11 @@ def fungi(tree: Tree, _: Workspace) -> Listing | None:
     train = tree.first(r"train\.json")
     if train is None:
         return None
-    entries = []
+    images, entries = Locator(tree, train.parent), []
     for path in (train, tree.require("val.json")):
         with reading(path):
             for label, category, image, _annotation in _annotations(path):
-                entries.append(
-                    Entry(f"{category:04}.{label}", tree.locate(image["file_name"], path.parent))
-                )
+                entries.append(Entry(f"{category:04}.{label}", images.find(image["file_name"])))
     return Listing("FGVCx Fungi's train.json and val.json", by_class(entries))
 
 
@@ -237,14 +264,14 @@ def mscoco(tree: Tree, _: Workspace) -> Listing | None:
     path = tree.first(r"instances_train2017\.json")
     if path is None:
         return None
-    images, entries, empty = tree.within("train2017") or tree, [], 0
+    images, entries, empty = Locator(tree.within("train2017") or tree), [], 0
     with reading(path):
         for label, _category, image, annotation in _annotations(path):
             x, y, width, height = annotation["bbox"]
             left, right = _enlarged(x, width, image["width"])
             top, bottom = _enlarged(y, height, image["height"])
             if left < right and top < bottom:
-                file = images.locate(f"{image['id']:012}.jpg", images.root)
+                file = images.find(f"{image['id']:012}.jpg")
                 entries.append(Entry(label, file, edit=Edit((left, top, right, bottom))))
             else:
                 empty += 1

@@ -20,7 +20,9 @@ SIDE_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".md", ".mat", 
 
 def text(name: str) -> str:
     """A name as text. macOS spells accents differently, and old names may not be UTF-8."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    return unicodedata.normalize(
+        "NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    )
 
 
 class Tree:
@@ -69,50 +71,19 @@ class Tree:
         return path
 
     def within(self, *names: str) -> "Tree | None":
-        """The shallowest folder of the first of these names that occurs."""
+        """The shallowest folder with images below it, of the first of these names that has one."""
         for name in names:
             for top in self.files:
-                if top and top[-1].lower() == name.lower():
+                if (
+                    top
+                    and top[-1].lower() == name.lower()
+                    and any(each[: len(top)] == top for each in self.images)
+                ):
                     below = (pair for pair in self.files.items() if pair[0][: len(top)] == top)
                     return Tree(
                         self.root.joinpath(*top), {f[len(top) :]: each for f, each in below}
                     )
         return None
-
-    def locate(self, written: str, beside: Path) -> str:
-        """The file that a path in a label list means, or where it would be if it is missing.
-
-        The list may come from another machine, or name a file without its folder or extension.
-        """
-        written = written.replace("\\", "/")
-        direct = os.path.normpath(beside / written)
-        if os.path.isfile(direct):  # noqa: PTH113 (pathlib raises on an overlong name)
-            return direct
-        *parents, name = (
-            part for part in text(written).casefold().split("/") if part not in ("", ".", "..")
-        )
-        candidates = self._by_name.get(name, [])
-        agreements = [_shared_ending(parents, folder) for folder, _ in candidates]
-        best = max(agreements, default=0)
-        # Where both name a folder, that must agree: cat/1.jpg is not dog/1.jpg.
-        matches = [
-            self.path(folder, file)
-            for (folder, file), agreement in zip(candidates, agreements, strict=True)
-            if agreement == best and (best or not parents or self.root.joinpath(*folder) == beside)
-        ]
-        if len(matches) > 1:
-            raise InputError(f"{written!r} could be {matches[0]} or {matches[1]}. Give its folder.")
-        return matches[0] if matches else direct
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[tuple[Parts, str]]]:
-        index: dict[str, list[tuple[Parts, str]]] = {}
-        for folder, names in self.images.items():
-            for name in names:
-                folded = text(name).casefold()
-                for key in {folded, folded.rpartition(".")[0]}:
-                    index.setdefault(key, []).append((folder, name))
-        return index
 
     def _is_image(self, folder: Parts, name: str) -> bool:
         lower = name.lower()
@@ -137,12 +108,3 @@ def _walk(path: str, parts: Parts, above: frozenset[str]) -> Iterator[tuple[Part
             elif entry.is_symlink():
                 raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
     yield parts, sorted(files, key=text)
-
-
-def _shared_ending(parents: list[str], folder: Parts) -> int:
-    count = 0
-    for written, actual in zip(reversed(parents), reversed(folder), strict=False):
-        if written != text(actual).casefold():
-            break
-        count += 1
-    return count

@@ -1,0 +1,91 @@
+"""Finds the files that a label list means.
+
+The list may come from another machine, or name files without their folder or extension.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from fsray.config.errors import InputError
+from fsray.data.layouts.listing import part_named
+from fsray.data.layouts.tree import Parts, Tree, text
+
+# How a path was moved: the beginning that was written, and the one that it has here. None if not.
+Move = tuple[Parts, Parts] | None
+
+
+class Locator:
+    """A file that is not found gets the path where it should be, and is reported as missing."""
+
+    def __init__(self, tree: Tree, beside: Path | None = None, part: str = "") -> None:
+        self._tree, self._beside, self._part = tree, beside or tree.root, part
+
+    def find(self, written: str) -> str:
+        return self._search(written)[0]
+
+    def find_all(self, paths: Sequence[str]) -> list[str]:
+        """A list's folders moved together. Otherwise a missing p3/1.jpg could pass as p1/1.jpg."""
+        found = [self._search(written) for written in paths]
+        moves = Counter(move for path, move in found if move or os.path.isfile(path))  # noqa: PTH113
+        usual = max(moves, key=lambda move: (moves[move], move is None), default=None)
+        return [
+            path if move in (None, usual) else self._as_written(written)
+            for written, (path, move) in zip(paths, found, strict=True)
+        ]
+
+    def _as_written(self, written: str) -> str:
+        return os.path.normpath(self._beside / written.replace("\\", "/"))
+
+    def _search(self, written: str) -> tuple[str, Move]:
+        direct = self._as_written(written)
+        if os.path.isfile(direct):  # noqa: PTH113 (pathlib raises on an overlong name)
+            return direct, None
+        names = _folded(written.replace("\\", "/").split("/"))
+        for start in range(len(names)):
+            matches = [
+                each for each in self._by_ending.get(names[start:], ()) if self._is_own(each[0])
+            ]
+            if start and start == len(names) - 1:  # where both name a folder, that must agree
+                matches = [
+                    each for each in matches if self._tree.root.joinpath(*each[0]) == self._beside
+                ]
+            if len(matches) > 1:
+                first, second = (self._tree.path(*each) for each in matches[:2])
+                raise InputError(f"{written!r} could be {first} or {second}. Give its folder.")
+            if matches:
+                folder, file = matches[0]
+                above = folder[: len(folder) + 1 + start - len(names)]
+                in_place = len(names) == 1 or (
+                    not start and self._tree.root.joinpath(*above) == self._beside
+                )
+                return self._tree.path(folder, file), None if in_place else (names[:start], above)
+        return direct, None
+
+    def _is_own(self, folder: Parts) -> bool:
+        """Where there is a train folder, train.csv does not mean the files of the test folder."""
+        return self._part not in self._parts_here or self._part in map(part_named, folder)
+
+    @cached_property
+    def _parts_here(self) -> set[str]:
+        tops = {folder[:2] for folder in self._tree.images}
+        parts = {part_named(name) for top in tops for name in top} - {""}
+        return parts if len(parts) > 1 else set()
+
+    @cached_property
+    def _by_ending(self) -> dict[Parts, list[tuple[Parts, str]]]:
+        index: dict[Parts, list[tuple[Parts, str]]] = {}
+        for folder, files in self._tree.images.items():
+            parents = _folded(folder)
+            for file in files:
+                name, place = text(file).casefold(), (folder, file)
+                for spelling in {name, name.rpartition(".")[0]}:
+                    for start in range(len(parents) + 1):
+                        index.setdefault((*parents[start:], spelling), []).append(place)
+        return index
+
+
+def _folded(names: Sequence[str]) -> Parts:
+    return tuple(text(name).casefold() for name in names if name not in ("", ".", ".."))
