@@ -13,6 +13,7 @@ from PIL import Image
 
 Indices = NDArray[np.int64]
 Splits = Mapping[str, Collection[str]]  # class names, under train, val and test
+BUILT_IN_LAYOUT = "built in"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class Dataset:
     location: str
     items: tuple[Item, ...]
     splits: Splits = field(default_factory=dict)
-    layout: str = "built in"
+    layout: str = BUILT_IN_LAYOUT
     warnings: tuple[str, ...] = ()  # what the reader left out, or finds suspect
     split_is_due: bool = False  # it holds test classes of a published split, which is absent
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fsray.config.errors import InputError, first_few
-from fsray.data.dataset import Dataset, Item
+from fsray.data.dataset import BUILT_IN_LAYOUT, Dataset, Item
 from fsray.data.workspace import Workspace
 
 _SCAN_VERSION = 1  # raise it when an image that was unreadable becomes readable, or the reverse
@@ -97,6 +97,8 @@ def duplicates(dataset: Dataset) -> dict[str, list[str]]:
 
 def suspect_labels(dataset: Dataset) -> Iterator[str]:
     """Spellings of one class, and several classes in one label."""
+    if dataset.layout == BUILT_IN_LAYOUT:  # the glyphs A and a are meant to differ
+        return
     spellings = defaultdict(list)
     for label in dataset.classes:
         number = re.fullmatch(r"0*(\d+?)([.,]0+)?", label)

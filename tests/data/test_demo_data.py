@@ -28,5 +28,6 @@ def test_the_demo_learns_something_for_every_target(tmp_path):
     settings = flatten(Experiment()) | dict(DEMO)
     settings |= {"source": ["glyphs", "none"], "target": ["digits", *SHIFTED]}
     plan = run_without_ray(tmp_path, tmp_path, settings)
+    assert plan.warnings == []
     trained, untrained = np.reshape(accuracies(plan, tmp_path), (2, 3))
     assert (trained > untrained + 10).all()
