@@ -25,6 +25,11 @@ GRID = TINY | {"norm": ["bn", "fn"], "shots": [1, 2], "seed": [0, 1]}
 AXES = ["norm", "method", "target", "shots", "seed"]
 
 
+def heed_ctrl_c():
+    """A shell's background jobs, and their children, inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def watch(arguments, folder, on_poll=lambda process: None):
     """Run Python in `folder`, noting every process it starts and every address they use."""
     # MLflow keeps quiet by itself under pytest and CI, which would hide a missing setting of ours.
@@ -32,7 +37,9 @@ def watch(arguments, folder, on_poll=lambda process: None):
     env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
         command = [sys.executable, *map(str, arguments)]
-        process = psutil.Popen(command, cwd=folder, env=env, stdout=stdout, stderr=stderr)
+        process = psutil.Popen(
+            command, cwd=folder, env=env, stdout=stdout, stderr=stderr, preexec_fn=heed_ctrl_c
+        )
     family, addresses, deadline = {process}, set(), time.monotonic() + 300
     try:
         while process.poll() is None:
