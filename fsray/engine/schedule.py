@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fsray.stages.encoding import EncoderStage
 from fsray.stages.inputs import Images
 from fsray.stages.stage import Task
 
@@ -30,7 +31,7 @@ class Schedule:
         self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
         self._running: dict[str, float] = {}  # when each began
         self._reached: dict[str, tuple[float, float]] = {}  # a share done, and the seconds it took
-        self._effort = {key: task.stage.effort(_image_count(task)) for key, task in pending.items()}
+        self._effort = {key: _effort(task) for key, task in pending.items()}
 
         self._children: dict[str, list[str]] = defaultdict(list)
         self._waits_for: dict[str, set[str]] = {}
@@ -123,6 +124,10 @@ class Schedule:
             heapq.heappush(self._ready, (in_worker, -self._way_to_go[key], key))
 
 
-def _image_count(task: Task) -> int:
+def _effort(task: Task) -> float:
+    """In forward passes of a 16 px image."""
+    stage = task.stage
     images = task.parents["images"].stage if "images" in task.parents else None
-    return len(images.dataset.items) if isinstance(images, Images) and images.dataset else 1
+    count = len(images.dataset.items) if isinstance(images, Images) and images.dataset else 1
+    area = (stage.image_size / 16) ** 2 if isinstance(stage, EncoderStage) else 1
+    return stage.effort(count) * area
