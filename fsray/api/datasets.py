@@ -1,7 +1,6 @@
 """Getting and checking data sets, ahead of a study or on their own."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +73,12 @@ def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> 
     if not sheet.exists():
         write_contact_sheet(dataset, sheet)
     sides = sorted(min(finding.size) for finding in findings if not finding.problem)
-    queries, counts = Experiment().queries, Counter(item.label for item in dataset.items)
+    queries, counts = Experiment().queries, class_sizes(dataset, "all")
     return {
         "location": dataset.location,
         "layout": dataset.layout,
         "images": len(dataset.items),
-        "classes": dict(sorted(counts.items())),
+        "classes": dict(counts),
         "splits": {part: len(classes) for part, classes in dataset.splits.items()},
         "groups": None if dataset.groups is None else int(dataset.groups.max()) + 1,
         "native_size": sides[len(sides) // 2] if sides else None,

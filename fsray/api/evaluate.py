@@ -1,7 +1,6 @@
 """The few-shot accuracy of one backbone on one folder of images."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import pandas as pd
 import torch
@@ -10,7 +9,7 @@ from fsray.api.collect import Collector
 from fsray.api.console import stderr_console, step_reporter
 from fsray.api.places import DEFAULT_OUT, Places
 from fsray.api.progress import live_progress
-from fsray.config.paths import Location, absolute
+from fsray.config.paths import Location, path_or_name
 from fsray.config.settings import NO_SOURCE
 from fsray.engine.run import run_here, run_input_stages
 from fsray.engine.schedule import Schedule
@@ -41,7 +40,7 @@ def evaluate(
     backbone is evaluated untrained. Features and results are cached in the store under `out`.
     """
     settings = {
-        "target": absolute(images) if images and Path(images).exists() else images,
+        "target": path_or_name(images),
         "source": NO_SOURCE,
         "pool": "all",
         "backbone": backbone,

@@ -10,7 +10,7 @@ from fsray.api.console import stderr_console, step_reporter
 from fsray.api.places import DEFAULT_OUT, Places
 from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
-from fsray.config.paths import absolute
+from fsray.config.paths import path_or_name
 
 data_app = new_app()
 
@@ -98,7 +98,7 @@ def check(
     with plain_errors():
         places = Places.of(data, out, None)
         places.create(with_store=False)
-        name = str(absolute(path)) if path and Path(path).exists() else path
+        name = path_or_name(path)
         workspace = places.workspace(step_reporter(stderr_console()))
         found = check_dataset(name, places.data, workspace, places.out / "contact-sheets")
     if as_json:

@@ -9,3 +9,8 @@ Location = str | os.PathLike[str]
 def absolute(location: Location) -> Path:
     """What the path means where the command was typed. An unknown `~user` stays as it is."""
     return Path(os.path.realpath(os.path.expanduser(location)))  # noqa: PTH111
+
+
+def path_or_name(given: Location) -> str:
+    """A command's argument as a data set: a path if something is there, and otherwise a name."""
+    return str(absolute(given) if given and Path(given).exists() else given)

@@ -68,7 +68,7 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
                 f"No labelled images in {location}. Expected {LAYOUTS}."
                 + (f" It {found}" if found else "")
             )
-        classes = list(listing.class_order) or sorted({entry.label for entry in listing.entries})
+        classes = list(listing.class_order) or sorted(listing.classes)
         lists = tree.named(r"(train|val|valid|test|base|novel)\.txt") if tree else []
         inside = (path.parent for path in lists if path.parent.name == "splits")
         folder = next(inside, split_folder(name, location, data))

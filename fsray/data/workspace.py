@@ -1,4 +1,4 @@
-"""Remembers what was learned from unchanged files. Its folder can be deleted at any time."""
+"""Remembers what was learned from unchanged files. Its folder can be deleted between commands."""
 
 import hashlib
 import os

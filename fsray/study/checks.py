@@ -8,7 +8,7 @@ from fsray.config.errors import InputError, StageError, first_few
 from fsray.config.settings import Experiment, Pool
 from fsray.data.dataset import Dataset
 from fsray.data.health import inspect, unreadable, unreadable_error
-from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes, split_20_80
+from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
 from fsray.models.encoder import Architecture, Encoder
 from fsray.models.norms import norm_layers, use_batch_statistics
 from fsray.models.pretrained import is_pretrained
@@ -90,7 +90,8 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
         sampler = settings_for(EpisodeSampler, experiment)
         if failure := _drawing_failure(sampler, target, experiment.pool):
             raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
-    if method_of(experiment).adapt and len(split_20_80(len(target.items), target.groups)[0]) < 2:
+    unlabelled = len(target.items) - sum(class_sizes(target, "labelled80").values())
+    if method_of(experiment).adapt and unlabelled < 2:
         raise InputError(
             f"method={experiment.method} could take no step on {target.name}: the unlabelled "
             f"20% of {len(target.items)} images does not make a batch of 2."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsray.config.errors import InputError
@@ -39,9 +39,7 @@ class Listing:
     layout: str
     entries: Sequence[Entry]
     warnings: Sequence[str] = ()
-    class_order: Sequence[str] = field(
-        default=(), kw_only=True
-    )  # for the index rule, if not sorted
+    class_order: Sequence[str] = ()  # for the index rule, if not sorted
 
     def warning(self, *warnings: str) -> "Listing":
         return replace(self, warnings=[*self.warnings, *warnings])

@@ -158,8 +158,9 @@ def omniglot(tree: Tree, _: Workspace) -> Listing | None:
     entries, edit = [], Edit(invert=True)
     for name, part in (("images_background", "train"), ("images_evaluation", "test")):
         inner = tree.within(name)
-        for folder, files in inner.images.items() if inner else ():
-            assert inner is not None
+        if inner is None:
+            continue
+        for folder, files in inner.images.items():
             label = "/".join(map(text, folder[-2:]))
             own_part = "val" if label.partition("/")[0] in _OMNIGLOT_VALIDATION else part
             entries += [
