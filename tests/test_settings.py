@@ -85,3 +85,45 @@ def test_the_manual_lists_every_setting_with_its_default():
     manual = (STUDY.parents[1] / "docs" / "studies.md").read_text()
     listed = dict(re.findall(r"^\| `([a-z_.]+)` \| `([^`]+)` \|", manual, re.MULTILINE))
     assert listed == {key: str(value).lower() for key, value in flatten(Experiment()).items()}
+
+
+LINKED = {"backbone": {"resnet18": {"source": "big", "train.epochs": 9}, "conv4": {}}}
+
+
+def cells_of(grid, *keys):
+    return [tuple(grid.settings(point)[key] for key in keys) for point in grid.points()]
+
+
+def test_an_axis_value_brings_its_settings_until_a_later_layer_sets_them():
+    keys, preset = ("backbone", "source", "train.epochs"), {"train.epochs": 2, **LINKED}
+    grid = Grid.of(preset)
+    assert cells_of(grid, *keys) == [("resnet18", "big", 9), ("conv4", "mini_imagenet", 2)]
+    assert grid.values("source") == ["big", "mini_imagenet"]
+    assert cells_of(Grid.of(preset, {"backbone": "resnet18"}), *keys) == [("resnet18", "big", 9)]
+    assert cells_of(Grid.of(preset, {"train.epochs": 1}), *keys[1:]) == [
+        ("big", 1),
+        ("mini_imagenet", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"source": ["a", "b"]}, "source is an axis, so backbone=resnet18 cannot"),
+        ({"norm": {"fn": {"train.epochs": 1}}}, "both set train.epochs"),
+        ({"norm": {"fn": {"train.epoch": 1}}}, "Did you mean 'train.epochs'"),
+    ],
+)
+def test_a_setting_has_one_owner(more, message):
+    with pytest.raises(InputError, match=message):
+        Grid.of(LINKED | more)
+
+
+def test_a_combination_is_left_out_unless_it_is_asked_for():
+    preset = {"norm": ["bn", "bn_beta"], "shots": [1, 5]}
+    study = Study("holes", presets={"demo": preset}, leave_out=[{"shots": 5, "source": "mini_*"}])
+    assert cells_of(study._grid("demo"), "norm", "shots") == [("bn", 1), ("bn_beta", 1)]
+    assert len(list(study._grid("demo", {"source": "other"}).points())) == 4
+    assert len(list(study._grid("demo", {"source": "mini_imagenet", "shots": 5}).points())) == 2
+    with pytest.raises(InputError, match="No cell remains"):
+        study._grid("demo", {"shots": 5})

@@ -94,8 +94,13 @@ def spell(axis: str, value: object) -> str:
     return forms.get(axis, axis + "={}").format(value)
 
 
+def _charged_as(stage: Manifest) -> str:
+    """Episodic training reads no target, so it is base training, whatever its place in a chain."""
+    return "pretrain" if stage.kind == "adapt" and "images" not in stage.parents else stage.kind
+
+
 def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:
-    charged = [stage for stage in stages if stage.kind in kinds]
+    charged = [stage for stage in stages if _charged_as(stage) in kinds]
     return float(sum(stage.seconds for stage in charged)), sum(
         stage.work.flops for stage in charged
     )
@@ -103,5 +108,5 @@ def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, in
 
 def _timed_alike(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> bool:
     """CPU trials each have their own cores, but GPU trials divide a card between them."""
-    origins = (stage.provenance for stage in stages if stage.kind in kinds)
+    origins = (stage.provenance for stage in stages if _charged_as(stage) in kinds)
     return len({(o.device, o.threads, o.device != "cpu" and o.sharing) for o in origins}) == 1

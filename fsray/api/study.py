@@ -33,7 +33,10 @@ class Study:
         axes: The settings that vary in every preset, each with its values.
         baseline: The arm that overhead is relative to, as a value for some of the axes.
         settings: Settings that hold in every preset.
-        presets: Settings by preset name. A list of values makes an axis.
+        presets: Settings by preset name. A list of values makes an axis, and so does a mapping
+            from each value to the settings that come with it.
+        leave_out: Combinations of values that get no cell, unless `set` names all their keys.
+        timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
     """
 
     name: str
@@ -43,6 +46,8 @@ class Study:
     axes: Mapping[str, Iterable[object]] = field(default_factory=dict)
     baseline: Mapping[str, object] = field(default_factory=dict)
     settings: Mapping[str, object] = field(default_factory=dict)
+    leave_out: Sequence[Mapping[str, object]] = ()
+    timed_alone: bool = False
 
     def run(
         self,
@@ -69,7 +74,9 @@ class Study:
         from fsray.engine.resources import Machine, choose_resources
 
         grid = self._grid(preset, set)
-        resources = choose_resources(Machine.here(), workers, cpus_per_trial, gpus_per_trial)
+        resources = choose_resources(
+            Machine.here(), workers, cpus_per_trial, gpus_per_trial, self.timed_alone
+        )
         places = Places.of(data, out, storage)
         report = step_reporter(stderr_console(progress))
         if download:
@@ -119,7 +126,8 @@ class Study:
             raise unknown("preset", preset, self.presets)
         if not isinstance(overrides, Mapping):
             overrides = parse_assignments([overrides] if isinstance(overrides, str) else overrides)
-        return Grid.of(self.presets[preset], self.settings, self.axes, overrides, first=self.axes)
+        grid = Grid.of(self.presets[preset], self.settings, self.axes, overrides, first=self.axes)
+        return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - overrides.keys())
 
     def _plan(self, grid: Grid, places: Places, report: Reporter, for_run: bool) -> "Plan":
         from fsray.study.inputs import Inputs
@@ -127,7 +135,7 @@ class Study:
 
         baseline = {key: parse_value(key, value) for key, value in self.baseline.items()}
         inputs = Inputs(places.data, places.workspace(report), download=for_run)
-        return make_plan(grid, baseline, inputs, places.store)
+        return make_plan(grid, baseline, inputs, places.store, self.timed_alone)
 
     def _protocol_note(self, grid: Grid) -> str:
         """The study's own `settings` count as departures: the defaults are the protocol."""

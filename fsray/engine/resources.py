@@ -43,7 +43,11 @@ class Resources:
 
 
 def choose_resources(
-    machine: Machine, workers: int | None, cpus_per_trial: int, gpus_per_trial: float | None
+    machine: Machine,
+    workers: int | None,
+    cpus_per_trial: int,
+    gpus_per_trial: float | None,
+    alone: bool = False,
 ) -> Resources:
     """A trial's threads do not follow from the worker count, since they change the rounding."""
     if workers is not None and workers < 1:
@@ -65,12 +69,17 @@ def choose_resources(
             f"--gpus-per-trial must be 0, 1 or a fraction from 0.01, not {gpus_per_trial:g}: "
             "a trial uses one GPU."
         )
+    if alone and (0 < gpus_per_trial < 1 or (not gpus_per_trial and (workers or 1) > 1)):
+        raise InputError(
+            "This study times each stage alone on its device: it takes one worker on a CPU, and "
+            "a whole GPU for each trial. Leave out --workers and --gpus-per-trial."
+        )
 
     if gpus_per_trial:
         slots = machine.gpus * _trials_per_gpu(gpus_per_trial)
         return Resources(min(workers or slots, slots), cpus_per_trial, gpus_per_trial, machine.gpus)
     slots = min(machine.cpus // cpus_per_trial, int(machine.memory / _BYTES_PER_WORKER))
-    return Resources(workers or max(slots, 1), cpus_per_trial, 0)
+    return Resources(workers or (1 if alone else max(slots, 1)), cpus_per_trial, 0)
 
 
 def _trials_per_gpu(fraction: float) -> int:

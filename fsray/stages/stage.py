@@ -44,6 +44,8 @@ class Stage(Settings):
     uses: ClassVar[tuple[str, ...]]
     # A stage that reads the user's files or a model cache runs where the command was typed.
     runs_in_driver: ClassVar[bool] = False
+    # By role, a file that a parent stored by an earlier release may lack.
+    needs: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def run(self, job: Job) -> Outcome:
@@ -64,6 +66,7 @@ class Task:
 
     stage: Stage
     parents: Mapping[str, "Task"] = field(default_factory=dict)
+    repeat: tuple[str, ...] = ()  # why the work is done again beside what the store has
 
     @cached_property
     def key(self) -> str:
@@ -71,10 +74,11 @@ class Task:
 
     @property
     def description(self) -> dict[str, Any]:
+        repeat = {"repeat": " ".join(self.repeat)} if self.repeat else {}
         return {
             "kind": self.stage.kind,
             "code": self.stage.code,
-            "settings": self.stage.model_dump(mode="json"),
+            "settings": self.stage.model_dump(mode="json") | repeat,
             "parents": {role: parent.key for role, parent in self.parents.items()},
         }
 

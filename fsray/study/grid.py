@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Self
 
@@ -13,21 +14,29 @@ from fsray.config.settings import Experiment
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")
 
+Point = dict[str, Value]
+
 
 @dataclass(frozen=True)
 class Grid:
-    fixed: dict[str, Value]
+    fixed: Point
     axes: dict[str, list[Value]]
+    links: dict[tuple[str, Value], Point] = field(default_factory=dict)  # by axis and value
+    holes: tuple[Point, ...] = ()
 
     @classmethod
     def of(cls, *layers: Mapping[str, object], first: Iterable[str] = ()) -> Self:
         """Lay settings over the defaults and each other. A list of values makes an axis.
 
-        An axis that a later layer narrows to one value stays an axis, so it keeps its column.
+        So does a mapping from each value to the settings that come with it. An axis that a later
+        layer narrows stays an axis, so it keeps its column, and its values keep their settings.
         """
         values = {key: [value] for key, value in flatten(Experiment()).items()}
         axes = dict.fromkeys(first)
+        links: dict[tuple[str, Value], Point] = {}
         for layer in layers:
+            for linked, key in itertools.product(links.values(), layer):
+                linked.pop(key, None)
             for key, given in layer.items():
                 if isinstance(given, Iterator):
                     raise InputError(
@@ -38,18 +47,57 @@ class Grid:
                     axes[key] = None
                 else:
                     values[key] = _parse_axis(key, [given])
+                if isinstance(given, Mapping):
+                    for value, settings in zip(values[key], given.values(), strict=True):
+                        if isinstance(settings, Mapping):
+                            links.setdefault((key, value), {}).update(_parse_point(settings))
         order = [key for key in axes if key not in STANDING_AXES] + list(STANDING_AXES)
+        _check_links(links, order)
         return cls(
             fixed={key: only for key, (only, *_) in values.items() if key not in order},
             axes={key: values[key] for key in order},
+            links=links,
         )
 
-    def points(self) -> Iterator[dict[str, Value]]:
+    def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
+        """Without the cells that have all the values of a combination; `*` matches any text."""
+        everything = [self.settings(point) for point in self.points()]
+        holes = tuple(
+            hole
+            for hole in map(_parse_point, combinations)
+            if any(_matches(settings, hole) for settings in everything)
+        )
+        grid = replace(self, holes=holes)
+        if not any(grid.points()):
+            raise InputError(f"No cell remains: the study leaves out {grid.spell_holes()}.")
+        return grid
+
+    def spell_holes(self) -> str:
+        return "; ".join(
+            " with ".join(f"{key}={value}" for key, value in hole.items()) for hole in self.holes
+        )
+
+    def points(self) -> Iterator[Point]:
         for values in itertools.product(*self.axes.values()):
-            yield dict(zip(self.axes, values, strict=True))
+            point = dict(zip(self.axes, values, strict=True))
+            if not any(_matches(self.settings(point), hole) for hole in self.holes):
+                yield point
+
+    def settings(self, point: Point) -> Point:
+        """Every setting of the cell at a point."""
+        settings = dict(self.fixed)
+        for axis_and_value in point.items():
+            settings |= self.links.get(axis_and_value, {})
+        return settings | point
 
     def values(self, key: str) -> list[Value]:
-        return self.axes[key] if key in self.axes else [self.fixed[key]]
+        if key in self.axes:
+            return self.axes[key]
+        for (axis, _), linked in self.links.items():
+            if key in linked:
+                each = (self.settings({axis: value})[key] for value in self.axes[axis])
+                return list(dict.fromkeys(each))
+        return [self.fixed[key]]
 
     def departures_from(self, protocol: "Grid", ignore: Iterable[str] = ()) -> list[str]:
         """Each setting that differs, as `key=values (protocol's values)`."""
@@ -71,3 +119,24 @@ def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:
     if repeated := [value for value in values if values.count(value) > 1]:
         raise InputError(f"The axis {key} has {repeated[0]} twice, which would count it twice.")
     return values
+
+
+def _parse_point(settings: Mapping[str, object]) -> Point:
+    return {key: _parse_axis(key, [value])[0] for key, value in settings.items()}
+
+
+def _check_links(links: Mapping[tuple[str, Value], Point], axes: list[str]) -> None:
+    owners: dict[str, str] = {}
+    for (axis, value), linked in links.items():
+        for key in linked:
+            if key in axes:
+                raise InputError(f"{key} is an axis, so {axis}={value} cannot also set it.")
+            if owners.setdefault(key, axis) != axis:
+                raise InputError(f"The axes {owners[key]} and {axis} both set {key}.")
+
+
+def _matches(settings: Point, hole: Point) -> bool:
+    return all(
+        settings[key] == value or fnmatchcase(str(settings[key]), str(value))
+        for key, value in hole.items()
+    )

@@ -15,6 +15,7 @@ from fsray.study.grid import Grid
 from fsray.study.inputs import Inputs
 from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
+from fsray.study.repeats import Repeats
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {"source", "target", "backbone", "pool", "skip_unreadable", "index_split"}
@@ -56,19 +57,25 @@ class Plan:
             store.withdraw(key)
 
 
-def make_plan(grid: Grid, baseline: Mapping[str, Value], inputs: Inputs, store: Store) -> Plan:
+def make_plan(
+    grid: Grid,
+    baseline: Mapping[str, Value],
+    inputs: Inputs,
+    store: Store,
+    timed_alone: bool = False,
+) -> Plan:
     """Changes nothing in the store. It refuses what cannot run, unless data is still to come."""
     # A baseline outside the grid may be in the store, but must not bring inputs of its own.
     has_baseline = bool(baseline) and all(
         baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
     )
-    cells = []
+    repeats, cells = Repeats(store, timed_alone), []
     for axes in grid.points():
-        experiment = experiment_from(grid.fixed | axes)
-        task = inputs.task(experiment)
+        experiment = experiment_from(grid.settings(axes))
+        task = repeats.resolve(inputs.task(experiment))
         checks.check_settings(experiment, task)
         baseline_task = (
-            inputs.task(experiment_from({**grid.fixed, **axes, **baseline}))
+            repeats.resolve(inputs.task(experiment_from(grid.settings({**axes, **baseline}))))
             if has_baseline
             else None
         )
@@ -85,6 +92,9 @@ def make_plan(grid: Grid, baseline: Mapping[str, Value], inputs: Inputs, store: 
             checks.check_data(cell.experiment, source, target)
         except InputError as error:
             problems.append(str(error))
+    notes |= dict.fromkeys(repeats.notes())
+    if grid.holes:
+        notes[f"The study leaves out {grid.spell_holes()}."] = None
     problems = list(dict.fromkeys(problems))
     if not any(isinstance(problem, MissingDataError) for problem in inputs.problems):
         _refuse(problems)
