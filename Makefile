@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint install
+.PHONY: run test test-rendering lint install
 
 run: $(INSTALLED)
 	$(BIN)/python studies/ablation_affines.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Needs Chromium and pdflatex with booktabs.
+test-rendering: $(INSTALLED)
+	$(BIN)/pytest -m rendering $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

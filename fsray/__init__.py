@@ -12,11 +12,19 @@ if TYPE_CHECKING:
     from fsray.analysis.results import Results
     from fsray.api.evaluate import evaluate
     from fsray.api.study import Study
+    from fsray.api.tracked import load_runs
+    from fsray.study.claims import Claim
 
-__all__ = ["InputError", "Results", "StageError", "Study", "evaluate"]
+__all__ = ["Claim", "InputError", "Results", "StageError", "Study", "evaluate", "load_runs"]
 
 # Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
-_HOMES = {"Results": "analysis.results", "Study": "api.study", "evaluate": "api.evaluate"}
+_HOMES = {
+    "Claim": "study.claims",
+    "Results": "analysis.results",
+    "Study": "api.study",
+    "evaluate": "api.evaluate",
+    "load_runs": "api.tracked",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,19 +4,17 @@ import math
 
 import numpy as np
 import pytest
-from test_store import REPORT
+from synthetic import MANIFEST, make_record, stage
 
 from fsray.analysis.cells import CellResult
-from fsray.analysis.frames import cell_frame, episode_frame
-from fsray.analysis.results import Results, write_results
-from fsray.analysis.table import make_table
+from fsray.analysis.exhibits.accuracy import accuracy_table
+from fsray.analysis.results import write_results
 from fsray.config.dotted import experiment_from
-from fsray.store.manifest import Work
 
 
 def stages(**costs):
     return [
-        REPORT.model_copy(update={"kind": kind, "seconds": seconds, "work": Work(flops=flops)})
+        stage(kind, seconds, seconds=seconds, flops=flops)
         for kind, (seconds, flops) in costs.items()
     ]
 
@@ -32,6 +30,10 @@ def cell(accuracies, method="baseline", target="eurosat", seed=0):
         return CellResult(axes, experiment, "key", "failed", "It broke.")
     own = BASELINE if method == "baseline" else ADABN
     return CellResult(axes, experiment, "key", "finished", "", own, BASELINE, np.array(accuracies))
+
+
+def table_of(cells):
+    return accuracy_table(make_record(cells))
 
 
 def test_a_cells_figures_match_those_worked_out_by_hand():
@@ -56,12 +58,12 @@ def test_without_a_baseline_there_is_no_ratio():
 
 
 def test_seconds_from_another_device_give_no_ratio():
-    gpu = REPORT.provenance.model_copy(update={"device": "H100"})
+    gpu = MANIFEST.provenance.model_copy(update={"device": "H100"})
     baseline = [stage.model_copy(update={"provenance": gpu}) for stage in BASELINE]
     mixed = dataclasses.replace(cell([60, 80], "adabn"), baseline_stages=baseline)
     ratios = [name for name in mixed.metrics if "overhead" in name]
     assert ratios == ["train_flops_overhead", "adaptation_flops_overhead"]
-    assert "Time is left out" in make_table("title", "question", [mixed], []).notes[-1]
+    assert "Time is left out" in table_of([mixed]).notes[-2]
 
 
 def test_the_table_averages_seeds_but_never_around_a_failure():
@@ -71,7 +73,7 @@ def test_the_table_averages_seeds_but_never_around_a_failure():
         cell([90, 90], "adabn"),
         cell(None, "adabn", seed=1),
     ]
-    table = make_table("title", "question", cells, [])
+    table = table_of(cells)
     (block,) = table.blocks
     assert (block.title, block.header) == ("5-way 5-shot", ["method", "eurosat", "time", "FLOPs"])
     assert block.rows == [
@@ -83,21 +85,14 @@ def test_the_table_averages_seeds_but_never_around_a_failure():
 
 
 def test_one_seed_shows_the_episode_interval_with_a_warning():
-    table = make_table("title", "question", [cell([60, 80])], [])
+    table = table_of([cell([60, 80])])
     assert table.blocks[0].rows[0][1] == "70.00 ± 13.86"
     assert "With one seed" in table.notes[0]
 
 
 def test_names_stay_text_in_the_files(tmp_path):
     cells = [cell([60, 80], target="=1+1|<b>_x_"), cell(None, "adabn", target="=1+1|<b>_x_")]
-    results = Results(
-        cells=cell_frame(cells, {}, "demo"),
-        episodes=episode_frame(cells, "demo"),
-        summary={},
-        table=make_table("title", "question", cells, []),
-        folder=tmp_path,
-    )
-    write_results(results)
+    results = write_results(make_record(cells), tmp_path)
     rows = list(csv.DictReader((tmp_path / "cells.csv").read_text().splitlines()))
     assert [(row["target"], row["accuracy"]) for row in rows] == [
         ("'=1+1|<b>_x_", "70.0"),

@@ -144,7 +144,7 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(first):
 
 def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
     client, runs = mlflow_runs(first.out)
-    assert len(runs) == 50
+    assert len(runs) == 32 + 18 + 1  # cells, shared stages and the summary
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     pretrains = {
         run.data.tags["fsray.key"]: run
@@ -172,6 +172,9 @@ def test_a_second_run_computes_nothing_adds_no_run_and_starts_no_ray(first, fold
     assert (second.status, computed(json.loads(second.stdout))) == (0, {})
     assert second.addresses == set()
     assert (second.results / "cells.csv").read_text() == (first.results / "cells.csv").read_text()
+    assert (second.results / "report.html").read_text() == (
+        first.results / "report.html"
+    ).read_text()
     assert mlflow_runs(second.out)[1].keys() == mlflow_runs(first.out)[1].keys()
 
 

@@ -1,9 +1,9 @@
 """A cell's result, and the figures that follow from its stages' manifests."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,10 @@ METRICS = (
     "train_flops_overhead",
     "adaptation_flops_overhead",
 )
+# Only a cell that measured its activations has these. They are by the domain of the images.
+ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
+TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
+MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values())
 
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
@@ -51,11 +55,30 @@ class CellResult:
 
     @property
     def name(self) -> str:
-        return "/".join(spell(axis, value) for axis, value in self.axes.items())
+        return spell_all(self.axes)
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Value]:
         return flatten(self.experiment)
+
+    def at(self, axes: Iterable[str]) -> tuple[Value, ...]:
+        return tuple(self.settings[axis] for axis in axes)
+
+    def has(self, settings: Mapping[str, object]) -> bool:
+        """Any one value of a list will do."""
+        return all(
+            self.settings[key] in (value if isinstance(value, list) else [value])
+            for key, value in settings.items()
+        )
+
+    def fact(self, name: str) -> Any:
+        """What the `evaluate` stage reported, or None."""
+        return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
+
+    def measured(self, domain: str) -> Manifest | None:
+        """The `measure` stage on the `source` or the `target` images."""
+        measures = (stage for stage in self.stages if stage.kind == "measure")
+        return next((stage for stage in measures if stage.settings["domain"] == domain), None)
 
     @property
     def device(self) -> str:
@@ -83,7 +106,35 @@ class CellResult:
                 metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
             if baseline_seconds and _timed_alike([*self.stages, *self.baseline_stages], kinds):
                 metrics[f"{phase}_overhead"] = seconds / baseline_seconds
+        for domain, name in ACTIVATIONS.items():
+            if stage := self.measured(domain):
+                metrics[name] = stage.facts["nonzero_percent"]
         return metrics
+
+    @cached_property
+    def measures(self) -> dict[str, float]:
+        """The metrics, and the totals that their ratios come from."""
+        if self.accuracies is None:
+            return {}
+        return self.metrics | {
+            "train_flops": float(_cost(self.stages, _TRAIN)[1]),
+            "adaptation_flops": float(_cost(self.stages, _ADAPT + _EVAL)[1]),
+            "adaptation_seconds": _cost(self.stages, _ADAPT + _EVAL)[0],
+        }
+
+
+def groups(
+    cells: Iterable[CellResult], key: Sequence[str] | Callable[[CellResult], Hashable]
+) -> dict[Any, list[CellResult]]:
+    """By their values of some axes, or by a function, in order of first appearance."""
+    found: dict[Hashable, list[CellResult]] = {}
+    for cell in cells:
+        found.setdefault(key(cell) if callable(key) else cell.at(key), []).append(cell)
+    return found
+
+
+def spell_all(values: Mapping[str, object]) -> str:
+    return "/".join(spell(axis, value) for axis, value in values.items())
 
 
 def spell(axis: str, value: object) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from fsray.analysis.cells import METRICS, CellResult
+from fsray.analysis.cells import MEASURES, METRICS, CellResult
 
 
 def cell_frame(
     cells: Sequence[CellResult], run_ids: Mapping[str, str], preset: str
 ) -> pd.DataFrame:
+    others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
     return pd.DataFrame(
         {
             **cell.axes,
@@ -20,6 +21,8 @@ def cell_frame(
             "preset": preset,
             "device": cell.device,
             "error": cell.error,
+            **{name: cell.measures.get(name, np.nan) for name in others},
+            "transductive": bool(cell.fact("transductive")),
         }
         for cell in cells
     )
@@ -28,6 +31,8 @@ def cell_frame(
 def episode_frame(cells: Sequence[CellResult], preset: str) -> pd.DataFrame:
     accuracies = [np.empty(0) if cell.accuracies is None else cell.accuracies for cell in cells]
     axes = pd.DataFrame(cell.axes for cell in cells)
+    # A Parquet column has one type, and `shots` can be 5 in one cell and "variable" in the next.
+    axes = axes.astype({axis: str for axis in axes if axes[axis].dtype == object})
     frame = axes.loc[axes.index.repeat([len(each) for each in accuracies])].reset_index(drop=True)
     frame["episode"] = np.concatenate([np.arange(len(each)) for each in accuracies])
     frame["accuracy"] = np.concatenate(accuracies)

@@ -1,27 +1,38 @@
 """What a run returns, and the files that it leaves."""
 
 import json
+import shutil
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fsray.analysis.table import Table
+from fsray.analysis.exhibits.accuracy import accuracy_table
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.record_files import RECORD, read_record, record_files
+from fsray.analysis.report import report_files, table_files
+from fsray.analysis.table import Table, as_text
+from fsray.config.errors import InputError
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
+_WRITTEN = ".written"  # the files that fsray wrote, so that it removes no other
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Results:
-    """`cells`, `episodes` and `summary` hold what the files of the same names in `folder` hold."""
+    """The frames and `summary` hold what the files of the same names in `folder` hold."""
 
     cells: pd.DataFrame
     episodes: pd.DataFrame
     summary: dict[str, Any]
     table: Table
     folder: Path
+    claims: pd.DataFrame = field(default_factory=pd.DataFrame)
+    differences: pd.DataFrame = field(default_factory=pd.DataFrame)
+    effects: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def finished(self) -> bool:
@@ -29,20 +40,85 @@ class Results:
         return bool((self.cells["status"] == "finished").all())
 
 
-def write_results(results: Results) -> None:
-    files = {
-        "cells.csv": results.cells.map(_as_text).to_csv(index=False).encode(),
-        "episodes.parquet": results.episodes.to_parquet(index=False),
-        "table.md": results.table.markdown().encode(),
-        "summary.json": json.dumps(results.summary, indent=2).encode() + b"\n",
+def write_results(record: StudyRecord, folder: Path) -> Results:
+    """The observations go first, so that a stop while the rest is drawn loses nothing."""
+    for stale in written_files(folder):
+        if stale.parent != folder or stale.suffix == ".html":  # the others are replaced below
+            stale.unlink()
+    frames = {
+        "cells": record.frame,
+        "claims": record.verdicts,
+        "differences": record.differences,
+        "effects": record.effects,
     }
-    results.folder.mkdir(parents=True, exist_ok=True)
+    table = accuracy_table(record)
+    files = {
+        **record_files(record),
+        **{f"{name}.csv": as_csv(frame) for name, frame in frames.items()},
+        **table_files(table),
+        "summary.json": json.dumps(record.summary, indent=2).encode() + b"\n",
+    }
+    _write(folder, files)
+    shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
+    report = report_files(record, table)
+    _write(folder, {_WRITTEN: "\n".join([*files, *report]).encode(), **report})
+    return Results(
+        **frames, episodes=record.episodes, summary=record.summary, table=table, folder=folder
+    )
+
+
+def write_progress(record: StudyRecord, folder: Path) -> None:
+    """Leaves the files of the last run as they are."""
+    _write(folder / _PROGRESS, record_files(record))
+
+
+def rewrite_results(folder: Path) -> Results:
+    """From the latest record in the folder."""
+    latest = folder / _PROGRESS if (folder / _PROGRESS / RECORD).is_file() else folder
+    if not (latest / RECORD).is_file():
+        raise InputError(
+            f"{folder} has no {RECORD}: an earlier fsray wrote it, or the file was not copied. Run "
+            "the study's command again; it computes nothing that the store has. `fsray compare` "
+            "works on cells.csv alone."
+        )
+    record = read_record(latest)
+    try:
+        return write_results(record, folder)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def result_folders(place: Path, preset: str | None) -> list[Path]:
+    """`place` itself, or those under a study's folder or an output folder."""
+
+    def holds_results(folder: Path) -> bool:
+        return any((folder / name).exists() for name in (RECORD, "cells.csv", _PROGRESS))
+
+    if holds_results(place):
+        return [place]
+    below = (folder for depth in ("*/", "*/*/") for folder in sorted(place.glob(depth)))
+    return [
+        folder
+        for folder in below
+        if holds_results(folder) and folder.name != _PROGRESS and preset in (None, folder.name)
+    ]
+
+
+def written_files(folder: Path) -> list[Path]:
+    """Those of the last run that are still there."""
+    listing = folder / _WRITTEN
+    names = set(listing.read_text(encoding="utf-8").splitlines() if listing.is_file() else ())
+    found = (*folder.glob("*"), *folder.glob("*/*"))
+    return sorted(path for path in found if path.relative_to(folder).as_posix() in names)
+
+
+def as_csv(frame: pd.DataFrame) -> bytes:
+    return frame.map(as_text).to_csv(index=False).encode()
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
-        draft = results.folder / f".{uuid.uuid4().hex}"
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".{uuid.uuid4().hex}"
         draft.write_bytes(content)
-        draft.replace(results.folder / name)
-
-
-def _as_text(value: Any) -> Any:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        draft.replace(folder / name)

@@ -1,40 +1,29 @@
 """A run from start to end: plan, decode, schedule, log and write the results."""
 
-import re
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fsray.analysis.cells import CellResult
-from fsray.analysis.frames import cell_frame, episode_frame
-from fsray.analysis.results import Results, write_results
-from fsray.analysis.table import make_table
+from fsray.analysis.record import Heading, StudyRecord
+from fsray.analysis.results import Results, write_progress, write_results, written_files
 from fsray.api.collect import Collector
 from fsray.api.console import stderr_console
 from fsray.api.mirror import mirroring, records
 from fsray.api.places import Places
 from fsray.api.progress import live_progress
-from fsray.config.errors import InputError
 from fsray.engine.resources import Resources
 from fsray.engine.run import run_input_stages, run_on_ray
 from fsray.engine.schedule import Schedule
 from fsray.study.plan import Plan
+from fsray.tracking.reading import naming_trouble
+from fsray.tracking.runs import summary_record
 from fsray.tracking.tracker import Tracker
-from fsray.tracking.ui import default_uri
-
-
-@dataclass(frozen=True)
-class Heading:
-    study: str
-    preset: str
-    question: str
-    protocol_note: str
-
-    @property
-    def title(self) -> str:
-        return f"{self.study}, {self.preset} preset"
+from fsray.tracking.ui import default_uri, without_passwords
+from fsray.tracking.view import experiment_tags
 
 
 def run_study(
@@ -56,35 +45,51 @@ def run_study(
 
     schedule = Schedule(plan.pending)
     collector = Collector(plan, places.store, schedule)
+    folder = places.out / heading.study / heading.preset
     interrupted = False
-    with live_progress(schedule, resources.workers, console) as tick:
-        run_input_stages(schedule, places.store, tick)
-        for warning in collector.warnings() if trials else ():
-            console.print(warning, soft_wrap=True)
-        tracker = _open_tracker(tracking_uri or default_uri(places.out), places, heading)
-        try:
-            with mirroring(tracker, collector, schedule):
-                run_on_ray(schedule, places.store, resources, tick)
-        except KeyboardInterrupt:
-            interrupted = True
-    _catch_up(tracker, collector)
 
-    cells = collector.cells()
-    notes = [heading.protocol_note, *plan.notes, *collector.warnings()]
-    results = Results(
-        cells=cell_frame(cells, tracker.run_ids, heading.preset),
-        episodes=episode_frame(cells, heading.preset),
-        summary={
+    def record(interrupted: bool) -> StudyRecord:
+        cells = collector.cells()
+        summary = {
             "study": heading.study,
             "preset": heading.preset,
             **_counts(plan, schedule, cells),
             "interrupted": interrupted,
             "wall_seconds": time.monotonic() - start,
-        },
-        table=make_table(heading.title, heading.question, cells, notes),
-        folder=places.out / heading.study / heading.preset,
-    )
-    write_results(results)
+        }
+        inputs = [
+            (str(next(iter(identity.values()))), stage)
+            for stage, identity in collector.shared_stages()
+            if "content" in stage.settings
+        ]
+        notes = [*plan.notes, *collector.warnings()]
+        return StudyRecord(heading, cells, notes, inputs, tracker.run_ids, summary)
+
+    def save_progress() -> None:
+        """What `fsray report` finds while this runs, or after it is killed."""
+        write_progress(record(interrupted=True), folder)
+
+    with live_progress(schedule, resources.workers, console) as tick:
+        run_input_stages(schedule, places.store, tick)
+        for warning in collector.warnings() if trials else ():
+            console.print(warning, soft_wrap=True)
+        with naming_trouble(uri := tracking_uri or default_uri(places.out)):
+            tracker = Tracker(uri, places.out, heading.study, heading.preset)
+        with _tolerating_mlflow():
+            tracker.describe(experiment_tags(heading, plan.grid.axes))
+        try:
+            with mirroring(tracker, collector, schedule, save_progress):
+                run_on_ray(schedule, places.store, resources, tick)
+        except KeyboardInterrupt:
+            interrupted = True
+    with _tolerating_mlflow():
+        tracker.log(records(collector))
+
+    final = record(interrupted)
+    results = write_results(final, folder)
+    files = {file.relative_to(folder).as_posix(): file for file in written_files(folder)}
+    with _tolerating_mlflow():
+        tracker.log([summary_record(final, files)])
     return results
 
 
@@ -100,29 +105,19 @@ def _announcement(heading: Heading, plan: Plan, resources: Resources) -> str:
     return text
 
 
-def _open_tracker(uri: str, places: Places, heading: Heading) -> Tracker:
-    try:
-        return Tracker(uri, places.out, heading.study, heading.preset)
-    except Exception as error:  # MLflow, its database drivers and HTTP share no base class
-        raise InputError(_without_passwords(f"Cannot open MLflow at {uri}: {error}")) from None
-
-
-def _catch_up(tracker: Tracker, collector: Collector) -> None:
+@contextmanager
+def _tolerating_mlflow() -> Iterator[None]:
     """The store has the results, so trouble with MLflow must not cost the user the tables."""
     try:
-        tracker.log(records(collector))
+        yield
     except Exception as error:
         warning = f"MLflow is missing some runs; the same command adds them later. Cause: {error}"
-        stderr_console().print(_without_passwords(warning), soft_wrap=True)
-
-
-def _without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://***@", text)
+        stderr_console().print(without_passwords(warning), soft_wrap=True)
 
 
 def _counts(plan: Plan, schedule: Schedule, cells: list[CellResult]) -> dict[str, Any]:
     statuses = Counter(cell.status for cell in cells)
-    computed = Counter(plan.tasks[key].stage.kind for key in schedule.finished)
+    computed = Counter(plan.tasks[key].stage.kind for key in schedule.finished.copy())
     return {
         "cells": {"finished": statuses["finished"], "failed": statuses["failed"]},
         "stages": {

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.api.console import stderr_console, step_reporter
 from fsray.api.places import DEFAULT_OUT, Places
-from fsray.config.dotted import parse_assignments, parse_value
+from fsray.config.dotted import Value, parse_assignments, parse_value
 from fsray.config.errors import InputError, unknown
 from fsray.config.paths import Location
 from fsray.data.workspace import Reporter
+from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES, Grid
 
 if TYPE_CHECKING:
+    from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
     from fsray.study.plan import Plan
 
@@ -37,6 +40,8 @@ class Study:
             from each value to the settings that come with it.
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
+        claims: What the study should show. Each gets a verdict.
+        published: Tables of a paper's figures to show beside the results: names, or CSV files.
     """
 
     name: str
@@ -48,6 +53,8 @@ class Study:
     settings: Mapping[str, object] = field(default_factory=dict)
     leave_out: Sequence[Mapping[str, object]] = ()
     timed_alone: bool = False
+    claims: Sequence[Claim] = ()
+    published: Sequence[Location] = ()
 
     def run(
         self,
@@ -70,10 +77,11 @@ class Study:
         unfinished, raises nothing and shows in the results.
         """
         from fsray.api.datasets import download_for
-        from fsray.api.run import Heading, run_study
+        from fsray.api.run import run_study
         from fsray.engine.resources import Machine, choose_resources
 
         grid = self._grid(preset, set)
+        heading = self._heading(preset, grid)
         resources = choose_resources(
             Machine.here(), workers, cpus_per_trial, gpus_per_trial, self.timed_alone
         )
@@ -81,7 +89,6 @@ class Study:
         report = step_reporter(stderr_console(progress))
         if download:
             download_for(grid, places.data, places.workspace(report))
-        heading = Heading(self.name, preset, self.question, self._protocol_note(grid))
         return run_study(
             heading,
             lambda: self._plan(grid, places, report, for_run=True),
@@ -102,6 +109,7 @@ class Study:
     ) -> dict[str, Any]:
         """The work that `run` would do. It starts nothing, and works before the data is there."""
         grid, places = self._grid(preset, set), Places.of(data, out, storage)
+        self._heading(preset, grid)  # refuses what a run would
         plan = self._plan(grid, places, step_reporter(stderr_console()), for_run=False)
         return {
             "preset": preset,
@@ -133,9 +141,43 @@ class Study:
         from fsray.study.inputs import Inputs
         from fsray.study.plan import make_plan
 
-        baseline = {key: parse_value(key, value) for key, value in self.baseline.items()}
         inputs = Inputs(places.data, places.workspace(report), download=for_run)
-        return make_plan(grid, baseline, inputs, places.store, self.timed_alone)
+        return make_plan(grid, self._baseline(), inputs, places.store, self.timed_alone)
+
+    def _baseline(self) -> dict[str, Value]:
+        return {key: parse_value(key, value) for key, value in self.baseline.items()}
+
+    def _heading(self, preset: str, grid: Grid) -> "Heading":
+        from fsray.analysis.published import read_published
+        from fsray.analysis.record import Heading
+        from fsray.analysis.verdicts import check_claims
+
+        if isinstance(self.published, str | PathLike):
+            raise InputError(f"Give `published` as a list: [{self.published!r}].")
+        return Heading(
+            self.name,
+            preset,
+            self.question,
+            self._protocol_note(grid),
+            preset == _PROTOCOL_PRESET and self._only_narrows_protocol(grid),
+            self._baseline(),
+            check_claims(self.claims),
+            list(map(read_published, self.published)),
+        )
+
+    def _only_narrows_protocol(self, grid: Grid) -> bool:
+        """Other targets, shots and seeds change no cell that the paper has."""
+        protocol = Grid.of(self.presets[_PROTOCOL_PRESET], self.axes)
+        for point in grid.points():
+            shared = {axis: value for axis, value in point.items() if axis in protocol.axes}
+            is_new = any(
+                value not in protocol.axes[axis]
+                for axis, value in shared.items()
+                if axis not in STANDING_AXES
+            )
+            if is_new or grid.settings(point) != protocol.settings(shared):
+                return False
+        return True
 
     def _protocol_note(self, grid: Grid) -> str:
         """The study's own `settings` count as departures: the defaults are the protocol."""

@@ -7,15 +7,13 @@ from typing import Annotated
 import typer
 
 from fsray.api.places import DEFAULT_OUT
-from fsray.cli import display
+from fsray.cli import display, results
 from fsray.cli.data import data_app
 from fsray.cli.options import Data, Json, Out, new_app, plain_errors
 from fsray.cli.run import run_as_script
 from fsray.cli.studies import load_study, shipped_studies
 from fsray.config.dotted import parse_value
 from fsray.config.errors import InputError
-from fsray.config.paths import absolute
-from fsray.tracking.ui import default_uri, serve
 
 app = new_app()
 app.add_typer(data_app, name="data")
@@ -97,15 +95,8 @@ def evaluate(
     )
 
 
-@app.command()
-def ui(out: Out = Path(DEFAULT_OUT), port: int = 5000) -> None:
-    """Serve the MLflow UI on this machine only."""
-    folder = absolute(out)
-    with plain_errors():
-        if not (folder / "mlflow.db").is_file():
-            raise InputError(f"{folder} has no mlflow.db. Run a study first, or name its --out.")
-    typer.echo(f"Starting the MLflow UI at http://127.0.0.1:{port} (Ctrl-C stops it).")
-    serve(default_uri(folder), port)
+for command in (results.compare, results.report, results.ui):
+    app.command()(command)
 
 
 def main() -> None:

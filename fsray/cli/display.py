@@ -4,18 +4,20 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from fsray.api.places import DEFAULT_OUT
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results
+    from fsray.analysis.table import Table as TextTable
 
 
 def show_plan(study: str, plan: dict[str, Any]) -> None:
@@ -40,11 +42,8 @@ def show_results(results: "Results", out: Path, own_tracking: bool) -> None:
     console, table, summary = _console(), results.table, results.summary
     console.print(f"\n{table.title}", style="bold")
     console.print(f"{table.question}\n", soft_wrap=True)
-    for block in table.blocks:
-        console.print(block.title, style="bold")
-        show_rows(block.header, block.rows, block.label_columns)
-    for note in table.notes:
-        console.print(f"- {note}", soft_wrap=True)
+    show_blocks(table)
+    show_verdicts(results)
 
     computed = sum(count["computed"] for count in summary["stages"].values())
     console.print(
@@ -55,21 +54,52 @@ def show_results(results: "Results", out: Path, own_tracking: bool) -> None:
     if not results.finished:
         cause = "Interrupted" if summary["interrupted"] else "Some cells failed"
         console.print(f"{cause}. The same command runs what is missing.", style="bold red")
-    folder = results.folder
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    console.print(f"Files:  {shown}/ (table.md, cells.csv, episodes.parquet)", soft_wrap=True)
+    show_files(results)
     where = "at your --tracking-uri" if own_tracking else _ui_command(out)
     console.print(
         f"MLflow: {where}  (experiment {summary['study']}/{summary['preset']})", soft_wrap=True
     )
 
 
-def show_rows(header: Sequence[str], rows: Iterable[Sequence[str]], label_columns: int = 0) -> None:
+def show_blocks(table: "TextTable") -> None:
+    console = _console()
+    for block in table.blocks:
+        if block.title:
+            console.print(block.title, style="bold")
+        show_rows(block.header, block.rows, block.label_columns, block.bold)
+    for note in table.notes:
+        console.print(f"- {note}", soft_wrap=True)
+
+
+def show_verdicts(results: "Results") -> None:
+    from fsray.analysis.exhibits.evidence import verdict_line
+
+    console = _console()
+    if len(results.claims):
+        console.print(f"\nClaims, under the {results.summary['preset']} preset", style="bold")
+    for row in results.claims.to_dict("records"):
+        console.print(f"{row['verdict']:<13}{row['claim']}", style="bold", soft_wrap=True)
+        console.print(f"{'':<13}{verdict_line(row)}", soft_wrap=True)
+
+
+def show_files(results: "Results") -> None:
+    console, folder = _console(), results.folder
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    console.print(f"Report: {shown / 'report.html'}", soft_wrap=True)
+    console.print(f"Files:  {shown}/ (table.tex, figures/, cells.csv and more)", soft_wrap=True)
+
+
+def show_rows(
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    label_columns: int = 0,
+    bold: Container[tuple[int, int]] = (),
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(header):
         table.add_column(heading, justify="left" if position < label_columns else "right")
-    for row in rows:
-        table.add_row(*row)
+    for at, row in enumerate(rows):
+        table.add_row(*(Text(text, "bold" * ((at, i) in bold)) for i, text in enumerate(row)))
     # A table squeezed into the window would lose digits; a line that wraps loses nothing.
     _console(width=10_000).print(table, "")
 

@@ -1,17 +1,26 @@
-"""What the MLflow run of a cell, or of a shared stage, should hold."""
+"""What the MLflow run of a cell, of a shared stage or of a whole study should hold."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from fsray.analysis.cells import CellResult, spell
+from fsray.analysis.cells import CellResult, groups, spell
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.wording import over_seeds
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
 KEY_TAG = "fsray.key"
+KIND_TAG = "fsray.kind"
 ERROR_TAG = "fsray.error"
 SETTINGS_TAG = "fsray.settings"
 CURRENT_TAG = "fsray.current"
+
+_MOST_ARMS = 40  # each becomes a column and a chart in the UI
 
 
 @dataclass(frozen=True)
@@ -24,22 +33,29 @@ class RunRecord:
     metrics: dict[str, float] = field(default_factory=dict)
     curves: dict[str, list[float]] = field(default_factory=dict)
     times: tuple[float, float] | None = None  # start and end, in seconds since the epoch
+    artifacts: dict[str, Path] = field(default_factory=dict)  # by their paths within the run
 
 
 def cell_record(cell: CellResult) -> RunRecord:
     params = {key: str(value) for key, value in cell.settings.items()}
     settings = key_of(cell.experiment.model_dump(mode="json"))
-    tags = {"fsray.kind": "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
+    tags = {KIND_TAG: "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
     for stage in cell.stages:
-        tags |= {f"fsray.stage.{stage.kind}": stage.key} if stage.kind != "images" else {}
-        if "images" in stage.parents:
-            role = "source" if stage.kind == "pretrain" else "target"
-            tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
-    last = cell.stages[-1]
+        if stage.kind == "measure":
+            tags[f"fsray.stage.measure_{stage.settings['domain']}"] = stage.key
+        elif stage.kind != "images":
+            tags[f"fsray.stage.{stage.kind}"] = stage.key
+            if "images" in stage.parents:
+                role = "source" if stage.kind == "pretrain" else "target"
+                tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
+    last = _evaluation(cell.stages)
     tags |= _provenance(last) | {"fsray.device": cell.device}
-    tags["fsray.baseline"] = cell.baseline_stages[-1].key if cell.baseline_stages else "none"
+    tags["fsray.baseline"] = (
+        _evaluation(cell.baseline_stages).key if cell.baseline_stages else "none"
+    )
+    tags |= {"fsray.transductive": "true"} if cell.fact("transductive") else {}
     return RunRecord(
         cell.key, cell.name, "FINISHED", params, tags, cell.metrics, times=_times(last)
     )
@@ -47,18 +63,57 @@ def cell_record(cell: CellResult) -> RunRecord:
 
 def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     """`axes` are the settings that tell this stage from the others of its kind."""
+    numbers = {
+        name: fact
+        for name, fact in stage.facts.items()
+        if isinstance(fact, int | float) and not isinstance(fact, bool)
+    }
     return RunRecord(
         stage.key,
         "/".join([stage.kind, *(spell(axis, value) for axis, value in axes.items())]),
         "FINISHED",
         params=_flatten({**stage.settings, **axes}),
-        tags={"fsray.kind": stage.kind}
+        tags={KIND_TAG: stage.kind}
         | {f"fsray.parent.{role}": key for role, key in stage.parents.items()}
         | _provenance(stage),
-        metrics={"seconds": stage.seconds, **stage.work.model_dump(), **stage.facts},
+        metrics={"seconds": stage.seconds, **stage.work.model_dump(), **numbers},
         curves=stage.curves,
         times=_times(stage),
     )
+
+
+def summary_record(record: StudyRecord, artifacts: dict[str, Path]) -> RunRecord:
+    """One for each grid and set of claims. No metric has the name of a cell's, so none mixes in."""
+    metrics = {
+        f"cells_{status}": float(sum(cell.status == status for cell in record.cells))
+        for status in ("finished", "failed", "unfinished")
+    }
+    axes = record.varied_arm_axes
+    arms = groups(record.cells, axes)
+    names = [_metric_name(dict(zip(axes, values, strict=True))) for values in arms]
+    if len(set(names)) == len(arms) <= _MOST_ARMS:
+        for name, arm in zip(names, arms.values(), strict=True):
+            # An arm with a hole would be averaged over other tasks than the rest.
+            if len(arm) == max(map(len, arms.values())) and (means := over_seeds(arm, "accuracy")):
+                metrics[f"mean_accuracy/{name}"] = fmean(means)
+    tags = {KIND_TAG: "summary"}
+    for number, row in enumerate(record.verdicts.to_dict("records"), 1):
+        tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
+        for name in ("difference", "low", "high", "p_holm"):
+            metrics |= {} if math.isnan(row[name]) else {f"claim_{number}/{name}": row[name]}
+    key = key_of([[cell.key for cell in record.cells], record.verdicts["contrast"].tolist()])
+    params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}
+    return RunRecord(key, "summary", "FINISHED", params, tags, metrics, artifacts=artifacts)
+
+
+def _metric_name(arm: Mapping[str, object]) -> str:
+    """MLflow refuses most punctuation, and what would be an odd path."""
+    parts = (re.sub(r"[^\w-]+", "_", spell(axis, value)) for axis, value in arm.items())
+    return "/".join(parts)[:200] or "all"
+
+
+def _evaluation(stages: Sequence[Manifest]) -> Manifest:
+    return next(stage for stage in stages if stage.kind == "evaluate")
 
 
 def _provenance(stage: Manifest) -> dict[str, str]:

@@ -3,16 +3,17 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
 
 from fsray.analysis.cells import METRICS
-from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, SETTINGS_TAG, RunRecord
+from fsray.analysis.epochs import curves_by_epoch
+from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
 
 _PAGE_SIZE = 1000
 _LONGEST_NAME = 250
@@ -30,7 +31,7 @@ class _KnownRun:
         """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""
         gone = [
             name
-            for name in METRICS
+            for name in (self.metrics if record.tags.get(KIND_TAG) == "summary" else METRICS)
             if name not in record.metrics and not math.isnan(self.metrics.get(name, math.nan))
         ]
         changed = {
@@ -70,6 +71,17 @@ class Tracker:
             if not self._is_logged(record):
                 with self._lock:
                     self._write(record)
+            for name, file in record.artifacts.items():
+                folder = PurePosixPath(name).parent.name or None
+                self._client.log_artifact(self._known[record.key].id, str(file), folder)
+
+    def describe(self, tags: Mapping[str, str]) -> None:
+        """Set the experiment's tags."""
+        with self._lock:
+            known = self._client.get_experiment(self._experiment_id).tags
+            for name, text in tags.items():
+                if known.get(name) != text:
+                    self._client.set_experiment_tag(self._experiment_id, name, text)
 
     def _is_logged(self, record: RunRecord) -> bool:
         known = self._known.get(record.key)
@@ -92,8 +104,8 @@ class Tracker:
 
         metrics, tags = known.new_metrics(record), known.new_tags(record)
         points = [Metric(name, value, int(1000 * now), 0) for name, value in metrics.items()]
-        for name, curve in record.curves.items():
-            points += [Metric(name, value, end, step) for step, value in enumerate(curve, 1)]
+        for name, curve in curves_by_epoch(record.curves).items():
+            points += [Metric(name, value, end, epoch) for epoch, value in curve]
         # Params cannot change, and a finished run has them already.
         params = {} if known.status == "FINISHED" else record.params
         self._client.log_batch(
@@ -131,14 +143,7 @@ class Tracker:
         return str(experiment.experiment_id)
 
     def _search(self, condition: str = f"tags.`{KEY_TAG}` != ''") -> Iterator[Run]:
-        token = None
-        while True:
-            page = self._client.search_runs(
-                [self._experiment_id], condition, max_results=_PAGE_SIZE, page_token=token
-            )
-            yield from page
-            if not (token := page.token):
-                return
+        return search_all(self._client, self._experiment_id, condition)
 
     def _remember(self, run: Run) -> None:
         tags = dict(run.data.tags)
@@ -146,3 +151,15 @@ class Tracker:
         self._known[key] = _KnownRun(run.info.run_id, run.info.status, dict(run.data.metrics), tags)
         if SETTINGS_TAG in tags:
             self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
+
+
+def search_all(client: MlflowClient, experiment_id: str, condition: str) -> Iterator[Run]:
+    """The client stops at one page."""
+    token = None
+    while True:
+        page = client.search_runs(
+            [experiment_id], condition, max_results=_PAGE_SIZE, page_token=token
+        )
+        yield from page
+        if not (token := page.token):
+            return

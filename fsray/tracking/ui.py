@@ -1,18 +1,71 @@
 """Where runs are kept by default, and the MLflow UI on them."""
 
 import os
+import re
+import socket
 import sys
+import time
+import webbrowser
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote
+
+from fsray.config.errors import InputError
+
+HOST = "127.0.0.1"  # the server has no authentication
+
+_PATIENCE_SECONDS = 120
 
 
 def default_uri(out: Path) -> str:
     return f"sqlite:///{quote((out / 'mlflow.db').as_posix(), safe='/:')}"
 
 
+def existing_uri(out: Path) -> str:
+    """Opening a database that is not there would create it."""
+    if not (out / "mlflow.db").is_file():
+        raise InputError(f"{out} has no mlflow.db. Run a study first, or name its --out.")
+    return default_uri(out)
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://***@", text)
+
+
+def require_free(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot use port {port}: {error.strerror}. Choose one with --port."
+        ) from None
+
+
+def open_when_served(url: str, port: int) -> None:
+    """From a child process, since this one is about to become the server."""
+    has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & {
+        *os.environ
+    }
+    server = os.getpid()
+    if not has_screen or os.fork():
+        return
+    try:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while os.getppid() == server and time.monotonic() < deadline:
+            with suppress(OSError):
+                socket.create_connection((HOST, port)).close()
+                webbrowser.open(url)
+                break
+            time.sleep(0.3)
+    finally:
+        os._exit(0)
+
+
 def serve(uri: str, port: int) -> NoReturn:
-    """Become the UI's server. It has no authentication, so it listens on loopback only."""
+    """Become the UI's server."""
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # saves 14 processes and 2 GB
-    options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port)]
-    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", "--workers", "1", *options])
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")  # MLflow's own, which no user can mend
+    options = ["--backend-store-uri", uri, "--host", HOST, "--port", str(port)]
+    options += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]  # keeps the link in view
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])

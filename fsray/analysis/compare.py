@@ -1,0 +1,127 @@
+"""`fsray compare`: paired differences from any table of accuracies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fsray.analysis import wording
+from fsray.analysis.columns import NEVER_AXES, guess_axes
+from fsray.analysis.differences import STATISTICS, paired_differences
+from fsray.analysis.inference import ALPHA
+from fsray.analysis.scores import as_value, place, plain_name, read_scores
+from fsray.analysis.table import Block, Table
+from fsray.config.dotted import Value
+from fsray.config.errors import InputError, unknown
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: pd.DataFrame  # the other axes, `arm` and the statistics
+    axes: list[str]
+    ignored: list[str]  # columns that were taken for no axis
+
+    def table(self, baseline: str) -> Table:
+        labels = [*self.axes, "arm"]
+        records = self.differences.to_dict("records")
+        entries = list(map(wording.difference_entries, records))
+        rows = [
+            [*(str(row[name]) for name in labels), *each.values()]
+            for row, each in zip(records, entries, strict=True)
+        ]
+        bold = frozenset((i, len(labels)) for i, row in enumerate(records) if row["p_holm"] < ALPHA)
+        block = Block("", [*labels, *entries[0]], rows, len(labels), bold)
+        notes = [
+            f"Accuracy minus that of {baseline}: a two-sided paired t test over seeds, with Holm's "
+            f"correction for {self.differences['p'].count():,} comparisons.",
+            *[wording.SEEDS_NEEDED_NOTE] * any(each["seeds needed"] for each in entries),
+            *self.cautions(),
+        ]
+        return Table("Paired differences", "", [block], notes)
+
+    def cautions(self) -> Iterator[str]:
+        yield from wording.untested_notes(self.differences)
+        if lacking := (self.differences["missing"] > 0).sum():
+            yield f"Comparisons that leave out seeds for which a side has no result: {lacking:,}."
+        if self.ignored:
+            yield f"Taken for no axis: {', '.join(self.ignored)}. --axes names the axes."
+
+
+def compare_file(
+    path: Path, by: Sequence[str], baseline: Sequence[str], axes: Sequence[str] | None = None
+) -> Comparison:
+    """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given."""
+    if len(by) != len(baseline):
+        raise InputError(f"--baseline needs one value for each column of --by: {', '.join(by)}.")
+    scores = read_scores(path)
+    by = [_column(scores, name) for name in by]
+    named = guess_axes(scores, by) if axes is None else [_column(scores, name) for name in axes]
+    axes = [axis for axis in dict.fromkeys(named) if axis not in by]
+    if taken := {*axes, *by} & set(STATISTICS) | {"arm"} & set(axes):
+        raise InputError(f"Rename the column {min(taken)!r} of {path}: the output has that name.")
+    for name in (*by, *axes, "seed"):
+        _check_values(path, scores[name])
+    reference = {name: _value(scores[name], text) for name, text in zip(by, baseline, strict=True)}
+
+    cells = _one_row_a_cell(path, scores, [*by, *axes, "seed"])
+    differences = paired_differences(cells, [*by, *axes], reference)
+    if not differences["seeds"].any():
+        within = f" within the same {', '.join(axes)} (--axes names others)" if axes else ""
+        raise InputError(f"No arm in {path} shares a seed with {','.join(baseline)}{within}.")
+    names = differences[by].map(str).agg("/".join, axis="columns")
+    arms = differences[by[0]] if len(by) == 1 else names
+    return Comparison(
+        differences.assign(arm=arms)[[*axes, "arm", *STATISTICS]],
+        axes,
+        [name for name in scores.columns if name not in {*cells.columns, *NEVER_AXES}],
+    )
+
+
+def _column(scores: pd.DataFrame, name: str) -> str:
+    columns = [column for column in scores.columns if column not in ("seed", "accuracy")]
+    alike = [column for column in columns if plain_name(column) == plain_name(name)]
+    if not alike:
+        raise unknown("axis", name, columns)
+    return name if name in alike else alike[0]
+
+
+def _value(column: "pd.Series[Value]", text: str) -> Value:
+    values: dict[str, Value] = {str(value).casefold(): value for value in column.unique()}
+    if (wanted := str(as_value(text)).casefold()) not in values:
+        raise unknown(str(column.name), text, map(str, values.values()))
+    return values[wanted]
+
+
+def _check_values(path: Path, column: "pd.Series[Value]") -> None:
+    spellings: dict[str, Value] = {}
+    for line, value in column.drop_duplicates().items():
+        where = place(path, column, line)
+        if value == "":
+            raise InputError(f"{where}, has no {column.name!r}. Fill it in, or remove the row.")
+        if (other := spellings.setdefault(str(value).casefold(), value)) != value:
+            raise InputError(
+                f"{where}, has {value!r} where others have {other!r}. Use one spelling."
+            )
+        if column.name == "seed" and str(value).lower() in (
+            "mean",
+            "avg",
+            "average",
+            "total",
+            "all",
+        ):
+            raise InputError(f"{where}, sums up other rows and is no seed. Remove it.")
+
+
+def _one_row_a_cell(path: Path, scores: pd.DataFrame, cell: list[str]) -> pd.DataFrame:
+    """Episodes are averaged: they are no replicates of training."""
+    identity = list(dict.fromkeys([*cell, "episode"] if "episode" in scores else cell))
+    repeated = scores[scores.duplicated(identity, keep=False)]
+    if len(repeated):
+        twins = repeated[repeated.groupby(identity, sort=False).ngroup() == 0]
+        shared = ", ".join(f"{name}={twins[name].iloc[0]}" for name in identity)
+        raise InputError(
+            f"{place(path, scores, twins.index[1])}, repeats {scores.index.name} {twins.index[0]} "
+            f"({shared}). Remove one, or name the columns that tell them apart with --axes."
+        )
+    return scores.groupby(cell, sort=False)["accuracy"].mean(skipna=False).reset_index()

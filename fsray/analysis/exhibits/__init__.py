@@ -1,0 +1,1 @@
+"""The report's tables and figures. Each is a function of the record, listed in `catalog`."""

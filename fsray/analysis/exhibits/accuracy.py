@@ -1,0 +1,95 @@
+"""The papers' table: arms by targets, in a block for each shot count."""
+
+from collections.abc import Iterator, Sequence
+
+from fsray.analysis import wording
+from fsray.analysis.cells import CellResult, groups, spell_all
+from fsray.analysis.exhibits.costs import differ_in_training
+from fsray.analysis.inference import ALPHA
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Block, Table
+from fsray.config.dotted import Value
+
+_ADAPTATION = {"time": "adaptation_overhead", "FLOPs": "adaptation_flops_overhead"}
+_TRAINING = {"train time": "train_overhead", "train FLOPs": "train_flops_overhead"}
+
+
+def accuracy_table(record: StudyRecord) -> Table:
+    cells, differences = record.cells, record.differences
+    offered = _ADAPTATION | (_TRAINING if differ_in_training(cells) else {})
+    costs = {
+        heading: metric
+        for heading, metric in offered.items()
+        if any(metric in cell.metrics for cell in cells)
+    }
+    above = differences[(differences["p_holm"] < ALPHA) & (differences["difference"] > 0)]
+    better = set(above.loc[above["missing"] == 0, record.axes].itertuples(index=False, name=None))
+    blocks = [_block(record, group, costs, better) for group in groups(cells, ["shots"]).values()]
+    heading = record.heading
+    notes = [*_legend(record, costs), heading.protocol_note, *record.notes, *_failures(cells)]
+    return Table(heading.title, heading.question, blocks, notes)
+
+
+def _block(
+    record: StudyRecord,
+    cells: Sequence[CellResult],
+    costs: dict[str, str],
+    better: set[tuple[Value, ...]],
+) -> Block:
+    arm_axes, targets = record.arm_axes, record.values["target"]
+    rows: list[list[str]] = []
+    bold = set()
+    for arm in groups(cells, arm_axes).values():
+        row, by_target = wording.labels(arm, arm_axes), groups(arm, ["target"])
+        for seeds in (by_target.get((target,), []) for target in targets):
+            if seeds and seeds[0].at(record.axes) in better:
+                bold.add((len(rows), len(row)))
+            is_short = 0 < len(seeds) < len(record.values["seed"])
+            row.append(wording.entry(seeds) + (f" (n={len(seeds)})" if is_short else ""))
+        row += [wording.entry(arm, m) if wording.over_seeds(arm, m) else "" for m in costs.values()]
+        rows.append(row)
+    title = wording.task_name(cells) + ("" if arm_axes else wording.mark(cells))
+    header = [*arm_axes, *map(str, targets), *costs]
+    return Block(title, header, rows, len(arm_axes), frozenset(bold))
+
+
+def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
+    cells, seeds = record.cells, len(record.values["seed"])
+    counts = sorted({cell.experiment.episodes for cell in cells})
+    episodes = f"{' or '.join(map(str, counts))} episodes"
+    if seeds > 1:
+        yield f"Accuracy in percent: mean ± standard deviation over {seeds} seeds of {episodes}."
+    else:
+        yield (
+            f"Accuracy in percent ± the 95% interval over {episodes}. With one seed it leaves "
+            "out the variance of training, so it does not show that one arm beats another."
+        )
+    if tests := record.differences["p"].count():
+        yield (
+            f"Bold: above {spell_all(record.reference)} by a two-sided paired t test over seeds, "
+            f"p < {ALPHA} after Holm's correction for {tests:,} comparisons."
+        )
+    yield from wording.marks_note(cells)
+    if costs:
+        training = ", and with 'train' that of base training," * ("train FLOPs" in costs)
+        yield (
+            f"Time and FLOPs: the cost of adaptation and evaluation{training} relative to the "
+            "baseline arm, averaged over targets and seeds."
+        )
+    if any(
+        flops in cell.metrics and time not in cell.metrics
+        for time, flops in (_ADAPTATION.values(), _TRAINING.values())
+        if flops in costs.values()
+        for cell in cells
+    ):
+        yield (
+            "Time is left out where an arm and the baseline were not timed on the same device, "
+            "threads and share of a GPU."
+        )
+
+
+def _failures(cells: Sequence[CellResult]) -> Iterator[str]:
+    failed = (cell for cell in cells if cell.status == "failed")
+    for error, group in groups(failed, lambda cell: cell.error).items():
+        others = f" and {len(group) - 1} more" if len(group) > 1 else ""
+        yield f"Failed: {group[0].name}{others}. {error}"

@@ -1,0 +1,114 @@
+"""What each arm costs, and what accuracy it gives for that."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from fsray.analysis import wording
+from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.exhibits import drawing
+from fsray.analysis.exhibits.drawing import Chart, Styles
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Block, Table
+from fsray.config.errors import first_few
+
+# Each cost, and its ratio to the baseline arm's.
+_COSTS = {
+    "adaptation FLOPs": ("adaptation_flops", "adaptation_flops_overhead"),
+    "adaptation seconds": ("adaptation_seconds", "adaptation_overhead"),
+    "base-training FLOPs": ("train_flops", "train_flops_overhead"),
+    "base-training seconds": ("train_seconds", "train_overhead"),
+}
+
+
+def differ_in_training(cells: Sequence[CellResult]) -> bool:
+    """By FLOPs, since seconds always differ."""
+    return any(abs(cell.metrics.get("train_flops_overhead", 1) - 1) > 0.01 for cell in cells)
+
+
+def cost_table(record: StudyRecord) -> Iterator[Table]:
+    axes, blocks = record.arm_axes, []
+    for cells in groups(record.cells, ["shots"]).values():
+        rows = [
+            [
+                *wording.labels(arm, axes),
+                *(wording.entry(arm, metric) for pair in _COSTS.values() for metric in pair),
+                " + ".join(
+                    sorted({each for cell in arm for each in cell.device.split(" + ")} - {""})
+                ),
+            ]
+            for arm in groups(cells, axes).values()
+        ]
+        header = [*axes, *(text for cost in _COSTS for text in (cost, "ratio")), "device"]
+        blocks.append(Block(wording.task_name(cells), header, rows, len(axes)))
+    notes = [
+        "A cell is charged in full for each stage that it uses, even a shared one. Adaptation "
+        "includes the evaluation of all its episodes.",
+        "A ratio is to the same cell of the baseline arm, and is averaged afterwards. Seconds "
+        "depend on the device and on what shared it; FLOPs do not.",
+        *wording.marks_note(record.cells),
+    ]
+    question = "The cost of one cell, averaged over targets and seeds."
+    yield Table("Costs", question, blocks, notes, name="costs", folded=True)
+
+
+def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
+    axes, tasks = record.varied_arm_axes, ("target", "shots")
+    # An arm that the grid spares the 50-shot tasks would seem less accurate than it is.
+    shared = set.intersection(
+        *(set(groups(arm, tasks)) for arm in groups(record.cells, axes).values())
+    )
+    styles = Styles([cell for cell in record.cells if cell.at(tasks) in shared], axes)
+    arms = [arm for arm in styles.arms if wording.over_seeds(arm, "accuracy")]
+    cells = [cell for arm in arms for cell in arm]
+    costs = dict(_comparable_costs(cells)) if len(arms) > 1 else {}
+    if not costs:
+        return
+    figure, grid = drawing.panels(len(costs), height=2.4, columns=min(len(costs), 2), sharey=True)
+    for panel, (label, metric) in zip(grid, costs.items(), strict=True):
+        for arm in arms:
+            style = styles.of(arm[0], markersize=6, mfc="none", mew=1.2)
+            seeds = wording.over_seeds(arm, "accuracy") or []
+            cost = fmean(cell.measures[metric] for cell in arm)
+            panel.vlines(cost, min(seeds), max(seeds), color=style["color"], linewidth=0.7)
+            panel.plot(cost, fmean(seeds), **style)
+        panel.set_xlabel(label)
+        _log_scale(panel, "×" if metric.endswith("overhead") else "")
+    figure.supylabel("accuracy, %")
+    drawing.add_legend(figure, *styles.legend(linestyle="none", mfc="none"))
+    scope = "; ".join(
+        f"{axis} {first_few(str(v) for (v,) in groups(cells, [axis]))}" for axis in tasks
+    )
+    lacking = len(styles.arms) - len(arms)
+    caption = (
+        f"Means over the tasks that every arm has ({scope}) and over seeds, with a bar from the "
+        "lowest seed to the highest. Costs are on a log scale."
+        + f" Arms that lack results are not drawn: {lacking}." * bool(lacking)
+        + styles.remark
+    )
+    yield Chart("accuracy_against_cost", "Accuracy against overhead", caption, figure)
+
+
+def _comparable_costs(cells: Sequence[CellResult]) -> Iterator[tuple[str, str]]:
+    """The label and metric of each cost: as a ratio where all cells have one."""
+    for name, (total, ratio) in _COSTS.items():
+        if total.startswith("train") and not differ_in_training(cells):
+            continue
+        if all(cell.measures.get(ratio) for cell in cells):
+            yield f"{name}, over the baseline's", ratio
+        elif total.endswith("flops") and all(cell.measures[total] for cell in cells):
+            yield name, total
+
+
+def _log_scale(panel: Axes, unit: str) -> None:
+    panel.set_xscale("log")
+    low, high = panel.get_xlim()
+    low, high = min(low, high / 2.5), max(high, low * 2.5)  # room for two ticks
+    panel.set_xlim(low, high)
+    panel.xaxis.set_major_locator(
+        LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,), numticks=6)
+    )
+    panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{unit}"))
+    panel.xaxis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,74 @@
+"""Whatever the stages recorded for each epoch."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from matplotlib.ticker import MaxNLocator
+
+from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.epochs import curves_by_epoch
+from fsray.analysis.exhibits import drawing
+from fsray.analysis.exhibits.drawing import Chart, Styles
+from fsray.analysis.record import StudyRecord
+from fsray.store.manifest import Manifest
+
+_MOST_LINES = 200
+_TITLES = {"pretrain": "base training"}
+
+# A stage, and the cells that use it.
+Use = tuple[Manifest, list[CellResult]]
+
+
+def training_curves(record: StudyRecord) -> Iterator[Chart]:
+    """A figure for each kind of stage. Stages that run other code have other losses."""
+    uses: dict[str, Use] = {}
+    for cell in record.cells:
+        for stage in cell.stages:
+            if any(stage.curves.values()):
+                uses.setdefault(stage.key, (stage, []))[1].append(cell)
+    families: dict[tuple[str, ...], list[Use]] = {}
+    for stage, cells in uses.values():
+        families.setdefault((stage.kind, *stage.code), []).append((stage, cells))
+    seen: Counter[str] = Counter()
+    for (kind, *_), family in families.items():
+        seen[kind] += 1
+        yield _chart(record, f"curves_{kind}" + f"_{seen[kind]}" * (seen[kind] > 1), family)
+
+
+def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
+    cells = [cell for _, users in family for cell in users]
+    # The axes that a stage depends on: all cells that use it agree on them.
+    own = [
+        axis
+        for axis in record.values
+        if len(groups(cells, [axis])) > 1
+        and all(len(groups(users, [axis])) == 1 for _, users in family)
+    ]
+    styled = [axis for axis in own if axis in record.arm_axes]
+    if len(styled) < 2:
+        styled += [axis for axis in own if axis in ("target", "shots")][:1]
+    styles = Styles(cells, styled)
+    drawn = [(stage, style) for stage, users in family if (style := styles.of(users[0], lw=1))]
+    lines = [(curves_by_epoch(stage.curves), style) for stage, style in drawn[:_MOST_LINES]]
+    names = list(dict.fromkeys(curve for curves, _ in lines for curve in curves))
+    figure, grid = drawing.panels(len(names), height=2.1)
+    for panel, curve in zip(grid, names, strict=True):
+        for curves, style in lines:
+            if points := curves.get(curve):
+                # A line needs two points, so a lone one keeps its marker.
+                panel.plot(*zip(*points, strict=True), **style, markersize=4 * (len(points) == 1))
+        panel.set_title(curve)
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.supxlabel("epoch")
+    if styled:
+        drawing.add_legend(figure, *styles.legend(marker=None))
+
+    kind = family[0][0].kind
+    methods = ", ".join(str(method) for (method,) in groups(cells, ["method"]))
+    unstyled = " and ".join(axis for axis in own if axis not in styled)
+    caption = (
+        f"The {kind} stages"
+        + (f", with a line for each {unstyled}." if unstyled else ".")
+        + drawing.only_first(len(lines), len(family), "stages")
+    )
+    return Chart(name, f"Training curves: {_TITLES.get(kind, methods)}", caption, figure)

@@ -1,0 +1,168 @@
+"""What all figures share: colour-blind safe styles, panels, legends and file formats."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fsray.analysis import wording
+from fsray.analysis.cells import CellResult, groups
+
+WIDTH = 7.0  # inches: the text of a two-column paper
+MOST_PANELS = 12
+DPI = 180
+
+# Okabe and Ito's palette, with grey for the yellow that is lost on white.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
+MARKERS = ("o", "s", "^", "D", "v", "P", "<", ">")
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (3, 4)))
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a name is a $
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.labelsize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": "#E8E8E8",
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4.5,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+
+Legend = dict[str, dict[str, Any]]  # the style of a line, by its label
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its files
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Draw and save within this. It sets aside the user's own matplotlib settings."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def chart_files(chart: Chart, origin: str) -> dict[str, bytes]:
+    """By suffix. `origin` is printed along an edge, so that a figure names its preset."""
+    figure = chart.figure
+    figure.set_layout_engine("constrained", rect=(0, 0, 0.975, 1))
+    figure.text(0.997, 0.02, origin, rotation=90, ha="right", va="bottom", size=6, color="#666")
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=DPI)
+    figure.set_layout_engine("none")  # laying out again would double the time
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+def panels(
+    count: int, height: float, columns: int | None = None, **sharing: Any
+) -> tuple[Figure, list[Axes]]:
+    """`height` is that of one row, in inches."""
+    columns = columns or (2 if count == 4 else min(count, 3))
+    rows = math.ceil(count / columns)
+    figure = Figure(
+        figsize=(WIDTH if count > 1 else 5.0, rows * height + 0.8), layout="constrained"
+    )
+    grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, grid[:count]
+
+
+def add_legend(figure: Figure, *kinds: Legend) -> None:
+    """Above the panels. Each kind of entry starts a row."""
+    labels = [short(label) for entries in kinds for label in entries]
+    if not labels:
+        return
+    fitting = max(int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, labels)))), 1)
+    most = max(map(len, kinds))
+    width = math.ceil(most / math.ceil(most / fitting))
+    rows = [
+        list(entries.items())[start : start + width]
+        for entries in kinds
+        for start in range(0, len(entries), width)
+    ]
+    blank: tuple[str, dict[str, Any]] = ("", {"linestyle": "none"})
+    by_column = list(itertools.chain(*itertools.zip_longest(*rows, fillvalue=blank)))
+    figure.legend(
+        [Line2D([], [], **style) for _, style in by_column],
+        [short(label) for label, _ in by_column],
+        loc="outside upper center",
+        ncols=width,
+        columnspacing=1.2,
+    )
+    figure.set_figheight(figure.get_figheight() + 0.2 * (len(rows) - 1))
+
+
+def short(name: object, most: int = 32) -> str:
+    """The end of a long name stays, since paths differ there."""
+    text = " ".join(str(name).split())
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
+
+
+def only_first(shown: int, total: int, what: str) -> str:
+    return f" Only the first {shown} of {total:,} {what} are drawn." if shown < total else ""
+
+
+class Styles:
+    """Tells arms apart: by colour for the axis with the most values, by shape for the others."""
+
+    def __init__(self, cells: Sequence[CellResult], axes: Sequence[str]) -> None:
+        ranked = sorted(axes, key=lambda axis: -len(groups(cells, [axis])))
+        self._coloured, self._shaped = ranked[:1], [axis for axis in axes if axis in ranked[1:]]
+        self._colours = dict(list(groups(cells, self._coloured).items())[: len(COLOURS)])
+        self._shapes = dict(list(groups(cells, self._shaped).items())[: len(MARKERS)])
+        everything = groups(cells, axes).values()
+        self.arms = [arm for arm in everything if self.of(arm[0])]
+        self.remark = only_first(len(self.arms), len(everything), "arms")
+
+    def of(self, cell: CellResult, **override: Any) -> dict[str, Any]:
+        """Empty for an arm beyond those that can be told apart."""
+        colour, shape = cell.at(self._coloured), cell.at(self._shaped)
+        if colour not in self._colours or shape not in self._shapes:
+            return {}
+        index = list(self._colours).index(colour)
+        # With one axis the shape repeats the colour, for print in grey.
+        other = list(self._shapes).index(shape) if self._shaped else index
+        style = {"color": COLOURS[index], "marker": MARKERS[other], "linestyle": _DASHES[other]}
+        return style | override
+
+    def legend(self, **override: Any) -> list[Legend]:
+        if not self._shaped:
+            names = (wording.arm_name(arm, self._coloured) for arm in self.arms)
+            return [
+                {n: self.of(arm[0], **override) for n, arm in zip(names, self.arms, strict=True)}
+            ]
+
+        def name(cells: Sequence[CellResult], axes: Sequence[str]) -> str:
+            text = wording.arm_name(cells, axes)
+            return text if "method" in axes else text.removesuffix(wording.mark(cells))
+
+        colours = {
+            name(cells, self._coloured): {"color": colour, "linewidth": 5}
+            for cells, colour in zip(self._colours.values(), COLOURS, strict=False)
+        }
+        shapes = {
+            name(cells, self._shaped): {"color": "#444", "marker": m, "linestyle": d} | override
+            for cells, m, d in zip(self._shapes.values(), MARKERS, _DASHES, strict=False)
+        }
+        return [colours, shapes]

@@ -1,0 +1,148 @@
+"""The statistics as tables: claims, differences and effects."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fsray.analysis import wording
+from fsray.analysis.cells import spell_all
+from fsray.analysis.effects import noise
+from fsray.analysis.inference import ALPHA, why_untested
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Block, Table
+
+CLAIMS_RULE = (
+    "Each claim is one contrast, averaged over its cells within each seed and given a two-sided "
+    f"paired t test. A verdict needs p < {ALPHA} after Holm's correction over these claims. A "
+    "claim of no effect is tested against its margin. The intervals are not corrected."
+)
+
+
+def verdict_line(row: Mapping[Any, Any]) -> str:
+    """The effect of a claim and how sure it is, in a sentence or two."""
+    parts = []
+    if row["seeds"]:
+        unit = "points" if row["metric"] == "accuracy" else f"in {row['metric']}"
+        effect = f"{wording.signed(row['difference'])} {unit}"
+        if row["p"] >= 0:
+            effect += f", 95% interval {wording.interval(row['low'], row['high'])}"
+            effect += f", margin ±{row['margin']:g}" if row["margin"] > 0 else ""
+            effect += f"; Holm's p {wording.p_value(row['p_holm'])} over {row['seeds']} seeds"
+        parts.append(effect)
+    if needed := wording.seeds_needed(row["seeds_needed"]):
+        parts.append(f"at this size it would take {needed} seeds to resolve")
+    parts += [row["remarks"]] if row["remarks"] else []
+    return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
+
+
+def claims_table(record: StudyRecord) -> Iterator[Table]:
+    verdicts = record.verdicts.to_dict("records")
+    if not verdicts:
+        return
+    header = ["claim", "verdict", "effect", "95% interval", "margin", "p (Holm)", "seeds"]
+    rows = [
+        [
+            f"{number}. {row['claim']}",
+            row["verdict"],
+            wording.signed(row["difference"]),
+            wording.interval(row["low"], row["high"]),
+            f"±{row['margin']:g}" if row["margin"] > 0 else "",
+            wording.p_value(row["p_holm"]),
+            str(row["seeds"]),
+        ]
+        for number, row in enumerate(verdicts, 1)
+    ]
+    notes = [
+        f"Claim {number}, of {row['metric']}: {row['contrast']}"
+        + (f"; {row['remarks']}." if row["remarks"] else ".")
+        for number, row in enumerate(verdicts, 1)
+    ]
+    yield Table("Claims", CLAIMS_RULE, [Block("", header, rows, 2)], notes, name="claims")
+
+
+def differences_table(record: StudyRecord) -> Iterator[Table]:
+    differences = record.differences
+    if differences.empty:
+        return
+    axes = [*record.varied_arm_axes, "target"]
+    blocks: dict[str, list[tuple[list[str], bool]]] = {}
+    for row in differences.to_dict("records"):
+        cells = record.by_point[tuple(row[axis] for axis in record.axes)]
+        entries = wording.difference_entries(row)
+        unpaired = " unpaired" if row["same_episodes"] is False else ""
+        entries["episodes alone"] = f"± {row['episode_ci95']:.2f}{unpaired}" if row["seeds"] else ""
+        line = [*wording.labels(cells, axes), *entries.values()]
+        blocks.setdefault(wording.task_name(cells), []).append((line, row["p_holm"] < ALPHA))
+    notes = [
+        f"Bold: p < {ALPHA} after Holm's correction for {differences['p'].count():,} comparisons.",
+        wording.SEEDS_NEEDED_NOTE,
+        "Episodes alone: the 95% interval for these very models, which says nothing of training "
+        "them again. It is unpaired where the arms did not meet the same episodes.",
+        *wording.untested_notes(differences),
+        *wording.marks_note(record.cells),
+    ]
+    yield Table(
+        "Paired differences",
+        f"Accuracy minus that of {spell_all(record.reference)}, in points: a two-sided paired t "
+        "test over the seeds that both have.",
+        [
+            Block(
+                title,
+                [*axes, *entries],
+                [line for line, _ in lines],
+                len(axes),
+                frozenset((i, len(axes)) for i, (_, is_found) in enumerate(lines) if is_found),
+            )
+            for title, lines in blocks.items()
+        ],
+        notes,
+        name="differences",
+        folded=len(differences) > 16,
+    )
+
+
+def effects_table(record: StudyRecord) -> Iterator[Table]:
+    effects = record.effects.to_dict("records")
+    if not effects:
+        return
+    rows = [
+        [
+            row["term"],
+            row["at"],
+            wording.signed(row["largest"]),
+            f"{row['share']:.1%}",
+            wording.p_value(row["p"]),
+            wording.p_value(row["p_holm"]),
+        ]
+        for row in effects
+    ]
+    header = ["axes", "highest at", "by, in points", "share of variance", "p", "p (Holm)"]
+    bold = frozenset((i, 0) for i, row in enumerate(effects) if row["p_holm"] < ALPHA)
+    question = "Main effects and two-way interactions of the axes, and the noise beside them."
+    block = Block("", header, rows, 2, bold)
+    yield Table("Where the variance is", question, [block], list(_effect_notes(record)), "effects")
+
+
+def _effect_notes(record: StudyRecord) -> Iterator[str]:
+    grid, left_out = record.full_grid
+    episodes = [cell.experiment.episodes for cell in record.cells]
+    scores = record.frame.assign(episodes=episodes).loc[grid.index]
+    if found := noise(scores, record.axes):
+        seeds = grid["seed"].nunique()
+        share = found.spread**2 * (seeds - 1) / seeds / grid["accuracy"].var(ddof=0)
+        yield (
+            f"From seed to seed a cell's accuracy has a standard deviation of {found.spread:.2f} "
+            f"points, which is {share:.1%} of all variance. Of that, {found.episode_share:.0%} "
+            f"comes from drawing episodes and {1 - found.episode_share:.0%} from the seed's "
+            "training. More episodes lessen only the first."
+        )
+    if grid["seed"].nunique() == 1:
+        yield f"There is no test: {why_untested(1)}."
+    else:
+        yield (
+            f"Bold: p < {ALPHA} after Holm's correction over this table, in a repeated-measures "
+            "ANOVA over seeds with Greenhouse and Geisser's correction."
+        )
+    yield "An effect is what a value adds to the mean; an interaction, to the two main effects."
+    if left_out:
+        names = ", ".join(f"{axis}={value}" for axis, value in left_out)
+        yield f"This needs a full grid, so it leaves out {names}, where cells have no result."

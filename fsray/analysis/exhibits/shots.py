@@ -1,0 +1,49 @@
+"""Accuracy by the number of shots."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fsray.analysis import wording
+from fsray.analysis.cells import groups
+from fsray.analysis.exhibits import drawing
+from fsray.analysis.exhibits.drawing import Chart, Styles
+from fsray.analysis.record import StudyRecord
+
+
+def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
+    if not record.frame["accuracy"].count():
+        return
+    shots = sorted(record.values["shots"], key=lambda count: (isinstance(count, str), count))
+    targets = record.values["target"][: drawing.MOST_PANELS]
+    styles = Styles(record.cells, record.varied_arm_axes)
+    figure, grid = drawing.panels(len(targets), height=2.4)
+    for index, arm in enumerate(styles.arms):
+        seeds = groups(arm, ["target", "shots"])
+        # Moving a rising line sideways would make it seem higher, so only lone points move.
+        places = np.arange(len(shots)) + (len(shots) == 1) * (
+            (index + 0.5) / len(styles.arms) - 0.5
+        )
+        for panel, target in zip(grid, targets, strict=True):
+            means = [wording.over_seeds(seeds.get((target, n), []), "accuracy") for n in shots]
+            mean, low, high = np.array(
+                [(np.mean(each), min(each), max(each)) if each else [np.nan] * 3 for each in means]
+            ).T
+            style = styles.of(arm[0], linewidth=0.9, markersize=4, mfc="none", mew=0.8)
+            panel.vlines(places, low, high, color=style["color"], linewidth=0.7, alpha=0.6)
+            panel.plot(places, mean, **style)
+    for panel, target in zip(grid, targets, strict=True):
+        panel.set_title(drawing.short(target, 24))
+        panel.set_xticks(range(len(shots)), list(map(str, shots)))
+        panel.set_xlim((-0.6, 0.6) if len(shots) == 1 else (-0.2, len(shots) - 0.8))
+        panel.grid(False, axis="x")
+    figure.supxlabel("shots")
+    figure.supylabel("accuracy, %")
+    drawing.add_legend(figure, *styles.legend(mfc="none"))
+    caption = (
+        "The mean over seeds, and a bar from the lowest seed to the highest. A point that lacks a "
+        "seed is not drawn."
+        + styles.remark
+        + drawing.only_first(len(targets), len(record.values["target"]), "targets")
+    )
+    yield Chart("accuracy_by_shots", "Accuracy by shots", caption, figure)

@@ -1,0 +1,137 @@
+"""All that is known of one run of a study. Every table, figure and page follows from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fsray.analysis import effects
+from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.differences import STATISTICS, paired_differences
+from fsray.analysis.frames import cell_frame, episode_frame
+from fsray.analysis.published import PublishedTable
+from fsray.analysis.verdicts import judge, met_same_episodes
+from fsray.config.dotted import Value
+from fsray.store.manifest import Manifest
+from fsray.study.claims import Claim
+from fsray.study.grid import STANDING_AXES
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What a study declares, and how its grid stands to the published protocol."""
+
+    study: str
+    preset: str
+    question: str
+    protocol_note: str
+    follows_protocol: bool = False  # the `paper` preset, narrowed at most
+    baseline: dict[str, Value] = field(default_factory=dict)
+    claims: list[Claim] = field(default_factory=list)
+    published: list[PublishedTable] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.study}, {self.preset} preset"
+
+
+@dataclass(frozen=True, eq=False)
+class StudyRecord:
+    heading: Heading
+    cells: Sequence[CellResult]
+    notes: Sequence[str] = ()
+    inputs: Sequence[tuple[str, Manifest]] = ()  # the data sets and fixed weights, by name
+    run_ids: Mapping[str, str] = field(default_factory=dict)  # by the key of a cell
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def values(self) -> dict[str, list[Value]]:
+        """The values of each axis."""
+        return {axis: [v for (v,) in groups(self.cells, [axis])] for axis in self.cells[0].axes}
+
+    @property
+    def axes(self) -> list[str]:
+        """Without the seed, whose values are replicates."""
+        return [axis for axis in self.values if axis != "seed"]
+
+    @property
+    def arm_axes(self) -> list[str]:
+        return [axis for axis in self.values if axis not in STANDING_AXES]
+
+    @property
+    def varied_arm_axes(self) -> list[str]:
+        return [axis for axis in self.arm_axes if len(self.values[axis]) > 1]
+
+    @cached_property
+    def common_settings(self) -> dict[str, Value]:
+        """Those that are no axis, and that no axis brings with it."""
+        return {
+            key: value
+            for key, value in self.cells[0].settings.items()
+            if key not in self.values and all(cell.settings[key] == value for cell in self.cells)
+        }
+
+    @cached_property
+    def by_point(self) -> dict[tuple[Value, ...], list[CellResult]]:
+        """The seeds of each combination of `axes`."""
+        return groups(self.cells, self.axes)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return cell_frame(self.cells, self.run_ids, self.heading.preset)
+
+    @cached_property
+    def episodes(self) -> pd.DataFrame:
+        return episode_frame(self.cells, self.heading.preset)
+
+    @cached_property
+    def reference(self) -> dict[str, Value]:
+        """The part of the baseline that the grid has, beside other values to compare with it."""
+        return {
+            axis: value
+            for axis, value in self.heading.baseline.items()
+            if axis in self.axes and value in self.values[axis] and len(self.values[axis]) > 1
+        }
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        """Each arm against `reference`, for every target and shot count."""
+        if not self.reference:
+            return pd.DataFrame(columns=[*self.axes, *STATISTICS, "episode_ci95", "same_episodes"])
+        frame = paired_differences(self.frame, self.axes, self.reference)
+        points = frame[self.axes].itertuples(index=False, name=None)
+        noise = [self._episode_noise(point) for point in points]
+        return frame.join(pd.DataFrame(noise, columns=["episode_ci95", "same_episodes"]))
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        return judge(self.heading.claims, self.cells)
+
+    @cached_property
+    def full_grid(self) -> tuple[pd.DataFrame, list[tuple[str, object]]]:
+        """The cells that `effects` is of, and the axis values that it leaves out."""
+        return effects.complete_part(self.frame, self.axes)
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        return effects.effects(self.full_grid[0], self.axes)
+
+    def _episode_noise(self, point: tuple[Value, ...]) -> tuple[float, bool | None]:
+        """The 95% interval that the episodes alone give a difference, for these trained models."""
+        base = (dict(zip(self.axes, point, strict=True)) | self.reference).values()
+        partners = {cell.axes["seed"]: cell for cell in self.by_point.get(tuple(base), ())}
+        variances, paired = [], []
+        for cell in self.by_point[point]:
+            partner = partners.get(cell.axes["seed"])
+            if partner is None or cell.accuracies is None or partner.accuracies is None:
+                continue
+            paired.append(met_same_episodes(cell, partner))
+            one, other = cell.accuracies, partner.accuracies
+            samples = [one - other] if paired[-1] else [one, other]
+            variances.append(sum(sample.var() / len(sample) for sample in samples))
+        if not variances:
+            return np.nan, None
+        return 1.96 * np.sqrt(sum(variances)) / len(variances), all(paired)

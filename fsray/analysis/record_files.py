@@ -1,0 +1,124 @@
+"""A record as two files, so that a report needs no store, no data and no torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+from pydantic import TypeAdapter, ValidationError
+
+from fsray.analysis.cells import CellResult, Status
+from fsray.analysis.record import Heading, StudyRecord
+from fsray.config.dotted import Value, experiment_from
+from fsray.config.errors import InputError
+from fsray.store.manifest import Manifest
+
+RECORD = "record.json"
+EPISODES = "episodes.parquet"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Cell:
+    settings: dict[str, Value]  # those that are not the same in all cells, and the axes
+    evaluate_key: str
+    status: Status
+    error: str
+    stages: list[str]
+    baseline_stages: list[str]
+    run_id: str
+    episodes: int
+    accuracy: float | None  # shows whether the episodes' file belongs to this one
+
+
+@dataclass(frozen=True)
+class _Record:
+    format: int
+    heading: Heading
+    summary: dict[str, Any]
+    notes: list[str]
+    axes: list[str]
+    settings: dict[str, Value]
+    inputs: list[tuple[str, Manifest]]
+    cells: list[_Cell]
+    stages: dict[str, Manifest]
+
+
+_JSON = TypeAdapter(_Record)
+
+
+def record_files(record: StudyRecord) -> dict[str, bytes]:
+    common = record.common_settings
+    stages = (stage for cell in record.cells for stage in (*cell.stages, *cell.baseline_stages))
+    cells = [
+        _Cell(
+            {key: value for key, value in cell.settings.items() if key not in common},
+            cell.evaluate_key,
+            cell.status,
+            cell.error,
+            [stage.key for stage in cell.stages],
+            [stage.key for stage in cell.baseline_stages],
+            record.run_ids.get(cell.key, ""),
+            0 if cell.accuracies is None else len(cell.accuracies),
+            cell.metrics.get("accuracy"),
+        )
+        for cell in record.cells
+    ]
+    stored = _Record(
+        FORMAT,
+        record.heading,
+        record.summary,
+        list(record.notes),
+        list(record.values),
+        common,
+        list(record.inputs),
+        cells,
+        {stage.key: stage for stage in stages},
+    )
+    return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
+
+
+def read_record(folder: Path) -> StudyRecord:
+    try:
+        content = json.loads((folder / RECORD).read_bytes())
+        if content["format"] > FORMAT:
+            raise InputError(f"A newer fsray wrote {folder / RECORD}. Upgrade fsray.")
+        stored = _JSON.validate_python(content)
+        with (folder / EPISODES).open("rb") as file:
+            episodes = pyarrow.parquet.read_table(file, columns=["accuracy"])["accuracy"]
+        ends = np.cumsum([cell.episodes for cell in stored.cells])
+        *accuracies, rest = np.split(episodes.to_numpy(), ends)
+        cells = [_result(stored, *each) for each in zip(stored.cells, accuracies, strict=True)]
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"A report needs {RECORD} and {EPISODES}: {error}.") from None
+    except (ValueError, KeyError, TypeError, pyarrow.ArrowException) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise InputError(f"{RECORD} or {EPISODES} in {folder} is damaged: {cause}") from None
+    if len(rest) or not all(map(_agrees, stored.cells, accuracies)):
+        raise InputError(f"{RECORD} and {EPISODES} in {folder} are not of the same run.")
+    run_ids = {result.key: cell.run_id for result, cell in zip(cells, stored.cells, strict=True)}
+    return StudyRecord(stored.heading, cells, stored.notes, stored.inputs, run_ids, stored.summary)
+
+
+def _result(stored: _Record, cell: _Cell, accuracies: Any) -> CellResult:
+    return CellResult(
+        {axis: cell.settings[axis] for axis in stored.axes},
+        experiment_from(stored.settings | cell.settings),
+        cell.evaluate_key,
+        cell.status,
+        cell.error,
+        [stored.stages[key] for key in cell.stages],
+        [stored.stages[key] for key in cell.baseline_stages],
+        accuracies if cell.status == "finished" else None,
+    )
+
+
+def _agrees(cell: _Cell, accuracies: Any) -> bool:
+    return len(accuracies) == cell.episodes and (
+        cell.accuracy is None or abs(accuracies.mean() - cell.accuracy) < 1e-9
+    )

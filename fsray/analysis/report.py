@@ -1,0 +1,100 @@
+"""The files for people: tables, figures, and one page that holds them all."""
+
+import base64
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jinja2
+
+from fsray.analysis.exhibits import catalog
+from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
+from fsray.analysis.exhibits.evidence import CLAIMS_RULE, claims_table, verdict_line
+from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
+from fsray.analysis.latex import latex
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Table
+
+
+def report_files(record: StudyRecord, table: Table) -> dict[str, bytes]:
+    """By their paths within the result folder."""
+    files: dict[str, bytes] = {}
+    sections: list[dict[str, Any]] = []
+    problems: list[str] = []
+    origin = record.heading.title
+
+    def add_table(each: Table) -> None:
+        files.update(table_files(replace(each, title=f"{each.title} ({origin})"), "tables/"))
+
+    for claims in claims_table(record):
+        add_table(claims)
+    with house_style():
+        for make in catalog.EXHIBITS:
+            try:
+                for exhibit in make(record):
+                    if isinstance(exhibit, Chart):
+                        images = chart_files(exhibit, origin)
+                        files |= {
+                            f"figures/{exhibit.name}.{s}": image for s, image in images.items()
+                        }
+                        sections.append({"chart": exhibit, "png": base64.b64encode(images["png"])})
+                    else:
+                        add_table(exhibit)
+                        sections.append({"table": exhibit})
+            except Exception as error:  # days of results must not hang on one figure
+                problems.append(f"The report lacks {make.__name__}: {error!r}")
+                warnings.warn(problems[-1], stacklevel=1)
+
+    page = _template().render(
+        heading=record.heading,
+        cautions=[*_cautions(record), *problems],
+        verdicts=[row | {"line": verdict_line(row)} for row in record.verdicts.to_dict("records")],
+        claims_rule=CLAIMS_RULE,
+        table=table,
+        sections=sections,
+        provenance=[block for block in provenance_blocks(record) if block.rows],
+        settings=settings_block(record),
+    )
+    return files | {"report.html": page.encode()}
+
+
+def table_files(table: Table, folder: str = "") -> dict[str, bytes]:
+    return {
+        f"{folder}{table.name}.md": table.markdown().encode(),
+        f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
+        f"{folder}{table.name}.tex": latex(table).encode(),
+    }
+
+
+def _cautions(record: StudyRecord) -> Iterator[str]:
+    statuses = Counter(cell.status for cell in record.cells)
+    if statuses["finished"] < len(record.cells):
+        lacking = (f"{statuses[s]:,} {s}" for s in ("failed", "unfinished") if statuses[s])
+        yield (
+            f"Incomplete: {statuses['finished']:,} of {len(record.cells):,} cells finished, "
+            f"{' and '.join(lacking)}."
+        )
+    if not record.heading.follows_protocol:
+        yield (
+            "This is not the published protocol, so nothing here confirms or refutes a paper. The "
+            "notes under the table say what differs."
+        )
+    if len(record.values["seed"]) == 1:
+        yield "There is one seed, so nothing follows about any method."
+    if not record.reference and record.varied_arm_axes:
+        yield (
+            "The grid has no baseline arm, so there are no paired differences. "
+            "`fsray compare cells.csv` gives them against any arm."
+        )
+
+
+def _template() -> jinja2.Template:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("fsray.analysis", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template("report.html.jinja")

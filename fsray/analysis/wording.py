@@ -1,0 +1,130 @@
+"""How figures and arms read, the same in every table and on every page."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import pandas as pd
+
+from fsray.analysis.cells import CellResult, groups, spell, spell_all
+from fsray.analysis.inference import ALPHA, MOST_SEEDS, POWER, why_untested
+
+ABSENT = "\N{EN DASH}"
+TRANSDUCTIVE = "†"
+TRANSDUCTIVE_NOTE = f"{TRANSDUCTIVE} Transductive: a query's label depends on the other queries."
+SEEDS_NEEDED_NOTE = (
+    f"Seeds needed: the total at which a difference and spread like these would pass the corrected "
+    f"test {POWER:.0%} of the time. From few seeds it is a rough guide."
+)
+
+
+def over_seeds(cells: Sequence[CellResult], metric: str) -> list[float] | None:
+    """The mean within each seed, or None unless every cell has the metric."""
+    if not cells or not all(metric in cell.measures for cell in cells):
+        return None
+    return [fmean(c.measures[metric] for c in seed) for seed in groups(cells, ["seed"]).values()]
+
+
+def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
+    """A mean over the seeds that happened to finish would not compare with its neighbours."""
+    for status in ("failed", "unfinished"):
+        if count := sum(cell.status == status for cell in cells):
+            return status if count == len(cells) else f"{status} {count}/{len(cells)}"
+    means = over_seeds(cells, metric)
+    if means is None:
+        return ABSENT
+    if form := _cost_form(metric):
+        return form(fmean(means))
+    digits = 2 if metric == "accuracy" else 1
+    text = f"{fmean(means):.{digits}f}"
+    if len(means) > 1:
+        return f"{text} ± {stdev(means):.{digits}f}"
+    is_one_accuracy = metric == "accuracy" and len(cells) == 1
+    return f"{text} ± {cells[0].metrics['ci95']:.2f}" if is_one_accuracy else text
+
+
+def ratio(value: float) -> str:
+    if value < 0.1:
+        return f"{value:.2g}×"
+    return f"{value:.2f}×" if value < 100 else f"{value:,.0f}×"
+
+
+def _cost_form(metric: str) -> Callable[[float], str] | None:
+    if metric.endswith("overhead"):
+        return ratio
+    if metric.endswith("seconds"):
+        return lambda seconds: f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
+    return "{:.2e}".format if metric.endswith("flops") else None
+
+
+def signed(value: float) -> str:
+    if math.isnan(value):
+        return ABSENT
+    return (f"{value:+.2f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
+
+
+def interval(low: float, high: float) -> str:
+    return ABSENT if math.isnan(low) else f"{signed(low)} to {signed(high)}"
+
+
+def p_value(p: float) -> str:
+    """Rounding must not carry a p across the level."""
+    if math.isnan(p):
+        return ABSENT
+    if p < 0.001:
+        return "<0.001"
+    return f"{min(p, ALPHA - 0.001) if p < ALPHA else p:.3f}"
+
+
+def seeds_needed(count: float) -> str:
+    if math.isnan(count):
+        return ""
+    return f"over {MOST_SEEDS:,}" if math.isinf(count) else f"{count:.0f}"
+
+
+def difference_entries(row: Mapping[Any, Any]) -> dict[str, str]:
+    """A row of paired differences, by heading."""
+    return {
+        "difference": signed(row["difference"]),
+        "95% interval": interval(row["low"], row["high"]),
+        "p": p_value(row["p"]),
+        "p (Holm)": p_value(row["p_holm"]),
+        "seeds": f"{row['seeds']}"
+        + (f" of {row['seeds'] + row['missing']}" * (row["missing"] > 0)),
+        "seeds needed": seeds_needed(row["seeds_needed"]),
+    }
+
+
+def untested_notes(differences: pd.DataFrame) -> list[str]:
+    reasons = map(why_untested, differences.loc[differences["p"].isna(), "seeds"])
+    return [f"No p value: {why}." for why in dict.fromkeys(reasons)]
+
+
+def labels(cells: Sequence[CellResult], axes: Sequence[str]) -> list[str]:
+    """The label columns of a row. A table with no such column marks its block's title."""
+    texts = [str(cells[0].settings[axis]) for axis in axes]
+    if texts:
+        texts[axes.index("method") if "method" in axes else -1] += mark(cells)
+    return texts
+
+
+def arm_name(cells: Sequence[CellResult], axes: Iterable[str]) -> str:
+    first = cells[0].settings
+    return (spell_all({axis: first[axis] for axis in axes}) or str(first["method"])) + mark(cells)
+
+
+def mark(cells: Iterable[CellResult]) -> str:
+    return f" {TRANSDUCTIVE}" if any(cell.fact("transductive") for cell in cells) else ""
+
+
+def marks_note(cells: Iterable[CellResult]) -> list[str]:
+    return [TRANSDUCTIVE_NOTE] if mark(cells) else []
+
+
+def task_name(cells: Sequence[CellResult]) -> str:
+    """Such as `5-way 1-shot`, with only what these cells have in common."""
+    common = {axis: groups(cells, [axis]) for axis in ("ways", "shots")}
+    return " ".join(
+        spell(axis, *next(iter(each))) for axis, each in common.items() if len(each) == 1
+    )

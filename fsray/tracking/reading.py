@@ -1,0 +1,68 @@
+"""Reads experiments and their runs back from MLflow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import pandas as pd
+from mlflow import MlflowClient
+from mlflow.entities import Experiment, Run
+
+from fsray.config.dotted import Value, parse_value
+from fsray.config.errors import InputError, unknown
+from fsray.tracking.runs import CURRENT_TAG
+from fsray.tracking.tracker import search_all
+from fsray.tracking.ui import without_passwords
+
+
+@contextmanager
+def naming_trouble(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # MLflow, its database drivers and HTTP share no base class
+        raise InputError(without_passwords(f"Cannot open MLflow at {uri}: {error}")) from None
+
+
+def find_experiment(uri: str, study: str | None, preset: str | None) -> Experiment | None:
+    """Of those that fit, the one with the latest run. None if fsray has logged none."""
+    with naming_trouble(uri):
+        client = MlflowClient(uri)
+        ours = list(client.search_experiments(filter_string="tags.`fsray.study` != ''"))
+        for what, wanted in (("study", study), ("preset", preset)):
+            names = [each.tags[f"fsray.{what}"] for each in ours]
+            if wanted is not None and wanted not in names:
+                raise unknown(what, wanted, sorted(set(names)))
+            ours = [each for each, name in zip(ours, names, strict=True) if wanted in (None, name)]
+        by_id = {each.experiment_id: each for each in ours}
+        latest = client.search_runs(list(by_id), max_results=1, order_by=["end_time DESC"])
+        return by_id[latest[0].info.experiment_id] if latest else next(iter(ours), None)
+
+
+def cell_runs(uri: str, experiment: Experiment) -> pd.DataFrame:
+    """The current run of each cell, with its settings in their types."""
+    with naming_trouble(uri):
+        condition = f"tags.`{CURRENT_TAG}` = 'true'"
+        runs = list(search_all(MlflowClient(uri), experiment.experiment_id, condition))
+    texts = {pair for run in runs for pair in run.data.params.items()}
+    values = {pair: _typed(*pair) for pair in texts}
+    return pd.DataFrame(
+        {
+            "run_id": run.info.run_id,
+            "name": run.info.run_name,
+            "status": _status(run),
+            **{key: values[key, text] for key, text in run.data.params.items()},
+            **run.data.metrics,
+        }
+        for run in sorted(runs, key=lambda run: run.info.run_name)
+    )
+
+
+def _typed(key: str, text: str) -> Value:
+    with suppress(InputError):  # a param that the user added, or a setting of another release
+        return parse_value(key, text)
+    return text
+
+
+def _status(run: Run) -> str:
+    return {"FINISHED": "finished", "FAILED": "failed"}.get(run.info.status, "unfinished")

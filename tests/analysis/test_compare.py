@@ -1,0 +1,148 @@
+"""`fsray compare`, on files as people and programs save them."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from synthetic import fn_gains, make_cells, make_record
+from typer.testing import CliRunner
+
+from fsray.analysis.results import as_csv
+from fsray.cli.app import app
+
+PLAIN = """norm,task,seed,accuracy
+bn,café,0,60.5
+bn,café,1,62.25
+bn,café,2,61.0
+fn,café,0,61.5
+fn,café,1,64.0
+fn,café,2,62.5
+bn,none,0,40.5
+bn,none,1,41.0
+bn,none,2,39.0
+fn,none,0,40.0
+fn,none,1,42.0
+fn,none,2,39.25
+"""
+HEADER, *ROWS = PLAIN.splitlines()
+
+
+def with_columns(**columns):
+    extra = [",".join(map(str, values)) for values in zip(*columns.values(), strict=True)]
+    return "\n".join(map(",".join, zip([HEADER, *ROWS], [",".join(columns), *extra], strict=True)))
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(content, *options, by="norm", baseline="bn"):
+        file = tmp_path / "scores"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return CliRunner().invoke(
+            app, ["compare", str(file), "--by", by, "--baseline", baseline, *options]
+        )
+
+    return run
+
+
+@pytest.fixture
+def rows(compare):
+    def run(*args, **options):
+        result = compare(*args, "--json", **options)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout, parse_constant=pytest.fail)
+
+    return run
+
+
+def test_the_json_has_each_groups_paired_test(rows):
+    first, second = rows(PLAIN)
+    expected = stats.ttest_rel([61.5, 64, 62.5], [60.5, 62.25, 61])
+    low, high = expected.confidence_interval()
+    assert first == pytest.approx(
+        {"task": "café", "arm": "fn", "difference": 4.25 / 3, "low": low, "high": high}
+        | {"p": expected.pvalue, "p_holm": 2 * expected.pvalue}
+        | {"seeds": 3, "missing": 0, "seeds_needed": None}
+    )
+    assert (second["task"], second["difference"]) == ("none", 0.25)
+
+
+SAVED = {
+    "excel in europe": PLAIN.replace(",", ";").replace(".", ",").encode("cp1252"),
+    "utf-16 with tabs": PLAIN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "byte-order mark": PLAIN.encode("utf-8-sig"),
+    "title, blanks and a remark": f"sep=,\nOur runs,,,\n\n{PLAIN},,,\nExported on Monday\n",
+    "headings for people": "\n".join(["norm , task,Seed,Accuracy (%)", *ROWS]),
+    "percent signs": "\n".join([HEADER, *(f"{row}%" for row in ROWS)]),
+    "joined files": "\n".join([HEADER, *ROWS[:6], HEADER, *ROWS[6:]]),
+    "seeds as floats": PLAIN.replace("fn,café,1,", "fn,café,1.0,"),
+    "an index": "\n".join([f",{HEADER}", *(f"{i},{row}" for i, row in enumerate(ROWS))]),
+    "timings": with_columns(took=np.arange(12) * 1.7, minutes=[3, 4, 3] * 4),
+    "coarse measurements": with_columns(best=[9, 8, 9, 9, 8, 8, 8, 8, 9, 9, 9, 8]),
+    "by seed and by arm": with_columns(gpu=["A", "B", "A"] * 4, size=[7, 7, 7, 5, 5, 5] * 2),
+    "a few remarks": with_columns(note=["", "again", *[""] * 10], owner=["me"] * 12),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_the_form_of_a_file_changes_nothing(rows, form):
+    assert rows(SAVED[form]) == rows(PLAIN)
+
+
+def test_fsrays_own_files_give_the_runs_own_differences(rows):
+    lost = {"norm": "fn", "target": "isic", "shots": 1, "seed": 0}
+    record = make_record(make_cells(mean=lambda cell: "failed" if cell == lost else fn_gains(cell)))
+    expected = record.differences.rename(columns={"norm": "arm"})
+    assert expected["missing"].sum() == 1
+    for content in (as_csv(record.frame), record.episodes.to_parquet()):
+        found = pd.DataFrame(rows(content)).drop(columns="seeds_needed")
+        assert list(found)[:3] == ["target", "shots", "arm"]
+        pd.testing.assert_frame_equal(found, expected[list(found)])
+
+
+def test_arms_can_be_numbers_or_several_columns(rows):
+    by_rate = PLAIN.replace("bn,", "1e-3,").replace("fn,", "0.01,")
+    assert [row["arm"] for row in rows(by_rate, baseline="0.001")] == [0.01, 0.01]
+    both = rows(PLAIN, by="norm,task", baseline="bn,café")
+    assert [row["arm"] for row in both] == ["fn/café", "bn/none", "fn/none"]
+
+
+def test_axes_can_be_named(rows):
+    (first, _) = rows(with_columns(gpu=["A"] * 12), "--axes", "gpu,task")
+    assert list(first)[:3] == ["gpu", "task", "arm"]
+
+
+def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
+    content = with_columns(took=range(12)).replace("64.0", "#N/A").replace("62.5", "")
+    output = compare(content).stdout
+    for words in ("1 of 3", "with one seed nothing follows", "Taken for no axis: took"):
+        assert words in output
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "needs a header with `seed` and `accuracy`"),
+        (PLAIN.replace("accuracy", "score"), "It starts: 'norm,task,seed,score'"),
+        (HEADER, "a header and no rows"),
+        (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
+        (b"PAR1 cut short", "damaged Parquet"),
+        (PLAIN.replace("norm", "layer"), "Unknown axis 'norm'"),
+        (PLAIN.replace("bn,", "batch,"), "Unknown norm 'bn'"),
+        (PLAIN.replace("64.0", "64 ± 1"), "line 6: the accuracy '64 ± 1' is not a number"),
+        (PLAIN.replace("64.0", "-1"), "not between 0 and 100"),
+        (PLAIN.replace("64.0", "64,5"), "line 6, has more fields"),
+        (PLAIN.replace("64.0", "0.64").replace("61.5", "61.5%"), "Use one scale"),
+        (PLAIN.replace("fn,café,1", ",café,1"), "line 6, has no 'norm'"),
+        (PLAIN.replace("fn,café,1", "FN,café,1"), "'FN' where others have 'fn'"),
+        (PLAIN + "bn,café,mean,61\nfn,café,mean,62", "is no seed"),
+        (PLAIN + "fn,café,1,70", "line 14, repeats line 6"),
+        (with_columns(took=range(12)) + "\nfn,café,1,70,99", "line 14, repeats line 6"),
+        ("norm,seed,accuracy\nbn,0,60\nfn,1,61", "shares a seed with bn"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_the_cause(compare, content, cause):
+    result = compare(content, "--json")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
