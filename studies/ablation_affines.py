@@ -9,9 +9,13 @@ study = Study(
     question="Do batch norm's learnable γ and β help or hurt transfer to distant domains?",
     axes={
         "norm": ["bn", "bn_gamma", "bn_beta", "fn"],
-        "method": ["baseline", "fine_affine", "adabn", "adabn_fine_affine"],
+        "method": ["baseline", "fine_affine", "adabn", "adabn_fine_affine", "startup"],
     },
     baseline={"norm": "bn", "method": "baseline"},
+    leave_out=[  # there is no teacher without base training
+        {"method": "startup", "source": "none"},
+        {"method": "startup", "backbone": "timm:*"},
+    ],
     presets={
         "demo": {
             **DEMO,

@@ -38,10 +38,15 @@ def nothing_was_contacted(network_log):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Two small data sets, `base` and `novel`. Tests that change files make their own."""
+    """Small data sets; `parted` has a class split. Tests that change files make their own."""
     root = tmp_path_factory.mktemp("data")
     write_classes(root / "base", classes=6, images=12, seed=0)
     write_classes(root / "novel", classes=6, images=15, seed=1)
+    write_classes(root / "other", classes=4, images=8, seed=2)
+    parted = write_classes(root / "parted", classes=10, images=10, seed=3)
+    (parted / "splits").mkdir()
+    for part, labels in {"train": range(4), "val": range(4, 7), "test": range(7, 10)}.items():
+        (parted / "splits" / f"{part}.txt").write_text("".join(f"class{i}\n" for i in labels))
     return root
 
 

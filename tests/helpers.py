@@ -21,6 +21,7 @@ from fsray.study.plan import make_plan
 
 STUDY = Path(__file__).parents[1] / "studies" / "ablation_affines.py"
 CPU = torch.device("cpu")
+FITTED = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]
 
 TINY = {
     "source": "base",
@@ -36,6 +37,20 @@ TINY = {
     "shots": 2,
     "queries": 4,
     "episodes": 6,
+}
+# `TINY` is pinned with the stored study, so the later methods' settings stand apart.
+BRIEF = {
+    "startup.epochs": 2,
+    "startup.batch_size": 8,
+    "startup.probe_steps": 1,
+    "episodic.epochs": 2,
+    "episodic.steps": 2,
+    "episodic.queries": 2,
+    "episodic.validation_episodes": 0,
+    "maml.steps": 2,
+    "maml.tasks": 2,
+    "gnn.width": 4,
+    "adam_head.steps": 5,
 }
 
 
@@ -94,7 +109,7 @@ def draw_episodes(labels, groups=None, **settings):
 
 
 def plan_for(data, store, settings=(), baseline=()):
-    grid = Grid.of(TINY, dict(settings))
+    grid = Grid.of(TINY, BRIEF, dict(settings))
     return make_plan(
         grid, dict(baseline), Inputs(data, Workspace(store / "cache"), download=False), Store(store)
     )
@@ -116,3 +131,20 @@ def as_options(settings):
         return ",".join(map(str, value)) if isinstance(value, list) else value
 
     return [word for key, value in settings.items() for word in ("--set", f"{key}={text(value)}")]
+
+
+def along_a_direction(parameters, loss, step=1e-8):
+    """The slope that the parameters' `grad` gives, and that of central differences of `loss()`."""
+    generator = torch.Generator().manual_seed(0)
+    moves = [torch.randn(each.shape, generator=generator).double() for each in parameters]
+    exact = sum((each.grad * move).sum() for each, move in zip(parameters, moves, strict=True))
+    losses = []
+    for distance in (step, -2 * step):
+        for each, move in zip(parameters, moves, strict=True):
+            each.data += distance * move
+        losses.append(loss().item())
+    return exact.item(), (losses[0] - losses[1]) / (2 * step)
+
+
+def of_kind(plan, kind):
+    return [task for task in plan.tasks.values() if task.stage.kind == kind]

@@ -30,7 +30,7 @@ def bank(request):
 
 def test_base_training_stays_on_the_device(bank):
     trainer = SupervisedTrainer(small_encoder(), bank, AUGMENT, Train(batch_size=20), "bn_beta", 0)
-    losses, accuracies = trainer.run_epoch(0)
+    losses, accuracies = trainer.run_epoch(0).values()
     assert (losses.device, accuracies.device, losses.shape) == (META, META, (2,))
 
 

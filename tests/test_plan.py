@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from helpers import TINY, as_options, plan_for, run_without_ray, write_classes
+from helpers import BRIEF, TINY, as_options, plan_for, run_without_ray, write_classes
 from typer.testing import CliRunner
 
 from fsray.cli.app import app
@@ -16,9 +16,9 @@ def fsray_run(*options):
     return CliRunner().invoke(app, ["run", "ablation_affines", *map(str, options)])
 
 
-def keys_by_kind(plan):
+def keys_by_kind(*plans):
     keys = {}
-    for key, task in plan.tasks.items():
+    for key, task in (pair for plan in plans for pair in plan.tasks.items()):
         keys.setdefault(task.stage.kind, set()).add(key)
     return keys
 
@@ -28,13 +28,13 @@ def test_the_paper_preset_plans_20_base_trainings_before_the_data_is_there(tmp_p
         "--preset", "paper", "--plan", "--json", "--data", tmp_path, "--out", tmp_path
     )
     plan = json.loads(result.stdout)
-    assert plan["cells"] == 1280
+    assert plan["cells"] == 1600
     assert {kind: count["total"] for kind, count in plan["stages"].items()} == {
         "images": 5,
         "pretrain": 20,
-        "adapt": 80,
-        "features": 160,
-        "evaluate": 1280,
+        "adapt": 160,
+        "features": 240,
+        "evaluate": 1600,
     }
     assert len(plan["problems"]) == 5
     assert list(tmp_path.iterdir()) == []
@@ -56,41 +56,73 @@ def test_only_what_is_new_is_pending(data, tmp_path):
 
 FROM_ADAPT = {"adapt", "features", "evaluate"}
 FROM_PRETRAIN = {"pretrain", *FROM_ADAPT}
+FROM_START = {"weights", *FROM_PRETRAIN}
+# Between them, the cells of these use every setting.
+EVERY_USE = [
+    {"method": list(METHODS)},
+    {"classifier": "adam"},
+    {"method": "protonet", "source": "parted+other", "feature_wise": ["ft", "lft"]},
+]
 CHANGES = {
-    "source": ("glyphs", {"images", *FROM_PRETRAIN}),
+    "source": ("glyphs+digits", {"images", *FROM_ADAPT}),
     "target": ("digits", {"images", *FROM_ADAPT}),
     "image_size": (17, {"images", *FROM_PRETRAIN}),
     "min_class_size": (12, {"evaluate"}),
     "zoom": (1.0, {"images", *FROM_PRETRAIN}),
-    "backbone": ("conv4", FROM_PRETRAIN),
+    "backbone": ("conv4", FROM_START),
     "norm": ("fn", FROM_PRETRAIN),
-    "model.stem": ("large", FROM_PRETRAIN),
+    "ways": (2, FROM_ADAPT),
+    "shots": (1, FROM_ADAPT),
+    "transductive": (True, FROM_ADAPT),
+    "validation": ("holdout", {"images", *FROM_PRETRAIN}),
+    "target_aspect": ("keep", {"images", *FROM_ADAPT}),
+    "model.stem": ("large", FROM_START),
     "augment.crop": ("shift", FROM_PRETRAIN),
     "augment.flip": (False, FROM_PRETRAIN),
+    "train.optimiser": ("sgd", FROM_PRETRAIN),
+    "train.weight_decay": (0.1, FROM_PRETRAIN),
+    "train.precision": ("bf16", FROM_PRETRAIN),
+    "train.stream": (True, {"images", *FROM_PRETRAIN}),
     "fine_affine.statistics": ("support", {"evaluate"}),
+    "startup.lr": (0.1, FROM_ADAPT),
+    "episodic.ways": (2, FROM_ADAPT),
+    "episodic.start": ("pretrained", {"pretrain", *FROM_ADAPT}),
+    "episodic.validation_episodes": (2, {"images", *FROM_ADAPT}),
+    "maml.first_order": (True, {"adapt", "evaluate"}),
+    **{f"ft.{name}_{block}": (0.1, FROM_ADAPT) for name in ("gamma", "beta") for block in "1234"},
+}
+GROUPS = {
+    **dict.fromkeys(["seed", "model"], FROM_START),
+    **dict.fromkeys(["augment", "train"], FROM_PRETRAIN),
+    **dict.fromkeys(["adabn", "startup", "episodic", "gnn", "ft", "lft"], FROM_ADAPT),
+    "maml": {"adapt", "evaluate"},
+}
+TESTED_ELSEWHERE = {
+    *("method", "feature_wise", "classifier", "measure", "pool", "precision"),
+    *("skip_unreadable", "index_split", "novel_classes", "target_size"),
 }
 
 
-@pytest.mark.parametrize(
-    "key",
-    sorted(
-        flatten(Experiment()).keys()
-        - {"method", "pool", "precision", "skip_unreadable", "index_split"}
-    ),
-)
+@pytest.mark.parametrize("key", sorted(flatten(Experiment()).keys() - TESTED_ELSEWHERE))
 def test_a_setting_changes_the_keys_of_the_stages_it_bears_on_and_no_others(key, data, tmp_path):
-    value = (flatten(Experiment()) | TINY)[key]
+    value = (flatten(Experiment()) | TINY | BRIEF)[key]
     if key in CHANGES:
         value, expected = CHANGES[key]
     else:
         value = value + 1 if isinstance(value, int) else value / 2
-        groups = dict.fromkeys(["seed", "model", "augment", "train"], FROM_PRETRAIN)
-        expected = (groups | {"adabn": FROM_ADAPT}).get(key.split(".")[0], {"evaluate"})
+        expected = GROUPS.get(key.split(".")[0], {"evaluate"})
+    only_one_fits = key in (
+        "source",
+        "episodic.ways",
+        "episodic.start",
+        "episodic.validation_episodes",
+    )
+    uses = EVERY_USE[-1:] if only_one_fits else EVERY_USE
     before, after = (
-        keys_by_kind(plan_for(data, tmp_path, {"method": list(METHODS)} | change))
+        keys_by_kind(*(plan_for(data, tmp_path, use | change) for use in uses))
         for change in ({}, {key: value})
     )
-    assert {kind for kind in before if before[kind] != after[kind]} == expected
+    assert {kind for kind in after if before.get(kind) != after[kind]} == expected
 
 
 @pytest.mark.parametrize("method", ["baseline", "fine_affine"])

@@ -1,17 +1,16 @@
 import pytest
-from helpers import plan_for
+from helpers import FITTED, plan_for
 
 from fsray import InputError
 from fsray.engine.resources import Machine, Resources, choose_resources
 from fsray.engine.schedule import Schedule
-from fsray.stages.recipes import METHODS
 
 GIB = 2**30
 
 
 @pytest.fixture
 def schedule(data, tmp_path):
-    settings = {"method": list(METHODS), "train.epochs": [1, 50]}
+    settings = {"method": FITTED, "train.epochs": [1, 50]}
     return Schedule(plan_for(data, tmp_path, settings).pending)
 
 

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, draw_episodes, plan_for, run_without_ray, small_encoder
+from helpers import CPU, FITTED, draw_episodes, of_kind, plan_for, run_without_ray, small_encoder
 from PIL import Image
 from plain_loops import fit_episode
 from torchvision import transforms
@@ -17,7 +17,6 @@ from fsray.models.encoder import Encoder
 from fsray.stages import evaluate, job
 from fsray.stages.execute import Order, execute
 from fsray.stages.flops import count_work
-from fsray.stages.recipes import METHODS
 from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
 
@@ -27,11 +26,7 @@ def stop_halfway(share):
         raise KeyboardInterrupt
 
 
-def of_kind(plan, kind):
-    return [task for task in plan.tasks.values() if task.stage.kind == kind]
-
-
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FITTED)
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
     monkeypatch.setitem(
         evaluate._CHUNK_FLOATS, "cpu", 2000 if method in ("baseline", "adabn") else 10**6
@@ -62,7 +57,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
 
 
 def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_path, monkeypatch):
-    plan, store = plan_for(data, tmp_path, {"method": list(METHODS)}), Store(tmp_path)
+    plan, store = plan_for(data, tmp_path, {"method": FITTED}), Store(tmp_path)
     seen, take = {}, ImageBank.take
 
     def recording_take(bank, indices):

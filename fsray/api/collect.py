@@ -1,12 +1,15 @@
 """Reads a plan's results from the store, while it runs and afterwards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from fsray.analysis.cells import CellResult
+from fsray.analysis.cells import CellResult, spell
 from fsray.config.dotted import Value, flatten
 from fsray.engine.schedule import Schedule
+from fsray.stages.adapt import AdaptStatistics
+from fsray.stages.episodic import EpisodicTraining
 from fsray.stages.inputs import Images
 from fsray.stages.stage import Task
+from fsray.stages.startup import Student
 from fsray.store.disk import Artifact, Store
 from fsray.store.episodes import read_accuracies
 from fsray.store.manifest import Manifest
@@ -34,13 +37,13 @@ class Collector:
         """Each finished stage before `evaluate`, with the settings that name it."""
         seen = {cell.task.key for cell in self._plan.cells}
         for cell in self._plan.cells:
-            for key, task in cell.task.lineage.items():
+            for key, task in cell.lineage.items():
                 if key not in seen and (artifact := self._artifact(key)):
                     yield artifact.manifest, _identity(task, cell)
                 seen.add(key)
 
     def warnings(self) -> list[str]:
-        """The plan's, and those that only decoding could give."""
+        """The plan's, and those that only decoding or training could give."""
         upsampled = [
             f"{identity['data']} is upsampled from about {stage.facts['native_size']} px to {side}."
             for stage, identity in self.shared_stages()
@@ -53,17 +56,24 @@ class Collector:
             for stage, identity in self.shared_stages()
             if (count := stage.facts.get("blank_images"))
         ]
-        return self._plan.warnings + upsampled + blank
+        at_chance = [
+            f"The training of {'/'.join(spell(*pair) for pair in identity.items())} stayed at "
+            "chance, so its cells say nothing about the method. It may need more steps, or "
+            "episodic.start=pretrained."
+            for stage, identity in self.shared_stages()
+            if stage.facts.get("at_chance")
+        ]
+        return self._plan.warnings + upsampled + blank + at_chance
 
     def _result(self, index: int, cell: Cell, errors: Mapping[str, str]) -> CellResult:
         key = cell.task.key
-        stages = self._lineage(cell.task)
+        stages = self._manifests(cell.lineage)
         if not stages:
-            failures = [errors[stage] for stage in cell.task.lineage if stage in errors]
+            failures = [errors[stage] for stage in cell.lineage if stage in errors]
             if failures:
                 return CellResult(cell.axes, cell.experiment, key, "failed", failures[0])
             return CellResult(cell.axes, cell.experiment, key, "unfinished")
-        baseline = self._lineage(cell.baseline) if cell.baseline else []
+        baseline = self._manifests(cell.baseline.lineage) if cell.baseline else []
         accuracies = read_accuracies(self._artifacts[key].folder)
         result = CellResult(
             cell.axes, cell.experiment, key, "finished", "", stages, baseline, accuracies
@@ -72,9 +82,9 @@ class Collector:
             self._final[index] = result
         return result
 
-    def _lineage(self, task: Task) -> list[Manifest]:
-        """The manifests of a task and its ancestors, or none unless all are finished."""
-        artifacts = [self._artifact(key) for key in task.lineage]
+    def _manifests(self, keys: Iterable[str]) -> list[Manifest]:
+        """None, unless all the stages are finished."""
+        artifacts = [self._artifact(key) for key in keys]
         return [artifact.manifest for artifact in artifacts if artifact] if all(artifacts) else []
 
     def _artifact(self, key: str) -> Artifact | None:
@@ -91,6 +101,16 @@ def _identity(task: Task, cell: Cell) -> dict[str, Value]:
         return {"data": task.stage.dataset.name}
     if kind == "weights":
         return {"backbone": settings["backbone"]}
-    names = ["norm", "seed"] if kind == "pretrain" else ["norm", "target", "seed"]
-    adapted = kind == "features" and task.parents["encoder"].stage.kind == "adapt"
-    return {name: settings[name] for name in names} | ({"adapted": True} if adapted else {})
+    if kind == "pretrain":
+        return {name: settings[name] for name in ("norm", "seed")}
+    lineage = [each.stage for each in task.lineage.values()]
+    names = ["norm"]
+    if any(isinstance(stage, EpisodicTraining) for stage in lineage):
+        names += ["method", "feature_wise", "source", "shots"]
+    elif any(isinstance(stage, Student) for stage in lineage):
+        names += ["method"]
+    if "images" in task.parents:
+        names += ["source" if getattr(task.stage, "domain", "") == "source" else "target"]
+    adapted = kind != "adapt" and any(isinstance(stage, AdaptStatistics) for stage in lineage)
+    identity = {name: settings[name] for name in (*names, "seed")}
+    return identity | ({"adapted": True} if adapted else {})

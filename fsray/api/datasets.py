@@ -33,11 +33,15 @@ def get_dataset(name: str, data: Path, workspace: Workspace, with_split: bool = 
 
 def download_for(grid: Grid, data: Path, workspace: Workspace) -> None:
     """Get a grid's published data sets, with the class splits that it uses."""
-    from fsray.models.pretrained import is_pretrained  # imports torch, which a check does without
+    # These import torch, which a check does without.
+    from fsray.models.pretrained import is_pretrained
+    from fsray.study.datasets import domain_names
 
     trains = any(not is_pretrained(str(backbone)) for backbone in grid.values("backbone"))
-    needs_split = dict.fromkeys(grid.values("target"), "test_classes" in grid.values("pool"))
-    needs_split |= dict.fromkeys(grid.values("source") if trains else (), True)
+    by_class = any(str(pool).endswith("_classes") for pool in grid.values("pool"))
+    needs_split = dict.fromkeys(grid.values("target"), by_class)
+    for source in grid.values("source") if trains else ():
+        needs_split |= dict.fromkeys(domain_names(str(source), data), True)
     for name, with_split in needs_split.items():
         if name in KNOWN:
             get_dataset(str(name), data, workspace, with_split)

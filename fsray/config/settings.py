@@ -1,22 +1,43 @@
 """Everything that can change a result. The defaults are the affines paper's protocol.
 
-These models are hashed into stage keys. A field added later must therefore be declared with
-`Field(exclude_if=...)`, so that it stays out of the key while it means the old behaviour.
+These models are hashed into stage keys. A field added after the first release must therefore be
+declared with `added`, so that it stays out of the key while it means the old behaviour.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Final, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+T = TypeVar("T")
 
 Norm = Literal["bn", "bn_gamma", "bn_beta", "fn"]
-Pool = Literal["labelled80", "test_classes", "all"]
+Pool = Literal["labelled80", "test_classes", "val_classes", "train_classes", "all"]
 Precision = Literal["fp32"]
+Aspect = Literal["squash", "keep"]
+Variable = Literal["variable"]
 
 Name = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NormBatch = Annotated[int, Field(ge=2)]  # batch statistics need two images
+Share = Annotated[float, Field(gt=0, lt=1)]
+BlockTheta = NonNegativeFloat | Literal["same"]
 
 NO_SOURCE = "none"
+VARIABLE: Final = "variable"
+
+
+def added(default: T) -> T:
+    """A field that keys leave out while it has this default."""
+    field: Any = Field(default=default, exclude_if=lambda value: value == default)
+    return field  # type: ignore[no-any-return]
 
 
 class Settings(BaseModel):
@@ -31,7 +52,7 @@ class Shape(Settings):
 
 
 class Augment(Settings):
-    """The views that base training and AdaBN see."""
+    """The views that training and adaptation see."""
 
     crop: Literal["resized", "shift"] = "resized"
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
@@ -41,11 +62,16 @@ class Augment(Settings):
 
 
 class Train(Settings):
-    """Supervised base training with Adam."""
+    """Supervised base training."""
 
     epochs: PositiveInt = 400
     batch_size: NormBatch = 256
     lr: PositiveFloat = 1e-3
+    optimiser: Literal["adam", "sgd"] = added("adam")
+    weight_decay: NonNegativeFloat = added(0.0)
+    decay_every: NonNegativeInt = added(0)
+    precision: Literal["fp32", "bf16"] = added("fp32")
+    stream: bool = added(False)
 
 
 class AdaBN(Settings):
@@ -53,6 +79,73 @@ class AdaBN(Settings):
 
     epochs: PositiveInt = 10
     batch_size: NormBatch = 256
+
+
+class Startup(Settings):
+    """The student's training, on the source and the unlabelled fifth of the target."""
+
+    epochs: PositiveInt = 1000
+    batch_size: NormBatch = 256
+    lr: PositiveFloat | Literal["probe"] = "probe"
+    probe_steps: PositiveInt = 50
+    temperature: PositiveFloat = 1.0
+    source_holdout: Share = 0.05
+    target_holdout: Share = 0.1
+
+
+class Episodic(Settings):
+    """Training on episodes of the source, with Adam."""
+
+    epochs: PositiveInt = 400
+    steps: PositiveInt = 100
+    ways: Annotated[int, Field(ge=2)] | Literal["same"] = "same"
+    queries: PositiveInt = 16
+    lr: PositiveFloat = 1e-3
+    validation_episodes: NonNegativeInt = 100
+    start: Literal["auto", "scratch", "pretrained"] = "auto"
+
+
+class Maml(Settings):
+    """The inner loop, and the episodes behind each outer update."""
+
+    steps: PositiveInt = 5
+    lr: PositiveFloat = 0.01
+    tasks: PositiveInt = 4
+    first_order: bool = False
+
+
+class Gnn(Settings):
+    width: Annotated[int, Field(ge=2)] = 96
+
+
+class Ft(Settings):
+    """θγ and θβ of the feature-wise transformation: for the whole encoder, or for one block."""
+
+    gamma: NonNegativeFloat = 0.3
+    beta: NonNegativeFloat = 0.5
+    gamma_1: BlockTheta = "same"
+    gamma_2: BlockTheta = "same"
+    gamma_3: BlockTheta = "same"
+    gamma_4: BlockTheta = "same"
+    beta_1: BlockTheta = "same"
+    beta_2: BlockTheta = "same"
+    beta_3: BlockTheta = "same"
+    beta_4: BlockTheta = "same"
+
+
+class Lft(Settings):
+    """Adam for θ, and the plain gradient step that its gradient passes through."""
+
+    lr: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 1e-8
+    inner_lr: PositiveFloat = 1e-3
+
+
+class AdamHead(Settings):
+    """Meta-Dataset's classifier: full-batch Adam on features of unit length."""
+
+    steps: PositiveInt = 199
+    lr: PositiveFloat = 0.01
 
 
 class Head(Settings):
@@ -82,19 +175,27 @@ class Experiment(Settings):
     norm: Norm = "bn"
     method: Name = "baseline"
     seed: NonNegativeInt = 0
+    feature_wise: Literal["none", "ft", "ft_star", "lft", "searched"] = added("none")
+    classifier: Literal["sgd", "adam"] = added("sgd")
+    transductive: bool = added(False)
+    validation: Name = added("none")
+    measure: Literal["none", "activations", "domains"] = added("none")
 
-    ways: Annotated[int, Field(ge=2)] = 5
-    shots: PositiveInt = 5
+    ways: Annotated[int, Field(ge=2)] | Variable = 5
+    shots: PositiveInt | Variable = 5
     queries: PositiveInt = 15
     episodes: PositiveInt = 600
     pool: Pool = "labelled80"
     min_class_size: NonNegativeInt = 0
-    skip_unreadable: bool = Field(default=False, exclude_if=lambda skip: not skip)
-    index_split: Name = Field(default="none", exclude_if=lambda names: names == "none")
+    skip_unreadable: bool = added(False)
+    index_split: Name = added("none")
+    novel_classes: bool = added(False)
 
     image_size: Annotated[int, Field(ge=8, le=2048)] = 224
     zoom: Annotated[float, Field(ge=1, le=2)] = 1.15
     precision: Precision = "fp32"
+    target_size: Annotated[int, Field(ge=8, le=2048)] | Literal["same"] = added("same")
+    target_aspect: Aspect = added("squash")
 
     model: Shape = Shape()
     augment: Augment = Augment()
@@ -102,3 +203,17 @@ class Experiment(Settings):
     adabn: AdaBN = AdaBN()
     head: Head = Head()
     fine_affine: FineAffine = FineAffine()
+    adam_head: AdamHead = added(AdamHead())
+    startup: Startup = added(Startup())
+    episodic: Episodic = added(Episodic())
+    maml: Maml = added(Maml())
+    gnn: Gnn = added(Gnn())
+    ft: Ft = added(Ft())
+    lft: Lft = added(Lft())
+
+    @property
+    def on_target(self) -> "Experiment":
+        """The settings as the stages that read the target's images have them."""
+        if self.target_size == "same":
+            return self
+        return self.model_copy(update={"image_size": self.target_size})

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fsray.config.settings import Augment
-from fsray.data.bank import ImageBank, centre_offset
+from fsray.data.bank import ImageBank, as_images, centre_offset
 from fsray.data.dataset import Indices
+from fsray.data.packed import PackedImages
 
 _ASPECT_LIMIT = 4 / 3
 _CROP_ATTEMPTS = 10
@@ -35,8 +36,12 @@ class Augmenter:
     size: int
 
     def __call__(self, bank: ImageBank, indices: Indices, random: np.random.RandomState) -> Tensor:
-        images = bank.take(indices)
-        return self.apply(images, self.draw(bank.native_sizes[indices], images.shape[-1], random))
+        draws = self.draw(bank.native_sizes[indices], bank.pixels.shape[1], random)
+        if isinstance(bank.pixels, PackedImages) and self.settings.crop == "resized":
+            # Cut from the full-size file, which is sharper and spares a resize.
+            crops = bank.pixels.crops(indices, draws.boxes, draws.flips, self.size)
+            return _finish(as_images(torch.from_numpy(crops).to(bank.device)), draws)
+        return self.apply(bank.take(indices), draws)
 
     def draw(self, native_sizes: Indices, side: int, random: np.random.RandomState) -> Draws:
         count, settings = len(native_sizes), self.settings
@@ -62,9 +67,7 @@ class Augmenter:
         views = F.grid_sample(
             images, torch.stack(points, dim=-1), padding_mode="border", align_corners=False
         )
-        if draws.jitter is not None:
-            views = _jitter(views, on_device(draws.jitter))
-        return views.contiguous(memory_format=torch.channels_last)
+        return _finish(views, draws)
 
     def _sample_points(self, start: Indices, length: Indices, side: int) -> NDArray[np.float64]:
         """Where a bilinear resize of each box samples along one axis, from −1 to 1."""
@@ -95,6 +98,12 @@ def _resized_boxes(
     lengths = (fractions * side).round().clip(min=1).astype(np.int64)
     corners = np.where(found, random.randint(side - lengths + 1), (side - lengths) // 2)
     return np.hstack([corners, lengths])
+
+
+def _finish(views: Tensor, draws: Draws) -> Tensor:
+    if draws.jitter is not None:
+        views = _jitter(views, torch.from_numpy(draws.jitter).to(views.device, views.dtype))
+    return views.contiguous(memory_format=torch.channels_last)
 
 
 def _jitter(images: Tensor, factors: Tensor) -> Tensor:

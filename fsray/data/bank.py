@@ -1,4 +1,4 @@
-"""Images decoded once into a memory-mapped uint8 array, and batches taken from it."""
+"""A data set's images as the store holds them, and batches taken from them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fsray.data.dataset import Dataset, Indices
+from fsray.data.packed import PACKED_FILE, PackedImages
 
 # Several trials may share a card, and each needs most of its share for activations.
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.2
@@ -28,7 +29,9 @@ def write_index(dataset: Dataset, native_sizes: Indices, folder: Path) -> None:
 
 @dataclass(frozen=True)
 class ImageBank:
-    pixels: NDArray[np.uint8] | Tensor  # [images, side, side, 3]; a tensor if on the device
+    """Decoded once and memory-mapped, or held on the device, or decoded for each batch."""
+
+    pixels: NDArray[np.uint8] | Tensor | PackedImages  # [images, side, side, 3]
     labels: Indices
     native_sizes: Indices  # [images, 2]: width and height
     device: torch.device
@@ -36,11 +39,8 @@ class ImageBank:
 
     @classmethod
     def open(cls, folder: Path, device: torch.device) -> Self:
-        pixels = np.load(folder / PIXELS_FILE, mmap_mode="c")
-        if device.type == "cuda":
-            free, _ = torch.cuda.mem_get_info(device)
-            if pixels.nbytes < free * _RESIDENT_SHARE_OF_FREE_MEMORY:
-                pixels = torch.from_numpy(pixels).to(device)
+        is_packed = (folder / PACKED_FILE).exists()
+        pixels = PackedImages.open(folder) if is_packed else _decoded(folder, device)
         labels, sizes = np.load(folder / "labels.npy"), np.load(folder / "native_sizes.npy")
         groups = np.load(folder / "groups.npy") if (folder / "groups.npy").exists() else None
         return cls(pixels, labels, sizes, device, groups)
@@ -54,12 +54,26 @@ class ImageBank:
             batch = self.pixels[torch.from_numpy(indices).to(self.device)]
         else:
             batch = torch.from_numpy(self.pixels[indices]).to(self.device)
-        return batch.permute(0, 3, 1, 2) / 255
+        return as_images(batch)
 
     def centre_crops(self, indices: Indices, size: int) -> Tensor:
         """The view that evaluation sees."""
         start = centre_offset(self.pixels.shape[1], size)
         return self.take(indices)[:, :, start : start + size, start : start + size]
+
+
+def _decoded(folder: Path, device: torch.device) -> NDArray[np.uint8] | Tensor:
+    pixels: NDArray[np.uint8] = np.load(folder / PIXELS_FILE, mmap_mode="c")
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        if pixels.nbytes < free * _RESIDENT_SHARE_OF_FREE_MEMORY:
+            return torch.from_numpy(pixels).to(device)
+    return pixels
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """From bytes [batch, side, side, 3] to [0, 1] as [batch, 3, side, side], channels last."""
+    return pixels.permute(0, 3, 1, 2) / 255
 
 
 def centre_offset(side: int, size: int) -> int:

@@ -86,7 +86,9 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
     is_due = (
         known is not None and not splits and len(classes) > (known.train_classes or len(classes))
     )
-    return Dataset(name, str(location), items, splits, listing.layout, warnings, is_due)
+    return Dataset(
+        name, str(location), items, splits, listing.layout, warnings, is_due, listing.has_alphabets
+    )
 
 
 def _is_path(name: str) -> bool:

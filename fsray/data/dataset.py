@@ -1,6 +1,7 @@
 """A data set before it is decoded: labelled images, wherever they come from."""
 
 import hashlib
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,12 @@ class Item(ABC):
     def read(self) -> Image.Image:
         """The image in RGB."""
 
+    def encoded(self) -> bytes:
+        """An image file with the pixels that `read` gives."""
+        file = io.BytesIO()
+        self.read().save(file, "PNG")
+        return file.getvalue()
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -46,6 +53,7 @@ class Dataset:
     layout: str = BUILT_IN_LAYOUT
     warnings: tuple[str, ...] = ()  # what the reader left out, or finds suspect
     split_is_due: bool = False  # it holds test classes of a published split, which is absent
+    has_alphabets: bool = False  # its classes are named ALPHABET/CHARACTER
 
     @cached_property
     def classes(self) -> list[str]:
@@ -73,7 +81,20 @@ class Dataset:
             digest.update(str(self.groups.tolist()).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def alphabets(self) -> tuple[int, ...]:
+        """A number for each class's alphabet, if classes have one."""
+        index: dict[str, int] = {}
+        names = (name.partition("/")[0] for name in self.classes if self.has_alphabets)
+        return tuple(index.setdefault(name, len(index)) for name in names)
+
     def split(self, name: str) -> Self:
         """The images of one split's classes."""
-        classes = set(self.splits[name])
-        return replace(self, items=tuple(item for item in self.items if item.label in classes))
+        return self.of_classes(self.splits[name])
+
+    def of_classes(self, classes: Collection[str]) -> Self:
+        wanted = set(classes)
+        return replace(self, items=tuple(item for item in self.items if item.label in wanted))
+
+    def subset(self, indices: Indices) -> Self:
+        return replace(self, items=tuple(self.items[index] for index in indices.tolist()))

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fsray.config.settings import Aspect
+from fsray.data.bank import centre_offset
 from fsray.data.dataset import Item
 from fsray.data.health import Finding, inspect
 from fsray.data.parallel import map_blocks
@@ -22,7 +24,9 @@ def stored_side(image_size: int, zoom: float) -> int:
     return int(image_size * zoom)
 
 
-def decode(items: Sequence[Item], side: int, path: Path, done: int = 0) -> Iterator[list[Finding]]:
+def decode(
+    items: Sequence[Item], side: int, path: Path, done: int = 0, aspect: Aspect = "squash"
+) -> Iterator[list[Finding]]:
     """Write the images after the first `done` as squares, yielding each block's findings.
 
     The file is written in sequence, not mapped, so memory does not grow with the data set and a
@@ -34,17 +38,31 @@ def decode(items: Sequence[Item], side: int, path: Path, done: int = 0) -> Itera
         header = {"descr": "|u1", "fortran_order": False, "shape": (len(items), side, side, 3)}
         np.lib.format.write_array_header_1_0(file, header)
         file.seek(done * image_bytes, os.SEEK_CUR)
-        for pixels, findings in map_blocks(partial(_decode_block, side), items[done:], block_size):
+        for pixels, findings in map_blocks(
+            partial(_decode_block, side, aspect), items[done:], block_size
+        ):
             file.write(pixels.data)
             file.flush()
             yield findings
 
 
-def _decode_block(side: int, items: Sequence[Item]) -> tuple[NDArray[np.uint8], list[Finding]]:
+def _decode_block(
+    side: int, aspect: Aspect, items: Sequence[Item]
+) -> tuple[NDArray[np.uint8], list[Finding]]:
     pixels, findings = np.zeros((len(items), side, side, 3), np.uint8), []
     for square, item in zip(pixels, items, strict=True):
         image, finding = inspect(item)
         findings.append(finding)
         if image is not None:
-            square[:] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
+            square[:] = np.asarray(_as_square(image, side, aspect))
     return pixels, findings
+
+
+def _as_square(image: Image.Image, side: int, aspect: Aspect) -> Image.Image:
+    """To keep the aspect ratio is to resize the shorter side and crop the centre of the longer."""
+    if aspect == "squash":
+        return image.resize((side, side), Image.Resampling.BILINEAR)
+    width, height = (side * length // min(image.size) for length in image.size)
+    left, top = centre_offset(width, side), centre_offset(height, side)
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return resized.crop((left, top, left + side, top + side))

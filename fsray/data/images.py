@@ -57,17 +57,28 @@ class StoredImage(Item):
     edit: Edit | None = None
 
     def read(self) -> Image.Image:
+        content = self._content()
+        if self.row is not None:
+            image = _to_rgb(Image.fromarray(np.load(io.BytesIO(content))))
+        elif self.edit and self.edit.box:  # a box refers to the pixels as they are stored
+            image = _to_rgb(_open(content))
+        else:
+            image = as_shown(content)
+        return self.edit.apply(image) if self.edit else image
+
+    def encoded(self) -> bytes:
+        return Item.encoded(self) if self.edit or self.row is not None else self._content()
+
+    def _content(self) -> bytes:
         content = read_content(self.path, self.row)
         if hashlib.sha256(content).hexdigest() != self.content:
             raise ValueError("the file changed while fsray was reading the data set")
-        if self.row is not None:
-            image = Image.fromarray(np.load(io.BytesIO(content)))
-        else:
-            image = _open(content)
-            if not (self.edit and self.edit.box):  # a box refers to the pixels as they are stored
-                image = ImageOps.exif_transpose(image)
-        image = _to_rgb(image)
-        return self.edit.apply(image) if self.edit else image
+        return content
+
+
+def as_shown(content: bytes) -> Image.Image:
+    """An image file's pixels, upright and in RGB."""
+    return _to_rgb(ImageOps.exif_transpose(_open(content)))
 
 
 def read_content(path: str, row: int | None) -> bytes:

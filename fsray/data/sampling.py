@@ -1,10 +1,12 @@
 """Which images are used: the 20/80 split, training batches and episodes."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from fsray.config.errors import StageError
@@ -15,10 +17,12 @@ from fsray.data.dataset import Dataset, Indices
 POOL_WORDS: dict[Pool, str] = {
     "labelled80": "its labelled 80%",
     "test_classes": "its test classes",
+    "val_classes": "its validation classes",
+    "train_classes": "its training classes",
     "all": "all its images",
 }
 
-
+PADDING = -1
 _GROUP_ATTEMPTS = 100
 
 
@@ -36,7 +40,7 @@ def split_20_80(count: int, groups: Indices | None) -> tuple[Indices, Indices]:
 
 @dataclass(frozen=True)
 class EpisodePool:
-    """The images that episodes draw from. For `test_classes`, only those were decoded."""
+    """The images that episodes draw from. Of a class split, only the part was decoded."""
 
     indices: Indices
     labels: Indices
@@ -47,6 +51,13 @@ class EpisodePool:
         count = len(labels)
         indices = split_20_80(count, groups)[1] if pool == "labelled80" else np.arange(count)
         return cls(indices, labels[indices], None if groups is None else groups[indices])
+
+    def members(self, min_class_size: int) -> dict[int, Indices]:
+        """By label, the positions of each class that is large enough."""
+        order = np.argsort(self.labels, kind="stable")
+        labels, starts = np.unique(self.labels[order], return_index=True)
+        classes = zip(labels.tolist(), np.split(order, starts[1:]), strict=True)
+        return {label: images for label, images in classes if len(images) >= min_class_size}
 
 
 @lru_cache(maxsize=64)
@@ -77,10 +88,12 @@ class Episodes:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, part: slice) -> "Episodes":
-        return Episodes(self.ways, self.support[part], self.query[part], self.numbers[part])
+    def __getitem__(self, part: slice) -> Self:
+        return replace(
+            self, support=self.support[part], query=self.query[part], numbers=self.numbers[part]
+        )
 
-    def chunks(self, size: int) -> list["Episodes"]:
+    def chunks(self, size: int) -> list[Self]:
         size = max(size, 1)
         return [self[start : start + size] for start in range(0, len(self), size)]
 
@@ -91,6 +104,13 @@ class Episodes:
     @property
     def query_labels(self) -> Indices:
         return np.arange(self.ways).repeat(self.query.shape[1] // self.ways)
+
+    def accuracies(self, predictions: Indices) -> NDArray[np.float64]:
+        """In percent and in the order of their numbers, from predictions [episodes, query]."""
+        labels = np.broadcast_to(self.query_labels, predictions.shape)
+        shares = (predictions == labels).sum(axis=1) / (labels != PADDING).sum(axis=1)
+        percent: NDArray[np.float64] = 100 * shares[np.argsort(self.numbers)]
+        return percent
 
     @property
     def digest(self) -> str:
@@ -112,12 +132,12 @@ class EpisodeSampler(Settings):
     min_class_size: int
     seed: int
 
-    def draw(self, pool: EpisodePool) -> Episodes:
-        members = [np.flatnonzero(pool.labels == label) for label in np.unique(pool.labels)]
-        members = [images for images in members if len(images) >= self.min_class_size]
+    def draw(self, pool: EpisodePool, purpose: str = "episodes", *position: int) -> Episodes:
+        """`purpose` and `position` name the stream, for episodes other than the test's."""
+        members = list(pool.members(self.min_class_size).values())
         drawn = np.empty((self.episodes, self.ways, self.queries + self.shots), dtype=np.int64)
         for number, episode in enumerate(drawn):
-            random = stream(self.seed, "episodes", number)
+            random = stream(self.seed, purpose, *position, number)
             classes = [members[i] for i in random.choice(len(members), self.ways, replace=False)]
             if pool.groups is None:
                 episode[:] = [

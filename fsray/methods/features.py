@@ -15,9 +15,11 @@ def images_per_pass(size: int, device: torch.device) -> int:
 
 
 @torch.no_grad()
-def extract_features(encoder: Encoder, bank: ImageBank, indices: Indices, size: int) -> Tensor:
-    """[images, d], in evaluation mode: no image's features depend on another image."""
-    encoder.eval()
+def extract_features(
+    encoder: Encoder, bank: ImageBank, indices: Indices, size: int, maps: bool = False
+) -> Tensor:
+    """[images, d] or unpooled, in evaluation mode: no image's features depend on another image."""
+    encode = encoder.eval().maps if maps else encoder.eval()
     step = images_per_pass(size, bank.device)
     batches = (indices[start : start + step] for start in range(0, len(indices), step))
-    return torch.cat([encoder(bank.centre_crops(batch, size)) for batch in batches])
+    return torch.cat([encode(bank.centre_crops(batch, size)) for batch in batches])

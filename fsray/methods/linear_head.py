@@ -17,7 +17,7 @@ from torch import Tensor
 from fsray.config.settings import Head
 from fsray.config.streams import stream
 from fsray.data.sampling import Episodes
-from fsray.models.encoder import default_uniform
+from fsray.models.weights import default_uniform
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,29 @@
-"""Base training: cross-entropy over the source classes, with Adam and no schedule."""
+"""Base training: cross-entropy over the source classes."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from fsray.config.settings import Norm, Train
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import full_batches
-from fsray.models.encoder import Encoder, default_uniform
+from fsray.methods.features import extract_features
+from fsray.methods.trainer import Steps, Trainer, percent_correct, stack_steps
+from fsray.models.classifiers import initial_classifier
+from fsray.models.encoder import Encoder
 from fsray.models.norms import freeze_disabled_affines
+from fsray.models.weights import learned_parameters
+
+_MOMENTUM = 0.9
+_DECAY = 0.1
 
 
-class SupervisedTrainer:
-    """Trains `encoder` in place. Each epoch has its own streams, so any epoch can be resumed."""
-
+class SupervisedTrainer(Trainer):
     def __init__(
         self,
         encoder: Encoder,
@@ -25,58 +32,52 @@ class SupervisedTrainer:
         settings: Train,
         norm: Norm,
         seed: int,
+        cosine: bool = False,
     ) -> None:
-        self.bank, self.augment, self.settings, self.seed = bank, augment, settings, seed
+        self.encoder, self.bank, self.augment = encoder, bank, augment
+        self.settings, self.seed = settings, seed
         freeze_disabled_affines(encoder, norm)
-        classes = int(bank.labels.max()) + 1
-        self.classifier = _classifier(encoder.feature_size(augment.size), classes, seed)
+        features, classes = encoder.feature_size(augment.size), int(bank.labels.max()) + 1
+        self.classifier = initial_classifier(features, classes, seed, cosine)
         self.model = nn.Sequential(encoder.on(bank.device), self.classifier.to(bank.device))
-        learned = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimiser = torch.optim.Adam(learned, lr=settings.lr, foreach=True)
+        self.optimiser = _optimiser(list(learned_parameters(self.model).values()), settings)
 
-    def run_epoch(self, epoch: int) -> tuple[Tensor, Tensor]:
-        """The loss and accuracy of each step. They stay on the device, so no step waits for it."""
+    def run_epoch(self, epoch: int) -> Steps:
+        settings, device = self.settings, self.bank.device
+        if settings.decay_every:
+            self.set_lr(settings.lr * _DECAY ** (epoch // settings.decay_every))
         order = stream(self.seed, "data order", epoch)
         views = stream(self.seed, "augmentation", epoch)
-        losses, accuracies = [], []
+        batches = full_batches(np.arange(len(self.bank)), settings.batch_size, order)
+        # Copied at once: a streamed batch is then decoded while the device is on the one before.
+        all_labels = torch.from_numpy(self.bank.labels[batches]).to(device)
+        steps = []
         self.model.train()
-        for batch in full_batches(np.arange(len(self.bank)), self.settings.batch_size, order):
-            labels = torch.from_numpy(self.bank.labels[batch]).to(self.bank.device)
-            logits = self.model(self.augment(self.bank, batch, views))
+        for batch, labels in zip(batches, all_labels, strict=True):
+            logits = self._logits(self.augment(self.bank, batch, views))
             loss = F.cross_entropy(logits, labels)
-            self.optimiser.zero_grad()
-            loss.backward()
-            self.optimiser.step()
-            losses.append(loss.detach())
-            accuracies.append((logits.argmax(dim=1) == labels).float().mean())
+            self.descend(loss)
+            accuracy = percent_correct(logits, labels)
+            steps.append({"train_loss": loss.detach(), "train_accuracy": accuracy})
         self.model.eval()
-        return torch.stack(losses), torch.stack(accuracies)
+        return stack_steps(steps)
 
-    def state(self) -> dict[str, Tensor]:
-        state = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for index, moments in self.optimiser.state_dict()["state"].items():
-            state |= {f"adam/{index}/{name}": tensor for name, tensor in moments.items()}
-        return state
+    @torch.no_grad()
+    def accuracy_on(self, bank: ImageBank) -> float:
+        """Top-1, in percent, on other images of the same classes."""
+        features = extract_features(self.encoder, bank, np.arange(len(bank)), self.augment.size)
+        labels = torch.from_numpy(bank.labels).to(bank.device)
+        return percent_correct(self.classifier(features), labels).item()
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        weights: dict[str, Tensor] = {}
-        moments: dict[int, dict[str, Tensor]] = {}
-        for path, tensor in state.items():
-            match path.split("/"):
-                case ["model", name]:
-                    weights[name] = tensor
-                case ["adam", index, name]:
-                    # In its parameter's memory layout, which fused CUDA updates need.
-                    like = self.optimiser.param_groups[0]["params"][int(index)]
-                    laid_out = torch.empty_like(like).copy_(tensor) if tensor.ndim else tensor
-                    moments.setdefault(int(index), {})[name] = laid_out
-        self.model.load_state_dict(weights)
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+    def _logits(self, images: torch.Tensor) -> torch.Tensor:
+        mixed = self.settings.precision == "bf16"
+        with torch.autocast(images.device.type, torch.bfloat16) if mixed else nullcontext():
+            logits: torch.Tensor = self.model(images)
+        return logits.to(images.dtype)
 
 
-@torch.no_grad()
-def _classifier(features: int, classes: int, seed: int) -> nn.Linear:
-    layer = nn.Linear(features, classes)
-    layer.weight.copy_(default_uniform(stream(seed, "classifier"), features, layer.weight.shape))
-    layer.bias.zero_()
-    return layer
+def _optimiser(parameters: list[torch.Tensor], settings: Train) -> torch.optim.Optimizer:
+    lr, decay = settings.lr, settings.weight_decay
+    if settings.optimiser == "sgd":
+        return torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=decay, foreach=True)
+    return torch.optim.Adam(parameters, lr, weight_decay=decay, foreach=True)

@@ -1,4 +1,7 @@
-"""The built-in backbones. Each maps images [batch, 3, side, side] to features [batch, d]."""
+"""The built-in backbones. Each maps images [batch, 3, side, side] to features [batch, d].
+
+As in timm, `forward_features` stops at the maps of the last ReLU.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -57,9 +60,12 @@ class ResNet(nn.Module):
                 self.blocks.append(ResidualBlock(channels_in, channels, stride))
                 channels_in = channels
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward_features(self, images: Tensor) -> Tensor:
         maps: Tensor = self.blocks(self.stem(images))
-        return maps.mean(dim=(2, 3))
+        return maps
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_features(images).mean(dim=(2, 3))
 
 
 class Conv4(nn.Sequential):
@@ -73,6 +79,11 @@ class Conv4(nn.Sequential):
             self.append(nn.ReLU())
             self.append(nn.MaxPool2d(2))
         self.append(nn.Flatten())
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        for layer in list(self)[:-2]:
+            images = layer(images)
+        return images
 
 
 BACKBONES: dict[str, Callable[[Shape], nn.Module]] = {

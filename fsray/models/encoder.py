@@ -1,12 +1,10 @@
 """An encoder is a backbone with the pixel normalisation that its weights expect."""
 
-import math
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fsray.config.errors import unknown
@@ -14,6 +12,7 @@ from fsray.config.settings import Experiment, Settings, Shape
 from fsray.config.streams import stream
 from fsray.models import pretrained
 from fsray.models.backbones import BACKBONES
+from fsray.models.weights import draw_weights, save_weights
 
 _IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _FILE = "encoder.safetensors"
@@ -57,6 +56,12 @@ class Encoder(nn.Module):
         features: Tensor = self.network((images - self.mean) / self.std)
         return features
 
+    def maps(self, images: Tensor) -> Tensor:
+        """The last feature maps, before any pooling."""
+        network: Any = self.network
+        maps: Tensor = network.forward_features((images - self.mean) / self.std)
+        return maps
+
     def on(self, device: torch.device) -> Self:
         """Move to a device, in the memory layout that its convolutions run fastest in."""
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
@@ -66,8 +71,7 @@ class Encoder(nn.Module):
         return int(self(self.mean.new_zeros(2, 3, image_size, image_size)).shape[1])
 
     def save(self, folder: Path) -> None:
-        state = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
-        save_file(state, folder / _FILE)
+        save_weights(self, folder / _FILE)
 
     @classmethod
     def load(cls, architecture: Architecture, folder: Path, device: torch.device) -> Self:
@@ -76,22 +80,6 @@ class Encoder(nn.Module):
         return encoder.on(device)
 
 
-@torch.no_grad()
 def initial_encoder(architecture: Architecture, seed: int) -> Encoder:
     """Random weights that depend on the architecture and the seed, and so not on the norm."""
-    encoder = Encoder(architecture)
-    random = stream(seed, "initial weights")
-    for layer in encoder.modules():
-        if isinstance(layer, nn.Conv2d):
-            fan_out = layer.out_channels * math.prod(layer.kernel_size)
-            weight = random.normal(0, math.sqrt(2 / fan_out), layer.weight.shape)
-            layer.weight.copy_(torch.from_numpy(weight))
-            if layer.bias is not None:
-                layer.bias.copy_(default_uniform(random, layer.weight[0].numel(), layer.bias.shape))
-    return encoder
-
-
-def default_uniform(random: np.random.RandomState, fan_in: int, shape: tuple[int, ...]) -> Tensor:
-    """torch's default initialisation, uniform in ±1/√fan_in, from a named stream."""
-    bound = 1 / math.sqrt(fan_in)
-    return torch.from_numpy(random.uniform(-bound, bound, shape)).float()
+    return draw_weights(Encoder(architecture), stream(seed, "initial weights"))

@@ -17,8 +17,8 @@ class EncoderStage(Stage):
     image_size: int
     precision: Precision
 
-    def open_images(self, job: Job) -> ImageBank:
-        return ImageBank.open(job.inputs["images"].folder, job.device)
+    def open_images(self, job: Job, role: str = "images") -> ImageBank:
+        return ImageBank.open(job.inputs[role].folder, job.device)
 
     def load_encoder(self, job: Job) -> Encoder:
         return Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)

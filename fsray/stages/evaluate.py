@@ -1,93 +1,70 @@
-"""Few-shot evaluation: the last stage of every cell."""
+"""Evaluation with a classifier that is fitted to each episode."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from fsray.config.settings import FineAffine, Head, Pool, Precision
-from fsray.data.dataset import Indices
+from fsray.config.settings import AdamHead, FineAffine, Head, Pool
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
+from fsray.data.variable_episodes import VariableSampler
+from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import fine_affine_logits
 from fsray.methods.linear_head import HeadDraws, head_flops, linear_head_logits
 from fsray.models.norms import norm_layers
-from fsray.stages.encoding import EncoderStage, require_finite
+from fsray.stages.encoding import EncoderStage
+from fsray.stages.evaluation import Evaluation, LookUp, Predictor, feature_look_up, image_look_up
 from fsray.stages.features import load_features
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
-from fsray.stages.stage import Outcome, Stage
-from fsray.store.episodes import write_accuracies
 from fsray.store.manifest import Work
 
 # The most that a chunk of episodes holds in features or images, by type of device.
 _CHUNK_FLOATS = {"cpu": 2**25, "cuda": 2**28}
+# Adam passes over all of a chunk at each step, so on a CPU the chunk should stay in the cache.
+_ADAM_CHUNK_FLOATS = {"cpu": 2**20, "cuda": 2**26}
 
 
-class Evaluation(Stage):
-    """Gives the accuracy of each episode."""
-
-    kind = "evaluate"
-
+class SgdEvaluation(Evaluation):
     sampler: EpisodeSampler
     head: Head
-    precision: Precision
 
     @property
     def support_passes(self) -> int:
         sampler = self.sampler
         return sampler.episodes * sampler.ways * sampler.shots * self.head.epochs
 
-    def score(
-        self,
-        job: Job,
-        episodes: Episodes,
-        d: int,
-        chunk_size: int,
-        predict: Callable[[Episodes, Tensor, HeadDraws], Tensor],
-    ) -> None:
-        """Run `predict(chunk, support labels, draws)` over the episodes; store the accuracies."""
-        labels = torch.from_numpy(episodes.support_labels).to(job.device)
-        resumed = job.resume()
-        predictions = [resumed[0]["predictions"]] if resumed else []
-        for chunk in episodes[sum(map(len, predictions)) :].chunks(chunk_size):
-            with job.timed():
-                draws = HeadDraws.of(chunk, d, self.head.epochs, self.sampler.seed, job.device)
-                logits = predict(chunk, labels, draws)
-            require_finite([logits], "The query logits")
-            predictions.append(logits.argmax(dim=2).cpu())
-            job.checkpoint(lambda: {"predictions": torch.cat(predictions)}, {})
-            job.progress((int(chunk.numbers[-1]) + 1) / len(episodes))
-        correct = torch.cat(predictions).numpy() == episodes.query_labels
-        write_accuracies(job.folder, 100 * correct.mean(axis=1))
+    def inputs(
+        self, chunk: Episodes, look_up: LookUp, d: int, device: torch.device
+    ) -> tuple[Tensor, Tensor, Tensor, HeadDraws]:
+        """The support set, its labels, the queries and the heads' random draws."""
+        labels = torch.from_numpy(chunk.support_labels).to(device)
+        draws = HeadDraws.of(chunk, d, self.head.epochs, self.sampler.seed, device)
+        return look_up(chunk.support), labels, look_up(chunk.query), draws
 
 
-class LinearHeadEvaluation(Evaluation):
+class LinearHeadEvaluation(SgdEvaluation):
     uses = ("sampling", "linear_head")
 
     def effort(self, images: int) -> float:
         return self.support_passes / 500
 
-    def run(self, job: Job) -> Outcome:
+    def predictor(self, job: Job) -> Predictor:
         features, pool = load_features(job.inputs["features"].folder, job.device)
-        episodes, d = self.sampler.draw(pool), features.shape[1]
-
-        def predict(chunk: Episodes, labels: Tensor, draws: HeadDraws) -> Tensor:
-            support, query = (
-                features[torch.from_numpy(positions).to(job.device)]
-                for positions in (chunk.support, chunk.query)
-            )
-            return linear_head_logits(support, labels, query, draws, self.head)
-
+        episodes, d, look_up = self.sampler.draw(pool), features.shape[1], feature_look_up(features)
         support, queries = episodes.support.shape[1], episodes.query.shape[1]
         floats = (support + queries) * d + support * (support + self.head.epochs)
-        self.score(job, episodes, d, _CHUNK_FLOATS[job.device.type] // floats, predict)
-        work = Work(flops=head_flops(episodes, d, self.head.epochs))
-        return Outcome(work, {"episodes_digest": episodes.digest})
+        return Predictor(
+            episodes,
+            lambda part: linear_head_logits(*self.inputs(part, look_up, d, job.device), self.head),
+            _CHUNK_FLOATS[job.device.type] // floats,
+            Work(flops=head_flops(episodes, d, self.head.epochs)),
+        )
 
 
-class FineAffineEvaluation(Evaluation, EncoderStage):
+class FineAffineEvaluation(SgdEvaluation, EncoderStage):
     uses = ("encoder", "sampling", "linear_head", "fine_affine")
 
     pool: Pool
@@ -96,29 +73,21 @@ class FineAffineEvaluation(Evaluation, EncoderStage):
     def effort(self, images: int) -> float:
         return 2 * self.support_passes
 
-    def run(self, job: Job) -> Outcome:
+    def predictor(self, job: Job) -> Predictor:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         episodes, d = self.sampler.draw(pool), encoder.feature_size(self.image_size)
+        look_up = image_look_up(bank, pool, self.image_size)
 
-        def images(positions: Indices) -> Tensor:
-            crops = bank.centre_crops(pool.indices[positions.ravel()], self.image_size)
-            return torch.unflatten(crops, 0, positions.shape)
+        def logits(chunk: Episodes) -> Tensor:
+            inputs = self.inputs(chunk, look_up, d, job.device)
+            return fine_affine_logits(encoder, *inputs, self.head, self.fine_affine)
 
-        def predict(chunk: Episodes, labels: Tensor, draws: HeadDraws) -> Tensor:
-            support, query = images(chunk.support), images(chunk.query)
-            return fine_affine_logits(
-                encoder, support, labels, query, draws, self.head, self.fine_affine
-            )
-
-        floats = (episodes.support.shape[1] + episodes.query.shape[1]) * math.prod(
-            bank.pixels.shape[1:]
-        )
+        images = episodes.support.shape[1] + episodes.query.shape[1]
         chunk_size = min(
             images_per_pass(self.image_size, job.device) // self.head.batch_size,
-            _CHUNK_FLOATS[job.device.type] // floats,
+            _CHUNK_FLOATS[job.device.type] // (images * math.prod(bank.pixels.shape[1:])),
         )
-        self.score(job, episodes, d, chunk_size, predict)
         work = count_work(
             encoder,
             self.image_size,
@@ -129,7 +98,31 @@ class FineAffineEvaluation(Evaluation, EncoderStage):
             head_flops=head_flops(episodes, d, self.head.epochs)
             + 2 * d * episodes.ways * self.support_passes,
         )
-        return Outcome(work, {"episodes_digest": episodes.digest})
+        return Predictor(episodes, logits, chunk_size, work)
+
+
+class AdamHeadEvaluation(Evaluation):
+    uses = ("sampling", "variable_episodes", "adam_head")
+
+    sampler: EpisodeSampler | VariableSampler
+    adam_head: AdamHead
+
+    def effort(self, images: int) -> float:
+        return self.sampler.episodes * self.adam_head.steps / 10
+
+    def predictor(self, job: Job) -> Predictor:
+        features, pool = load_features(job.inputs["features"].folder, job.device)
+        episodes, d, look_up = self.sampler.draw(pool), features.shape[1], feature_look_up(features)
+
+        def logits(chunk: Episodes) -> Tensor:
+            labels = torch.from_numpy(adam_head.labels_by_episode(chunk)).to(job.device)
+            initial = adam_head.initial_weights(chunk, d, self.sampler.seed)
+            support, query = look_up(chunk.support), look_up(chunk.query)
+            return adam_head.adam_head_logits(support, labels, query, initial, self.adam_head)
+
+        chunk_size = _ADAM_CHUNK_FLOATS[job.device.type] // (episodes.support.shape[1] * d)
+        work = Work(flops=adam_head.adam_head_flops(episodes, d, self.adam_head.steps))
+        return Predictor(episodes, logits, chunk_size, work)
 
 
 def _affines(network: nn.Module) -> Iterator[nn.Parameter]:

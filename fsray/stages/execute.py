@@ -38,6 +38,7 @@ def execute(
     device: torch.device,
     sharing: int = 1,
     progress: Callable[[float], None] = lambda _: None,
+    observe: Callable[[list[float]], None] = lambda _: None,
 ) -> Artifact:
     """The parents must be in the store. If the stage raises, nothing is published."""
     if order.stage.code != order.description["code"]:
@@ -50,7 +51,7 @@ def execute(
     if not order.stage.runs_in_driver:
         _warm_up(device)
     with store.attempt(order.key) as folder, _full_float32():
-        job = Job(order.key, store, parents, folder, device, progress)
+        job = Job(order.key, store, parents, folder, device, progress, observe)
         progress(0)
         outcome = order.stage.run(job)
         report = Report(

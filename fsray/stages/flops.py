@@ -1,11 +1,14 @@
 """Counted work: the FLOPs of convolutions and matrix products, with a multiply-add as two."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from fsray.models.encoder import Encoder
 from fsray.store.manifest import Work
@@ -34,3 +37,40 @@ def count_work(
         images_backward=trained,
         flops=forward_only * forward + trained * counter.get_total_flops() + head_flops,
     )
+
+
+class WorkCounter:
+    """Counts work by watching one instance of it: for second derivatives, and learned heads."""
+
+    def __init__(self, encoder: Encoder | None = None) -> None:
+        self._encoder = encoder
+        self._totals = dict.fromkeys(Work.model_fields, 0)
+
+    @property
+    def work(self) -> Work:
+        return Work(**self._totals)
+
+    @contextmanager
+    def times(self, repeats: int) -> Iterator[None]:
+        def count_images(_: nn.Module, inputs: tuple[Tensor], maps: Tensor) -> None:
+            self._totals["images_forward"] += repeats * len(inputs[0])
+            self._totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
+
+        with ExitStack() as stack, _Flops() as counted:  # type: ignore[no-untyped-call]
+            if self._encoder:
+                first = next(each for each in self._encoder.modules() if type(each) is nn.Conv2d)
+                stack.enter_context(first.register_forward_hook(count_images))
+            yield
+        self._totals["flops"] += repeats * counted.total
+
+
+class _Flops(TorchDispatchMode):
+    """`FlopCounterMode` without its tracking of modules, which `autograd.grad` cannot run under."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs or {}, out_val=result)
+        return result

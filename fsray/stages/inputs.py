@@ -2,16 +2,19 @@
 
 import itertools
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
+from fsray.config.settings import Aspect, added
 from fsray.data.bank import PIXELS_FILE, write_index
 from fsray.data.dataset import Dataset
 from fsray.data.decode import decode
 from fsray.data.health import Finding, unreadable, unreadable_error
+from fsray.data.packed import PACKED_FILE, pack, write_packing
 from fsray.models.encoder import Architecture, Encoder, initial_encoder
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
@@ -22,50 +25,83 @@ class Images(Stage):
     """A data set decoded to squares. `content` stands for `dataset` in the key."""
 
     kind = "images"
-    uses = ("decode",)
+    uses: ClassVar[tuple[str, ...]] = ("decode",)
     runs_in_driver = True
+    file: ClassVar[str] = PIXELS_FILE
 
     content: str
     side: int
+    aspect: Aspect = added("squash")
     dataset: InstanceOf[Dataset] | None = Field(default=None, exclude=True, repr=False)
 
     def run(self, job: Job) -> Outcome:
         assert self.dataset is not None, "a plan without its data cannot run"
-        with job.store.scratch(job.key) as pixels:
-            findings = self._decode(self.dataset, job, pixels)
+        with job.store.scratch(job.key) as scratch:
+            findings = self._fill(self.dataset, job, scratch)
             if problems := unreadable(self.dataset.items, findings):
-                pixels.unlink()
+                scratch.unlink()
                 raise unreadable_error(self.dataset, problems)
-            pixels.rename(job.folder / PIXELS_FILE)
-        native_sizes = np.array([finding.size for finding in findings])
-        write_index(self.dataset, native_sizes, job.folder)
+            scratch.rename(job.folder / self.file)
+        sizes = np.array([finding.size for finding in findings])
+        shorter = sizes.min(axis=1, keepdims=True)
+        write_index(
+            self.dataset, shorter.repeat(2, 1) if self.aspect == "keep" else sizes, job.folder
+        )
         facts = {
-            "images": len(native_sizes),
+            "images": len(sizes),
             "classes": len(self.dataset.classes),
-            "native_size": int(np.median(native_sizes.min(axis=1))),
+            "native_size": int(np.median(shorter)),
             "blank_images": sum(finding.is_blank for finding in findings),
         }
         return Outcome(facts=facts)
 
-    def _decode(self, dataset: Dataset, job: Job, pixels: Path) -> list[Finding]:
-        findings = []
-        if pixels.exists() and (resumed := job.resume()):
-            findings = [Finding(row[:2], bool(row[2])) for row in resumed[0]["findings"].tolist()]
-            if pixels.stat().st_size < len(findings) * self.side**2 * 3:
-                findings = []
-
-        def state() -> dict[str, Tensor]:
-            flush(pixels)
-            sound = itertools.takewhile(lambda finding: not finding.problem, findings)
-            rows = np.array([[*each.size, each.is_blank] for each in sound], dtype=np.int64)
-            return {"findings": torch.from_numpy(rows.reshape(-1, 3))}
-
+    def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:
+        findings = _findings(resumed[0]) if scratch.exists() and (resumed := job.resume()) else []
+        if findings and scratch.stat().st_size < len(findings) * self.side**2 * 3:
+            findings = []
         with job.timed():
-            for block in decode(dataset.items, self.side, pixels, len(findings)):
-                findings += block
-                job.checkpoint(state, {})
+            for block in decode(dataset.items, self.side, scratch, len(findings), self.aspect):
+                findings.extend(block)
+                job.checkpoint(lambda: _state(findings, scratch), {})
                 job.progress(len(findings) / len(dataset.items))
         return findings
+
+
+class PackedFiles(Images):
+    """A data set's encoded files, checked and laid end to end, for training to stream."""
+
+    uses = ("decode", "pack")
+    file = PACKED_FILE
+
+    def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:
+        findings, lengths = [], []
+        if scratch.exists() and (resumed := job.resume()):
+            findings = _findings(resumed[0])
+            lengths = resumed[0]["lengths"][: len(findings)].tolist()
+            if scratch.stat().st_size < sum(lengths):
+                findings, lengths = [], []
+        with job.timed():
+            for block in pack(dataset.items[len(findings) :], scratch, sum(lengths)):
+                findings.extend(finding for finding, _ in block)
+                lengths.extend(length for _, length in block)
+                job.checkpoint(
+                    lambda: _state(findings, scratch) | {"lengths": torch.tensor(lengths)}, {}
+                )
+                job.progress(len(findings) / len(dataset.items))
+        write_packing(lengths, self.side, job.folder)
+        return findings
+
+
+def _state(findings: list[Finding], scratch: Path) -> dict[str, Tensor]:
+    """A checkpoint, which vouches for the images before the first unreadable one."""
+    flush(scratch)
+    sound = itertools.takewhile(lambda finding: not finding.problem, findings)
+    rows = np.array([[*each.size, each.is_blank] for each in sound], dtype=np.int64)
+    return {"findings": torch.from_numpy(rows.reshape(-1, 3))}
+
+
+def _findings(state: dict[str, Tensor]) -> list[Finding]:
+    return [Finding(row[:2], bool(row[2])) for row in state["findings"].tolist()]
 
 
 class PretrainedWeights(Stage):

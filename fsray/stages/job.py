@@ -28,6 +28,7 @@ class Job:
     folder: Path
     device: torch.device
     progress: Callable[[float], None]  # takes the share that is done
+    observe: Callable[[list[float]], None] = lambda _: None  # takes the validation curve so far
     seconds: float = 0.0
     _last_checkpoint: float = field(default_factory=time.monotonic)
 

@@ -1,18 +1,21 @@
-"""Base training on the source."""
+"""Supervised base training on the source."""
 
-from fsray.config.errors import StageError
-from fsray.config.settings import Augment, Norm, Train
+from fsray.config.settings import Augment, Norm, Train, added
 from fsray.data.augment import Augmenter
 from fsray.methods.supervised import SupervisedTrainer
 from fsray.models.encoder import initial_encoder
-from fsray.stages.encoding import EncoderStage, require_finite
+from fsray.models.weights import save_weights
+from fsray.stages.encoding import EncoderStage
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
+from fsray.stages.training import Validation, fit, kept_epoch
+
+CLASSIFIER_FILE = "classifier.safetensors"
 
 
 class Pretrain(EncoderStage):
-    """Gives the encoder after the last epoch."""
+    """Gives the encoder and classifier of the last epoch, or of the best on validation images."""
 
     kind = "pretrain"
     uses = ("encoder", "augment", "sampling", "supervised")
@@ -21,38 +24,36 @@ class Pretrain(EncoderStage):
     augment: Augment
     train: Train
     seed: int
+    cosine: bool = added(False)
 
     def effort(self, images: int) -> float:
         return 3 * images * self.train.epochs
 
     def run(self, job: Job) -> Outcome:
-        bank = self.open_images(job)
+        bank, train = self.open_images(job), self.train
         encoder = initial_encoder(self.architecture, self.seed)
         augment = Augmenter(self.augment, self.image_size)
-        trainer = SupervisedTrainer(encoder, bank, augment, self.train, self.norm, self.seed)
+        trainer = SupervisedTrainer(
+            encoder, bank, augment, train, self.norm, self.seed, self.cosine
+        )
+        validation, validated = None, 0
+        if "validation" in job.inputs:
+            held_out = self.open_images(job, "validation")
+            validation = Validation(lambda _: {"val_accuracy": trainer.accuracy_on(held_out)})
+            validated = train.epochs * len(held_out)
 
-        curves: dict[str, list[float]] = {"train_loss": [], "train_accuracy": []}
-        if resumed := job.resume():
-            state, curves = resumed
-            trainer.restore(state)
-        for epoch in range(len(curves["train_loss"]), self.train.epochs):
-            with job.timed():
-                losses, accuracies = trainer.run_epoch(epoch)
-            if not losses.isfinite().all():
-                step = losses.isfinite().tolist().index(False)
-                raise StageError(
-                    f"The loss became {losses[step].item()} at step {step + 1} of epoch "
-                    f"{epoch + 1}. train.lr={self.train.lr:g} may be too high."
-                )
-            curves["train_loss"].append(losses.mean().item())
-            curves["train_accuracy"].append(100 * accuracies.mean().item())
-            job.checkpoint(trainer.state, curves)
-            job.progress((epoch + 1) / self.train.epochs)
-        require_finite(encoder.state_dict().values(), "The trained weights")
+        curves = fit(job, trainer, train.epochs, f"train.lr={train.lr:g}", validation)
         encoder.save(job.folder)
+        save_weights(trainer.classifier, job.folder / CLASSIFIER_FILE)
 
-        batch_size = min(self.train.batch_size, len(bank))
-        images = self.train.epochs * (len(bank) // batch_size) * batch_size
-        classifier_flops = 6 * trainer.classifier.weight.numel() * images
-        work = count_work(encoder, self.image_size, trained=images, head_flops=classifier_flops)
-        return Outcome(work, {"batch_size": batch_size}, curves)
+        batch_size = min(train.batch_size, len(bank))
+        trained = train.epochs * (len(bank) // batch_size) * batch_size
+        work = count_work(
+            encoder,
+            self.image_size,
+            forward_only=validated,
+            trained=trained,
+            head_flops=2 * trainer.classifier.weight.numel() * (3 * trained + validated),
+        )
+        facts = {"batch_size": batch_size, "kept_epoch": kept_epoch(curves) or train.epochs}
+        return Outcome(work, facts, curves)

@@ -1,26 +1,55 @@
 """The stages that each method needs, and what each of them reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fsray.config.errors import unknown
-from fsray.config.settings import Experiment, Settings
+from fsray.config.settings import VARIABLE, Experiment, Settings
 from fsray.data.sampling import EpisodeSampler
+from fsray.data.variable_episodes import VariableSampler
+from fsray.methods.learners.gnn import GnnDesign
+from fsray.methods.learners.learner import Design
+from fsray.methods.learners.maml import MamlDesign
+from fsray.methods.learners.matchingnet import MatchingNet
+from fsray.methods.learners.protonet import ProtoNet
+from fsray.methods.learners.relationnet import RelationNet
 from fsray.models.encoder import Architecture
 from fsray.stages.adapt import AdaptStatistics
-from fsray.stages.evaluate import FineAffineEvaluation, LinearHeadEvaluation
+from fsray.stages.designs import noise_of, routine_of, starts_pretrained
+from fsray.stages.episodic import EpisodicTraining, source_role
+from fsray.stages.evaluate import AdamHeadEvaluation, FineAffineEvaluation, LinearHeadEvaluation
+from fsray.stages.evaluate_learner import MamlEvaluation, MetricEvaluation
 from fsray.stages.features import Features
+from fsray.stages.measure import MeasureActivations, MeasureDomains
 from fsray.stages.pretrain import Pretrain
 from fsray.stages.stage import Task
+from fsray.stages.startup import Student
 
 S = TypeVar("S", bound=Settings)
 
-# From an experiment, the task that gives its encoder and the one that gives its target images.
-Step = Callable[[Experiment, Task, Task], Task]
+
+@dataclass(frozen=True)
+class Materials:
+    """The tasks that bring an experiment's images and fixed weights into the store."""
+
+    weights: Task  # published, or as training would start
+    sources: Sequence[Task]  # none if the weights are to stay as they are
+    validation: Task | None  # other images of the first source's classes
+    validation_classes: Task | None
+    target: Task
+    alphabets: tuple[int, ...]
+
+    @property
+    def sources_by_role(self) -> dict[str, Task]:
+        return {source_role(position): task for position, task in enumerate(self.sources)}
 
 
-def settings_for(model: type[S], experiment: Experiment) -> S:
+# From an experiment, the task that gives its encoder so far, and its materials.
+Step = Callable[[Experiment, Task, Materials], Task]
+
+
+def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
     """Give a stage the settings that it declares as fields, and no others."""
 
     def value(name: str) -> object:
@@ -30,37 +59,112 @@ def settings_for(model: type[S], experiment: Experiment) -> S:
             return settings_for(EpisodeSampler, experiment)
         return getattr(experiment, name)
 
-    return model.model_validate({name: value(name) for name in model.model_fields})
+    derived = {"architecture", "sampler", *Experiment.model_fields} - given.keys()
+    return model.model_validate(
+        {name: value(name) for name in model.model_fields if name in derived} | given
+    )
 
 
-def pretrain(experiment: Experiment, source: Task) -> Task:
-    return Task(settings_for(Pretrain, experiment), {"images": source})
+def pretrain(experiment: Experiment, materials: Materials, cosine: bool = False) -> Task:
+    validation = {"validation": materials.validation} if materials.validation else {}
+    stage = settings_for(Pretrain, experiment, cosine=cosine)
+    return Task(stage, {"images": materials.sources[0], **validation})
 
 
-def adabn(experiment: Experiment, encoder: Task, target: Task) -> Task:
-    return Task(settings_for(AdaptStatistics, experiment), {"encoder": encoder, "images": target})
+def episodic_training(experiment: Experiment, materials: Materials, design: Design) -> Task:
+    start = materials.weights
+    if starts_pretrained(experiment, type(design)):
+        start = pretrain(experiment, materials, design.cosine)
+    stage = settings_for(
+        EpisodicTraining,
+        experiment,
+        design=design,
+        routine=routine_of(experiment),
+        epochs=experiment.episodic.epochs,
+        validation_episodes=experiment.episodic.validation_episodes,
+        noise=noise_of(experiment),
+        domains=len(materials.sources),
+    )
+    classes = materials.validation_classes
+    validation = {"validation": classes} if classes else {}
+    return Task(stage, {"encoder": start, **materials.sources_by_role, **validation})
 
 
-def linear_head(experiment: Experiment, encoder: Task, target: Task) -> Task:
-    features = Task(settings_for(Features, experiment), {"encoder": encoder, "images": target})
-    return Task(settings_for(LinearHeadEvaluation, experiment), {"features": features})
+def adabn(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+    stage = settings_for(AdaptStatistics, experiment)
+    return Task(stage, {"encoder": encoder, "images": materials.target})
 
 
-def fine_affine(experiment: Experiment, encoder: Task, target: Task) -> Task:
+def startup(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+    parents = {"encoder": encoder, "source": materials.sources[0], "images": materials.target}
+    return Task(settings_for(Student, experiment), parents)
+
+
+def features(
+    experiment: Experiment, encoder: Task, materials: Materials, maps: bool = False
+) -> Task:
+    stage = settings_for(Features, experiment, maps=maps)
+    return Task(stage, {"encoder": encoder, "images": materials.target})
+
+
+def linear_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+    parents = {"features": features(experiment, encoder, materials)}
+    if experiment.classifier == "sgd":
+        return Task(settings_for(LinearHeadEvaluation, experiment), parents)
+    sampler = sampler_of(experiment, materials.alphabets)
+    return Task(settings_for(AdamHeadEvaluation, experiment, sampler=sampler), parents)
+
+
+def fine_affine(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
     stage = settings_for(FineAffineEvaluation, experiment)
-    return Task(stage, {"encoder": encoder, "images": target})
+    return Task(stage, {"encoder": encoder, "images": materials.target})
+
+
+def learned_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+    design = design_of(experiment)
+    head = {"head": encoder} if materials.sources else {}
+    if design.reads == "images":
+        stage = settings_for(MamlEvaluation, experiment, design=design)
+        return Task(stage, {"encoder": encoder, "images": materials.target, **head})
+    encoded = features(experiment, encoder, materials, design.reads == "maps")
+    return Task(
+        settings_for(MetricEvaluation, experiment, design=design), {"features": encoded, **head}
+    )
+
+
+def measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
+    on_target = {"encoder": encoder, "images": materials.target}
+    if experiment.measure == "domains":
+        stage = settings_for(MeasureDomains, experiment, domains=len(materials.sources))
+        return [Task(stage, on_target | materials.sources_by_role)]
+    if experiment.measure == "none":
+        return []
+    of_source = settings_for(MeasureActivations, experiment, domain="source", pool="all")
+    return [
+        *(Task(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
+        Task(settings_for(MeasureActivations, experiment.on_target, domain="target"), on_target),
+    ]
 
 
 @dataclass(frozen=True)
 class Method:
     evaluate: Step
     adapt: Step | None = None  # on the unlabelled fifth of the target
+    design: type[Design] | None = None  # if it is trained on episodes
     needs_batch_norm: bool = False
 
-    def task(self, experiment: Experiment, encoder: Task, target: Task) -> Task:
+    def tasks(self, experiment: Experiment, materials: Materials) -> tuple[Task, list[Task]]:
+        """The `evaluate` task, and those that measure the encoder that it meets."""
+        if not materials.sources:
+            encoder = materials.weights
+        elif self.design:
+            encoder = episodic_training(experiment, materials, design_of(experiment))
+        else:
+            encoder = pretrain(experiment, materials)
         if self.adapt:
-            encoder = self.adapt(experiment, encoder, target)
-        return self.evaluate(experiment, encoder, target)
+            encoder = self.adapt(experiment.on_target, encoder, materials)
+        evaluation = self.evaluate(experiment.on_target, encoder, materials)
+        return evaluation, measures(experiment, encoder, materials)
 
 
 METHODS = {
@@ -68,6 +172,12 @@ METHODS = {
     "fine_affine": Method(fine_affine, needs_batch_norm=True),
     "adabn": Method(linear_head, adapt=adabn, needs_batch_norm=True),
     "adabn_fine_affine": Method(fine_affine, adapt=adabn, needs_batch_norm=True),
+    "startup": Method(linear_head, adapt=startup),
+    "protonet": Method(learned_head, design=ProtoNet),
+    "maml": Method(learned_head, design=MamlDesign),
+    "matchingnet": Method(learned_head, design=MatchingNet),
+    "relationnet": Method(learned_head, design=RelationNet),
+    "gnn": Method(learned_head, design=GnnDesign),
 }
 
 
@@ -75,3 +185,17 @@ def method_of(experiment: Experiment) -> Method:
     if experiment.method not in METHODS:
         raise unknown("method", experiment.method, METHODS)
     return METHODS[experiment.method]
+
+
+def design_of(experiment: Experiment) -> Design:
+    design = method_of(experiment).design
+    assert design, f"{experiment.method} is not trained on episodes"
+    return settings_for(design, experiment)
+
+
+def sampler_of(
+    experiment: Experiment, alphabets: tuple[int, ...]
+) -> EpisodeSampler | VariableSampler:
+    if experiment.ways == VARIABLE:
+        return settings_for(VariableSampler, experiment, alphabets=alphabets)
+    return settings_for(EpisodeSampler, experiment)

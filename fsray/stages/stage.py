@@ -11,7 +11,7 @@ from fsray.stages.job import Job
 from fsray.store.keys import key_of
 from fsray.store.manifest import Work
 
-KINDS = ("images", "weights", "pretrain", "adapt", "features", "evaluate")
+KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
 
 # Raise a number when a change alters what that code computes. The stages that use it, and
 # those after them, get new keys; all other stored work stays valid.
@@ -25,6 +25,13 @@ CODE_VERSIONS = {
     "features": 1,
     "linear_head": 1,
     "fine_affine": 1,
+    "pack": 1,
+    "startup": 1,
+    "episodic": 1,
+    "learners": 1,
+    "variable_episodes": 1,
+    "adam_head": 1,
+    "measure": 1,
 }
 
 

@@ -1,84 +1,76 @@
-"""The data sets and fixed weights that a study names, each looked up once."""
+"""From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.config.errors import InputError
-from fsray.config.settings import NO_SOURCE, Experiment
-from fsray.data.catalog import MissingDataError, open_dataset
-from fsray.data.dataset import Dataset
+from fsray.config.settings import Aspect, Experiment
+from fsray.data.catalog import MissingDataError
 from fsray.data.decode import stored_side
-from fsray.data.health import without_unreadable
-from fsray.data.known import KNOWN
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
 from fsray.models import pretrained
 from fsray.models.encoder import Architecture
-from fsray.stages import recipes
-from fsray.stages.inputs import Images, InitialWeights, PretrainedWeights
+from fsray.stages.inputs import Images, InitialWeights, PackedFiles, PretrainedWeights
+from fsray.stages.recipes import Materials, method_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
+from fsray.study.combinations import check_combination
+from fsray.study.datasets import Datasets, Shelf, Wanted
 
 
 @dataclass(frozen=True)
-class _Request:
-    name: str
-    skip_unreadable: bool
-    index_split: bool
-    split: str | None = None
+class Chain:
+    """An experiment's `evaluate` task, those that measure its encoder, and the data they read."""
 
-    @classmethod
-    def of(cls, name: str, experiment: Experiment) -> "_Request":
-        return cls(name, experiment.skip_unreadable, name in experiment.index_split.split("+"))
+    task: Task
+    measures: list[Task]
+    datasets: Datasets
 
 
 class Inputs:
     """What is missing gets a stand-in key, so a study can be planned before it has data."""
 
     def __init__(self, data: Path, workspace: Workspace, download: bool) -> None:
-        self._data, self._workspace, self._download = data, workspace, download
-        self._datasets: dict[_Request, Dataset | None] = {}
-        self._weights: dict[str, Task] = {}
-        self.problems: list[InputError] = []
+        self.shelf, self._download = Shelf(data, workspace), download
+        self._published: dict[str, Task] = {}
 
-    def source(self, experiment: Experiment) -> Dataset | None:
-        """The training classes, or every class where there is no class split."""
-        if not trains_on_source(experiment):
-            return None
-        request = _Request.of(experiment.source, experiment)
-        whole = self._dataset(request)
-        if whole and (whole.splits or whole.split_is_due):
-            return self._dataset(replace(request, split="train"))
-        return whole
+    @property
+    def problems(self) -> list[InputError]:
+        return self.shelf.problems
 
-    def target(self, experiment: Experiment) -> Dataset | None:
-        split = "test" if experiment.pool == "test_classes" else None
-        return self._dataset(replace(_Request.of(experiment.target, experiment), split=split))
-
-    def task(self, experiment: Experiment) -> Task:
-        """The `evaluate` task of an experiment, with all that it depends on."""
-        method = recipes.method_of(experiment)
-        encoder = self._encoder(experiment)
-        target = self.target(experiment)
+    def chain(self, experiment: Experiment) -> Chain:
+        """Refuses a combination of settings that has no meaning."""
+        check_combination(experiment, self.shelf.domains(experiment))
+        datasets = self.shelf.datasets(experiment)
+        target = datasets.target.dataset
         if (
             target
             and min(class_sizes(target, experiment.pool).values()) >= experiment.min_class_size
         ):
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
-        stand_in = f"{experiment.target} {experiment.pool == 'test_classes'}"
-        return method.task(experiment, encoder, _images(experiment, target, stand_in))
+        validation, classes = datasets.validation, datasets.validation_classes
+        materials = Materials(
+            weights=self._weights(experiment),
+            sources=[
+                _images(experiment, source, packed=experiment.train.stream)
+                for source in datasets.sources
+            ],
+            validation=_images(experiment, validation, "keep") if validation else None,
+            validation_classes=_images(experiment, classes) if classes else None,
+            target=_images(experiment.on_target, datasets.target, experiment.target_aspect),
+            alphabets=target.alphabets if target else (),
+        )
+        return Chain(*method_of(experiment).tasks(experiment, materials), datasets)
 
-    def _encoder(self, experiment: Experiment) -> Task:
-        if trains_on_source(experiment):
-            source = _images(experiment, self.source(experiment), experiment.source)
-            return recipes.pretrain(experiment, source)
+    def _weights(self, experiment: Experiment) -> Task:
         architecture = Architecture.of(experiment)
         if not pretrained.is_pretrained(architecture.backbone):
             return Task(InitialWeights(architecture=architecture, seed=experiment.seed))
-        if architecture.backbone not in self._weights:
-            self._weights[architecture.backbone] = self._published_weights(architecture)
-        return self._weights[architecture.backbone]
+        if architecture.backbone not in self._published:
+            self._published[architecture.backbone] = self._published_weights(architecture)
+        return self._published[architecture.backbone]
 
     def _published_weights(self, architecture: Architecture) -> Task:
         backbone = architecture.backbone
@@ -92,44 +84,11 @@ class Inputs:
         content = checksum(file) if file else "missing"
         return Task(PretrainedWeights(architecture=architecture, content=content, file=file))
 
-    def _dataset(self, request: _Request) -> Dataset | None:
-        if request not in self._datasets:
-            try:
-                self._datasets[request] = self._open(request)
-            except InputError as error:
-                self._datasets[request] = None
-                self.problems.append(error)
-        return self._datasets[request]
 
-    def _open(self, request: _Request) -> Dataset | None:
-        name, split = request.name, request.split
-        if split is None:
-            dataset = open_dataset(name, self._data, self._workspace, request.index_split)
-            return (
-                without_unreadable(dataset, self._workspace) if request.skip_unreadable else dataset
-            )
-        whole = self._dataset(replace(request, split=None))
-        if whole is None:
-            return None
-        if whole.splits.get(split) and (part := whole.split(split)).items:
-            return part
-        advice = (
-            f"List them in splits/{split}.txt beside its images, one class a line, or let the "
-            f"index rule stand in with --set index_split={name}."
-        )
-        if not whole.splits and name in KNOWN and KNOWN[name].split:
-            raise MissingDataError(
-                f"{name} has no class split to take its {split} classes from. `fsray data get "
-                f"{name}` or --download fetches the published one. Otherwise: {advice}"
-            )
-        raise InputError(f"{name} has no {split} classes. {advice}")
-
-
-def trains_on_source(experiment: Experiment) -> bool:
-    return experiment.source != NO_SOURCE and not pretrained.is_pretrained(experiment.backbone)
-
-
-def _images(experiment: Experiment, dataset: Dataset | None, stand_in: str) -> Task:
-    side = stored_side(experiment.image_size, experiment.zoom)
-    content = dataset.digest if dataset else f"missing {stand_in}"
-    return Task(Images(content=content, side=side, dataset=dataset))
+def _images(
+    experiment: Experiment, wanted: Wanted, aspect: Aspect = "squash", packed: bool = False
+) -> Task:
+    side, dataset = stored_side(experiment.image_size, experiment.zoom), wanted.dataset
+    content = dataset.digest if dataset else f"missing {wanted.stand_in}"
+    stage = PackedFiles if packed else Images
+    return Task(stage(content=content, side=side, aspect=aspect, dataset=dataset))

@@ -9,12 +9,12 @@ from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, class_sizes
 from fsray.models.pretrained import is_pretrained
-from fsray.study.inputs import trains_on_source
+from fsray.stages.designs import routine_of
+from fsray.stages.recipes import method_of
+from fsray.study.datasets import Datasets, trains_on_source
 
 
-def notes_on(
-    experiment: Experiment, source: Dataset | None, target: Dataset | None
-) -> Iterator[str]:
+def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
     if is_pretrained(experiment.backbone):
         yield (
             f"{experiment.backbone} has fixed, published weights: it does not use the source, "
@@ -22,28 +22,45 @@ def notes_on(
         )
     elif not trains_on_source(experiment):
         yield "With source=none the backbone is untrained, and the norms do not differ."
-    if source:
+    for source in filter(None, (each.dataset for each in datasets.sources)):
         which = "its training classes" if source.splits else "it has no class split"
-        size = f"{len(source.items):,} images in {len(source.classes):,} classes"
-        yield f"Source {source.name}: {size} ({which}). Layout: {source.layout}."
-    if target:
+        yield f"Source {source.name}: {_size(source)} ({which}). Layout: {source.layout}."
+        if method_of(experiment).design:
+            fewest = routine_of(experiment).sampler.min_class_size
+            if count := sum(size < fewest for size in class_sizes(source, "all").values()):
+                yield (
+                    f"Training episodes leave out {count:,} classes of {source.name} that have "
+                    f"under {fewest} images."
+                )
+    if datasets.validation and (other := datasets.validation.dataset):
+        yield f"Base training keeps its best epoch on {_size(other)} held out, of {other.name}."
+    if datasets.validation_classes and (other := datasets.validation_classes.dataset):
+        yield f"Episodic training keeps its best epoch on the validation classes of {other.name}."
+    if target := datasets.target.dataset:
         sizes = class_sizes(target, experiment.pool)
         small = [name for name, count in sizes.items() if count < experiment.min_class_size]
         images = sum(sizes.values()) - sum(sizes[name] for name in small)
         size = f"{images:,} images in {len(sizes) - len(small):,} classes"
         without = f", without the small classes {first_few(small)}" if small else ""
+        without += ", without the source's classes" * experiment.novel_classes
         yield (
             f"Target {target.name}: {size} ({POOL_WORDS[experiment.pool]}{without}). "
             f"Layout: {target.layout}."
         )
 
 
-def warnings_on(source: Dataset | None, target: Dataset | None) -> Iterator[str]:
+def warnings_on(datasets: Datasets) -> Iterator[str]:
     """What a user may want to mend before the compute is spent."""
-    for dataset in filter(None, (source, target)):
+    target = datasets.target.dataset
+    for dataset in filter(None, (*datasets.seen, target)):
         yield from _warnings_of(dataset)
-    if source and target and (shared := _shared_images(source, target)):
-        yield f"Leak: {shared:,} images of {target.name} are also in the source {source.name}."
+    for source in filter(None, (each.dataset for each in datasets.sources)):
+        if target and (shared := _shared_images(source, target)):
+            yield f"Leak: {shared:,} images of {target.name} are also in the source {source.name}."
+
+
+def _size(dataset: Dataset) -> str:
+    return f"{len(dataset.items):,} images in {len(dataset.classes):,} classes"
 
 
 @lru_cache(maxsize=64)

@@ -11,6 +11,7 @@ from fsray.data.catalog import MissingDataError
 from fsray.stages.stage import KINDS, Task
 from fsray.store.disk import Store
 from fsray.study import checks
+from fsray.study.datasets import Datasets
 from fsray.study.grid import Grid
 from fsray.study.inputs import Inputs
 from fsray.study.notes import notes_on, warnings_on
@@ -18,7 +19,10 @@ from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
 
 _MOST_PROBLEMS_SHOWN = 8
-_INPUT_SETTINGS = {"source", "target", "backbone", "pool", "skip_unreadable", "index_split"}
+_INPUT_SETTINGS = {
+    *("source", "target", "backbone", "pool", "validation"),
+    *("skip_unreadable", "index_split", "novel_classes"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,14 @@ class Cell:
     experiment: Experiment
     task: Task
     baseline: Task | None  # the same cell in the baseline arm, which need not be in the grid
+    measures: list[Task]
+    datasets: Datasets
+
+    @property
+    def lineage(self) -> dict[str, Task]:
+        """Every task that the cell needs, parents first and `evaluate` last."""
+        ends = (*self.measures, self.task)
+        return {key: task for end in ends for key, task in end.lineage.items()}
 
 
 @dataclass(frozen=True)
@@ -72,24 +84,31 @@ def make_plan(
     repeats, cells = Repeats(store, timed_alone), []
     for axes in grid.points():
         experiment = experiment_from(grid.settings(axes))
-        task = repeats.resolve(inputs.task(experiment))
-        checks.check_settings(experiment, task)
-        baseline_task = (
-            repeats.resolve(inputs.task(experiment_from(grid.settings({**axes, **baseline}))))
-            if has_baseline
-            else None
+        chain = inputs.chain(experiment)
+        checks.check_network(experiment, chain.task)
+        compared = (
+            _baseline_task(grid.settings({**axes, **baseline}), inputs) if has_baseline else None
         )
-        cells.append(Cell(axes, experiment, task, baseline_task))
+        task, *measures = map(repeats.resolve, (chain.task, *chain.measures))
+        cells.append(
+            Cell(
+                axes,
+                experiment,
+                task,
+                compared and repeats.resolve(compared),
+                measures,
+                chain.datasets,
+            )
+        )
 
     problems = [str(problem) for problem in inputs.problems]
     notes: dict[str, None] = {}
     warnings: dict[str, None] = {}
     for cell in cells:
-        source, target = inputs.source(cell.experiment), inputs.target(cell.experiment)
-        notes |= dict.fromkeys(notes_on(cell.experiment, source, target))
-        warnings |= dict.fromkeys(warnings_on(source, target))
+        notes |= dict.fromkeys(notes_on(cell.experiment, cell.datasets))
+        warnings |= dict.fromkeys(warnings_on(cell.datasets))
         try:
-            checks.check_data(cell.experiment, source, target)
+            checks.check_data(cell.experiment, cell.datasets)
         except InputError as error:
             problems.append(str(error))
     notes |= dict.fromkeys(repeats.notes())
@@ -99,9 +118,17 @@ def make_plan(
     if not any(isinstance(problem, MissingDataError) for problem in inputs.problems):
         _refuse(problems)
 
-    tasks = {key: task for cell in cells for key, task in cell.task.lineage.items()}
+    tasks = {key: task for cell in cells for key, task in cell.lineage.items()}
     pending, damaged = find_pending(tasks, {cell.task.key for cell in cells}, store)
     return Plan(grid, cells, tasks, pending, damaged, list(notes), list(warnings), problems)
+
+
+def _baseline_task(settings: Mapping[str, Value], inputs: Inputs) -> Task | None:
+    """None where the baseline arm has no meaning among a cell's other settings."""
+    try:
+        return inputs.chain(experiment_from(settings)).task
+    except InputError:
+        return None
 
 
 def _refuse(problems: list[str]) -> None:

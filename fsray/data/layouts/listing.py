@@ -40,6 +40,7 @@ class Listing:
     entries: Sequence[Entry]
     warnings: Sequence[str] = ()
     class_order: Sequence[str] = ()  # for the index rule, if not sorted
+    has_alphabets: bool = False
 
     def warning(self, *warnings: str) -> "Listing":
         return replace(self, warnings=[*self.warnings, *warnings])

@@ -166,7 +166,9 @@ def omniglot(tree: Tree, _: Workspace) -> Listing | None:
             entries += [
                 Entry(label, inner.path(folder, file), own_part, edit=edit) for file in files
             ]
-    return Listing("Omniglot's alphabets, inverted", by_class(entries)) if entries else None
+    if not entries:
+        return None
+    return Listing("Omniglot's alphabets, inverted", by_class(entries), has_alphabets=True)
 
 
 def cub(tree: Tree, _: Workspace) -> Listing | None:

@@ -1,0 +1,159 @@
+"""Training a learner on episodes of one or several seen domains."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsray.config.settings import Lft, Settings
+from fsray.config.streams import stream
+from fsray.data.augment import Augmenter
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import EpisodePool, EpisodeSampler
+from fsray.methods.features import extract_features
+from fsray.methods.learners.learner import Learner, class_labels, episode_logits
+from fsray.methods.lft import Classify, look_ahead
+from fsray.methods.trainer import Steps, Trainer, percent_correct, stack_steps
+from fsray.models.feature_wise import FeatureWise
+from fsray.models.weights import learned_parameters
+
+
+class Noise(Settings):
+    """The feature-wise transformation: θ for each block, fixed or as the start for `lft`."""
+
+    gamma: tuple[float, ...]
+    beta: tuple[float, ...]
+    lft: Lft | None
+
+
+class Routine(Settings):
+    """The episodes of one epoch, and Adam's rate."""
+
+    sampler: EpisodeSampler  # of the episodes behind one update
+    steps: int
+    lr: float
+
+
+@dataclass(frozen=True)
+class Domain:
+    bank: ImageBank
+    pool: EpisodePool
+
+    @classmethod
+    def of(cls, bank: ImageBank) -> Self:
+        return cls(bank, EpisodePool.of(bank.labels, bank.groups, "all"))
+
+
+class EpisodicTrainer(Trainer):
+    """Arms with one seed meet the same episodes and views, whatever their transformation."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        domains: Sequence[Domain],
+        augment: Augmenter,
+        routine: Routine,
+        noise: Noise | None,
+    ) -> None:
+        self.learner, self.domains, self.augment, self.routine = learner, domains, augment, routine
+        self.seed, self.lft = routine.sampler.seed, noise and noise.lft
+        self.model = nn.ModuleDict({"learner": learner})
+        self.weights = list(learned_parameters(learner).values())
+        self.optimiser = torch.optim.Adam(self.weights, routine.lr, foreach=True)
+        self.feature_wise = None
+        if noise:
+            self.feature_wise = FeatureWise(learner.encoder, noise.gamma, noise.beta)
+            self.model["noise"] = self.feature_wise.to(self.weights[0])
+            self.theta = list(self.feature_wise.requires_grad_(bool(noise.lft)).parameters())
+        if self.lft:
+            rates = self.lft.model_dump(include={"lr", "weight_decay"})
+            self.optimiser.add_param_group({"params": self.theta, **rates})
+
+    def run_epoch(self, epoch: int) -> Steps:
+        count, first = self.routine.steps, epoch * self.routine.steps
+        shares = np.arange(first, first + count) % len(self.domains)
+        order = stream(self.seed, "domain order", epoch).permutation(shares)
+        steps = stack_steps(
+            [self.step(domain, number) for number, domain in enumerate(order.tolist(), first)]
+        )
+        self.learner.eval()
+        if self.feature_wise and self.lft:
+            gamma, beta = torch.cat(self.feature_wise.deviations(), dim=1).detach()
+            steps |= {"theta_gamma": gamma, "theta_beta": beta}
+        return steps
+
+    def step(self, domain: int, number: int) -> Steps:
+        """One update. The losses of its episodes are summed."""
+        self.optimiser.zero_grad()
+        outcomes = []
+        for support, query in self._episodes(domain, "training", number):
+            self.learner.train()
+            with (
+                self.feature_wise.applied(self.learner.encoder, stream(self.seed, "noise", number))
+                if self.feature_wise
+                else nullcontext()
+            ):
+                loss, accuracy = score(self.learner, support, query)
+            outcome = {"train_loss": loss.detach(), "train_accuracy": accuracy}
+            if self.lft:
+                outcome["unseen_loss"] = self._look_ahead(loss, self.lft, domain, number)
+            else:
+                loss.backward()
+            outcomes.append(outcome)
+        self.optimiser.step()
+        return {name: values.mean() for name, values in stack_steps(outcomes).items()}
+
+    def _look_ahead(self, seen_loss: Tensor, lft: Lft, seen: int, number: int) -> Tensor:
+        """The weights get the pseudo-seen gradient, and θ that of another domain's loss."""
+        others = [domain for domain in range(len(self.domains)) if domain != seen]
+        unseen = others[stream(self.seed, "pseudo-unseen domain", number).randint(len(others))]
+        gradients, stepped = look_ahead(self.learner, seen_loss, lft.inner_lr)
+        self.learner.eval()
+        loss, _ = score(stepped, *self._episodes(unseen, "pseudo-unseen", number)[0])
+        gradients += torch.autograd.grad(loss, self.theta)
+        for parameter, gradient in zip(self.weights + self.theta, gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        return loss.detach()
+
+    def _episodes(self, index: int, purpose: str, number: int) -> list[tuple[Tensor, Tensor]]:
+        domain, views = self.domains[index], stream(self.seed, f"{purpose} views", number)
+        episodes = self.routine.sampler.draw(domain.pool, f"{purpose} episodes", number)
+        count = episodes.support.shape[1]
+        batches = [
+            self.augment(domain.bank, positions, views)
+            for positions in np.hstack([episodes.support, episodes.query])
+        ]
+        return [(each[:count].unflatten(0, (episodes.ways, -1)), each[count:]) for each in batches]
+
+
+def score(classify: Classify, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries' cross-entropy and accuracy."""
+    logits = classify(support, query)
+    labels = class_labels(len(support), len(query), query.device)
+    return F.cross_entropy(logits, labels), percent_correct(logits, labels)
+
+
+def validate(
+    learner: Learner, domain: Domain, sampler: EpisodeSampler, size: int, epoch: int
+) -> float:
+    """The mean accuracy over fresh episodes, or NaN if a logit is not finite."""
+    episodes, bank = sampler.draw(domain.pool, "validation episodes", epoch), domain.bank
+    if learner.eval().reads == "images":
+        logits = episode_logits(learner, lambda part: bank.centre_crops(part, size), episodes)
+    else:
+        used = np.union1d(episodes.support, episodes.query)
+        encoded = extract_features(learner.encoder, bank, used, size, learner.reads == "maps")
+
+        def look_up(positions: Indices) -> Tensor:
+            return encoded[torch.from_numpy(used.searchsorted(positions)).to(bank.device)]
+
+        logits = episode_logits(learner.head, look_up, episodes)
+    if not logits.isfinite().all():
+        return float("nan")
+    return float(episodes.accuracies(logits.argmax(dim=2).cpu().numpy()).mean())

@@ -1,0 +1,1 @@
+"""The methods that are trained on episodes."""

@@ -1,0 +1,47 @@
+"""Initial weights from a named stream, and weights on the disk."""
+
+import math
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@torch.no_grad()
+def draw_weights(network: M, random: np.random.RandomState) -> M:
+    """Convolutions as the papers' backbones start them, and the rest as torch does."""
+    for layer in network.modules():
+        own = list(layer.parameters(recurse=False))
+        if isinstance(layer, nn.Conv2d):
+            fan_out = layer.out_channels * math.prod(layer.kernel_size)
+            weight = random.normal(0, math.sqrt(2 / fan_out), layer.weight.shape)
+            layer.weight.copy_(torch.from_numpy(weight))
+            fan_in, own = layer.weight[0].numel(), own[1:]
+        elif isinstance(layer, nn.Linear):
+            fan_in = layer.in_features
+        elif isinstance(layer, nn.LSTMCell):
+            fan_in = layer.hidden_size
+        else:
+            continue
+        for parameter in own:
+            parameter.copy_(default_uniform(random, fan_in, parameter.shape))
+    return network
+
+
+def default_uniform(random: np.random.RandomState, fan_in: int, shape: tuple[int, ...]) -> Tensor:
+    """torch's default initialisation, uniform in ±1/√fan_in, from a named stream."""
+    bound = 1 / math.sqrt(fan_in)
+    return torch.from_numpy(random.uniform(-bound, bound, shape)).float()
+
+
+def save_weights(network: nn.Module, path: Path) -> None:
+    save_file({name: each.cpu().contiguous() for name, each in network.state_dict().items()}, path)
+
+
+def learned_parameters(network: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in network.named_parameters() if each.requires_grad}

@@ -1,0 +1,90 @@
+"""Looks inside an encoder, beside a cell's evaluation and at no charge to it."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsray.config.settings import Pool
+from fsray.config.streams import stream
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import EpisodePool
+from fsray.methods.activations import record_activations
+from fsray.methods.features import extract_features
+from fsray.stages.encoding import EncoderStage, require_finite
+from fsray.stages.episodic import source_role
+from fsray.stages.flops import count_work
+from fsray.stages.job import Job
+from fsray.stages.stage import Outcome
+
+_PERPLEXITY = 30
+
+
+class MeasureActivations(EncoderStage):
+    """Gives the sparsity of the last maps, and the percentiles into and out of each norm."""
+
+    kind = "measure"
+    uses = ("encoder", "sampling", "measure")
+
+    domain: Literal["source", "target"]
+    pool: Pool
+    most_images: int = 5000
+
+    def run(self, job: Job) -> Outcome:
+        bank, encoder = self.open_images(job), self.load_encoder(job)
+        indices = _sample(bank, self.pool, self.most_images)
+        with job.timed():
+            activations = record_activations(encoder, bank, indices, self.image_size)
+        require_finite((each for pair in activations.means.values() for each in pair), "The maps")
+        layers = [
+            {
+                "name": name.removeprefix("network."),
+                "input": _percentiles(before),
+                "output": _percentiles(after),
+            }
+            for name, (before, after) in activations.means.items()
+        ]
+        facts = {"images": len(indices), "nonzero_percent": activations.nonzero_percent}
+        work = count_work(encoder, self.image_size, forward_only=len(indices))
+        return Outcome(work, facts | {"layers": layers})
+
+
+class MeasureDomains(EncoderStage):
+    """Gives a t-SNE map of the features of each seen domain, and then of the target."""
+
+    kind = "measure"
+    uses = ("encoder", "sampling", "features", "measure")
+
+    domains: int
+    pool: Pool
+    most_images: int = 100  # of each domain
+
+    def run(self, job: Job) -> Outcome:
+        from sklearn.manifold import TSNE  # type: ignore[import-untyped]  # slow to import
+
+        encoder, parts = self.load_encoder(job), []
+        pools: dict[str, Pool] = {source_role(i): "all" for i in range(self.domains)}
+        with job.timed():
+            for role, pool in (pools | {"images": self.pool}).items():
+                bank = self.open_images(job, role)
+                indices = _sample(bank, pool, self.most_images)
+                parts.append(extract_features(encoder, bank, indices, self.image_size).cpu())
+            require_finite(parts, "The features")
+            features = torch.cat(parts).numpy()
+            perplexity = min(_PERPLEXITY, (len(features) - 1) / 3)
+            points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
+        by_domain = np.split(points.astype(float).round(3), np.cumsum(list(map(len, parts)))[:-1])
+        work = count_work(encoder, self.image_size, forward_only=len(features))
+        return Outcome(work, {"embedding": [each.tolist() for each in by_domain]})
+
+
+def _sample(bank: ImageBank, pool: Pool, most: int) -> Indices:
+    """The same images for every arm and seed."""
+    indices = EpisodePool.of(bank.labels, bank.groups, pool).indices
+    return np.sort(stream(0, "measured images").permutation(indices)[:most])
+
+
+def _percentiles(values: Tensor) -> list[float]:
+    return [float(f"{each:.5g}") for each in np.percentile(values.cpu().numpy(), np.arange(101))]

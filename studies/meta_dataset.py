@@ -1,0 +1,47 @@
+"""Table 4 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer Learning"
+(Yazdanpanah et al., 2022): Meta-Dataset's episodes, whose ways and shots vary."""
+
+from fsray import Study
+from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+
+EPISODES = {"ways": "variable", "shots": "variable", "queries": 10, "classifier": "adam"}
+
+study = Study(
+    "meta_dataset",
+    question="Does dropping γ and β still help when episodes vary in ways and shots?",
+    axes={"norm": ["bn", "fn"]},
+    baseline={"norm": "bn"},
+    presets={
+        "demo": {
+            **DEMO,
+            **EPISODES,
+            "pool": "all",
+            "target": ["digits", "glyphs_faded", "glyphs_printed"],
+            "seed": [0, 1],
+        },
+        "small": {
+            **SMALL,
+            **EPISODES,
+            "pool": "all",
+            "target": ["omniglot", "cub", "dtd", "flowers102", "gtsrb"],
+            "seed": [0, 1, 2, 3, 4],
+        },
+        "paper": {
+            **PAPER,
+            **IMAGENET,
+            **EPISODES,
+            "backbone": "resnet18",
+            "pool": "test_classes",
+            "target_size": 84,
+            "target_aspect": "keep",
+            "target": [
+                *("omniglot", "aircraft", "birds", "dtd", "quickdraw"),
+                *("fungi", "flowers102", "gtsrb", "mscoco"),
+            ],
+            "seed": [0, 1, 2],
+        },
+    },
+)
+
+if __name__ == "__main__":
+    study.main()

@@ -1,0 +1,39 @@
+"""The ProtoNet and MAML rows and the two cost columns of Table 2 of "Revisiting Learnable Affines
+for Batch Norm in Few-Shot Transfer Learning" (Yazdanpanah et al., 2022)."""
+
+from fsray import Study
+from fsray.presets import DEMO, PAPER, SMALL
+
+METHODS = ["baseline", "fine_affine", "adabn", "startup", "protonet", "maml"]
+
+study = Study(
+    "overhead",
+    question="What does each method's accuracy cost, in base training and in adaptation?",
+    axes={"method": METHODS},
+    baseline={"method": "baseline"},
+    timed_alone=True,
+    leave_out=[{"method": "maml", "shots": 50}],  # as the paper does
+    presets={
+        "demo": {
+            **DEMO,
+            "method": {"maml": {"maml.tasks": 2, "maml.steps": 2, "maml.lr": 0.05}},
+            "target": ["digits", "glyphs_faded"],
+            "seed": [0, 1],
+        },
+        "small": {
+            **SMALL,
+            "target": ["eurosat", "dtd", "gtsrb", "flowers102"],
+            "seed": [0, 1, 2],
+        },
+        "paper": {
+            **PAPER,
+            "method": {"protonet": {"episodic.validation_episodes": 0}},  # keeps its last epoch
+            "target": ["eurosat", "crop_diseases", "isic", "chestx"],
+            "shots": [5, 20, 50],
+            "seed": [0, 1, 2, 3, 4],
+        },
+    },
+)
+
+if __name__ == "__main__":
+    study.main()

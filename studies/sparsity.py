@@ -1,0 +1,36 @@
+"""Table 6 and Figure 1 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer
+Learning" (Yazdanpanah et al., 2022). It uses the encoders that the other studies train."""
+
+from fsray import Study
+from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+
+study = Study(
+    "sparsity",
+    question="Do γ and β make features sparser, the more so on distant domains?",
+    axes={"norm": ["bn", "fn"]},
+    baseline={"norm": "bn"},
+    presets={
+        "demo": {
+            **DEMO,
+            "measure": "activations",
+            "target": ["digits", "glyphs_faded", "glyphs_printed"],
+            "seed": [0, 1],
+        },
+        "small": {
+            **SMALL,
+            "measure": "activations",
+            "target": ["eurosat", "dtd", "gtsrb", "flowers102"],
+            "seed": [0, 1, 2, 3, 4],
+        },
+        "paper": {
+            **PAPER,
+            "measure": "activations",
+            "backbone": {"resnet18": IMAGENET, "resnet10": {}},
+            "target": ["eurosat", "isic", "chestx", "crop_diseases"],
+            "seed": [0, 1, 2],
+        },
+    },
+)
+
+if __name__ == "__main__":
+    study.main()
