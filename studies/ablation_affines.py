@@ -1,8 +1,11 @@
 """Table 2 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer Learning"
 (Yazdanpanah et al., 2022), with all four norms of its Table 3."""
 
-from fsray import Study
+from fsray import Claim, Study
 from fsray.presets import DEMO, PAPER, SMALL
+
+FN, BN = {"norm": "fn"}, {"norm": "bn"}
+BASELINE, ADABN, STARTUP = {"method": "baseline"}, {"method": "adabn"}, {"method": "startup"}
 
 study = Study(
     "ablation_affines",
@@ -16,6 +19,16 @@ study = Study(
         {"method": "startup", "source": "none"},
         {"method": "startup", "backbone": "timm:*"},
     ],
+    claims=[
+        Claim("FN beats BN on distant targets", FN, BN, where=BASELINE),
+        Claim("FN beats BN with Fine-Affine", FN, BN, where={"method": "fine_affine"}),
+        Claim("FN beats BN with AdaBN", FN, BN, where=ADABN),
+        Claim("FN beats BN with STARTUP", FN, BN, where=STARTUP),
+        Claim("AdaBN beats the baseline", ADABN, BASELINE, where={"norm": ["bn", "fn"]}),
+        Claim("STARTUP beats the baseline", STARTUP, BASELINE, where={"norm": ["bn", "fn"]}),
+        Claim("FN alone is as good as STARTUP with BN", FN | BASELINE, BN | STARTUP, margin=1),
+    ],
+    published=["affines_table2"],
     presets={
         "demo": {
             **DEMO,

@@ -1,7 +1,7 @@
 """Table 4 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer Learning"
 (Yazdanpanah et al., 2022): Meta-Dataset's episodes, whose ways and shots vary."""
 
-from fsray import Study
+from fsray import Claim, Study
 from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
 
 EPISODES = {"ways": "variable", "shots": "variable", "queries": 10, "classifier": "adam"}
@@ -11,6 +11,8 @@ study = Study(
     question="Does dropping γ and β still help when episodes vary in ways and shots?",
     axes={"norm": ["bn", "fn"]},
     baseline={"norm": "bn"},
+    claims=[Claim("FN beats BN on episodes of any size", {"norm": "fn"}, {"norm": "bn"})],
+    published=["affines_table4"],
     presets={
         "demo": {
             **DEMO,

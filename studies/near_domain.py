@@ -1,14 +1,23 @@
 """Table 5 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer Learning"
 (Yazdanpanah et al., 2022): new classes from the source's own domain."""
 
-from fsray import Study
+from fsray import Claim, Study
 from fsray.presets import DEMO, PAPER, SMALL
+
+FN, BN = {"norm": "fn"}, {"norm": "bn"}
+BASELINE, ADABN = {"method": "baseline"}, {"method": "adabn"}
 
 study = Study(
     "near_domain",
     question="Do FN and AdaBN help when the target is close to the source?",
     axes={"norm": ["bn", "fn"], "method": ["baseline", "adabn"]},
     baseline={"norm": "bn", "method": "baseline"},
+    claims=[
+        Claim("FN makes no difference on a near target", FN, BN, where=BASELINE, margin=1),
+        Claim("FN makes no difference with AdaBN", FN, BN, where=ADABN, margin=1),
+        Claim("AdaBN makes no difference on a near target", ADABN, BASELINE, margin=1),
+    ],
+    published=["affines_table5"],
     presets={
         "demo": {
             **DEMO,

@@ -1,10 +1,13 @@
 """The ProtoNet and MAML rows and the two cost columns of Table 2 of "Revisiting Learnable Affines
 for Batch Norm in Few-Shot Transfer Learning" (Yazdanpanah et al., 2022)."""
 
-from fsray import Study
+from fsray import Claim, Study
 from fsray.presets import DEMO, PAPER, SMALL
 
 METHODS = ["baseline", "fine_affine", "adabn", "startup", "protonet", "maml"]
+BASELINE, ADABN, STARTUP = {"method": "baseline"}, {"method": "adabn"}, {"method": "startup"}
+PROTONET, MAML = {"method": "protonet"}, {"method": "maml"}
+TRAINING, ADAPTATION = "train_overhead", "adaptation_overhead"
 
 study = Study(
     "overhead",
@@ -13,6 +16,17 @@ study = Study(
     baseline={"method": "baseline"},
     timed_alone=True,
     leave_out=[{"method": "maml", "shots": 50}],  # as the paper does
+    claims=[
+        Claim("The baseline is more accurate than ProtoNet", BASELINE, PROTONET),
+        Claim("The baseline is more accurate than MAML", BASELINE, MAML),
+        Claim("ProtoNet trains slower than the baseline", PROTONET, BASELINE, metric=TRAINING),
+        Claim("MAML trains slower than the baseline", MAML, BASELINE, metric=TRAINING),
+        Claim("The baseline adapts slower than ProtoNet", BASELINE, PROTONET, metric=ADAPTATION),
+        Claim("The baseline adapts slower than MAML", BASELINE, MAML, metric=ADAPTATION),
+        Claim("AdaBN adapts slower than the baseline", ADABN, BASELINE, metric=ADAPTATION),
+        Claim("STARTUP adapts slower than AdaBN", STARTUP, ADABN, metric=ADAPTATION),
+    ],
+    published=["affines_table2", "affines_table2_costs"],
     presets={
         "demo": {
             **DEMO,

@@ -1,14 +1,21 @@
 """Table 6 and Figure 1 of "Revisiting Learnable Affines for Batch Norm in Few-Shot Transfer
 Learning" (Yazdanpanah et al., 2022). It uses the encoders that the other studies train."""
 
-from fsray import Study
+from fsray import Claim, Study
 from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+
+FN, BN = {"norm": "fn"}, {"norm": "bn"}
 
 study = Study(
     "sparsity",
     question="Do γ and β make features sparser, the more so on distant domains?",
     axes={"norm": ["bn", "fn"]},
     baseline={"norm": "bn"},
+    claims=[
+        Claim("FN is less sparse than BN on the source", FN, BN, metric="source_nonzero_percent"),
+        Claim("FN is less sparse than BN on distant targets", FN, BN, metric="nonzero_percent"),
+    ],
+    published=["affines_table6"],
     presets={
         "demo": {
             **DEMO,

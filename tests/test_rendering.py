@@ -120,11 +120,11 @@ def test_runs_are_filtered_grouped_charted_and_compared_in_mlflow(browser, resul
     count = page.get_by_text(re.compile(r"\d+ matching runs?"))
     expect(count).to_have_text(f"{len(results.cells)} matching runs")  # and no shared stage
 
-    page.get_by_test_id("experiment-runs-mode-switch-chart").click()
+    page.locator("label:has(input[value=CHART])").click()
     expect(page.locator(".parcoords .dimension")).to_have_count(5)  # 4 axes and the accuracy
     scatter = page.locator(".js-plotly-plot", has_text="adaptation_flops_overhead").first
     expect(scatter.locator(".scatterlayer .point")).to_have_count(len(results.cells))
-    page.get_by_test_id("experiment-runs-mode-switch-table").click()
+    page.locator("label:has(input[value=TABLE])").click()
 
     search = page.get_by_test_id("search-box")
     search.fill(search.input_value() + " and params.method = 'adabn' and params.shots = '2'")
@@ -139,19 +139,18 @@ def test_runs_are_filtered_grouped_charted_and_compared_in_mlflow(browser, resul
     expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
     for name in names:
         expect(page.get_by_role("cell", name=name).first).to_be_attached()
-    shown = page.get_by_role("row").filter(has=page.get_by_role("link", name="accuracy")).first
-    expect(shown).to_be_attached()
-    expected = results.cells.query("method == 'adabn' and shots == 2 and seed == 0")["accuracy"]
-    assert sorted(map(float, shown.locator("td").all_text_contents())) == pytest.approx(
-        sorted(expected), abs=0.01
-    )
+    compared = results.cells.query("method == 'adabn' and shots == 2 and seed == 0")
+    row = page.locator("tr", has=page.locator("th", has_text=re.compile(r"^accuracy$")))
+    expect(row.locator("td")).to_have_count(2)
+    shown = sorted(map(float, row.locator("td").all_text_contents()))
+    assert shown == pytest.approx(sorted(compared["accuracy"]), abs=0.01)
 
     page.goto(ui_url)
     page.reload()
     page.get_by_role("button", name="Group by").click()
     page.get_by_role("menuitemcheckbox", name="norm", exact=True).click()
     for norm in ("bn", "fn"):
-        expect(page.get_by_text(f"norm: {norm}").first).to_be_attached()
+        expect(page.get_by_text(f"Group: {norm}").first).to_be_attached()
 
 
 def compiles(folder, name):

@@ -167,6 +167,24 @@ def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
         assert len(client.get_metric_history(pretrain.info.run_id, "train_loss")) == 2
 
 
+def test_a_summary_run_carries_the_verdicts_tables_figures_and_report(first):
+    client, runs = mlflow_runs(first.out)
+    (summary,) = (run for run in runs.values() if run.data.tags["fsray.kind"] == "summary")
+    claims, cells = (pd.read_csv(first.results / f"{name}.csv") for name in ("claims", "cells"))
+    assert summary.data.tags["fsray.claim.1"] == "{verdict}: {claim}".format(**claims.iloc[0])
+    assert [summary.data.metrics[name] for name in ("claim_1/low", "mean_accuracy/fn/adabn")] == (
+        pytest.approx(
+            [claims["low"][0], cells.query("norm == 'fn' and method == 'adabn'")["accuracy"].mean()]
+        )
+    )
+    paths = {
+        file.path
+        for folder in (None, "figures")
+        for file in client.list_artifacts(summary.info.run_id, folder)
+    }
+    assert paths > {"report.html", "table.tex", "differences.csv", "figures/differences.pdf"}
+
+
 def test_a_second_run_computes_nothing_adds_no_run_and_starts_no_ray(first, folder, data):
     second = run_study(folder, data, GRID, "--json")
     assert (second.status, computed(json.loads(second.stdout))) == (0, {})
@@ -235,7 +253,9 @@ def test_an_interrupted_run_says_so_and_keeps_what_is_done(folder, data, stop):
     before, sent = len(list(attempts.iterdir())), []
 
     def stop_once_training(process):
-        if not sent and len(list(attempts.iterdir())) > before:
+        # What `fsray report` would read if the run were killed instead.
+        is_saved = (folder / "fsray-out/ablation_affines/demo/.progress/record.json").exists()
+        if not sent and is_saved and len(list(attempts.iterdir())) > before:
             sent.append(process.send_signal(stop))
 
     settings = GRID | {"train.epochs": [2, 10**6]}
@@ -244,10 +264,13 @@ def test_an_interrupted_run_says_so_and_keeps_what_is_done(folder, data, stop):
     assert "Interrupted" in run.stdout
     assert "Traceback" not in run.stderr
     statuses = pd.read_csv(run.results / "cells.csv")["status"].value_counts()
+    assert "Incomplete: 32 of 64 cells" in (run.results / "report.html").read_text()
     assert statuses.to_dict() == {"finished": 32, "unfinished": 32}
 
 
-def test_the_ui_serves_the_experiment_on_loopback(folder):
+def test_the_ui_serves_the_experiment_on_loopback(folder, monkeypatch):
+    opened = folder / "opened"
+    monkeypatch.setenv("BROWSER", f"sh -c 'echo \"$0\" > {opened}' %s")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/search?max_results=9"
@@ -256,8 +279,11 @@ def test_the_ui_serves_the_experiment_on_loopback(folder):
     def ask_then_stop(process):
         with contextlib.suppress(OSError), direct.open(url, timeout=60) as reply:
             replies.append(reply.read().decode())
-            process.terminate()
+            if opened.exists():
+                process.terminate()
 
     run = watch(["-m", "fsray", "ui", "--port", port], folder, ask_then_stop)
     assert "ablation_affines/demo" in replies[0]
+    assert opened.read_text().startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs?")
+    assert opened.read_text() in run.stdout
     assert (run.addresses, run.survivors) == ({"127.0.0.1"}, [])

@@ -1,12 +1,27 @@
 """Real MLflow, on SQLite."""
 
 import math
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
+import pandas as pd
 import pytest
+from synthetic import make_record, rich_record, stage
 
+from fsray import Claim, InputError, load_runs
 from fsray.tracking import tracker as tracker_module
-from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, SETTINGS_TAG, RunRecord
+from fsray.tracking.reading import find_experiment
+from fsray.tracking.runs import (
+    CURRENT_TAG,
+    ERROR_TAG,
+    KEY_TAG,
+    SETTINGS_TAG,
+    RunRecord,
+    cell_record,
+    stage_record,
+    summary_record,
+)
 from fsray.tracking.tracker import MlflowClient, Tracker
 from fsray.tracking.ui import default_uri
 
@@ -114,3 +129,73 @@ def test_a_long_value_is_whole_in_the_settings_artifact(open_tracker, client, ex
     (run,) = client.search_runs([experiment_id])
     (settings,) = out.glob(f"mlflow-artifacts/{run.info.run_id}/artifacts/settings.json")
     assert "x" * 10_000 in settings.read_text()
+
+
+def test_a_stage_logs_validation_at_its_epochs_and_only_numbers(open_tracker, client):
+    curves = {"lr": [0.3, 0.2, 0.1], "val_epoch": [1, 3], "val_loss": [5.0, 4.0]}
+    facts = {"images": 9, "layers": [{"name": "bn1"}], "digest": "abc", "at_chance": False}
+    tracker = open_tracker()
+    tracker.log([stage_record(stage("adapt", curves=curves, facts=facts), {"seed": 0})])
+    (run_id,) = tracker.run_ids.values()
+    assert client.get_run(run_id).data.metrics.keys() & {*curves, *facts} == {
+        "lr",
+        "val_loss",
+        "images",
+    }
+    history = client.get_metric_history(run_id, "val_loss")
+    assert [(point.step, point.value) for point in history] == [(1, 5), (3, 4)]
+
+
+def test_a_cells_run_names_its_own_evaluation_and_its_measures():
+    cell = next(cell for cell in rich_record().cells if cell.axes["method"] == "maml")
+    run = cell_record(cell)
+    assert run.tags["fsray.baseline"] == "evaluate/bn/baseline/eurosat/5/0"
+    assert run.tags["fsray.stage.measure_source"] != run.tags["fsray.stage.measure_target"]
+    assert (run.tags["fsray.transductive"], run.metrics["nonzero_percent"]) == ("true", 27)
+
+
+def test_a_grid_keeps_its_summary_run_and_no_figure_that_has_lapsed(open_tracker, client):
+    claims = [Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"})]
+    whole, tracker = make_record(claims=claims), open_tracker()
+    lost = replace(whole.cells[-1], status="failed", accuracies=None, stages=())
+    for record in (whole, make_record([*whole.cells[:-1], lost], claims)):
+        tracker.log([summary_record(record, {})])
+    (run,) = (client.get_run(run_id).data for run_id in tracker.run_ids.values())
+    assert (run.metrics["cells_failed"], run.tags["fsray.claim.1"]) == (
+        1,
+        "unresolved: FN beats BN",
+    )
+    assert run.metrics["mean_accuracy/bn"] == pytest.approx(64.5, abs=0.2)
+    assert math.isnan(run.metrics["mean_accuracy/fn"])
+
+
+def copy_run(database, run_id, times):
+    """Through the client, a thousand runs would take most of a minute."""
+    with closing(sqlite3.connect(database)) as connection:
+        for table in ("runs", "tags"):
+            rows = pd.read_sql(
+                f"SELECT * FROM {table} WHERE run_uuid = ?", connection, params=[run_id]
+            )
+            copies = pd.concat(rows.assign(run_uuid=f"{number:032}") for number in range(times))
+            copies.to_sql(table, connection, if_exists="append", index=False)
+
+
+def test_runs_load_back_complete_past_a_thousand(out, client):
+    tracker, (cell, *_) = Tracker(default_uri(out), out, "many", "demo"), make_record().cells
+    tracker.log([cell_record(cell), stage_record(cell.stages[0], {})])
+    experiment = find_experiment(default_uri(out), "many", None).experiment_id
+    client.create_run(experiment, tags={CURRENT_TAG: "false"})
+    other = client.create_run(experiment, tags={CURRENT_TAG: "true"}).info.run_id
+    copy_run(out / "mlflow.db", other, times=999)
+
+    runs = load_runs("many", out=out)
+    assert len(runs) == runs["run_id"].nunique() == 1001
+    first = runs.set_index("name").loc[cell.name]
+    assert first[["status", "norm", "train.lr", "augment.flip", "accuracy"]].tolist() == [
+        *("finished", "bn", 0.001, True),
+        cell.metrics["accuracy"],
+    ]
+    with pytest.raises(InputError, match="Did you mean 'many'"):
+        load_runs("manny", out=out)
+    with pytest.raises(InputError, match=r"has no mlflow\.db"):
+        load_runs("many", out=out / "elsewhere")

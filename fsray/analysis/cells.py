@@ -29,7 +29,7 @@ METRICS = (
 # Only a cell that measured its activations has these. They are by the domain of the images.
 ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
-MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values())
+MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
 
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
@@ -62,7 +62,7 @@ class CellResult:
         return flatten(self.experiment)
 
     def at(self, axes: Iterable[str]) -> tuple[Value, ...]:
-        return tuple(self.settings[axis] for axis in axes)
+        return tuple(map(self.settings.__getitem__, axes))
 
     def has(self, settings: Mapping[str, object]) -> bool:
         """Any one value of a list will do."""
@@ -78,7 +78,7 @@ class CellResult:
     def measured(self, domain: str) -> Manifest | None:
         """The `measure` stage on the `source` or the `target` images."""
         measures = (stage for stage in self.stages if stage.kind == "measure")
-        return next((stage for stage in measures if stage.settings["domain"] == domain), None)
+        return next((stage for stage in measures if stage.settings.get("domain") == domain), None)
 
     @property
     def device(self) -> str:
@@ -106,9 +106,12 @@ class CellResult:
                 metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
             if baseline_seconds and _timed_alike([*self.stages, *self.baseline_stages], kinds):
                 metrics[f"{phase}_overhead"] = seconds / baseline_seconds
+        for stage in self.stages:
+            if stage.kind == "pretrain" and stage.curves.get("val_accuracy"):
+                metrics["source_accuracy"] = stage.curves["val_accuracy"][-1]
         for domain, name in ACTIVATIONS.items():
-            if stage := self.measured(domain):
-                metrics[name] = stage.facts["nonzero_percent"]
+            if measure := self.measured(domain):
+                metrics[name] = measure.facts["nonzero_percent"]
         return metrics
 
     @cached_property

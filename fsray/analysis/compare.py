@@ -1,5 +1,6 @@
 """`fsray compare`: paired differences from any table of accuracies."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from fsray.analysis.scores import as_value, place, plain_name, read_scores
 from fsray.analysis.table import Block, Table
 from fsray.config.dotted import Value
 from fsray.config.errors import InputError, unknown
+
+_SUMMARIES = {"mean", "avg", "average", "median", "std", "sd", "total", "all"}
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,11 @@ def compare_file(
         raise InputError(f"No arm in {path} shares a seed with {','.join(baseline)}{within}.")
     names = differences[by].map(str).agg("/".join, axis="columns")
     arms = differences[by[0]] if len(by) == 1 else names
+    used = {*cells.columns, *NEVER_AXES}
     return Comparison(
         differences.assign(arm=arms)[[*axes, "arm", *STATISTICS]],
         axes,
-        [name for name in scores.columns if name not in {*cells.columns, *NEVER_AXES}],
+        [name for name in scores.columns if name not in used and scores[name].nunique() > 1],
     )
 
 
@@ -99,17 +103,12 @@ def _check_values(path: Path, column: "pd.Series[Value]") -> None:
         where = place(path, column, line)
         if value == "":
             raise InputError(f"{where}, has no {column.name!r}. Fill it in, or remove the row.")
-        if (other := spellings.setdefault(str(value).casefold(), value)) != value:
+        plain = unicodedata.normalize("NFKC", str(value)).casefold().removesuffix(".")
+        if (other := spellings.setdefault(plain, value)) != value:
             raise InputError(
                 f"{where}, has {value!r} where others have {other!r}. Use one spelling."
             )
-        if column.name == "seed" and str(value).lower() in (
-            "mean",
-            "avg",
-            "average",
-            "total",
-            "all",
-        ):
+        if column.name == "seed" and plain in _SUMMARIES:
             raise InputError(f"{where}, sums up other rows and is no seed. Remove it.")
 
 
@@ -124,4 +123,5 @@ def _one_row_a_cell(path: Path, scores: pd.DataFrame, cell: list[str]) -> pd.Dat
             f"{place(path, scores, twins.index[1])}, repeats {scores.index.name} {twins.index[0]} "
             f"({shared}). Remove one, or name the columns that tell them apart with --axes."
         )
-    return scores.groupby(cell, sort=False)["accuracy"].mean(skipna=False).reset_index()
+    means = scores.groupby(cell, sort=False)["accuracy"].mean(skipna=False).reset_index()
+    return means.astype(dict.fromkeys(cell, object)).infer_objects()

@@ -1,6 +1,6 @@
 """Results as pandas frames: a row for each cell, and a row for each episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,23 +8,21 @@ import pandas as pd
 from fsray.analysis.cells import MEASURES, METRICS, CellResult
 
 
-def cell_frame(
-    cells: Sequence[CellResult], run_ids: Mapping[str, str], preset: str
-) -> pd.DataFrame:
+def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str) -> pd.DataFrame:
     others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
     return pd.DataFrame(
         {
             **cell.axes,
             "status": cell.status,
             **{metric: cell.metrics.get(metric, np.nan) for metric in METRICS},
-            "run_id": run_ids.get(cell.key, ""),
+            "run_id": run_id,
             "preset": preset,
             "device": cell.device,
             "error": cell.error,
             **{name: cell.measures.get(name, np.nan) for name in others},
             "transductive": bool(cell.fact("transductive")),
         }
-        for cell in cells
+        for cell, run_id in zip(cells, run_ids or [""] * len(cells), strict=True)
     )
 
 

@@ -1,6 +1,6 @@
 """All that is known of one run of a study. Every table, figure and page follows from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -44,7 +44,7 @@ class StudyRecord:
     cells: Sequence[CellResult]
     notes: Sequence[str] = ()
     inputs: Sequence[tuple[str, Manifest]] = ()  # the data sets and fixed weights, by name
-    run_ids: Mapping[str, str] = field(default_factory=dict)  # by the key of a cell
+    run_ids: Sequence[str] = ()  # one for each cell, or none
     summary: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -68,10 +68,10 @@ class StudyRecord:
     @cached_property
     def common_settings(self) -> dict[str, Value]:
         """Those that are no axis, and that no axis brings with it."""
+        first = self.cells[0].settings.items()
+        shared = set(first).intersection(*(cell.settings.items() for cell in self.cells))
         return {
-            key: value
-            for key, value in self.cells[0].settings.items()
-            if key not in self.values and all(cell.settings[key] == value for cell in self.cells)
+            key: value for key, value in first if (key, value) in shared and key not in self.values
         }
 
     @cached_property

@@ -1,7 +1,9 @@
 """A record as two files, so that a report needs no store, no data and no torch."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ from fsray.analysis.cells import CellResult, Status
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.errors import InputError
+from fsray.config.settings import Experiment
 from fsray.store.manifest import Manifest
+from fsray.study.grid import STANDING_AXES
 
 RECORD = "record.json"
 EPISODES = "episodes.parquet"
@@ -29,7 +33,6 @@ class _Cell:
     error: str
     stages: list[str]
     baseline_stages: list[str]
-    run_id: str
     episodes: int
     accuracy: float | None  # shows whether the episodes' file belongs to this one
 
@@ -44,6 +47,7 @@ class _Record:
     settings: dict[str, Value]
     inputs: list[tuple[str, Manifest]]
     cells: list[_Cell]
+    run_ids: list[str]
     stages: dict[str, Manifest]
 
 
@@ -61,7 +65,6 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
             cell.error,
             [stage.key for stage in cell.stages],
             [stage.key for stage in cell.baseline_stages],
-            record.run_ids.get(cell.key, ""),
             0 if cell.accuracies is None else len(cell.accuracies),
             cell.metrics.get("accuracy"),
         )
@@ -76,6 +79,7 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
         common,
         list(record.inputs),
         cells,
+        list(record.run_ids),
         {stage.key: stage for stage in stages},
     )
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
@@ -91,7 +95,7 @@ def read_record(folder: Path) -> StudyRecord:
             episodes = pyarrow.parquet.read_table(file, columns=["accuracy"])["accuracy"]
         ends = np.cumsum([cell.episodes for cell in stored.cells])
         *accuracies, rest = np.split(episodes.to_numpy(), ends)
-        cells = [_result(stored, *each) for each in zip(stored.cells, accuracies, strict=True)]
+        cells = list(_results(stored, accuracies))
     except InputError:
         raise
     except OSError as error:
@@ -101,21 +105,29 @@ def read_record(folder: Path) -> StudyRecord:
         raise InputError(f"{RECORD} or {EPISODES} in {folder} is damaged: {cause}") from None
     if len(rest) or not all(map(_agrees, stored.cells, accuracies)):
         raise InputError(f"{RECORD} and {EPISODES} in {folder} are not of the same run.")
-    run_ids = {result.key: cell.run_id for result, cell in zip(cells, stored.cells, strict=True)}
-    return StudyRecord(stored.heading, cells, stored.notes, stored.inputs, run_ids, stored.summary)
-
-
-def _result(stored: _Record, cell: _Cell, accuracies: Any) -> CellResult:
-    return CellResult(
-        {axis: cell.settings[axis] for axis in stored.axes},
-        experiment_from(stored.settings | cell.settings),
-        cell.evaluate_key,
-        cell.status,
-        cell.error,
-        [stored.stages[key] for key in cell.stages],
-        [stored.stages[key] for key in cell.baseline_stages],
-        accuracies if cell.status == "finished" else None,
+    return StudyRecord(
+        stored.heading, cells, stored.notes, stored.inputs, stored.run_ids, stored.summary
     )
+
+
+def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
+    @cache  # validating takes most of the time, and an arm's cells share nearly all settings
+    def arm(*settings: tuple[str, Value]) -> Experiment:
+        return experiment_from(stored.settings | dict(settings))
+
+    for cell, own in zip(stored.cells, accuracies, strict=True):
+        task = {axis: cell.settings[axis] for axis in STANDING_AXES}
+        others = (pair for pair in cell.settings.items() if pair[0] not in task)
+        yield CellResult(
+            {axis: cell.settings[axis] for axis in stored.axes},
+            arm(*others).model_copy(update=task),
+            cell.evaluate_key,
+            cell.status,
+            cell.error,
+            [stored.stages[key] for key in cell.stages],
+            [stored.stages[key] for key in cell.baseline_stages],
+            own if cell.status == "finished" else None,
+        )
 
 
 def _agrees(cell: _Cell, accuracies: Any) -> bool:

@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,10 @@ def read_scores(path: Path) -> pd.DataFrame:
     if table.empty:
         raise InputError(f"{path} has a header and no rows.")
     accuracy = _accuracies(path, table["accuracy"])
-    scores = table.drop(columns="accuracy").apply(lambda column: _map_distinct(column, as_value))
+    others = table.drop(columns="accuracy").items()
+    scores = pd.DataFrame({name: _map_distinct(column, as_value) for name, column in others})
     if "status" in scores:
-        accuracy = accuracy.mask(scores["status"].astype(str).str.lower().isin(_NOT_DONE))
+        accuracy = accuracy.mask(_map_distinct(scores["status"], _is_not_done).astype(bool))
     return scores.assign(accuracy=accuracy)
 
 
@@ -48,7 +50,8 @@ def as_value(entry: Any) -> Value:
     """5, `5` and `5.0` are one value. Text stays as it is, and a blank is the empty text."""
     if pd.isna(entry):
         return ""
-    text = re.sub(r"^'(?=[-=+@\d])", "", " ".join(str(entry).split()))  # a spreadsheet's guard
+    text = unicodedata.normalize("NFC", " ".join(str(entry).split()))
+    text = re.sub(r"^'(?=[-=+@\d])", "", text)  # a spreadsheet's guard
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)  # a seed can be too long for a float
     if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text.replace(",", "."))):
@@ -151,8 +154,13 @@ def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
     return accuracies
 
 
+def _is_not_done(status: object) -> bool:
+    return str(status).lower() in _NOT_DONE
+
+
 def _map_distinct(column: "pd.Series[Any]", convert: Callable[[Any], object]) -> "pd.Series[Any]":
     """A file of episodes has millions of rows, and few distinct entries."""
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     converted = pd.Series([convert(entry) for entry in distinct], dtype=object)
-    return converted.take(codes).set_axis(column.index)
+    merged, values = pd.factorize(converted)
+    return pd.Series(pd.Categorical.from_codes(merged[codes], values), index=column.index)

@@ -98,6 +98,8 @@ def _remarks(claim: Claim, pairs: Sequence[Pair], missing: int, unpaired: int) -
         yield f"no verdict while {missing:,} of its {len(cells):,} cells have no {claim.metric}"
     if unpaired:
         yield f"{unpaired:,} cells have no counterpart in the grid and are left out"
+    if claim.metric.startswith("adaptation"):
+        yield "episodes are fitted together here, unlike in a paper's timings"
     if claim.metric != "accuracy":
         return
     if any(cell.fact("transductive") for cell in cells):

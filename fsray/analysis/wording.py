@@ -12,7 +12,9 @@ from fsray.analysis.inference import ALPHA, MOST_SEEDS, POWER, why_untested
 
 ABSENT = "\N{EN DASH}"
 TRANSDUCTIVE = "†"
-TRANSDUCTIVE_NOTE = f"{TRANSDUCTIVE} Transductive: a query's label depends on the other queries."
+TRANSDUCTIVE_NOTE = (
+    f"{TRANSDUCTIVE} Transductive: a query's prediction depends on the other queries."
+)
 SEEDS_NEEDED_NOTE = (
     f"Seeds needed: the total at which a difference and spread like these would pass the corrected "
     f"test {POWER:.0%} of the time. From few seeds it is a rough guide."
@@ -110,8 +112,10 @@ def labels(cells: Sequence[CellResult], axes: Sequence[str]) -> list[str]:
 
 
 def arm_name(cells: Sequence[CellResult], axes: Iterable[str]) -> str:
+    """Cells that span several methods, as those of one norm do, are marked only if all are."""
     first = cells[0].settings
-    return (spell_all({axis: first[axis] for axis in axes}) or str(first["method"])) + mark(cells)
+    name = spell_all({axis: first[axis] for axis in axes}) or str(first["method"])
+    return name + min(map(mark, groups(cells, ["method"]).values()))
 
 
 def mark(cells: Iterable[CellResult]) -> str:

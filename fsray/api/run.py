@@ -63,7 +63,9 @@ def run_study(
             if "content" in stage.settings
         ]
         notes = [*plan.notes, *collector.warnings()]
-        return StudyRecord(heading, cells, notes, inputs, tracker.run_ids, summary)
+        known = tracker.run_ids
+        run_ids = [known.get(cell.key, "") for cell in cells]
+        return StudyRecord(heading, cells, notes, inputs, run_ids, summary)
 
     def save_progress() -> None:
         """What `fsray report` finds while this runs, or after it is killed."""

@@ -44,12 +44,14 @@ def cell_record(cell: CellResult) -> RunRecord:
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
     for stage in cell.stages:
         if stage.kind == "measure":
-            tags[f"fsray.stage.measure_{stage.settings['domain']}"] = stage.key
+            tags[f"fsray.stage.measure_{stage.settings.get('domain', 'domains')}"] = stage.key
         elif stage.kind != "images":
             tags[f"fsray.stage.{stage.kind}"] = stage.key
             if "images" in stage.parents:
                 role = "source" if stage.kind == "pretrain" else "target"
                 tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
+            if "source" in stage.parents:
+                tags["fsray.stage.source_images"] = stage.parents["source"]
     last = _evaluation(cell.stages)
     tags |= _provenance(last) | {"fsray.device": cell.device}
     tags["fsray.baseline"] = (

@@ -39,7 +39,6 @@ def experiment_tags(heading: Heading, axes: Mapping[str, Sequence[object]]) -> d
         # The UI draws only the 100 runs that it has loaded. These must not be the best 100.
         "orderByKey": "params.`seed`",
         "orderByAsc": True,
-        "columnWidths": {"attributes.`Run Name`": 330},
         "runsHiddenMode": "SHOW_ALL",
         "selectedColumns": [
             *(f"metrics.`{metric}`" for metric in ("accuracy", *costs)),

@@ -71,6 +71,7 @@ def test_the_json_has_each_groups_paired_test(rows):
 SAVED = {
     "excel in europe": PLAIN.replace(",", ";").replace(".", ",").encode("cp1252"),
     "utf-16 with tabs": PLAIN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "accents as macOS keeps them": PLAIN.replace("fn,café", "fn,cafe\u0301"),
     "byte-order mark": PLAIN.encode("utf-8-sig"),
     "title, blanks and a remark": f"sep=,\nOur runs,,,\n\n{PLAIN},,,\nExported on Monday\n",
     "headings for people": "\n".join(["norm , task,Seed,Accuracy (%)", *ROWS]),
@@ -136,6 +137,7 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
         (PLAIN.replace("64.0", "0.64").replace("61.5", "61.5%"), "Use one scale"),
         (PLAIN.replace("fn,café,1", ",café,1"), "line 6, has no 'norm'"),
         (PLAIN.replace("fn,café,1", "FN,café,1"), "'FN' where others have 'fn'"),
+        (PLAIN.replace("fn,café,1", "fn.,café,1"), "Use one spelling"),
         (PLAIN + "bn,café,mean,61\nfn,café,mean,62", "is no seed"),
         (PLAIN + "fn,café,1,70", "line 14, repeats line 6"),
         (with_columns(took=range(12)) + "\nfn,café,1,70,99", "line 14, repeats line 6"),

@@ -12,7 +12,9 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups
@@ -36,6 +38,7 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
     "grid.color": "#E8E8E8",
+    "axes.titley": 1.0,  # spares the search for a title's place
     "legend.frameon": False,
     "lines.linewidth": 1.2,
     "lines.markersize": 4.5,
@@ -64,11 +67,14 @@ def house_style() -> Iterator[None]:
 def chart_files(chart: Chart, origin: str) -> dict[str, bytes]:
     """By suffix. `origin` is printed along an edge, so that a figure names its preset."""
     figure = chart.figure
-    figure.set_layout_engine("constrained", rect=(0, 0, 0.975, 1))
+    # Left to savefig, the layout would be worked out and the figure drawn twice for each format.
+    figure.set_layout_engine(None)
+    ConstrainedLayoutEngine(rect=(0, 0, 0.975, 1)).execute(figure)
+    if any(text.get_text().endswith(wording.TRANSDUCTIVE) for text in figure.findobj(Text)):
+        origin += f"; {wording.TRANSDUCTIVE} transductive"
     figure.text(0.997, 0.02, origin, rotation=90, ha="right", va="bottom", size=6, color="#666")
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=DPI)
-    figure.set_layout_engine("none")  # laying out again would double the time
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
@@ -153,16 +159,13 @@ class Styles:
                 {n: self.of(arm[0], **override) for n, arm in zip(names, self.arms, strict=True)}
             ]
 
-        def name(cells: Sequence[CellResult], axes: Sequence[str]) -> str:
-            text = wording.arm_name(cells, axes)
-            return text if "method" in axes else text.removesuffix(wording.mark(cells))
-
         colours = {
-            name(cells, self._coloured): {"color": colour, "linewidth": 5}
+            wording.arm_name(cells, self._coloured): {"color": colour, "linewidth": 5}
             for cells, colour in zip(self._colours.values(), COLOURS, strict=False)
         }
         shapes = {
-            name(cells, self._shaped): {"color": "#444", "marker": m, "linestyle": d} | override
+            wording.arm_name(cells, self._shaped): {"color": "#444", "marker": m, "linestyle": d}
+            | override
             for cells, m, d in zip(self._shapes.values(), MARKERS, _DASHES, strict=False)
         }
         return [colours, shapes]

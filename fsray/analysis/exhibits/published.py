@@ -40,11 +40,11 @@ def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
             labels = wording.labels(arm, [*shown, *own_axes]) if arm else labels
             blocks.setdefault(title, []).append([*labels, *_figures(row, arm, paired)])
 
-    is_comparable = record.heading.follows_protocol and all(cell.has(context) for cell in cells)
+    is_same_setting = all(cell.has(context) for cell in cells)
     labelled = len(shown) + len(own_axes)
     return Table(
         f"Published: {table.citation}",
-        _standing(record, is_comparable, paired),
+        _standing(record, is_same_setting, paired),
         [Block(title, header, rows, labelled) for title, rows in blocks.items()],
         [*_notes(record, list(first.figures), paired), *wording.marks_note(cells)],
         name=f"published_{table.name}",
@@ -64,10 +64,15 @@ def _figures(row: PublishedRow, cells: Sequence[CellResult], paired: list[str]) 
             yield wording.entry(_of_column(cells, column), meaning(column)[1])
 
 
-def _standing(record: StudyRecord, is_comparable: bool, paired: list[str]) -> str:
+def _standing(record: StudyRecord, is_same_setting: bool, paired: list[str]) -> str:
     if not paired:
         return "Not comparable: this grid has none of the paper's cells."
-    if is_comparable:
+    if any(meaning(column)[1].endswith(("overhead", "seconds")) for column in paired):
+        return (
+            "Not comparable under any preset: a paper's costs are of a loop that runs the backbone "
+            "again for every episode."
+        )
+    if record.heading.follows_protocol and is_same_setting:
         return "Comparable: ours follow the published protocol."
     if record.heading.preset == "paper":
         return "Not comparable: settings were changed from the published protocol."
@@ -77,13 +82,7 @@ def _standing(record: StudyRecord, is_comparable: bool, paired: list[str]) -> st
 
 
 def _notes(record: StudyRecord, columns: list[str], paired: list[str]) -> Iterator[str]:
-    metrics = {meaning(column)[1] for column in columns}
-    if "accuracy" in metrics:
+    if any(meaning(column)[1] == "accuracy" for column in columns):
         has_seeds = len(record.values["seed"]) > 1
         ours = " Ours is the standard deviation over seeds." if has_seeds else " So is ours."
         yield "The paper's ± is a 95% interval over episodes." + ours * bool(paired)
-    if any(metric.endswith("overhead") for metric in metrics):
-        yield (
-            "Ratios of time do not compare under any preset: the paper times a loop that runs the "
-            "backbone again for every episode."
-        )

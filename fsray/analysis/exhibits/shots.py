@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from fsray.analysis import wording
 from fsray.analysis.cells import groups
@@ -18,6 +19,7 @@ def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
     targets = record.values["target"][: drawing.MOST_PANELS]
     styles = Styles(record.cells, record.varied_arm_axes)
     figure, grid = drawing.panels(len(targets), height=2.4)
+    bars: dict[Axes, list[tuple[float, float, float, str]]] = {panel: [] for panel in grid}
     for index, arm in enumerate(styles.arms):
         seeds = groups(arm, ["target", "shots"])
         # Moving a rising line sideways would make it seem higher, so only lone points move.
@@ -30,9 +32,11 @@ def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
                 [(np.mean(each), min(each), max(each)) if each else [np.nan] * 3 for each in means]
             ).T
             style = styles.of(arm[0], linewidth=0.9, markersize=4, mfc="none", mew=0.8)
-            panel.vlines(places, low, high, color=style["color"], linewidth=0.7, alpha=0.6)
+            bars[panel] += zip(places, low, high, [style["color"]] * len(shots), strict=True)
             panel.plot(places, mean, **style)
     for panel, target in zip(grid, targets, strict=True):
+        at, lows, highs, colours = zip(*bars[panel], strict=True)
+        panel.vlines(at, lows, highs, colors=colours, linewidth=0.7, alpha=0.6)
         panel.set_title(drawing.short(target, 24))
         panel.set_xticks(range(len(shots)), list(map(str, shots)))
         panel.set_xlim((-0.6, 0.6) if len(shots) == 1 else (-0.2, len(shots) - 0.8))
