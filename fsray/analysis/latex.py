@@ -1,14 +1,17 @@
 """A table as booktabs LaTeX. It is pure ASCII, so that any engine and font encoding will do."""
 
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 
 from fsray.analysis.table import Block, Table
 
 _MOST_LINES = 36  # a float cannot break across pages
 _MOST_WAITING_FLOATS = 12
-_LONGEST_NOTE = 600
+_MOST_LINES_WITH_NOTES = 52
+_LONGEST_NOTE = 2000
 
 _SYMBOLS = {
     **{char: "\\" + char for char in "#$%&_{}"},
@@ -43,20 +46,29 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs, and graphi
 
 
 def latex(table: Table) -> str:
-    lines, floats = [_OPENING], list(_floats(table.blocks))
-    for number, blocks in enumerate(floats, 1):
-        caption = f"{table.title}. {table.question if number == 1 else 'Continued.'}"
-        lines += [
-            r"\begin{table}[htbp]",
+    floats = list(_floats(table.blocks))
+    bodies = [
+        [
             r"\centering\small\providecommand{\resizebox}[3]{#3}",
-            rf"\caption{{{escape(caption)}}}",
+            rf"\caption{{{escape(f'{table.title}. {sequel}')}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            *_tabular(blocks),
+            *_tabular(parts),
             "}",
-            *(_notes(table.notes) if number == len(floats) else ()),
-            r"\end{table}",
-            r"\clearpage" if number % _MOST_WAITING_FLOATS == 0 else "",
         ]
+        for parts, sequel in zip(
+            floats, chain([table.question], repeat("Continued.")), strict=False
+        )
+    ]
+    notes = [escape(textwrap.shorten(note, _LONGEST_NOTE)) + r"\par" for note in table.notes]
+    note_lines = sum(len(note) // 130 + 1 for note in notes)
+    if not bodies or len(bodies[-1]) + note_lines > _MOST_LINES_WITH_NOTES:
+        bodies.append([])  # the notes would push the last float off its page
+    bodies[-1] += [r"\par\smallskip\raggedright\scriptsize", *notes]
+
+    lines = [_OPENING]
+    for number, body in enumerate(bodies, 1):
+        lines += [r"\begin{table}[htbp]", *body, r"\end{table}"]
+        lines.append(r"\clearpage" if number % _MOST_WAITING_FLOATS == 0 else "")
     return "\n".join([*lines, r"\fsrayend", ""])
 
 
@@ -111,12 +123,3 @@ def _tabular(parts: Sequence[tuple[Block, range]]) -> Iterator[str]:
             yield " & ".join(entries) + r" \\"
     yield r"\bottomrule"
     yield r"\end{tabular}%"
-
-
-def _notes(notes: Sequence[str]) -> Iterator[str]:
-    if notes:
-        yield r"\par\smallskip\raggedright\scriptsize"
-    for note in notes:
-        yield (
-            escape(note if len(note) <= _LONGEST_NOTE else note[:_LONGEST_NOTE] + " ...") + r"\par"
-        )

@@ -63,7 +63,7 @@ def _cost_form(metric: str) -> Callable[[float], str] | None:
 def signed(value: float) -> str:
     if math.isnan(value):
         return ABSENT
-    return (f"{value:+.2f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
+    return (f"{value:+z.2f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
 
 
 def interval(low: float, high: float) -> str:

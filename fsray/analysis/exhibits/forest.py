@@ -54,13 +54,13 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
     grid[0].set_ylim(len(names) - 0.5, -0.5)
     reference = spell_all(record.reference)
     figure.supxlabel(f"accuracy minus that of {drawing.short(reference)}, in points")
-    drawing.add_legend(
-        figure,
-        {
-            spell("shots", count): {"color": colour, "marker": marker, "markerfacecolor": "white"}
-            for count, colour, marker in zip(shots, COLOURS, MARKERS, strict=False)
-        },
-    )
+    legend: drawing.Legend = {
+        spell("shots", count): {"color": colour, "marker": marker, "mfc": "white"}
+        for count, colour, marker in zip(shots, COLOURS, MARKERS, strict=False)
+    }
+    if (rows["p_holm"] < ALPHA).any():
+        legend[f"filled: Holm's p < {ALPHA}"] = {"color": "#444", "marker": "o", "ls": "none"}
+    drawing.add_legend(figure, legend)
     caption = (
         f"Each arm minus {reference}, paired by seed, with its 95% t interval. A filled mark has "
         f"p < {ALPHA} after Holm's correction; the intervals are not corrected."
