@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/python studies/ablation_affines.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Needs Chromium and pdflatex with booktabs.
 test-rendering: $(INSTALLED)

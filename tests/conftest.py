@@ -9,6 +9,11 @@ from helpers import write_classes
 GUARD = Path(__file__).parent / "guard"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that the other worker does not end up waiting for it."""
+    items.sort(key=lambda item: item.path.name != "test_study_run.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def network_log(tmp_path_factory):
     """Gives every process an empty home, none of the user's settings, and no way out."""

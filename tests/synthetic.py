@@ -3,30 +3,16 @@
 import itertools
 
 import numpy as np
+from test_store import REPORT
 
 from fsray.analysis.cells import CellResult
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.verdicts import check_claims
 from fsray.config.dotted import experiment_from
-from fsray.store.manifest import Manifest, Provenance, Work
+from fsray.store.manifest import Manifest, Work
 
-MANIFEST = Manifest(
-    key="k",
-    kind="features",
-    code={},
-    settings={},
-    parents={},
-    inputs={},
-    seconds=1,
-    finished_at=2,
-    work=Work(),
-    provenance=Provenance(
-        device="cpu", threads=1, sharing=1, libraries={"torch": "2.0"}, commit="c0ffee"
-    ),
-    format=1,
-    attempt="a",
-    checksums={},
-)
+ORIGIN = REPORT.provenance.model_copy(update={"libraries": {"torch": "2.0"}, "commit": "c0ffee"})
+MANIFEST = Manifest(**dict(REPORT, provenance=ORIGIN), format=1, attempt="a", checksums={})
 AXES = {"norm": ["bn", "fn"], "target": ["eurosat", "isic"], "shots": [1, 5], "seed": [0, 1, 2, 3]}
 
 

@@ -21,7 +21,8 @@ from fsray.presets import DEMO
 from fsray.tracking.tracker import MlflowClient
 from fsray.tracking.ui import default_uri
 
-GRID = TINY | {"norm": ["bn", "fn"], "shots": [1, 2], "seed": [0, 1]}
+METHODS = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]
+GRID = TINY | {"norm": ["bn", "fn"], "method": METHODS, "shots": [1, 2], "seed": [0, 1]}
 AXES = ["norm", "method", "target", "shots", "seed"]
 
 
