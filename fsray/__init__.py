@@ -14,13 +14,26 @@ if TYPE_CHECKING:
     from fsray.api.study import Study
     from fsray.api.tracked import load_runs
     from fsray.study.claims import Claim
+    from fsray.study.search import Range, Search
 
-__all__ = ["Claim", "InputError", "Results", "StageError", "Study", "evaluate", "load_runs"]
+__all__ = [
+    "Claim",
+    "InputError",
+    "Range",
+    "Results",
+    "Search",
+    "StageError",
+    "Study",
+    "evaluate",
+    "load_runs",
+]
 
 # Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
 _HOMES = {
     "Claim": "study.claims",
+    "Range": "study.search",
     "Results": "analysis.results",
+    "Search": "study.search",
     "Study": "api.study",
     "evaluate": "api.evaluate",
     "load_runs": "api.tracked",

@@ -1,5 +1,6 @@
-"""The three sizes that studies come in. Extend one with `|`; a list of values is an axis."""
+"""The sizes that studies come in. Extend one with `|`; a list of values is an axis."""
 
+from collections.abc import Sequence
 from types import MappingProxyType
 
 DEMO = MappingProxyType(
@@ -29,6 +30,7 @@ DEMO = MappingProxyType(
         "episodic.queries": 5,
         "episodic.validation_episodes": 0,  # `glyphs` has no validation classes
         "gnn.width": 8,
+        "gnn.vote": 10.0,
     }
 )
 
@@ -51,7 +53,8 @@ SMALL = MappingProxyType(
         "episodic.epochs": 10,
         "episodic.queries": 8,
         "episodic.validation_episodes": 50,
-        "gnn.width": 32,
+        "gnn.width": 16,
+        "gnn.vote": 10.0,
     }
 )
 
@@ -73,3 +76,48 @@ IMAGENET = MappingProxyType(
         "train.stream": True,
     }
 )
+
+# The three sizes for the feature-wise transformation paper, which tests on each domain's own
+# test classes. The small data sets are subsets, so the index rule stands in for their splits.
+FT_DEMO = MappingProxyType(
+    {
+        **DEMO,
+        "target": "glyphs_printed",
+        "pool": "test_classes",
+        "index_split": "digits+glyphs_faded+glyphs_printed",
+        "train.epochs": 6,
+        "episodic.epochs": 3,
+        "episodic.steps": 12,
+        "episodes": 20,
+        "queries": 10,
+    }
+)
+
+FT_SMALL = MappingProxyType(
+    {
+        **SMALL,
+        "target": "flowers102",
+        "pool": "test_classes",
+        "index_split": "cub+flowers102+dtd+gtsrb",
+        "queries": 16,
+    }
+)
+
+FT_PAPER = MappingProxyType(
+    {
+        **PAPER,
+        "target": "cub",
+        "pool": "test_classes",
+        "train.batch_size": 16,
+        "queries": 16,
+        "episodes": 1000,
+    }
+)
+
+
+def leave_one_out(always_seen: str, domains: Sequence[str]) -> dict[str, dict[str, str]]:
+    """A `target` axis whose every value is trained on `always_seen` and all the other domains."""
+    return {
+        target: {"source": "+".join([always_seen, *(each for each in domains if each != target)])}
+        for target in domains
+    }

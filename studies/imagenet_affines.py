@@ -23,6 +23,7 @@ study = Study(
         Claim("BN beats FN on the source", BN, FN, where=HEAD, metric="source_accuracy"),
     ],
     published=["affines_table1", "affines_table3"],
+    leave_out=[{"norm": "bn_gamma", **FINE_AFFINE}, {"norm": "bn_beta", **FINE_AFFINE}],
     presets={
         "demo": {
             **DEMO,

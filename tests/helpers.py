@@ -108,11 +108,10 @@ def draw_episodes(labels, groups=None, **settings):
     return EpisodeSampler(**defaults | settings).draw(EpisodePool.of(labels, groups, "all"))
 
 
-def plan_for(data, store, settings=(), baseline=()):
+def plan_for(data, store, settings=(), baseline=(), timed_alone=False):
     grid = Grid.of(TINY, BRIEF, dict(settings))
-    return make_plan(
-        grid, dict(baseline), Inputs(data, Workspace(store / "cache"), download=False), Store(store)
-    )
+    inputs = Inputs(data, Workspace(store / "cache"), download=False)
+    return make_plan(grid, dict(baseline), inputs, Store(store), timed_alone)
 
 
 def run_without_ray(data, store, settings=(), baseline=()):
@@ -148,3 +147,8 @@ def along_a_direction(parameters, loss, step=1e-8):
 
 def of_kind(plan, kind):
     return [task for task in plan.tasks.values() if task.stage.kind == kind]
+
+
+def stop_halfway(share):
+    if share == 0.5:
+        raise KeyboardInterrupt

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, of_kind, plan_for, random_bank, run_without_ray, small_encoder
+from helpers import (
+    CPU,
+    of_kind,
+    plan_for,
+    random_bank,
+    run_without_ray,
+    small_encoder,
+    stop_halfway,
+)
 from PIL import Image
 from safetensors.torch import load_file
 from torchvision import transforms
@@ -124,10 +132,6 @@ def test_interrupted_packing_goes_on_to_the_same_file(photos, data, tmp_path, mo
     monkeypatch.setattr(packed, "_IMAGES_IN_A_BLOCK", 6)
     task = of_kind(plan_for(data, tmp_path, {"source": photos, "train.stream": True}), "images")[0]
     store, shares = Store(tmp_path), []
-
-    def stop_halfway(share):
-        if share == 0.5:
-            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         execute(Order.of(task), store, CPU, progress=stop_halfway)

@@ -27,7 +27,7 @@ class Probe(Stage):
         raise NotImplementedError
 
 
-def probe(folder, name, together, device, progress):
+def probe(folder, name, together, device, progress, observe):
     """Records where it ran, then waits until `together` probes have done so."""
     record = folder / name
     first_try = not record.exists()

@@ -84,7 +84,10 @@ def test_theta_is_the_deviation_of_one_draw_for_the_whole_batch_and_only_while_a
 
 
 @pytest.mark.parametrize("design", HEADS, ids=str)
-def test_lfts_gradient_matches_finite_differences_of_algorithm_1(design):
+def test_lfts_gradient_matches_finite_differences_of_algorithm_1(design, monkeypatch):
+    monkeypatch.setattr(
+        "fsray.methods.learners.gnn._PAIRS_PER_PASS", 60
+    )  # so that there are chunks
     trainer = trainer_for(design, Lft(inner_lr=0.01))
     for layer in norm_layers(trainer.learner).values():
         layer.momentum = 0  # running statistics are constants to the gradient

@@ -152,6 +152,20 @@ def test_the_gnn_matches_whole_graphs(transductive, monkeypatch):
     torch.testing.assert_close(head(support, query), expected)
 
 
+def test_the_gnn_trains_in_chunks_with_the_same_gradient_and_keeps_none_of_them(monkeypatch):
+    def gradients_and_kept():
+        head, kept = head_of(GnnDesign(ways=3, gnn=Gnn(width=4), transductive=False), 5), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            loss, _ = score(head, *episode(5, queries=6))
+        return torch.autograd.grad(loss, list(head.parameters())), sum(map(torch.numel, kept))
+
+    whole, kept_whole = gradients_and_kept()
+    monkeypatch.setattr(gnn, "_PAIRS_PER_PASS", 80)
+    chunked, kept_chunked = gradients_and_kept()
+    torch.testing.assert_close(chunked, whole)
+    assert kept_chunked < kept_whole / 5
+
+
 def maml(norm="bn", transductive=False, **settings):
     settings = Maml(**{"steps": 2, "lr": 0.05} | settings)
     design = MamlDesign(ways=3, norm=norm, maml=settings, transductive=transductive)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, of_kind, plan_for, run_without_ray
+from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
 from safetensors.torch import load_file
 
 from fsray import InputError, StageError
@@ -113,10 +113,6 @@ def test_interrupted_training_ends_as_if_undisturbed(settings, kind, data, store
     (task,) = of_kind(run_without_ray(data, store.root, settings), kind)
     whole = store.get(task.key).manifest
     store.withdraw(task.key)
-
-    def stop_halfway(share):
-        if share == 0.5:
-            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         execute(Order.of(task), store, CPU, progress=stop_halfway)
@@ -251,3 +247,35 @@ def test_a_target_is_among_the_seen_domains_under_any_name(data, tmp_path):
     settings = {"method": "gnn", "source": "base+parted", "pool": "test_classes"}
     with pytest.raises(InputError, match="among the seen domains"):
         plan_for(data, tmp_path, settings | {"target": data / "parted"})
+
+
+def test_timing_alone_redoes_only_what_shared_its_device_and_keeps_the_rest(data, tmp_path):
+    store, settings = Store(tmp_path), {"method": ["baseline", "protonet"]}
+    shared = plan_for(data, tmp_path, settings)
+    for task in shared.tasks.values():
+        execute(Order.of(task), store, CPU, sharing=2 if task.stage.kind == "pretrain" else 1)
+
+    alone = plan_for(data, tmp_path, settings, timed_alone=True)
+    assert [task.stage.kind for task in alone.pending.values()] == [
+        "pretrain",
+        "features",
+        "evaluate",
+    ]
+    for task in alone.pending.values():
+        execute(Order.of(task), store, CPU)
+    assert not plan_for(data, tmp_path, settings, timed_alone=True).pending
+    assert not plan_for(data, tmp_path, settings).pending
+    assert accuracies(alone, tmp_path) == accuracies(shared, tmp_path)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_seconds_from_a_shared_device_do_not_pass_for_ones_timed_alone(
+    alone, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    (task,), store, shares = of_kind(plan_for(data, tmp_path), "pretrain"), Store(tmp_path), []
+    execute(Order.of(task.parents["images"]), store, CPU)
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(task), store, CPU, 4, stop_halfway)
+    made = execute(Order.of(task), store, CPU, 1, shares.append, alone=alone).manifest.provenance
+    assert (shares, made.sharing) == (([0, 0.5, 1], 1) if alone else ([0, 1], 4))

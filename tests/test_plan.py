@@ -88,6 +88,7 @@ CHANGES = {
     "episodic.ways": (2, FROM_ADAPT),
     "episodic.start": ("pretrained", {"pretrain", *FROM_ADAPT}),
     "episodic.validation_episodes": (2, {"images", *FROM_ADAPT}),
+    "gnn.vote": (1.0, FROM_ADAPT),
     "maml.first_order": (True, {"adapt", "evaluate"}),
     **{f"ft.{name}_{block}": (0.1, FROM_ADAPT) for name in ("gamma", "beta") for block in "1234"},
 }

@@ -4,7 +4,16 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, FITTED, draw_episodes, of_kind, plan_for, run_without_ray, small_encoder
+from helpers import (
+    CPU,
+    FITTED,
+    draw_episodes,
+    of_kind,
+    plan_for,
+    run_without_ray,
+    small_encoder,
+    stop_halfway,
+)
 from PIL import Image
 from plain_loops import fit_episode
 from torchvision import transforms
@@ -19,11 +28,6 @@ from fsray.stages.execute import Order, execute
 from fsray.stages.flops import count_work
 from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
-
-
-def stop_halfway(share):
-    if share == 0.5:
-        raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("method", FITTED)

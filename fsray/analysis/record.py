@@ -13,6 +13,7 @@ from fsray.analysis.cells import CellResult, groups
 from fsray.analysis.differences import STATISTICS, paired_differences
 from fsray.analysis.frames import cell_frame, episode_frame
 from fsray.analysis.published import PublishedTable
+from fsray.analysis.searches import SearchRecord
 from fsray.analysis.verdicts import judge, met_same_episodes
 from fsray.config.dotted import Value
 from fsray.store.manifest import Manifest
@@ -46,6 +47,7 @@ class StudyRecord:
     inputs: Sequence[tuple[str, Manifest]] = ()  # the data sets and fixed weights, by name
     run_ids: Sequence[str] = ()  # one for each cell, or none
     summary: dict[str, Any] = field(default_factory=dict)
+    searches: Sequence[SearchRecord] = ()
 
     @cached_property
     def values(self) -> dict[str, list[Value]]:

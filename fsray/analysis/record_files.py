@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fsray.analysis.cells import CellResult, Status
 from fsray.analysis.record import Heading, StudyRecord
+from fsray.analysis.searches import SearchRecord
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
@@ -49,6 +50,7 @@ class _Record:
     cells: list[_Cell]
     run_ids: list[str]
     stages: dict[str, Manifest]
+    searches: list[SearchRecord]
 
 
 _JSON = TypeAdapter(_Record)
@@ -81,6 +83,7 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
         cells,
         list(record.run_ids),
         {stage.key: stage for stage in stages},
+        list(record.searches),
     )
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
 
@@ -106,7 +109,13 @@ def read_record(folder: Path) -> StudyRecord:
     if len(rest) or not all(map(_agrees, stored.cells, accuracies)):
         raise InputError(f"{RECORD} and {EPISODES} in {folder} are not of the same run.")
     return StudyRecord(
-        stored.heading, cells, stored.notes, stored.inputs, stored.run_ids, stored.summary
+        stored.heading,
+        cells,
+        stored.notes,
+        stored.inputs,
+        stored.run_ids,
+        stored.summary,
+        stored.searches,
     )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from fsray.analysis.cells import CellResult
@@ -14,6 +15,7 @@ from fsray.api.collect import Collector
 from fsray.api.console import stderr_console
 from fsray.api.mirror import mirroring, records
 from fsray.api.places import Places
+from fsray.api.planning import Planner
 from fsray.api.progress import live_progress
 from fsray.engine.resources import Resources
 from fsray.engine.run import run_input_stages, run_on_ray
@@ -28,7 +30,7 @@ from fsray.tracking.view import experiment_tags
 
 def run_study(
     heading: Heading,
-    make_plan: Callable[[], Plan],
+    make_planner: Callable[[], Planner],
     places: Places,
     resources: Resources,
     tracking_uri: str | None,
@@ -37,8 +39,20 @@ def run_study(
     start = time.monotonic()
     console = stderr_console(show_progress)
     places.create()
-    plan = make_plan()
+    planner = make_planner()
+    plan = planner.plan()
     plan.prepare(places.store)
+
+    @cache
+    def open_tracker() -> Tracker:
+        with naming_trouble(uri := tracking_uri or default_uri(places.out)):
+            return Tracker(uri, places.out, heading.study, heading.preset)
+
+    if not planner.searches.are_done():
+        planner.searches.run(resources, open_tracker(), console)
+        plan = planner.plan()
+        plan.prepare(places.store)
+    searches = planner.searches.records()
     trials = sum(not task.stage.runs_in_driver for task in plan.pending.values())
     resources = replace(resources, workers=max(min(resources.workers, trials), 1))
     console.print(_announcement(heading, plan, resources), soft_wrap=True)
@@ -62,10 +76,10 @@ def run_study(
             for stage, identity in collector.shared_stages()
             if "content" in stage.settings
         ]
-        notes = [*plan.notes, *collector.warnings()]
+        notes = [*plan.notes, *(search.summary for search in searches), *collector.warnings()]
         known = tracker.run_ids
         run_ids = [known.get(cell.key, "") for cell in cells]
-        return StudyRecord(heading, cells, notes, inputs, run_ids, summary)
+        return StudyRecord(heading, cells, notes, inputs, run_ids, summary, searches)
 
     def save_progress() -> None:
         """What `fsray report` finds while this runs, or after it is killed."""
@@ -75,10 +89,10 @@ def run_study(
         run_input_stages(schedule, places.store, tick)
         for warning in collector.warnings() if trials else ():
             console.print(warning, soft_wrap=True)
-        with naming_trouble(uri := tracking_uri or default_uri(places.out)):
-            tracker = Tracker(uri, places.out, heading.study, heading.preset)
+        tracker = open_tracker()
         with _tolerating_mlflow():
             tracker.describe(experiment_tags(heading, plan.grid.axes))
+            tracker.log(planner.searches.runs(tracker, searches))
         try:
             with mirroring(tracker, collector, schedule, save_progress):
                 run_on_ray(schedule, places.store, resources, tick)

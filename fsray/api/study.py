@@ -14,16 +14,19 @@ from fsray.config.paths import Location
 from fsray.data.workspace import Reporter
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES, Grid
+from fsray.study.search import Search, choose_search, is_search_key
 
 if TYPE_CHECKING:
     from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
-    from fsray.study.plan import Plan
+    from fsray.api.planning import Planner
 
 # A mapping such as {"shots": [1, 5]}, or texts as on the command line, such as ["shots=1,5"].
 Overrides = Mapping[str, object] | Sequence[str]
 
 _PROTOCOL_PRESET = "paper"
+# Inductive by default here, but not as they were published.
+_TRANSDUCTIVE = {"maml", "relationnet", "gnn"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Study:
             from each value to the settings that come with it.
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
+        search: A search whose best point the cells take, or several by name to choose from.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
     """
@@ -53,6 +57,7 @@ class Study:
     settings: Mapping[str, object] = field(default_factory=dict)
     leave_out: Sequence[Mapping[str, object]] = ()
     timed_alone: bool = False
+    search: Search | Mapping[str, Search] | None = None
     claims: Sequence[Claim] = ()
     published: Sequence[Location] = ()
 
@@ -74,7 +79,8 @@ class Study:
         """Compute what the store lacks, write the result files and log to MLflow.
 
         Raises `InputError` before anything is trained. A cell that fails, or that Ctrl-C leaves
-        unfinished, raises nothing and shows in the results.
+        unfinished, raises nothing and shows in the results. A search that cannot end raises
+        `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
         """
         from fsray.api.datasets import download_for
         from fsray.api.run import run_study
@@ -91,7 +97,7 @@ class Study:
             download_for(grid, places.data, places.workspace(report))
         return run_study(
             heading,
-            lambda: self._plan(grid, places, report, for_run=True),
+            lambda: self._planner(preset, set, places, report, for_run=True),
             places,
             resources,
             tracking_uri,
@@ -110,12 +116,14 @@ class Study:
         """The work that `run` would do. It starts nothing, and works before the data is there."""
         grid, places = self._grid(preset, set), Places.of(data, out, storage)
         self._heading(preset, grid)  # refuses what a run would
-        plan = self._plan(grid, places, step_reporter(stderr_console()), for_run=False)
+        planner = self._planner(preset, set, places, step_reporter(stderr_console()), for_run=False)
+        plan = planner.plan()
         return {
             "preset": preset,
             "cells": len(plan.cells),
             "axes": plan.grid.axes,
             "stages": plan.counts(),
+            "searches": planner.searches.counts(),
             "warnings": plan.warnings,
             "problems": plan.problems,
         }
@@ -126,7 +134,7 @@ class Study:
 
         run_as_script(self, args)
 
-    def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
+    def _layers(self, preset: str, overrides: Overrides) -> list[Mapping[str, object]]:
         for name in (self.name, *self.presets):
             if not re.fullmatch(r"\w[\w.+-]*", name):
                 raise InputError(f"{name!r} names a folder: use letters, digits and _ . + - only.")
@@ -134,15 +142,24 @@ class Study:
             raise unknown("preset", preset, self.presets)
         if not isinstance(overrides, Mapping):
             overrides = parse_assignments([overrides] if isinstance(overrides, str) else overrides)
-        grid = Grid.of(self.presets[preset], self.settings, self.axes, overrides, first=self.axes)
-        return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - overrides.keys())
+        return [self.presets[preset], self.settings, self.axes, overrides]
 
-    def _plan(self, grid: Grid, places: Places, report: Reporter, for_run: bool) -> "Plan":
+    def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
+        layers = self._layers(preset, overrides)
+        grid = Grid.of(*map(_of_cells, layers), first=self.axes)
+        return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - layers[-1].keys())
+
+    def _planner(
+        self, preset: str, overrides: Overrides, places: Places, report: Reporter, for_run: bool
+    ) -> "Planner":
+        from fsray.api.planning import Planner
         from fsray.study.inputs import Inputs
-        from fsray.study.plan import make_plan
 
+        layers = self._layers(preset, overrides)
+        search = choose_search(self.search, {k: v for layer in layers for k, v in layer.items()})
         inputs = Inputs(places.data, places.workspace(report), download=for_run)
-        return make_plan(grid, self._baseline(), inputs, places.store, self.timed_alone)
+        grid = self._grid(preset, overrides)
+        return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places)
 
     def _baseline(self) -> dict[str, Value]:
         return {key: parse_value(key, value) for key, value in self.baseline.items()}
@@ -167,7 +184,7 @@ class Study:
 
     def _only_narrows_protocol(self, grid: Grid) -> bool:
         """Other targets, shots and seeds change no cell that the paper has."""
-        protocol = Grid.of(self.presets[_PROTOCOL_PRESET], self.axes)
+        protocol = Grid.of(_of_cells(self.presets[_PROTOCOL_PRESET]), self.axes)
         for point in grid.points():
             shared = {axis: value for axis, value in point.items() if axis in protocol.axes}
             is_new = any(
@@ -175,15 +192,22 @@ class Study:
                 for axis, value in shared.items()
                 if axis not in STANDING_AXES
             )
-            if is_new or grid.settings(point) != protocol.settings(shared):
+            ours = grid.settings(point)
+            form = {"transductive": ours["transductive"] or ours["method"] in _TRANSDUCTIVE}
+            if is_new or ours != protocol.settings(shared) | form:
                 return False
         return True
 
     def _protocol_note(self, grid: Grid) -> str:
         """The study's own `settings` count as departures: the defaults are the protocol."""
         published = self.presets.get(_PROTOCOL_PRESET)
-        protocol = Grid.of(published or {}, self.axes)
+        form = {} if _TRANSDUCTIVE.isdisjoint(grid.values("method")) else {"transductive": True}
+        protocol = Grid.of(_of_cells(published or {}), self.axes, form)
         departures = grid.departures_from(protocol, ignore=() if published else STANDING_AXES)
         if not departures:
             return "The settings are those of the published protocol."
         return f"Not the published protocol, whose values are in brackets: {'; '.join(departures)}."
+
+
+def _of_cells(layer: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in layer.items() if not is_search_key(key)}

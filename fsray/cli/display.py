@@ -30,6 +30,12 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
         for kind, count in plan["stages"].items()
     ]
     show_rows(["stage", "total", "cached", "to run"], rows, label_columns=1)
+    for search in plan["searches"]:
+        console.print(
+            f"{search['name']}: {search['done']} of {search['trials']} trials done, scored on "
+            f"{search['scored_on']}. Its stages are not counted above.",
+            soft_wrap=True,
+        )
     for warning in plan["warnings"]:
         console.print(warning, soft_wrap=True)
     if plan["problems"]:

@@ -1,4 +1,4 @@
-"""The two kinds of error that are the user's to read: they come without a traceback."""
+"""The kinds of error that are the user's to read: they come without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class StageError(RuntimeError):
     """A stage could not give a result that can be trusted, so it gives none."""
+
+
+class DivergenceError(StageError):
+    """A stage's numbers are not finite, and would not be on another try."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

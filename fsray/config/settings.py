@@ -116,6 +116,7 @@ class Maml(Settings):
 
 class Gnn(Settings):
     width: Annotated[int, Field(ge=2)] = 96
+    vote: NonNegativeFloat = 0.0
 
 
 class Ft(Settings):

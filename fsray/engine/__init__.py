@@ -1,1 +1,1 @@
-"""Runs a graph of stages as Ray Tune trials. This is the only package that imports Ray."""
+"""Runs stages as Ray Tune trials. This is the only package that imports Ray or Optuna."""

@@ -33,6 +33,7 @@ class Resources:
     cpus_per_trial: int
     gpus_per_trial: float
     gpus: int = 0
+    alone: bool = False  # whether times from a shared device will not do
 
     @property
     def sharing(self) -> int:
@@ -77,9 +78,11 @@ def choose_resources(
 
     if gpus_per_trial:
         slots = machine.gpus * _trials_per_gpu(gpus_per_trial)
-        return Resources(min(workers or slots, slots), cpus_per_trial, gpus_per_trial, machine.gpus)
+        return Resources(
+            min(workers or slots, slots), cpus_per_trial, gpus_per_trial, machine.gpus, alone
+        )
     slots = min(machine.cpus // cpus_per_trial, int(machine.memory / _BYTES_PER_WORKER))
-    return Resources(workers or (1 if alone else max(slots, 1)), cpus_per_trial, 0)
+    return Resources(workers or (1 if alone else max(slots, 1)), cpus_per_trial, 0, alone=alone)
 
 
 def _trials_per_gpu(fraction: float) -> int:

@@ -10,8 +10,9 @@ import torch
 
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
-from fsray.engine.schedule import Schedule
+from fsray.engine.schedule import Schedule, Steering
 from fsray.stages.execute import Order, execute
+from fsray.stages.job import Observer
 from fsray.stages.stage import Task
 from fsray.store.disk import Store
 
@@ -29,7 +30,11 @@ def run_here(schedule: Schedule, store: Store, device: str, tick: Callable[[], N
 
 
 def run_on_ray(
-    schedule: Schedule, store: Store, resources: Resources, tick: Callable[[], None]
+    schedule: Schedule,
+    store: Store,
+    resources: Resources,
+    tick: Callable[[], None],
+    steering: Steering | None = None,
 ) -> None:
     """Ray starts only if there is work for it."""
     if schedule.is_over:
@@ -40,8 +45,9 @@ def run_on_ray(
         run_trials(
             schedule,
             resources,
-            lambda task: partial(_execute_in_worker, Order.of(task), store, resources.sharing),
+            lambda task: partial(_execute_in_worker, Order.of(task), store, resources),
             tick,
+            steering,
         )
 
 
@@ -57,9 +63,16 @@ def _run_in_driver(
 
 
 def _execute_in_worker(
-    order: Order, store: Store, sharing: int, device: str, progress: Callable[[float], None]
+    order: Order,
+    store: Store,
+    resources: Resources,
+    device: str,
+    progress: Callable[[float], None],
+    observe: Observer,
 ) -> None:
-    execute(order, store, torch.device(device), sharing, progress)
+    execute(
+        order, store, torch.device(device), resources.sharing, progress, observe, resources.alone
+    )
 
 
 @contextmanager

@@ -5,9 +5,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.inputs import Images
+from fsray.stages.job import Observation
 from fsray.stages.stage import Task
 
 
@@ -22,30 +24,49 @@ class Progress:
     seconds_left: float | None
 
 
+class Steering(Protocol):
+    """What adds tasks to a schedule while it runs, and stops some."""
+
+    def refill(self) -> None: ...
+
+    def should_stop(self, key: str, observation: Observation) -> bool: ...
+
+
 class Schedule:
     """Releases a task when its parents are done, those with the longest way to go first."""
 
     def __init__(self, pending: Mapping[str, Task]) -> None:
-        self.tasks = pending
+        self.tasks: dict[str, Task] = {}
         self.finished: set[str] = set()
         self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
+        # Among the failures: those whose numbers were not finite, and those that a search stopped.
+        self.diverged: set[str] = set()
+        self.stopped: set[str] = set()
         self._running: dict[str, float] = {}  # when each began
         self._reached: dict[str, tuple[float, float]] = {}  # a share done, and the seconds it took
-        self._effort = {key: _effort(task) for key, task in pending.items()}
-
+        self._effort: dict[str, float] = {}
+        self._way_to_go: dict[str, float] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
         self._waits_for: dict[str, set[str]] = {}
-        for key, task in pending.items():
-            self._waits_for[key] = {parent.key for parent in task.parents.values()} & pending.keys()
+        self._ready: list[tuple[bool, float, str]] = []
+        self.add(pending)
+
+    def add(self, pending: Mapping[str, Task]) -> None:
+        """Parents come first. A task that the schedule has already stays as it is."""
+        new = {key: task for key, task in pending.items() if key not in self.tasks}
+        self.tasks |= new
+        for key, task in new.items():
+            parents = (parent.key for parent in task.parents.values())
+            self._waits_for[key] = {p for p in parents if p in self.tasks} - self.finished
             for parent in self._waits_for[key]:
                 self._children[parent].append(key)
-
-        self._way_to_go: dict[str, float] = {}
-        for key in reversed(list(pending)):
+        for key in reversed(new):
+            self._effort[key] = _effort(new[key])
             after = (self._way_to_go[child] for child in self._children[key])
             self._way_to_go[key] = self._effort[key] + max(after, default=0)
-        self._ready: list[tuple[bool, float, str]] = []
-        for key in pending:
+        for key in new:
+            for parent in self._waits_for[key] & self.errors.keys():
+                self.fail(key, self.errors[parent])
             self._release_if_ready(key)
 
     @property

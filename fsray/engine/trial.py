@@ -4,6 +4,7 @@ Importing torch waits for the first trial. Tune cancels a worker that is still s
 another falls free, so with slow starts and short trials only one worker would ever come up.
 """
 
+import gc
 import time
 import traceback
 from collections.abc import Callable
@@ -13,11 +14,11 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 
-from fsray.config.errors import StageError
+from fsray.config.errors import DivergenceError, StageError
 from fsray.engine.resources import Resources
 
-# Takes a device name and a function to report the share done to.
-Work = Callable[[str, Callable[[float], None]], object]
+# Takes a device name, a function to report the share done to, and one for observations.
+Work = Callable[[str, Callable[[float], None], Callable[[Any], None]], object]
 
 _REPORT_INTERVAL_SECONDS = 2.0
 
@@ -48,16 +49,33 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
             last_report = time.monotonic()
             tune.report({"share": share})
 
+    def observe(observation: Any) -> None:
+        tune.report({"observation": vars(observation)})
+
+    outcome = _attempt(parcel, report, observe)
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()  # other workers may share the card
+    if outcome is None:
+        raise SystemExit
+    return outcome
+
+
+def _attempt(
+    parcel: Parcel, report: Callable[[float], None], observe: Callable[[Any], None]
+) -> dict[str, Any] | None:
+    """None if Tune stopped the trial. Once this returns, no traceback holds the stage's tensors."""
+    import torch
+
     try:
-        cloudpickle.loads(parcel.packed)("cuda" if ray.get_gpu_ids() else "cpu", report)
+        cloudpickle.loads(parcel.packed)("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
+    except SystemExit:  # how `tune.report` ends a stopped trial
+        return None
     except torch.AcceleratorError:
         raise  # the CUDA context is lost, so this worker must be replaced
     except StageError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "diverged": isinstance(error, DivergenceError)}
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
         return {"error": f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"}
-    finally:
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # other workers may share the card
     return {"error": ""}

@@ -13,8 +13,9 @@ from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
 from fsray.engine.resources import Resources
-from fsray.engine.schedule import Schedule
+from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.trial import Parcel, Work, run_trial
+from fsray.stages.job import Observation
 from fsray.stages.stage import Task
 
 _ENVIRONMENT = {
@@ -32,9 +33,13 @@ class _Feeder:
     """The state behind the Searcher and the Callback. Tune may copy those, but never this."""
 
     def __init__(
-        self, schedule: Schedule, pack: Callable[[Task], Parcel], tick: Callable[[], None]
+        self,
+        schedule: Schedule,
+        pack: Callable[[Task], Parcel],
+        tick: Callable[[], None],
+        steering: Steering | None,
     ) -> None:
-        self.schedule, self.pack, self.tick = schedule, pack, tick
+        self.schedule, self.pack, self.tick, self.steering = schedule, pack, tick, steering
         self.keys: dict[str, str] = {}  # by trial id
 
     def __deepcopy__(self, _: object) -> "_Feeder":
@@ -50,6 +55,8 @@ class _StageSearcher(Searcher):
         self._feeder = feeder
 
     def suggest(self, trial_id: str) -> Any:
+        if self._feeder.steering:
+            self._feeder.steering.refill()
         if self._feeder.schedule.is_over:
             return Searcher.FINISHED
         task = self._feeder.schedule.take()
@@ -65,6 +72,21 @@ class _StageSearcher(Searcher):
 
     def get_state(self) -> dict[str, Any]:
         return {}
+
+
+class _StageStopper(tune.Stopper):
+    def __init__(self, feeder: _Feeder) -> None:
+        self._feeder = feeder
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        key, steering = self._feeder.keys[trial_id], self._feeder.steering
+        observation = result.get("observation")
+        if steering and observation and steering.should_stop(key, Observation(**observation)):
+            self._feeder.schedule.stopped.add(key)
+        return key in self._feeder.schedule.stopped
+
+    def stop_all(self) -> bool:
+        return False
 
 
 class _StageCallback(tune.Callback):
@@ -83,10 +105,14 @@ class _StageCallback(tune.Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        if error := trial.last_result["error"]:
+        key, schedule = self._feeder.keys[trial.trial_id], self._feeder.schedule
+        if key in schedule.stopped:
+            self._fail(trial, "The search pruned it.")
+        elif error := trial.last_result["error"]:
+            schedule.diverged.update([key] if trial.last_result.get("diverged") else [])
             self._fail(trial, error)
         else:
-            self._feeder.schedule.finish(self._feeder.keys[trial.trial_id])
+            schedule.finish(key)
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
@@ -104,9 +130,10 @@ def run_trials(
     resources: Resources,
     work_for: Callable[[Task], Work],
     tick: Callable[[], None],
+    steering: Steering | None = None,
 ) -> None:
     """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps."""
-    feeder = _Feeder(schedule, lambda task: Parcel.of(work_for(task), resources), tick)
+    feeder = _Feeder(schedule, lambda task: Parcel.of(work_for(task), resources), tick, steering)
     shape = {"cpu": resources.cpus_per_trial, "gpu": resources.gpus_per_trial}
     for name in ("ray", "ray.tune", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -130,6 +157,7 @@ def run_trials(
                 storage_path=scratch,
                 verbose=0,
                 callbacks=[_StageCallback(feeder)],
+                stop=_StageStopper(feeder),
                 failure_config=tune.FailureConfig(max_failures=1),
             ),
         ).fit()

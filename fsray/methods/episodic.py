@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.config.settings import Lft, Settings
+from fsray.config.settings import Lft, Pool, Settings
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
-from fsray.data.sampling import EpisodePool, EpisodeSampler
+from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.methods.features import extract_features
-from fsray.methods.learners.learner import Learner, class_labels, episode_logits
+from fsray.methods.learners.learner import Learner, LookUp, class_labels, episode_logits
 from fsray.methods.lft import Classify, look_ahead
 from fsray.methods.trainer import Steps, Trainer, percent_correct, stack_steps
 from fsray.models.feature_wise import FeatureWise
@@ -46,8 +46,8 @@ class Domain:
     pool: EpisodePool
 
     @classmethod
-    def of(cls, bank: ImageBank) -> Self:
-        return cls(bank, EpisodePool.of(bank.labels, bank.groups, "all"))
+    def of(cls, bank: ImageBank, pool: Pool = "all") -> Self:
+        return cls(bank, EpisodePool.of(bank.labels, bank.groups, pool))
 
 
 class EpisodicTrainer(Trainer):
@@ -139,21 +139,28 @@ def score(classify: Classify, support: Tensor, query: Tensor) -> tuple[Tensor, T
     return F.cross_entropy(logits, labels), percent_correct(logits, labels)
 
 
+def prepare(
+    learner: Learner, domain: Domain, episodes: Episodes, size: int
+) -> tuple[nn.Module, LookUp]:
+    """What classifies these episodes, and what it reads. A frozen encoder sees each image once."""
+    bank, pool = domain.bank, domain.pool.indices
+    if learner.eval().reads == "images":
+        return learner, lambda positions: bank.centre_crops(pool[positions], size)
+    used = np.union1d(episodes.support, episodes.query)
+    encoded = extract_features(learner.encoder, bank, pool[used], size, learner.reads == "maps")
+
+    def look_up(positions: Indices) -> Tensor:
+        return encoded[torch.from_numpy(used.searchsorted(positions)).to(bank.device)]
+
+    return learner.head, look_up
+
+
 def validate(
     learner: Learner, domain: Domain, sampler: EpisodeSampler, size: int, epoch: int
 ) -> float:
     """The mean accuracy over fresh episodes, or NaN if a logit is not finite."""
-    episodes, bank = sampler.draw(domain.pool, "validation episodes", epoch), domain.bank
-    if learner.eval().reads == "images":
-        logits = episode_logits(learner, lambda part: bank.centre_crops(part, size), episodes)
-    else:
-        used = np.union1d(episodes.support, episodes.query)
-        encoded = extract_features(learner.encoder, bank, used, size, learner.reads == "maps")
-
-        def look_up(positions: Indices) -> Tensor:
-            return encoded[torch.from_numpy(used.searchsorted(positions)).to(bank.device)]
-
-        logits = episode_logits(learner.head, look_up, episodes)
+    episodes = sampler.draw(domain.pool, "validation episodes", epoch)
+    logits = episode_logits(*prepare(learner, domain, episodes, size), episodes)
     if not logits.isfinite().all():
         return float("nan")
     return float(episodes.accuracies(logits.argmax(dim=2).cpu().numpy()).mean())

@@ -21,5 +21,11 @@ def extract_features(
     """[images, d] or unpooled, in evaluation mode: no image's features depend on another image."""
     encode = encoder.eval().maps if maps else encoder.eval()
     step = images_per_pass(size, bank.device)
-    batches = (indices[start : start + step] for start in range(0, len(indices), step))
-    return torch.cat([encode(bank.centre_crops(batch, size)) for batch in batches])
+    first = encode(bank.centre_crops(indices[:step], size))
+    # Filled in place, since a pool's maps can take gigabytes.
+    encoded = first.new_empty(len(indices), *first.shape[1:])
+    encoded[:step] = first
+    for start in range(step, len(indices), step):
+        batch = bank.centre_crops(indices[start : start + step], size)
+        encoded[start : start + step] = encode(batch)
+    return encoded

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.config.errors import StageError
+from fsray.config.errors import DivergenceError
 from fsray.config.settings import Norm, Startup
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
@@ -131,7 +131,7 @@ class StartupTrainer(Trainer):
             self.model.load_state_dict(initial)
         finite = {lr: loss for lr, loss in losses.items() if math.isfinite(loss)}
         if not finite:
-            raise StageError("STARTUP diverged at every probed learning rate. Set startup.lr.")
+            raise DivergenceError("STARTUP diverged at every probed learning rate. Set startup.lr.")
         self.begin(min(finite, key=finite.__getitem__))
         return losses
 

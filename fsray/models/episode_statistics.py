@@ -13,34 +13,43 @@ from fsray.models.norms import norm_layers
 class BatchOnlyNorm(nn.BatchNorm2d):
     """Normalises [batch, channels, ...] by the batch's statistics, in training and testing."""
 
-    shares: bool = False
-    statistics: tuple[Tensor, Tensor] | None = None
+    shared: "SharedStatistics | None" = None
 
     def forward(self, batch: Tensor) -> Tensor:
-        if not self.shares:
+        if self.shared is None:
             return F.batch_norm(batch, None, None, self.weight, self.bias, True, 0, self.eps)
-        if self.statistics is None:
-            others = (0, *range(2, batch.ndim))
-            self.statistics = torch.var_mean(batch, others, correction=0, keepdim=True)
-        variance, mean = self.statistics
+        variance, mean = self.shared.of(self, batch)
         scale = self.weight.view_as(mean) * (variance + self.eps).rsqrt()
         return torch.addcmul(self.bias.view_as(mean) - mean * scale, batch, scale)
 
 
-@contextmanager
-def first_batch_statistics(network: nn.Module) -> Iterator[None]:
+class SharedStatistics:
     """Each norm layer takes statistics from the first batch it meets, for all later ones too.
 
-    Gradients flow through them. Pass the support set first, and no query can affect another.
+    Gradients flow through them. Pass the support set first, or as the leading `rows` of a batch,
+    and no query can affect another.
     """
-    layers = [layer for layer in network.modules() if isinstance(layer, BatchOnlyNorm)]
-    for layer in layers:
-        layer.shares = True
-    try:
-        yield
-    finally:
+
+    def __init__(self, rows: int | None = None) -> None:
+        self._rows = rows
+        self._known: dict[BatchOnlyNorm, tuple[Tensor, Tensor]] = {}
+
+    def of(self, layer: BatchOnlyNorm, batch: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._known:
+            first, others = batch[: self._rows], (0, *range(2, batch.ndim))
+            self._known[layer] = torch.var_mean(first, others, correction=0, keepdim=True)
+        return self._known[layer]
+
+    @contextmanager
+    def within(self, network: nn.Module) -> Iterator[None]:
+        layers = [layer for layer in network.modules() if isinstance(layer, BatchOnlyNorm)]
         for layer in layers:
-            layer.shares, layer.statistics = False, None
+            layer.shared = self
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.shared = None
 
 
 def drop_running_statistics(network: nn.Module) -> None:

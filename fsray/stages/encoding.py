@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from fsray.config.errors import StageError
+from fsray.config.errors import DivergenceError
 from fsray.config.settings import Precision
 from fsray.data.bank import ImageBank
 from fsray.models.encoder import Architecture, Encoder
@@ -27,4 +27,4 @@ class EncoderStage(Stage):
 def require_finite(tensors: Iterable[Tensor], what: str) -> None:
     """An argmax over NaN still names a class, so NaN would pass for an accuracy."""
     if not all(tensor.isfinite().all() for tensor in tensors):
-        raise StageError(f"{what} are not finite. A learning rate may be too high.")
+        raise DivergenceError(f"{what} are not finite. A learning rate may be too high.")

@@ -1,6 +1,7 @@
 """Episodic training on the seen domains."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class EpisodicTraining(EncoderStage):
         work = self._work(self._trainer(job, domains), held_out)
         trainer, validation = self._trainer(job, domains), None
         if held_out:
-            validation = Validation(lambda epoch: self._validate(trainer, held_out, epoch))
+            validation = Validation(partial(self._validate, trainer, held_out), flops=work.flops)
 
         curves = fit(job, trainer, self.epochs, f"episodic.lr={self.routine.lr:g}", validation)
         trainer.learner.encoder.save(job.folder)

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from fsray.config.settings import AdamHead, FineAffine, Head, Pool
+from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import fine_affine_logits
+from fsray.methods.learners.learner import LookUp
 from fsray.methods.linear_head import HeadDraws, head_flops, linear_head_logits
 from fsray.models.norms import norm_layers
 from fsray.stages.encoding import EncoderStage
-from fsray.stages.evaluation import Evaluation, LookUp, Predictor, feature_look_up, image_look_up
+from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up
 from fsray.stages.features import load_features
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
@@ -77,7 +79,10 @@ class FineAffineEvaluation(SgdEvaluation, EncoderStage):
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         episodes, d = self.sampler.draw(pool), encoder.feature_size(self.image_size)
-        look_up = image_look_up(bank, pool, self.image_size)
+
+        def look_up(positions: Indices) -> Tensor:
+            crops = bank.centre_crops(pool.indices[positions.ravel()], self.image_size)
+            return torch.unflatten(crops, 0, positions.shape)
 
         def logits(chunk: Episodes) -> Tensor:
             inputs = self.inputs(chunk, look_up, d, job.device)

@@ -7,11 +7,12 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fsray.config.settings import Pool
-from fsray.data.sampling import EpisodePool, EpisodeSampler
-from fsray.methods.learners.learner import Design, episode_logits
+from fsray.data.sampling import Episodes, EpisodeSampler
+from fsray.methods.episodic import Domain, prepare
+from fsray.methods.learners.learner import Design, LookUp, episode_logits
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.episodic import HEAD_FILE
-from fsray.stages.evaluation import Evaluation, LookUp, Predictor, feature_look_up, image_look_up
+from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up
 from fsray.stages.features import load_features
 from fsray.stages.flops import WorkCounter
 from fsray.stages.job import Job
@@ -34,9 +35,8 @@ class LearnerEvaluation(Evaluation):
             head.load_state_dict(load_file(job.inputs["head"].folder / HEAD_FILE))
 
     def predicting(
-        self, classify: nn.Module, look_up: LookUp, pool: EpisodePool, counter: WorkCounter
+        self, classify: nn.Module, look_up: LookUp, episodes: Episodes, counter: WorkCounter
     ) -> Predictor:
-        episodes = self.sampler.draw(pool)
         logits = partial(episode_logits, classify.eval(), look_up)
         with counter.times(len(episodes)):
             logits(episodes[:1])
@@ -53,22 +53,28 @@ class MetricEvaluation(LearnerEvaluation):
         features, pool = load_features(job.inputs["features"].folder, job.device)
         head = self.design.initial_head(features.shape[1:], self.sampler.seed).to(job.device)
         self.load_head(head, job)
-        return self.predicting(head, feature_look_up(features), pool, WorkCounter())
+        return self.predicting(
+            head, feature_look_up(features), self.sampler.draw(pool), WorkCounter()
+        )
 
 
-class MamlEvaluation(LearnerEvaluation, EncoderStage):
-    uses = ("encoder", "sampling", "learners")
+class ImageEvaluation(LearnerEvaluation, EncoderStage):
+    """For MAML, which changes its encoder, and RelationNet, whose maps are too large to store."""
+
+    uses = ("encoder", "sampling", "features", "learners")
 
     pool: Pool
 
     def effort(self, images: int) -> float:
         sampler = self.sampler
-        return sampler.episodes * sampler.ways * (16 * sampler.shots + sampler.queries)
+        passes = 16 * sampler.shots + sampler.queries if self.design.reads == "images" else 10
+        return sampler.episodes * sampler.ways * passes
 
     def predictor(self, job: Job) -> Predictor:
-        bank = self.open_images(job)
-        pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
+        domain = Domain.of(self.open_images(job), self.pool)
         learner = self.design.learner(self.load_encoder(job), self.image_size, self.sampler.seed)
         self.load_head(learner.head, job)
-        look_up = image_look_up(bank, pool, self.image_size)
-        return self.predicting(learner, look_up, pool, WorkCounter(learner.encoder))
+        episodes, counter = self.sampler.draw(domain.pool), WorkCounter(learner.encoder)
+        with counter.times(1), job.timed():
+            classify, look_up = prepare(learner, domain, episodes, self.image_size)
+        return self.predicting(classify, look_up, episodes, counter)

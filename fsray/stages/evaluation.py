@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 
 from fsray.config.settings import Precision
-from fsray.data.bank import ImageBank
-from fsray.data.dataset import Indices
-from fsray.data.sampling import EpisodePool, Episodes
+from fsray.data.sampling import Episodes
+from fsray.methods.learners.learner import LookUp
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
 from fsray.store.episodes import write_accuracies
 from fsray.store.manifest import Work
-
-# From positions in the pool, in any shape, to the features or images at those positions.
-LookUp = Callable[[Indices], Tensor]
 
 
 @dataclass(frozen=True)
@@ -66,11 +62,3 @@ class Evaluation(Stage):
 
 def feature_look_up(features: Tensor) -> LookUp:
     return lambda positions: features[torch.from_numpy(positions).to(features.device)]
-
-
-def image_look_up(bank: ImageBank, pool: EpisodePool, size: int) -> LookUp:
-    def look_up(positions: Indices) -> Tensor:
-        crops = bank.centre_crops(pool.indices[positions.ravel()], size)
-        return torch.unflatten(crops, 0, positions.shape)
-
-    return look_up

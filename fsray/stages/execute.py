@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fsray.config.errors import StageError
-from fsray.stages.job import Job
+from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
 from fsray.stages.stage import Stage, Task
 from fsray.store.disk import Artifact, Store
@@ -38,7 +38,8 @@ def execute(
     device: torch.device,
     sharing: int = 1,
     progress: Callable[[float], None] = lambda _: None,
-    observe: Callable[[list[float]], None] = lambda _: None,
+    observe: Observer = lambda _: None,
+    alone: bool = False,
 ) -> Artifact:
     """The parents must be in the store. If the stage raises, nothing is published."""
     if order.stage.code != order.description["code"]:
@@ -51,7 +52,7 @@ def execute(
     if not order.stage.runs_in_driver:
         _warm_up(device)
     with store.attempt(order.key) as folder, _full_float32():
-        job = Job(order.key, store, parents, folder, device, progress, observe)
+        job = Job(order.key, store, parents, folder, device, progress, observe, sharing, alone)
         progress(0)
         outcome = order.stage.run(job)
         report = Report(
@@ -61,7 +62,7 @@ def execute(
             inputs=job.input_contents,
             seconds=job.seconds,
             finished_at=time.time(),
-            provenance=provenance(device, sharing, order.commit),
+            provenance=provenance(device, job.sharing, order.commit),
         )
         return store.publish(folder, report)
 

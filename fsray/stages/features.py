@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fsray.config.settings import Pool, added
+from fsray.config.settings import Pool
 from fsray.data.sampling import EpisodePool
 from fsray.methods.features import extract_features, images_per_pass
 from fsray.stages.encoding import EncoderStage, require_finite
@@ -19,13 +19,12 @@ _PASSES_PER_REPORT = 16
 
 
 class Features(EncoderStage):
-    """Gives the features, or the unpooled maps, and a label for each image of the pool."""
+    """Gives a row of features and a label for each image of the pool."""
 
     kind = "features"
     uses = ("encoder", "sampling", "features")
 
     pool: Pool
-    maps: bool = added(False)
 
     def run(self, job: Job) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
@@ -35,7 +34,7 @@ class Features(EncoderStage):
         for start in range(0, len(pool), step):
             with job.timed():
                 part = pool[start : start + step]
-                parts.append(extract_features(encoder, bank, part, self.image_size, self.maps))
+                parts.append(extract_features(encoder, bank, part, self.image_size))
             job.progress(min((start + step) / len(pool), 1))
         features = torch.cat(parts)
         require_finite([features], "The features")

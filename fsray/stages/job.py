@@ -20,6 +20,19 @@ CHECKPOINT_INTERVAL_SECONDS = 30.0
 _NOTES = "notes.json"
 
 
+@dataclass(frozen=True)
+class Observation:
+    """How a training stands after an epoch, for a search that may stop it."""
+
+    curve: list[float]  # validation accuracies
+    share: float
+    seconds: float
+    flops: float
+
+
+Observer = Callable[[Observation], None]
+
+
 @dataclass
 class Job:
     key: str
@@ -28,7 +41,9 @@ class Job:
     folder: Path
     device: torch.device
     progress: Callable[[float], None]  # takes the share that is done
-    observe: Callable[[list[float]], None] = lambda _: None  # takes the validation curve so far
+    observe: Observer = lambda _: None
+    sharing: int = 1  # the most trials to a device while its seconds were counted
+    alone: bool = False  # whether a checkpoint from a shared device is of no use
     seconds: float = 0.0
     _last_checkpoint: float = field(default_factory=time.monotonic)
 
@@ -50,7 +65,9 @@ class Job:
         if time.monotonic() - self._last_checkpoint < CHECKPOINT_INTERVAL_SECONDS:
             return
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state().items()}
-        text = json.dumps({"seconds": self.seconds, "notes": notes}).encode()
+        text = json.dumps(
+            {"seconds": self.seconds, "sharing": self.sharing, "notes": notes}
+        ).encode()
         tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         content = safetensors.torch.save(tensors)
         self.store.write_checkpoint(self.key, self._seal(content) + content)
@@ -64,7 +81,9 @@ class Job:
             return None
         tensors = safetensors.torch.load(content)
         extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
-        self.seconds = extra["seconds"]
+        if self.alone and extra.get("sharing") != 1:
+            return None
+        self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra.get("sharing", 1))
         return tensors, extra["notes"]
 
     def _seal(self, content: bytes) -> bytes:

@@ -57,6 +57,7 @@ class MeasureDomains(EncoderStage):
     kind = "measure"
     uses = ("encoder", "sampling", "features", "measure")
 
+    domain: Literal["all"] = "all"
     domains: int
     pool: Pool
     most_images: int = 100  # of each domain

@@ -36,18 +36,11 @@ class Pretrain(EncoderStage):
         trainer = SupervisedTrainer(
             encoder, bank, augment, train, self.norm, self.seed, self.cosine
         )
-        validation, validated = None, 0
-        if "validation" in job.inputs:
-            held_out = self.open_images(job, "validation")
-            validation = Validation(lambda _: {"val_accuracy": trainer.accuracy_on(held_out)})
-            validated = train.epochs * len(held_out)
-
-        curves = fit(job, trainer, train.epochs, f"train.lr={train.lr:g}", validation)
-        encoder.save(job.folder)
-        save_weights(trainer.classifier, job.folder / CLASSIFIER_FILE)
+        held_out = self.open_images(job, "validation") if "validation" in job.inputs else None
 
         batch_size = min(train.batch_size, len(bank))
         trained = train.epochs * (len(bank) // batch_size) * batch_size
+        validated = train.epochs * len(held_out or ())
         work = count_work(
             encoder,
             self.image_size,
@@ -55,5 +48,14 @@ class Pretrain(EncoderStage):
             trained=trained,
             head_flops=2 * trainer.classifier.weight.numel() * (3 * trained + validated),
         )
+
+        validation = None
+        if held_out:
+            validation = Validation(
+                lambda _: {"val_accuracy": trainer.accuracy_on(held_out)}, flops=work.flops
+            )
+        curves = fit(job, trainer, train.epochs, f"train.lr={train.lr:g}", validation)
+        encoder.save(job.folder)
+        save_weights(trainer.classifier, job.folder / CLASSIFIER_FILE)
         facts = {"batch_size": batch_size, "kept_epoch": kept_epoch(curves) or train.epochs}
         return Outcome(work, facts, curves)

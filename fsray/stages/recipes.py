@@ -19,7 +19,7 @@ from fsray.stages.adapt import AdaptStatistics
 from fsray.stages.designs import noise_of, routine_of, starts_pretrained
 from fsray.stages.episodic import EpisodicTraining, source_role
 from fsray.stages.evaluate import AdamHeadEvaluation, FineAffineEvaluation, LinearHeadEvaluation
-from fsray.stages.evaluate_learner import MamlEvaluation, MetricEvaluation
+from fsray.stages.evaluate_learner import ImageEvaluation, MetricEvaluation
 from fsray.stages.features import Features
 from fsray.stages.measure import MeasureActivations, MeasureDomains
 from fsray.stages.pretrain import Pretrain
@@ -100,10 +100,8 @@ def startup(experiment: Experiment, encoder: Task, materials: Materials) -> Task
     return Task(settings_for(Student, experiment), parents)
 
 
-def features(
-    experiment: Experiment, encoder: Task, materials: Materials, maps: bool = False
-) -> Task:
-    stage = settings_for(Features, experiment, maps=maps)
+def features(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+    stage = settings_for(Features, experiment)
     return Task(stage, {"encoder": encoder, "images": materials.target})
 
 
@@ -123,10 +121,10 @@ def fine_affine(experiment: Experiment, encoder: Task, materials: Materials) -> 
 def learned_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
     design = design_of(experiment)
     head = {"head": encoder} if materials.sources else {}
-    if design.reads == "images":
-        stage = settings_for(MamlEvaluation, experiment, design=design)
+    if design.reads != "features":
+        stage = settings_for(ImageEvaluation, experiment, design=design)
         return Task(stage, {"encoder": encoder, "images": materials.target, **head})
-    encoded = features(experiment, encoder, materials, design.reads == "maps")
+    encoded = features(experiment, encoder, materials)
     return Task(
         settings_for(MetricEvaluation, experiment, design=design), {"features": encoded, **head}
     )

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fsray.config.errors import StageError
+from fsray.config.errors import DivergenceError
 from fsray.methods.trainer import Steps, Trainer
 from fsray.stages.encoding import require_finite
-from fsray.stages.job import Job
+from fsray.stages.job import Job, Observation
 
 Curves = dict[str, list[float]]
 _BEST = "best:"
@@ -21,6 +21,7 @@ class Validation:
 
     measure: Callable[[int], dict[str, float]]  # of an epoch
     is_due: Callable[[int], bool] = lambda _: True
+    flops: int = 0  # of the whole stage, for a search that stops it partway
 
 
 def fit(
@@ -51,7 +52,7 @@ def fit(
             if validation and validation.is_due(epoch):
                 values |= {"val_epoch": epoch + 1, **validation.measure(epoch)}
         if not all(map(math.isfinite, values.values())):
-            raise StageError(
+            raise DivergenceError(
                 f"Validation diverged after epoch {epoch + 1}. {rate} may be too high."
             )
         for name, value in values.items():
@@ -60,9 +61,10 @@ def fit(
             weights = trainer.model.state_dict()
             best = {_BEST + name: tensor.clone() for name, tensor in weights.items()}
         job.checkpoint(lambda best=best: trainer.state() | best, curves)  # type: ignore[misc]
-        job.progress((epoch + 1) / epochs)
-        if "val_accuracy" in values:
-            job.observe(curves["val_accuracy"])
+        job.progress(share := (epoch + 1) / epochs)
+        if validation and "val_accuracy" in values:
+            curve = list(curves["val_accuracy"])
+            job.observe(Observation(curve, share, job.seconds, share * validation.flops))
 
     if best:
         trainer.model.load_state_dict({name.removeprefix(_BEST): best[name] for name in best})
@@ -82,7 +84,7 @@ def _means(steps: Steps, epoch: int, rate: str) -> dict[str, float]:
     for values in steps.values():
         if not values.isfinite().all():
             step = values.isfinite().tolist().index(False)
-            raise StageError(
+            raise DivergenceError(
                 f"The loss became {values[step].item()} at step {step + 1} of epoch {epoch + 1}. "
                 f"{rate} may be too high."
             )

@@ -108,7 +108,7 @@ def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) ->
                 f"{experiment.target} is both source and target, so episodes would test on "
                 "training images. With a class split, --set pool=test_classes keeps them apart."
             )
-        if experiment.pool != "val_classes":
+        if experiment.pool != "val_classes" and datasets.validation_classes is not datasets.target:
             raise InputError(
                 f"Episodes of {experiment.target} would test on images that chose the training's "
                 "best epoch. With a class split, --set pool=test_classes keeps them apart."

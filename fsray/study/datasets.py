@@ -62,13 +62,15 @@ class Shelf:
     def domains(self, experiment: Experiment) -> list[str]:
         return domain_names(experiment.source, self._data) if trains_on_source(experiment) else []
 
-    def datasets(self, experiment: Experiment) -> Datasets:
+    def datasets(self, experiment: Experiment, is_trial: bool = False) -> Datasets:
+        """A search's trial validates on what scores it, so that pruning goes by the same thing."""
         names, design = self.domains(experiment), method_of(experiment).design
         sources = [Wanted(name, self._training_classes(name, experiment)) for name in names]
         target = self._target(experiment, sources)
         validation = validation_classes = None
         if sources and design and experiment.episodic.validation_episodes:
-            validation_classes = Wanted(f"{names[0]} val", self._val_classes(names, experiment))
+            own = None if is_trial else self._val_classes(names, experiment)
+            validation_classes = target if is_trial else Wanted(f"{names[0]} val", own)
         supervised = not design or starts_pretrained(experiment, design)
         if sources and supervised and experiment.validation != "none":
             sources[0], validation = self._validation(sources[0], experiment)
@@ -105,7 +107,9 @@ class Shelf:
 
     def _target(self, experiment: Experiment, sources: list[Wanted]) -> Wanted:
         target, part = self._whole(experiment.target, experiment), _PARTS.get(experiment.pool)
-        if target and part:
+        if part == "train":
+            target = self._training_classes(experiment.target, experiment)
+        elif target and part:
             target = self._part(target, part)
         if experiment.novel_classes and (whole := target):
             seen = tuple(source.dataset for source in sources if source.dataset)

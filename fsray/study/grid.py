@@ -23,6 +23,8 @@ class Grid:
     axes: dict[str, list[Value]]
     links: dict[tuple[str, Value], Point] = field(default_factory=dict)  # by axis and value
     holes: tuple[Point, ...] = ()
+    # What a search found, by the items of a cell's point.
+    tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
 
     @classmethod
     def of(cls, *layers: Mapping[str, object], first: Iterable[str] = ()) -> Self:
@@ -88,7 +90,7 @@ class Grid:
         settings = dict(self.fixed)
         for axis_and_value in point.items():
             settings |= self.links.get(axis_and_value, {})
-        return settings | point
+        return settings | self.tuned.get(tuple(point.items()), {}) | point
 
     def values(self, key: str) -> list[Value]:
         if key in self.axes:

@@ -39,10 +39,10 @@ class Inputs:
     def problems(self) -> list[InputError]:
         return self.shelf.problems
 
-    def chain(self, experiment: Experiment) -> Chain:
+    def chain(self, experiment: Experiment, is_trial: bool = False) -> Chain:
         """Refuses a combination of settings that has no meaning."""
         check_combination(experiment, self.shelf.domains(experiment))
-        datasets = self.shelf.datasets(experiment)
+        datasets = self.shelf.datasets(experiment, is_trial)
         target = datasets.target.dataset
         if (
             target

@@ -55,8 +55,14 @@ def warnings_on(datasets: Datasets) -> Iterator[str]:
     for dataset in filter(None, (*datasets.seen, target)):
         yield from _warnings_of(dataset)
     for source in filter(None, (each.dataset for each in datasets.sources)):
-        if target and (shared := _shared_images(source, target)):
+        if target and (shared := shared_images(source, target)):
             yield f"Leak: {shared:,} images of {target.name} are also in the source {source.name}."
+    for wanted in filter(None, (datasets.validation, datasets.validation_classes)):
+        if target and wanted.dataset and (shared := shared_images(wanted.dataset, target)):
+            yield (
+                f"Leak: {shared:,} images of {target.name} are also among those of "
+                f"{wanted.dataset.name} that choose the best epoch."
+            )
 
 
 def _size(dataset: Dataset) -> str:
@@ -73,6 +79,6 @@ def _warnings_of(dataset: Dataset) -> list[str]:
 
 
 @lru_cache(maxsize=64)
-def _shared_images(source: Dataset, target: Dataset) -> int:
+def shared_images(source: Dataset, target: Dataset) -> int:
     seen = {item.content for item in source.items}
     return sum(item.content in seen for item in target.items)

@@ -75,6 +75,7 @@ def make_plan(
     inputs: Inputs,
     store: Store,
     timed_alone: bool = False,
+    is_trial: bool = False,
 ) -> Plan:
     """Changes nothing in the store. It refuses what cannot run, unless data is still to come."""
     # A baseline outside the grid may be in the store, but must not bring inputs of its own.
@@ -84,7 +85,7 @@ def make_plan(
     repeats, cells = Repeats(store, timed_alone), []
     for axes in grid.points():
         experiment = experiment_from(grid.settings(axes))
-        chain = inputs.chain(experiment)
+        chain = inputs.chain(experiment, is_trial)
         checks.check_network(experiment, chain.task)
         compared = (
             _baseline_task(grid.settings({**axes, **baseline}), inputs) if has_baseline else None

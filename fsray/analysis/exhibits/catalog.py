@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Iterable
 
-from fsray.analysis.exhibits import activations, costs, curves, evidence, published, shots
+from fsray.analysis.exhibits import (
+    activations,
+    costs,
+    curves,
+    evidence,
+    feature_wise,
+    published,
+    search,
+    shots,
+)
 from fsray.analysis.exhibits.drawing import Chart
 from fsray.analysis.exhibits.forest import forest_plot
 from fsray.analysis.record import StudyRecord
@@ -12,13 +21,18 @@ from fsray.analysis.table import Table
 # .png, and a table as tables/NAME.md, .csv and .tex.
 EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
     activations.sparsity_table,
+    search.search_table,
     forest_plot,
     evidence.differences_table,
+    search.search_charts,
+    search.trials_table,
     published.published_tables,
     evidence.effects_table,
     shots.accuracy_by_shots,
     costs.accuracy_against_cost,
     costs.cost_table,
     activations.distributions,
+    feature_wise.theta_by_layer,
+    feature_wise.domain_maps,
     curves.training_curves,
 ]

@@ -7,10 +7,11 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fsray.config.settings import Gnn
 from fsray.methods.learners.learner import Design, class_labels
-from fsray.models.episode_statistics import BatchOnlyNorm, first_batch_statistics
+from fsray.models.episode_statistics import BatchOnlyNorm, SharedStatistics
 
 _EMBEDDING = 128
 _PAIRS_PER_PASS = 2**15
@@ -72,17 +73,21 @@ class Graph(nn.Module):
         known = torch.eye(ways, dtype=features.dtype, device=features.device)[labels]
         if self.transductive:
             return self._one_query_of_each_class(features, known, query)
-        with first_batch_statistics(self):
+        statistics = SharedStatistics()
+        with statistics.within(self):
             labelled = torch.cat([self.embed(features), known], dim=1)
             self._propagate(labelled[None], "distinct", "distinct")  # gives the statistics
             unlabelled = F.pad(self.embed(query), (0, ways))[:, None]
-            graphs_per_pass = max(2 * _PAIRS_PER_PASS // len(labelled) ** 2, 1)
-            return torch.cat(
-                [
-                    self._propagate(_graphs(labelled, part), "distinct", "last")[:, 0]
-                    for part in unlabelled.split(graphs_per_pass)
-                ]
-            )
+
+        def classify(part: Tensor) -> Tensor:
+            with statistics.within(self):
+                return self._propagate(_graphs(labelled, part), "distinct", "last")[:, 0]
+
+        parts = unlabelled.split(max(2 * _PAIRS_PER_PASS // len(labelled) ** 2, 1))
+        # Only in training mode: LFT's look-ahead has other weights than a second pass would find.
+        if self.training and len(parts) > 1:
+            return torch.cat([checkpoint(classify, part, use_reentrant=False) for part in parts])
+        return torch.cat([classify(part) for part in parts])
 
     def _one_query_of_each_class(self, features: Tensor, known: Tensor, query: Tensor) -> Tensor:
         """The authors' form. It relies on the queries standing in order of their class."""
@@ -112,3 +117,15 @@ class GnnDesign(Design):
 
     def head(self, shape: torch.Size) -> nn.Module:
         return Graph(shape[0], self.ways, self.gnn.width, self.transductive)
+
+    def initial_head(self, shape: torch.Size, seed: int) -> nn.Module:
+        """With a vote, a class's logit starts out rising with its share of a query's edges.
+
+        Without, neither the edges nor the use of the labels has a gradient until the other has
+        been learned, and training idles at chance for many hundred episodes.
+        """
+        head = super().initial_head(shape, seed)
+        weight = head.get_parameter("last.update.0.weight")
+        labels = weight.shape[1] // 2 + _EMBEDDING  # where the neighbours' labels begin
+        weight.detach()[:, labels : labels + self.ways] += self.gnn.vote * torch.eye(self.ways)
+        return head

@@ -15,6 +15,8 @@ from fsray.models.encoder import Encoder
 from fsray.models.weights import draw_weights
 
 Reads = Literal["features", "maps", "images"]
+# From positions in a pool, in any shape, to the features or images at those positions.
+LookUp = Callable[[Indices], Tensor]
 
 
 class Learner(nn.Module):
@@ -57,9 +59,7 @@ class Design(Settings):
         return Learner(encoder, self.initial_head(encoded.shape[1:], seed).to(encoded), self.reads)
 
 
-def episode_logits(
-    classify: nn.Module, look_up: Callable[[Indices], Tensor], episodes: Episodes
-) -> Tensor:
+def episode_logits(classify: nn.Module, look_up: LookUp, episodes: Episodes) -> Tensor:
     """[episodes, queries, ways]. `look_up` gives what `classify` reads, for pool positions."""
     with torch.no_grad():
         return torch.stack(

@@ -8,7 +8,7 @@ from torch.func import functional_call, grad
 from fsray.config.settings import Maml, Norm
 from fsray.methods.learners.learner import Design, Learner, class_labels
 from fsray.models.encoder import Encoder
-from fsray.models.episode_statistics import drop_running_statistics, first_batch_statistics
+from fsray.models.episode_statistics import SharedStatistics, drop_running_statistics
 from fsray.models.norms import freeze_disabled_affines
 from fsray.models.weights import learned_parameters
 
@@ -40,9 +40,8 @@ class MamlLearner(Learner):
 
         if self.transductive:
             return logits(weights, query)
-        with first_batch_statistics(network):
-            logits(weights, images)
-            return logits(weights, query)
+        with SharedStatistics(len(images)).within(network):
+            return logits(weights, torch.cat([images, query]))[len(images) :]
 
 
 class MamlDesign(Design):

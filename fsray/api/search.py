@@ -1,0 +1,162 @@
+"""A study's searches from start to end, ahead of its cells."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from filelock import FileLock
+from rich.console import Console
+
+from fsray.analysis.cells import spell_all
+from fsray.analysis.searches import SearchRecord, spell_point
+from fsray.api.progress import live_progress
+from fsray.config.errors import StageError
+from fsray.data.sampling import POOL_WORDS
+from fsray.engine.proposals import STORAGE_FILE, Proposals, Storage, open_storage, settled_trials
+from fsray.engine.resources import Resources
+from fsray.engine.run import run_on_ray
+from fsray.engine.schedule import Schedule
+from fsray.engine.search import Quest, SearchSteering
+from fsray.store.disk import Store
+from fsray.study.grid import Point
+from fsray.study.inputs import Inputs
+from fsray.study.objectives import Objective
+from fsray.study.search import Range
+from fsray.tracking.runs import RunRecord
+from fsray.tracking.searches import search_record, trial_records
+from fsray.tracking.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class Searches:
+    objectives: Sequence[Objective]
+    inputs: Inputs
+    store: Store
+    out: Path
+
+    def records(self) -> list[SearchRecord]:
+        """As far as they have come. This creates nothing."""
+        storage = self._storage if self.objectives and (self.out / STORAGE_FILE).exists() else None
+        return [
+            SearchRecord(
+                each.key,
+                _name(each),
+                _scored_on(each),
+                each.cells,
+                [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
+                settled_trials(storage, _optuna_name(each), each.search) if storage else [],
+            )
+            for each in self.objectives
+        ]
+
+    def best_points(self) -> dict[str, Point]:
+        """By key, of the searches that have spent their budget."""
+        return {
+            record.key: record.best.point
+            for record, each in zip(self.records(), self.objectives, strict=True)
+            if record.best and len(record.trials) == each.search.trials
+        }
+
+    def are_done(self) -> bool:
+        return len(self.best_points()) == len(self.objectives)
+
+    def counts(self) -> list[dict[str, object]]:
+        return [
+            {"name": record.name, "scored_on": record.scored_on}
+            | {"trials": each.search.trials, "done": len(record.trials)}
+            for record, each in zip(self.records(), self.objectives, strict=True)
+        ]
+
+    def run(self, resources: Resources, tracker: Tracker, console: Console) -> None:
+        """Raises `StageError` unless every search ends with a best point."""
+        schedule = Schedule({})
+        # Another run would take this one's open trials for those of a killed run.
+        with (
+            FileLock(self.out / f".{STORAGE_FILE}.lock"),
+            ThreadPoolExecutor(1, "fsray-mlflow") as mirror,
+            live_progress(schedule, resources.workers, console) as tick,
+        ):
+            announce = self._announcer(console)
+
+            def on_settled() -> None:
+                records = self.records()
+                announce(records)
+                mirror.submit(self._log, tracker, records)
+
+            steering = SearchSteering(
+                self._quests(), schedule, self.store, resources.workers, on_settled
+            )
+            steering.refill()
+            run_on_ray(schedule, self.store, resources, tick, steering)
+        if steering.faults:
+            raise StageError(f"The search stopped. {steering.faults[0]} The same command goes on.")
+        for record in self.records():
+            if not record.best:
+                cause = next((trial.error for trial in record.trials if trial.error), "")
+                raise StageError(f"No trial of {record.name} came to a score. {cause}")
+        if not self.are_done():
+            raise StageError("The search ended before its budget. The same command goes on.")
+
+    def runs(self, tracker: Tracker, records: Sequence[SearchRecord]) -> Iterator[RunRecord]:
+        """For `tracker.log`, which has given a search its run by the time its trials need it."""
+        for record, objective in zip(records, self.objectives, strict=True):
+            yield search_record(record)
+            yield from trial_records(record, objective.settings, tracker.run_ids[record.key])
+
+    @cached_property
+    def _storage(self) -> Storage:
+        return open_storage(self.out)
+
+    def _log(self, tracker: Tracker, records: Sequence[SearchRecord]) -> None:
+        with suppress(Exception):  # the pass after the run catches up, and reports what persists
+            tracker.log(self.runs(tracker, records))
+
+    def _quests(self) -> list[Quest]:
+        return [
+            Quest(
+                Proposals(self._storage, _optuna_name(each), each.search),
+                partial(each.plan, inputs=self.inputs, store=self.store),
+            )
+            for each in self.objectives
+        ]
+
+    def _announcer(self, console: Console) -> Callable[[Sequence[SearchRecord]], None]:
+        told = set()
+        for record, each in zip(self.records(), self.objectives, strict=True):
+            told |= {(record.key, trial.number) for trial in record.trials}
+            done = f"{len(record.trials)} of {each.search.trials} trials done"
+            console.print(f"{record.name}: {done}, scored on {record.scored_on}", soft_wrap=True)
+
+        def announce(records: Sequence[SearchRecord]) -> None:
+            for record, trial in ((each, trial) for each in records for trial in each.trials):
+                if (record.key, trial.number) not in told:
+                    told.add((record.key, trial.number))
+                    outcome = trial.state if trial.score is None else f"{trial.score:.2f}"
+                    line = f"{record.name}/trial-{trial.number}: {spell_point(trial.point)}"
+                    console.print(f"{line}: {outcome}", soft_wrap=True)
+
+        return announce
+
+
+def _name(objective: Objective) -> str:
+    first, *others = objective.cells
+    shared = {
+        axis: value
+        for axis, value in first.items()
+        if axis not in ("seed", *objective.search.arm)
+        and all(other[axis] == value for other in others)
+    }
+    return f"search/{spell_all(shared)}".rstrip("/")
+
+
+def _optuna_name(objective: Objective) -> str:
+    """Without the study's name or its targets, since neither changes a search."""
+    return f"{objective.settings['method']} {objective.key[:16]}"
+
+
+def _scored_on(objective: Objective) -> str:
+    words = next(words for pool, words in POOL_WORDS.items() if pool == objective.settings["pool"])
+    return f"{objective.settings['target']} ({words})"

@@ -1,0 +1,150 @@
+"""One search in Optuna's storage, which is the truth about what it has tried.
+
+Ray's own adapter restores from Tune's snapshots, which lag behind that storage, and records
+neither pruning nor NaN. Here a trial that a killed run left open is taken up again instead.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from fsray.analysis.searches import Cost, State, TrialRecord
+from fsray.config.streams import stream
+from fsray.study.grid import Point
+from fsray.study.search import Dimension, Range, Search
+
+STORAGE_FILE = "optuna.db"
+Storage = optuna.storages.BaseStorage
+
+_STATES: dict[TrialState, State] = {
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+}
+_TRIALS_BEFORE_MODELLING = 5
+_TRIALS_BEFORE_PRUNING = 3
+_EPOCHS_BEFORE_PRUNING = 2
+
+
+def open_storage(out: Path) -> Storage:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    url = f"sqlite:///{quote((out / STORAGE_FILE).as_posix(), safe='/:')}"
+    return optuna.storages.RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+
+
+def settled_trials(storage: Storage, name: str, search: Search) -> list[TrialRecord]:
+    """Those within the budget, so that a lower one gives what it gave before."""
+    try:
+        trials = storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False)
+    except KeyError:
+        return []
+    return [_record(each, search) for each in trials[: search.trials] if each.state in _STATES]
+
+
+class Proposals:
+    def __init__(self, storage: Storage, name: str, search: Search) -> None:
+        self._storage, self._search = storage, search
+        self._study = optuna.create_study(
+            storage=storage,
+            study_name=name,
+            direction="maximize",
+            pruner=_pruner(search),
+            load_if_exists=True,
+        )
+        self._id = storage.get_study_id_from_name(name)
+        for point in search.first:
+            self._study.enqueue_trial(dict(point), skip_if_exists=True)
+        self._left_open = [each.number for each in self._within_budget(TrialState.RUNNING)]
+
+    def next(self) -> tuple[int, Point] | None:
+        """A trial's number and point, until the budget is spent."""
+        if self._left_open:
+            number = self._left_open.pop(0)
+        elif len(self._within_budget(TrialState.RUNNING, *_STATES)) < self._search.trials:
+            number = self._study.ask().number
+        else:
+            return None
+        # Seeded by the number, so that a restart neither repeats the first draws nor changes any.
+        self._study.sampler = optuna.samplers.TPESampler(
+            seed=stream(self._search.seed, "proposals", number).randint(2**31),
+            n_startup_trials=max(_TRIALS_BEFORE_MODELLING, len(self._search.first) + 1),
+        )
+        trial, space = self._trial(number), self._search.dimensions
+        return number, {key: _suggest(trial, key, each) for key, each in space.items()}
+
+    def lags(self, number: int, curve: Sequence[float]) -> bool:
+        """Record a trial's validation accuracies so far, and say whether to prune it."""
+        trial = self._trial(number)
+        known = self._storage.get_trial(self._trial_id(number)).intermediate_values
+        for epoch, accuracy in enumerate(curve, 1):
+            if epoch not in known:
+                trial.report(accuracy, epoch)
+        lags = trial.should_prune()  # asked of every trial, since halving ranks them as it asks
+        return lags and trial.params not in self._search.first
+
+    def faults_again(self, number: int) -> bool:
+        """Note that a trial met an error, and say whether it has before."""
+        trial = self._trial(number)
+        before = "faulted" in trial.user_attrs
+        trial.set_user_attr("faulted", True)
+        return before
+
+    def settle(
+        self, number: int, state: State, costs: Mapping[str, Cost], score: float | None, error: str
+    ) -> None:
+        trial = self._trial(number)
+        trial.set_user_attr("costs", {key: asdict(cost) for key, cost in costs.items()})
+        if error:
+            trial.set_user_attr("error", error)
+        outcome = next(each for each, name in _STATES.items() if name == state)
+        with warnings.catch_warnings(action="ignore"):  # that a failed trial has no value
+            self._study.tell(number, score, outcome)
+
+    def _within_budget(self, *states: TrialState) -> list[FrozenTrial]:
+        trials = self._study.get_trials(deepcopy=False, states=states)
+        return [each for each in trials if each.number < self._search.trials]
+
+    def _trial(self, number: int) -> optuna.Trial:
+        return optuna.Trial(self._study, self._trial_id(number))
+
+    def _trial_id(self, number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+
+
+def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
+    assert trial.datetime_start
+    assert trial.datetime_complete
+    point = {key: trial.params[key] for key in search.space}
+    return TrialRecord(
+        trial.number,
+        point,
+        _STATES[trial.state],
+        trial.value if trial.state == TrialState.COMPLETE else None,
+        point in search.first,
+        [accuracy for _, accuracy in sorted(trial.intermediate_values.items())],
+        {key: Cost(**cost) for key, cost in trial.user_attrs.get("costs", {}).items()},
+        trial.user_attrs.get("error", ""),
+        (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),
+    )
+
+
+def _suggest(trial: optuna.Trial, key: str, dimension: Dimension) -> Any:
+    if not isinstance(dimension, Range):
+        return trial.suggest_categorical(key, dimension)
+    if isinstance(dimension.low, int):
+        return trial.suggest_int(key, dimension.low, int(dimension.high), log=dimension.log)
+    return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
+
+
+def _pruner(search: Search) -> optuna.pruners.BasePruner:
+    if search.pruner == "median":
+        return optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _EPOCHS_BEFORE_PRUNING)
+    if search.pruner == "halving":
+        return optuna.pruners.SuccessiveHalvingPruner(_EPOCHS_BEFORE_PRUNING, reduction_factor=2)
+    return optuna.pruners.NopPruner()

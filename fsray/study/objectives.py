@@ -1,0 +1,113 @@
+"""What a search's trials are scored by. The study's targets have no part in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from fsray.config.dotted import experiment_from
+from fsray.config.errors import InputError
+from fsray.stages.recipes import method_of
+from fsray.store.disk import Store
+from fsray.store.keys import key_of
+from fsray.study.grid import Grid, Point
+from fsray.study.inputs import Inputs
+from fsray.study.notes import shared_images
+from fsray.study.plan import Plan, make_plan
+from fsray.study.search import Range, Search
+
+_ABOUT_THE_TARGET: Point = {"measure": "none", "novel_classes": False}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """One search. Cells that differ only in target and seed share it."""
+
+    search: Search
+    settings: Point  # of a trial, but for its point
+    cells: list[Point]  # the axes of those that take the best point
+    key: str  # changes with all that can change a trial, and not with the budget
+    problems: list[str]  # the data that is missing
+
+    def plan(self, point: Point, inputs: Inputs, store: Store) -> Plan:
+        return _plan(self.settings | point, inputs, store)
+
+
+def objectives_of(
+    search: Search | None, grid: Grid, inputs: Inputs, store: Store
+) -> list[Objective]:
+    cells: dict[str, tuple[Point, list[Point]]] = {}
+    for axes in grid.points():
+        settings = grid.settings(axes)
+        if search and search.arm.items() <= settings.items():
+            trial = _trial_settings(search, settings | search.middle, inputs)
+            cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
+        elif settings["feature_wise"] == "searched":
+            raise InputError("feature_wise=searched needs a search that has it as its arm.")
+    if not search or not cells:
+        return []
+    if taken := [key for key in search.space if key in grid.axes]:
+        raise InputError(f"{taken[0]} is an axis, so it cannot be searched too.")
+    if search.seed in grid.axes["seed"]:
+        raise InputError(
+            f"seed={search.seed} is the search's own, and its best point is partly luck with that "
+            "seed, so the cells need fresh ones. search.seed sets the search's."
+        )
+    return [_objective(search, *each, grid, inputs, store) for each in cells.values()]
+
+
+def with_best_points(
+    grid: Grid, objectives: Sequence[Objective], best: Mapping[str, Point]
+) -> Grid:
+    """`best` is by key. Where it has no point yet, the middle of the space stands in."""
+    tuned = {
+        tuple(axes.items()): best.get(objective.key, objective.search.middle)
+        for objective in objectives
+        for axes in objective.cells
+    }
+    return replace(grid, tuned=tuned)
+
+
+def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
+    experiment = experiment_from(settings)
+    domains = inputs.shelf.domains(experiment)
+    scored_on = search.scored_on or (domains[-1] if domains else None)
+    if scored_on is None or (scored_on in domains and method_of(experiment).adapt):
+        raise InputError(
+            f"A search of method={experiment.method} from source={experiment.source} needs a data "
+            "set to score its trials on that is neither source nor target: --set "
+            "search.scored_on=NAME."
+        )
+    trial: Point = {**settings, **_ABOUT_THE_TARGET, "seed": search.seed, "target": scored_on}
+    if domains == [scored_on]:
+        return trial | {"pool": "val_classes"}
+    if scored_on in domains:
+        rest = "+".join(name for name in domains if name != scored_on)
+        return trial | {"source": rest, "pool": "train_classes"}
+    return trial
+
+
+def _objective(
+    search: Search, trial: Point, cells: list[Point], grid: Grid, inputs: Inputs, store: Store
+) -> Objective:
+    try:
+        plan, *_ = (_plan(trial | dict(point), inputs, store) for point in ({}, *search.first))
+    except InputError as error:
+        raise InputError(f"In the search's trials, scored on {trial['target']}: {error}") from None
+    (cell,) = plan.cells
+    scored = cell.datasets.target.dataset
+    for axes in cells:
+        experiment = experiment_from(grid.settings(axes) | search.middle)
+        target = inputs.shelf.datasets(experiment).target.dataset
+        if scored and target and shared_images(scored, target):
+            raise InputError(
+                f"The search would score its trials on images of the target {target.name}, which "
+                "must stay unseen. Name another data set with --set search.scored_on=NAME."
+            )
+    space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
+    key = key_of(
+        [space, search.first, search.pruner, cell.experiment.model_dump(mode="json"), cell.task.key]
+    )
+    return Objective(search, trial, cells, key, plan.problems)
+
+
+def _plan(settings: Point, inputs: Inputs, store: Store) -> Plan:
+    return make_plan(Grid.of(settings), {}, inputs, store, is_trial=True)

@@ -1,0 +1,41 @@
+"""What the MLflow runs of a search and of its trials should hold."""
+
+from collections.abc import Iterator, Mapping
+
+from fsray.analysis.searches import Cost, SearchRecord, spell_point
+from fsray.config.dotted import Value
+from fsray.store.keys import key_of
+from fsray.tracking.runs import ERROR_TAG, KIND_TAG, RunRecord
+
+_STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
+
+
+def search_record(search: SearchRecord) -> RunRecord:
+    metrics = {f"trials_{state}": float(search.count(state)) for state in _STATUS}  # type: ignore[arg-type]
+    metrics |= {"search_seconds": search.cost.seconds, "search_flops": search.cost.flops}
+    tags = {KIND_TAG: "search"}
+    if (best := search.best) and best.score is not None:
+        metrics["best_score"] = best.score
+        tags["fsray.best"] = f"trial-{best.number}: {spell_point(best.point)}"
+    params = {"scored_on": search.scored_on}
+    return RunRecord(search.key, search.name, "FINISHED", params, tags, metrics)
+
+
+def trial_records(
+    search: SearchRecord, settings: Mapping[str, Value], search_run_id: str
+) -> Iterator[RunRecord]:
+    """A trial's accuracy is its `score`, so that it never mixes with the cells' on a target."""
+    for trial in search.trials:
+        cost = sum(trial.costs.values(), Cost())
+        scored = {} if trial.score is None else {"score": trial.score}
+        tags = {KIND_TAG: "trial", "fsray.state": trial.state, "mlflow.parentRunId": search_run_id}
+        yield RunRecord(
+            key_of([search.key, trial.number, trial.point]),
+            f"trial-{trial.number}",
+            _STATUS[trial.state],
+            {key: str(value) for key, value in {**settings, **trial.point}.items()},
+            tags | ({ERROR_TAG: trial.error} if trial.error else {}),
+            {**scored, "seconds": cost.seconds, "flops": cost.flops},
+            {"val_accuracy": trial.curve} if trial.curve else {},
+            trial.times,
+        )

@@ -1,0 +1,68 @@
+import pytest
+
+from fsray.api.places import Places
+from fsray.cli.studies import load_study, shipped_studies
+
+PAPER_CELLS = {
+    "ablation_affines": 1600,
+    "feature_wise": 450,
+    "imagenet_affines": 288,
+    "learned_feature_wise": 360,
+    "meta_dataset": 54,
+    "near_domain": 60,
+    "norm_and_feature_wise": 240,
+    "overhead": 340,
+    "pretraining": 240,
+    "search_feature_wise": 25,
+    "sparsity": 48,
+    "ways": 120,
+}
+
+
+def trainings(name, preset, folder):
+    places = Places.of(folder, folder, None)
+    plan = load_study(name)._planner(preset, (), places, print, for_run=False).plan()
+    return {key for key, task in plan.tasks.items() if task.stage.kind in ("pretrain", "adapt")}
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_every_preset_plans_and_the_demo_needs_no_data(name, tmp_path):
+    study = load_study(name)
+    plans = {each: study.plan(each, data=tmp_path, out=tmp_path) for each in study.presets}
+    assert list(plans) == ["demo", "small", "paper"]
+    assert plans["paper"]["cells"] == PAPER_CELLS[name]
+    assert plans["demo"]["problems"] == []
+    for preset in ("small", "paper"):
+        assert all("not found" in problem for problem in plans[preset]["problems"])
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "after"),
+    [
+        ("sparsity", "demo", ["ablation_affines"]),
+        ("sparsity", "small", ["ablation_affines"]),
+        ("sparsity", "paper", ["ablation_affines", "imagenet_affines"]),
+        ("meta_dataset", "small", ["ablation_affines"]),
+        ("meta_dataset", "paper", ["imagenet_affines"]),
+        ("ways", "paper", ["learned_feature_wise"]),
+    ],
+)
+def test_a_study_trains_nothing_after_those_it_builds_on(name, preset, after, tmp_path):
+    earlier = set().union(*(trainings(each, preset, tmp_path) for each in after))
+    assert set() < trainings(name, preset, tmp_path) <= earlier
+
+
+def test_the_untrained_control_of_the_ablation_goes_without_startup(tmp_path):
+    plan = load_study("ablation_affines").plan(set=["source=none"], data=tmp_path, out=tmp_path)
+    assert plan["cells"] == 192
+
+
+@pytest.mark.parametrize(
+    ("settings", "comparable"),
+    [({}, False), ({"transductive": True}, True), ({"method": "matchingnet"}, True)],
+)
+def test_only_the_transductive_forms_compare_with_their_published_figures(settings, comparable):
+    study = load_study("feature_wise")
+    heading = study._heading("paper", study._grid("paper", settings))
+    assert heading.follows_protocol == comparable
+    assert ("transductive=False (True)" in heading.protocol_note) != comparable
