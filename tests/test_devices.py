@@ -7,12 +7,32 @@ import pytest
 import torch
 from helpers import draw_episodes, random_bank, small_encoder
 
-from fsray.config.settings import AdaBN, Augment, FineAffine, Head, Train
+from fsray.config.settings import (
+    AdaBN,
+    AdamHead,
+    Augment,
+    FineAffine,
+    Gnn,
+    Head,
+    Lft,
+    Maml,
+    Startup,
+    Train,
+)
 from fsray.data.augment import Augmenter
+from fsray.data.sampling import EpisodeSampler
 from fsray.methods.adabn import adapt_statistics
+from fsray.methods.adam_head import adam_head_logits
+from fsray.methods.episodic import Domain, EpisodicTrainer, Noise, Routine
 from fsray.methods.features import extract_features
 from fsray.methods.fine_affine import fine_affine_logits
+from fsray.methods.learners.gnn import GnnDesign
+from fsray.methods.learners.maml import MamlDesign
+from fsray.methods.learners.matchingnet import MatchingNet
+from fsray.methods.learners.protonet import ProtoNet
+from fsray.methods.learners.relationnet import RelationNet
 from fsray.methods.linear_head import HeadDraws, linear_head_logits
+from fsray.methods.startup import StartupTrainer
 from fsray.methods.supervised import SupervisedTrainer
 from fsray.stages.flops import count_work
 
@@ -55,3 +75,42 @@ def test_heads_stay_on_the_device(statistics):
     else:
         logits = linear_head_logits(support, labels, query, draws, head)
     assert (logits.device, logits.shape) == (META, (5, 12, 3))
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        ProtoNet(),
+        MatchingNet(),
+        RelationNet(transductive=False),
+        GnnDesign(ways=3, gnn=Gnn(width=4), transductive=False),
+        GnnDesign(ways=3, gnn=Gnn(width=4), transductive=True),
+        MamlDesign(ways=3, norm="bn", maml=Maml(steps=1), transductive=False),
+    ],
+    ids=lambda design: design.name,
+)
+def test_episodic_training_stays_on_the_device(design):
+    learner = design.learner(small_encoder("conv4").on(META), 16, 0)
+    sampler = EpisodeSampler(ways=3, shots=1, queries=1, episodes=1, min_class_size=0, seed=0)
+    noise = (
+        Noise(gamma=(0.3,) * 4, beta=(0.5,) * 4, lft=Lft()) if design.name == "protonet" else None
+    )
+    domains, routine = (
+        [Domain.of(random_bank(device=META))] * 2,
+        Routine(sampler=sampler, steps=1, lr=1),
+    )
+    steps = EpisodicTrainer(learner, domains, AUGMENT, routine, noise).run_epoch(0)
+    assert {values.device for values in steps.values()} == {META}
+
+
+def test_the_student_and_the_adam_head_stay_on_the_device():
+    bank, teacher = random_bank(device=META), torch.nn.Linear(4, 4, device=META)
+    encoder = small_encoder("conv4").on(META)
+    trainer = StartupTrainer(
+        encoder, teacher, bank, bank, np.arange(8), AUGMENT, Startup(), "bn", 0
+    )
+    assert trainer._steps(0)["train_loss"].device == META
+
+    features, labels = torch.empty(2, 6, 4, device=META), torch.empty(2, 6, device=META).long()
+    logits = adam_head_logits(features, labels, features, torch.zeros(2, 3, 5), AdamHead(steps=1))
+    assert (logits.device, logits.shape) == (META, (2, 6, 3))
