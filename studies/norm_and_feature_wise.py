@@ -18,6 +18,7 @@ study = Study(
         Claim("FT still beats none with FN", FT, NONE, where=FN),
         Claim("LFT still beats none with FN", LFT, NONE, where=FN),
     ],
+    published=["feature_wise_table2"],  # its rows are those with bn
     presets={
         "demo": {
             **FT_DEMO,

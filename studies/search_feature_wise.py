@@ -28,6 +28,7 @@ study = Study(
         Claim("LFT beats FT", LFT, FT),
         Claim("LFT beats the best point of a search", LFT, SEARCHED),
     ],
+    published=["feature_wise_table5"],  # its 5-way rows
     # A trial trains without the last of the seen domains, and is scored on that one.
     presets={
         "demo": {

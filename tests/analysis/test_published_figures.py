@@ -40,7 +40,7 @@ def test_its_published_figures_compare_under_the_paper_preset_alone(name):
     study = load_study(name)
     assert study.published
     for preset in study.presets:
-        record = record_of(study, preset)
+        record = record_of(study, preset, transductive=True)  # as the papers' learners are
         for table, source in zip(published_tables(record), record.heading.published, strict=True):
             has_times = any("overhead" in column for column in source.rows[0].figures)
             is_comparable = preset == "paper" and not has_times
@@ -48,6 +48,12 @@ def test_its_published_figures_compare_under_the_paper_preset_alone(name):
             if preset == "paper":
                 targets = {meaning(column)[0] for column in source.rows[0].figures} - {None}
                 assert targets <= set(record.values["target"])
+
+
+def test_an_inductive_learner_does_not_compare_with_its_transductive_original():
+    for methods, standing in (["protonet", "maml"], "Not comparable"), ("protonet", "Comparable"):
+        table, _ = published_tables(record_of(load_study("overhead"), "paper", method=methods))
+        assert table.question.startswith(standing)
 
 
 def test_every_shipped_table_is_used():
@@ -59,8 +65,8 @@ def test_every_shipped_table_is_used():
     ("overrides", "standing"),
     [
         ({"norm": "fn", "target": "isic", "shots": [5, 7]}, "Comparable"),
-        ({"train.epochs": 40}, "Not comparable: settings were changed"),
-        ({"episodes": [60, 600]}, "Not comparable: settings were changed"),
+        ({"train.epochs": 40}, "Not comparable: the settings depart"),
+        ({"episodes": [60, 600]}, "Not comparable: the settings depart"),
     ],
 )
 def test_narrowing_the_paper_preset_keeps_it_comparable_and_changing_it_does_not(

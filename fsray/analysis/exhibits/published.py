@@ -75,7 +75,7 @@ def _standing(record: StudyRecord, is_same_setting: bool, paired: list[str]) -> 
     if record.heading.follows_protocol and is_same_setting:
         return "Comparable: ours follow the published protocol."
     if record.heading.preset == "paper":
-        return "Not comparable: settings were changed from the published protocol."
+        return "Not comparable: the settings depart from the published protocol."
     return (
         f"Not comparable: ours are from the {record.heading.preset} preset, not the paper preset."
     )
