@@ -107,13 +107,14 @@ class Schedule:
     def progress(self, workers: int) -> Progress:
         spent, left = self._seconds_spent_and_left()
         settled = len(self.finished) + len(self.errors)
+        pruned = {self.errors.get(key) for key in self.stopped}
         shares = [self._reached[key][0] for key in self._running]
         return Progress(
             done=len(self.finished),
             running=Counter(self.tasks[key].stage.kind for key in self._running),
             lone_share=shares[0] if len(shares) == 1 else None,
             waiting=len(self.tasks) - settled - len(self._running),
-            failed=len(self.errors),
+            failed=sum(error not in pruned for error in self.errors.values()),
             share=spent / (spent + left) if spent else 0,
             seconds_left=left / workers if spent else None,
         )
