@@ -36,7 +36,7 @@ study = Study(
     ],
     published=["feature_wise_table1", "feature_wise_table6"],
     presets={
-        "demo": {**FT_DEMO, "target": ["glyphs", *DEMO_UNSEEN], "shots": [1, 5], "seed": [0, 1]},
+        "demo": {**FT_DEMO, "target": ["glyphs", *DEMO_UNSEEN], "seed": [0, 1]},
         "small": {
             **FT_SMALL,
             "target": ["cifar_fs", *SMALL_UNSEEN],

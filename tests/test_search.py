@@ -18,7 +18,7 @@ from fsray.analysis.record_files import read_record
 from fsray.analysis.searches import Cost, SearchRecord, TrialRecord
 from fsray.api.places import Places
 from fsray.engine.cluster import ray_for
-from fsray.engine.proposals import Proposals, open_storage, settled_trials
+from fsray.engine.proposals import Ledger
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.engine.search import Quest, SearchSteering
@@ -75,7 +75,7 @@ def runs_of_kind(out, study, kind):
 
 def proposals_for(out, **options):
     search = Search(**{"space": {"ft.gamma": Range(0, 1)}} | options).checked({})
-    return Proposals(open_storage(out), "test", search), search
+    return Ledger(out / "optuna.db").proposals("test", search), search
 
 
 def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
@@ -124,7 +124,7 @@ def test_a_lagging_trial_is_pruned_unless_it_was_to_be_tried_first(pruner, tmp_p
             number, *(("pruned", {}, None) if verdicts[-1] else ("complete", {}, accuracy)), ""
         )
     assert verdicts == [False] * 4 + [pruner != "none", False]
-    trial = settled_trials(open_storage(tmp_path), "test", search)[4]
+    trial = Ledger(tmp_path / "optuna.db").settled("test", search)[4]
     assert (trial.state, trial.score) == (("complete", 5) if pruner == "none" else ("pruned", None))
 
 
@@ -330,5 +330,5 @@ def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_
         steering.refill()
         schedule.fail(schedule.take().key, "Out of memory.")
         steering.refill()
-        trials = settled_trials(open_storage(tmp_path), "test", search)
+        trials = Ledger(tmp_path / "optuna.db").settled("test", search)
         assert ([trial.state for trial in trials], bool(steering.faults)) == (outcome, not outcome)

@@ -171,6 +171,6 @@ def test_the_manifest_records_the_work_done(data, tmp_path):
 def test_stages_load_without_ray_optuna_and_mlflow():
     code = (
         "import sys; sys.modules.update(ray=None, optuna=None, mlflow=None, timm=None)\n"
-        "import fsray.stages.execute, fsray.study.plan; from fsray import evaluate"
+        "import fsray.stages.execute, fsray.api.planning; from fsray import evaluate"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from rich.console import Console
@@ -15,7 +16,6 @@ from fsray.analysis.searches import SearchRecord, spell_point
 from fsray.api.progress import live_progress
 from fsray.config.errors import StageError
 from fsray.data.sampling import POOL_WORDS
-from fsray.engine.proposals import STORAGE_FILE, Proposals, Storage, open_storage, settled_trials
 from fsray.engine.resources import Resources
 from fsray.engine.run import run_on_ray
 from fsray.engine.schedule import Schedule
@@ -27,7 +27,13 @@ from fsray.study.objectives import Objective
 from fsray.study.search import Range
 from fsray.tracking.runs import RunRecord
 from fsray.tracking.searches import search_record, trial_records
-from fsray.tracking.tracker import Tracker
+
+# Optuna and MLflow load on first use, so that a study can be planned without them.
+if TYPE_CHECKING:
+    from fsray.engine.proposals import Ledger
+    from fsray.tracking.tracker import Tracker
+
+_LEDGER_FILE = "optuna.db"
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Searches:
 
     def records(self) -> list[SearchRecord]:
         """As far as they have come. This creates nothing."""
-        storage = self._storage if self.objectives and (self.out / STORAGE_FILE).exists() else None
+        is_begun = (self.out / _LEDGER_FILE).exists()
         return [
             SearchRecord(
                 each.key,
@@ -47,7 +53,7 @@ class Searches:
                 _scored_on(each),
                 each.cells,
                 [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
-                settled_trials(storage, _optuna_name(each), each.search) if storage else [],
+                self._ledger.settled(_optuna_name(each), each.search) if is_begun else [],
             )
             for each in self.objectives
         ]
@@ -70,12 +76,12 @@ class Searches:
             for record, each in zip(self.records(), self.objectives, strict=True)
         ]
 
-    def run(self, resources: Resources, tracker: Tracker, console: Console) -> None:
+    def run(self, resources: Resources, tracker: "Tracker", console: Console) -> None:
         """Raises `StageError` unless every search ends with a best point."""
         schedule = Schedule({})
         # Another run would take this one's open trials for those of a killed run.
         with (
-            FileLock(self.out / f".{STORAGE_FILE}.lock"),
+            FileLock(self.out / f".{_LEDGER_FILE}.lock"),
             ThreadPoolExecutor(1, "fsray-mlflow") as mirror,
             live_progress(schedule, resources.workers, console) as tick,
         ):
@@ -100,24 +106,26 @@ class Searches:
         if not self.are_done():
             raise StageError("The search ended before its budget. The same command goes on.")
 
-    def runs(self, tracker: Tracker, records: Sequence[SearchRecord]) -> Iterator[RunRecord]:
+    def runs(self, tracker: "Tracker", records: Sequence[SearchRecord]) -> Iterator[RunRecord]:
         """For `tracker.log`, which has given a search its run by the time its trials need it."""
         for record, objective in zip(records, self.objectives, strict=True):
             yield search_record(record)
             yield from trial_records(record, objective.settings, tracker.run_ids[record.key])
 
     @cached_property
-    def _storage(self) -> Storage:
-        return open_storage(self.out)
+    def _ledger(self) -> "Ledger":
+        from fsray.engine.proposals import Ledger
 
-    def _log(self, tracker: Tracker, records: Sequence[SearchRecord]) -> None:
+        return Ledger(self.out / _LEDGER_FILE)
+
+    def _log(self, tracker: "Tracker", records: Sequence[SearchRecord]) -> None:
         with suppress(Exception):  # the pass after the run catches up, and reports what persists
             tracker.log(self.runs(tracker, records))
 
     def _quests(self) -> list[Quest]:
         return [
             Quest(
-                Proposals(self._storage, _optuna_name(each), each.search),
+                self._ledger.proposals(_optuna_name(each), each.search),
                 partial(each.plan, inputs=self.inputs, store=self.store),
             )
             for each in self.objectives

@@ -12,15 +12,13 @@ from typing import Any
 from urllib.parse import quote
 
 import optuna
+from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from fsray.analysis.searches import Cost, State, TrialRecord
 from fsray.config.streams import stream
 from fsray.study.grid import Point
 from fsray.study.search import Dimension, Range, Search
-
-STORAGE_FILE = "optuna.db"
-Storage = optuna.storages.BaseStorage
 
 _STATES: dict[TrialState, State] = {
     TrialState.COMPLETE: "complete",
@@ -32,23 +30,29 @@ _TRIALS_BEFORE_PRUNING = 3
 _EPOCHS_BEFORE_PRUNING = 2
 
 
-def open_storage(out: Path) -> Storage:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    url = f"sqlite:///{quote((out / STORAGE_FILE).as_posix(), safe='/:')}"
-    return optuna.storages.RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+class Ledger:
+    """The SQLite file that holds the searches of one output folder."""
 
+    def __init__(self, file: Path) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        url = f"sqlite:///{quote(file.as_posix(), safe='/:')}"
+        self._storage = RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
 
-def settled_trials(storage: Storage, name: str, search: Search) -> list[TrialRecord]:
-    """Those within the budget, so that a lower one gives what it gave before."""
-    try:
-        trials = storage.get_all_trials(storage.get_study_id_from_name(name), deepcopy=False)
-    except KeyError:
-        return []
-    return [_record(each, search) for each in trials[: search.trials] if each.state in _STATES]
+    def proposals(self, name: str, search: Search) -> "Proposals":
+        return Proposals(self._storage, name, search)
+
+    def settled(self, name: str, search: Search) -> list[TrialRecord]:
+        """Those within the budget, so that a lower one gives what it gave before."""
+        try:
+            study = self._storage.get_study_id_from_name(name)
+        except KeyError:
+            return []
+        trials = self._storage.get_all_trials(study, deepcopy=False)[: search.trials]
+        return [_record(each, search) for each in trials if each.state in _STATES]
 
 
 class Proposals:
-    def __init__(self, storage: Storage, name: str, search: Search) -> None:
+    def __init__(self, storage: RDBStorage, name: str, search: Search) -> None:
         self._storage, self._search = storage, search
         self._study = optuna.create_study(
             storage=storage,

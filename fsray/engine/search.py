@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fsray.analysis.searches import Cost, State
 from fsray.config.errors import InputError
-from fsray.engine.proposals import Proposals
 from fsray.engine.run import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.stages.job import Observation
@@ -16,6 +16,9 @@ from fsray.store.episodes import read_accuracies
 from fsray.study.grid import Point
 from fsray.study.plan import Plan
 
+if TYPE_CHECKING:
+    from fsray.engine.proposals import Proposals
+
 _WARM_UP = 0.2  # of a training; a regulariser slows its start, and must not be judged by that
 
 
@@ -23,13 +26,13 @@ _WARM_UP = 0.2  # of a training; a regulariser slows its start, and must not be 
 class Quest:
     """One search: where its points come from, and the stages that a point needs."""
 
-    proposals: Proposals
+    proposals: "Proposals"
     plan: Callable[[Point], Plan]
 
 
 @dataclass(frozen=True, eq=False)
 class _Trial:
-    proposals: Proposals
+    proposals: "Proposals"
     number: int
     task: Task
 
