@@ -22,7 +22,7 @@ DEMO = MappingProxyType(
         "head.epochs": 8,
         "head.lr": 0.05,
         "episodes": 30,
-        "startup.epochs": 12,
+        "startup.epochs": 6,
         "startup.batch_size": 64,
         "startup.probe_steps": 1,
         "episodic.epochs": 4,
