@@ -31,6 +31,9 @@ ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
 
+_FIRST_METHODS = ("baseline", "fine_affine", "adabn", "adabn_fine_affine")
+_LATER_GROUPS = {"startup", "episodic", "maml", "gnn"}
+
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
 _EVAL = ("features", "evaluate")
@@ -51,7 +54,18 @@ class CellResult:
     @cached_property
     def key(self) -> str:
         """Two cells can share their stages, when an axis does not bear on their method."""
-        return key_of([self.evaluate_key, self.experiment.model_dump(mode="json")])
+        return key_of([self.evaluate_key, self.identity])
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """The settings that name its MLflow run.
+
+        The presets give values to settings of later methods. Those stay out for the first
+        methods, unless they are axes, so that the runs of their cells are found again.
+        """
+        later = _LATER_GROUPS if self.experiment.method in _FIRST_METHODS else set()
+        unused = later - {axis.partition(".")[0] for axis in self.axes}
+        return self.experiment.model_dump(mode="json", exclude=unused)
 
     @property
     def name(self) -> str:

@@ -38,7 +38,7 @@ class RunRecord:
 
 def cell_record(cell: CellResult) -> RunRecord:
     params = {key: str(value) for key, value in cell.settings.items()}
-    settings = key_of(cell.experiment.model_dump(mode="json"))
+    settings = key_of(cell.identity)
     tags = {KIND_TAG: "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
