@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BRIEF, TINY, draw_episodes, plan_for
+from helpers import TINY, draw_episodes, plan_for
 
 from fsray import Study
+from fsray.presets import DEMO
 from fsray.tracking.tracker import MlflowClient
 from fsray.tracking.ui import default_uri
 
@@ -56,8 +57,8 @@ def test_episodes_are_stable():
 
 def test_a_format_1_study_opens_whole_and_keeps_its_runs(data, tmp_path):
     out = shutil.copytree(FORMAT_1, tmp_path / "out")
-    # As the presets have since gained settings for other methods.
-    results = Study("stored", presets={"demo": STORED | BRIEF}).run(data=data, out=out)
+    gained = {key: DEMO[key] for key in DEMO if key.startswith(("startup.", "episodic.", "gnn."))}
+    results = Study("stored", presets={"demo": STORED | gained}).run(data=data, out=out)
     assert all(count["computed"] == 0 for count in results.summary["stages"].values())
     assert results.cells["accuracy"].tolist() == pytest.approx(ACCURACIES, abs=1e-4)
     client = MlflowClient(default_uri(out))

@@ -32,7 +32,7 @@ TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
 
 _FIRST_METHODS = ("baseline", "fine_affine", "adabn", "adabn_fine_affine")
-_LATER_GROUPS = {"startup", "episodic", "maml", "gnn"}
+_LATER_GROUPS = {"startup", "episodic", "gnn"}
 
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
