@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from fsray.analysis.cells import CellResult, spell
+from fsray.analysis.cells import CellResult, spell_all
 from fsray.config.dotted import Value, flatten
 from fsray.engine.schedule import Schedule
 from fsray.stages.adapt import AdaptStatistics
@@ -44,23 +44,24 @@ class Collector:
 
     def warnings(self) -> list[str]:
         """The plan's, and those that only decoding or training could give."""
+        stages = list(self.shared_stages())
         upsampled = [
             f"{identity['data']} is upsampled from about {stage.facts['native_size']} px to {side}."
-            for stage, identity in self.shared_stages()
+            for stage, identity in stages
             if (side := stage.settings.get("side"))
             and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
         ]
         blank = [
             f"{identity['data']}: {count:,} images are of one colour or nearly black; "
             f"`fsray data check` names them."
-            for stage, identity in self.shared_stages()
+            for stage, identity in stages
             if (count := stage.facts.get("blank_images"))
         ]
         at_chance = [
-            f"The training of {'/'.join(spell(*pair) for pair in identity.items())} stayed at "
+            f"The training of {spell_all(identity)} stayed at "
             "chance, so its cells say nothing about the method. It may need more steps, or "
             "episodic.start=pretrained."
-            for stage, identity in self.shared_stages()
+            for stage, identity in stages
             if stage.facts.get("at_chance")
         ]
         return self._plan.warnings + upsampled + blank + at_chance

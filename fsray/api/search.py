@@ -14,6 +14,7 @@ from rich.console import Console
 from fsray.analysis.cells import spell_all
 from fsray.analysis.searches import SearchRecord, spell_point
 from fsray.api.progress import live_progress
+from fsray.config.dotted import experiment_from
 from fsray.config.errors import StageError
 from fsray.data.sampling import POOL_WORDS
 from fsray.engine.resources import Resources
@@ -166,5 +167,5 @@ def _optuna_name(objective: Objective) -> str:
 
 
 def _scored_on(objective: Objective) -> str:
-    words = next(words for pool, words in POOL_WORDS.items() if pool == objective.settings["pool"])
-    return f"{objective.settings['target']} ({words})"
+    trial = experiment_from(objective.settings)
+    return f"{trial.target} ({POOL_WORDS[trial.pool]})"

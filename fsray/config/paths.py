@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
 
 Location = str | os.PathLike[str]
 
@@ -14,3 +15,7 @@ def absolute(location: Location) -> Path:
 def path_or_name(given: Location) -> str:
     """A command's argument as a data set: a path if something is there, and otherwise a name."""
     return str(absolute(given) if given and Path(given).exists() else given)
+
+
+def sqlite_url(file: Path) -> str:
+    return f"sqlite:///{quote(file.as_posix(), safe='/:')}"

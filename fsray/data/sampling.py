@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -54,10 +54,15 @@ class EpisodePool:
 
     def members(self, min_class_size: int) -> dict[int, Indices]:
         """By label, the positions of each class that is large enough."""
+        classes = self._by_label.items()
+        return {label: images for label, images in classes if len(images) >= min_class_size}
+
+    @cached_property
+    def _by_label(self) -> dict[int, Indices]:
+        """Sorted once, since episodic training draws from its pool at every step."""
         order = np.argsort(self.labels, kind="stable")
         labels, starts = np.unique(self.labels[order], return_index=True)
-        classes = zip(labels.tolist(), np.split(order, starts[1:]), strict=True)
-        return {label: images for label, images in classes if len(images) >= min_class_size}
+        return dict(zip(labels.tolist(), np.split(order, starts[1:]), strict=True))
 
 
 @lru_cache(maxsize=64)

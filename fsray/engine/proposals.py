@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from fsray.analysis.searches import Cost, State, TrialRecord
+from fsray.config.paths import sqlite_url
 from fsray.config.streams import stream
 from fsray.study.grid import Point
 from fsray.study.search import Dimension, Range, Search
@@ -35,8 +35,9 @@ class Ledger:
 
     def __init__(self, file: Path) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = f"sqlite:///{quote(file.as_posix(), safe='/:')}"
-        self._storage = RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+        self._storage = RDBStorage(
+            sqlite_url(file), engine_kwargs={"connect_args": {"timeout": 60}}
+        )
 
     def proposals(self, name: str, search: Search) -> "Proposals":
         return Proposals(self._storage, name, search)

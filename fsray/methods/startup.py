@@ -3,7 +3,6 @@ labels for unlabelled target images, and to tell those images apart."""
 
 import copy
 import math
-from collections import OrderedDict
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -94,7 +93,7 @@ class StartupTrainer(Trainer):
         d = teacher.in_features
         self.classifier = nn.Linear(d, teacher.out_features)
         self.projector = nn.Sequential(nn.Linear(d, d), nn.ReLU(), nn.Linear(d, PROJECTION))
-        heads = OrderedDict(classifier=self.classifier, projector=self.projector)
+        heads = {"classifier": self.classifier, "projector": self.projector}
         draw_weights(nn.ModuleDict(heads), stream(seed, "startup heads")).to(features)
         self.model = nn.ModuleDict({"encoder": encoder, **heads})
         self._source_pass = lru_cache(maxsize=1)(self._source_batches)

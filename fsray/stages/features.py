@@ -1,5 +1,6 @@
 """Features of the target's pool, extracted once for every shot count and head."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ class Features(EncoderStage):
         require_finite([features], "The features")
         index = {
             name: torch.from_numpy(each)
-            for name, each in vars(episode_pool).items()
+            for name, each in asdict(episode_pool).items()
             if each is not None
         }
         save_file({"features": features.cpu().contiguous(), **index}, job.folder / _FILE)

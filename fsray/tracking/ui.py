@@ -9,9 +9,9 @@ import webbrowser
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote
 
 from fsray.config.errors import InputError
+from fsray.config.paths import sqlite_url
 
 HOST = "127.0.0.1"  # the server has no authentication
 
@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 120
 
 
 def default_uri(out: Path) -> str:
-    return f"sqlite:///{quote((out / 'mlflow.db').as_posix(), safe='/:')}"
+    return sqlite_url(out / "mlflow.db")
 
 
 def existing_uri(out: Path) -> str:

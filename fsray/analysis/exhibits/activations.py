@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from fsray.analysis import wording
 from fsray.analysis.cells import ACTIVATIONS, CellResult, groups
 from fsray.analysis.exhibits import drawing
-from fsray.analysis.exhibits.drawing import COLOURS, MARKERS, Chart
+from fsray.analysis.exhibits.drawing import COLOURS, Chart
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
 
@@ -63,13 +63,7 @@ def distributions(record: StudyRecord) -> Iterator[Chart]:
         grid[0].set_ylim(len(layers) - 0.5, -0.5)
         where = f"{drawing.short(backbone)} on {drawing.short(target)}"
         figure.supxlabel(f"spatial mean of a channel: {where}")
-        drawing.add_legend(
-            figure,
-            {
-                wording.arm_name(arm, axes): {"color": colour, "marker": marker}
-                for arm, colour, marker in zip(arms, COLOURS, MARKERS, strict=False)
-            },
-        )
+        drawing.add_legend(figure, drawing.legend_of(wording.arm_name(arm, axes) for arm in arms))
         caption = (
             "Each layer's spatial means, pooled over images, channels and seeds: the median, the "
             "middle half, and the 1st to the 99th percentile."
@@ -95,11 +89,7 @@ def _draw(panel: Axes, arms: Sequence[dict[str, list[float]]], layers: Sequence[
     panel.axvline(0, color="#444444", linewidth=0.8)
     for index, samples in enumerate(arms):
         rows = np.arange(len(layers)) + 0.75 * (index - (len(arms) - 1) / 2) / len(arms)
-        first, lower, median, upper, last = np.array(
-            [np.percentile(samples.get(layer, np.nan), [1, 25, 50, 75, 99]) for layer in layers]
-        ).T
-        panel.hlines(rows, first, last, color=COLOURS[index], linewidth=0.8)
-        panel.hlines(rows, lower, upper, color=COLOURS[index], linewidth=4)
-        panel.plot(median, rows, MARKERS[index], color=COLOURS[index], mfc="white", ms=3.5)
+        boxes = (np.percentile(samples.get(layer, np.nan), [1, 25, 50, 75, 99]) for layer in layers)
+        drawing.draw_boxes(panel, rows, boxes, index)
     panel.grid(False, axis="y")
     panel.tick_params(axis="y", length=0)

@@ -4,17 +4,19 @@ import io
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
+from numpy.typing import ArrayLike
 
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups
@@ -117,6 +119,22 @@ def add_legend(figure: Figure, *kinds: Legend) -> None:
         columnspacing=1.2,
     )
     figure.set_figheight(figure.get_figheight() + 0.2 * (len(rows) - 1))
+
+
+def legend_of(names: Iterable[str], **style: Any) -> Legend:
+    """For series that take the colours and markers in order."""
+    return {
+        name: {"color": colour, "marker": marker, **style}
+        for name, colour, marker in zip(names, COLOURS, MARKERS, strict=False)
+    }
+
+
+def draw_boxes(panel: Axes, rows: ArrayLike, boxes: Iterable[ArrayLike], series: int) -> None:
+    """A box in each row, from its whiskers' ends, quartiles and median in rising order."""
+    lowest, lower, median, upper, highest = np.array(list(boxes)).T
+    panel.hlines(rows, lowest, highest, color=COLOURS[series], linewidth=0.8)
+    panel.hlines(rows, lower, upper, color=COLOURS[series], linewidth=4)
+    panel.plot(median, rows, MARKERS[series], color=COLOURS[series], mfc="white", ms=3.5)
 
 
 def short(name: object, most: int = 32) -> str:

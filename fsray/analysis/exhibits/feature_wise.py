@@ -1,7 +1,6 @@
 """What the feature-wise transformation did: the domains' features, and the θ that LFT learned."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,18 +37,15 @@ def theta_by_layer(record: StudyRecord) -> Iterator[Chart]:
         for start in {float(cell.settings[f"ft.{name}"]) for cell in cells}:
             panel.axvline(start, color="#444444", linewidth=0.8, linestyle=":")
         for index, arm in enumerate(arms):
-            found, colour = learned_theta(arm, name), COLOURS[index]
+            found = learned_theta(arm, name)
             offset = 0.7 * (index - (len(arms) - 1) / 2) / len(arms)
             rows = [layers.index(layer) + offset for layer in found]
-            lowest, lower, median, upper, highest = np.array(list(found.values())).T
-            panel.hlines(rows, lowest, highest, color=colour, linewidth=0.8)
-            panel.hlines(rows, lower, upper, color=colour, linewidth=4)
-            panel.plot(median, rows, MARKERS[index], color=colour, mfc="white", ms=3.5)
+            drawing.draw_boxes(panel, rows, found.values(), index)
         panel.set_xlabel(f"softplus({symbol})")
         panel.grid(False, axis="y")
     grid[0].set_yticks(range(len(layers)), layers)
     grid[0].set_ylim(len(layers) - 0.5, -0.5)
-    drawing.add_legend(figure, _legend([wording.arm_name(arm, axes) for arm in arms]))
+    drawing.add_legend(figure, drawing.legend_of([wording.arm_name(arm, axes) for arm in arms]))
     caption = (
         "Over each layer's channels: the median, the middle half and the whole range, averaged "
         "over the arm's trainings. The dotted line is where LFT started."
@@ -78,7 +74,9 @@ def domain_maps(record: StudyRecord) -> Iterator[Chart]:
             panel.set(title=drawing.short(wording.arm_name([cell], axes)), xticks=[], yticks=[])
             panel.spines[:].set(visible=True, color="#BBBBBB")
         seen = str(source).split("+") if len(domains) > 2 else [str(source)] * (len(domains) - 1)
-        drawing.add_legend(figure, _legend([*seen, f"{target} (target)"], linestyle="none"))
+        drawing.add_legend(
+            figure, drawing.legend_of([*seen, f"{target} (target)"], linestyle="none")
+        )
         caption = (
             f"t-SNE of the features of each domain's images, for seed {shown[0].axes['seed']}. "
             "Each panel is a map of its own, and distances between its clusters mean little."
@@ -87,10 +85,3 @@ def domain_maps(record: StudyRecord) -> Iterator[Chart]:
         )
         title = f"Features by domain: {spell_all({'target': target, 'shots': shots})}"
         yield Chart(f"domains_{number + 1}", title, caption, figure)
-
-
-def _legend(names: Sequence[str], **style: Any) -> drawing.Legend:
-    return {
-        name: {"color": colour, "marker": marker, **style}
-        for name, colour, marker in zip(names, COLOURS, MARKERS, strict=False)
-    }

@@ -54,10 +54,7 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
     grid[0].set_ylim(len(names) - 0.5, -0.5)
     reference = spell_all(record.reference)
     figure.supxlabel(f"accuracy minus that of {drawing.short(reference)}, in points")
-    legend: drawing.Legend = {
-        spell("shots", count): {"color": colour, "marker": marker, "mfc": "white"}
-        for count, colour, marker in zip(shots, COLOURS, MARKERS, strict=False)
-    }
+    legend = drawing.legend_of((spell("shots", count) for count in shots), mfc="white")
     if (rows["p_holm"] < ALPHA).any():
         legend[f"filled: Holm's p < {ALPHA}"] = {"color": "#444", "marker": "o", "ls": "none"}
     drawing.add_legend(figure, legend)
