@@ -23,7 +23,7 @@ from fsray.data.workspace import Workspace
 from fsray.stages.execute import Order, execute
 from fsray.stages.inputs import Images
 from fsray.stages.stage import Task
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 out = Path(sys.argv[2])
 dataset = open_dataset(sys.argv[1], out, Workspace(out / "cache"))

@@ -13,8 +13,8 @@ from fsray.engine.run import run_here
 from fsray.engine.schedule import Schedule
 from fsray.models.encoder import Architecture, initial_encoder
 from fsray.models.norms import norm_layers
-from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
+from fsray.store.store import Store
 from fsray.study.grid import Grid
 from fsray.study.inputs import Inputs
 from fsray.study.plan import make_plan

@@ -32,7 +32,7 @@ from fsray.models.encoder import Encoder
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.stages.pretrain import CLASSIFIER_FILE
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 AUGMENT = Augmenter(Augment(), 16)
 

@@ -7,7 +7,7 @@ from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
 from fsray.models.encoder import Encoder
 from fsray.models.norms import norm_layers
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 
 @pytest.mark.parametrize("backbone", ["resnet10", "conv4"])

@@ -20,7 +20,7 @@ from fsray.stages.execute import Order, execute
 from fsray.stages.job import Job
 from fsray.stages.pretrain import CLASSIFIER_FILE
 from fsray.stages.recipes import METHODS
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 VALIDATED = {"source": "parted", "episodic.validation_episodes": 2, "episodic.epochs": 4}
 

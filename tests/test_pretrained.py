@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from fsray import InputError
 from fsray.cli.app import app
 from fsray.models.encoder import Encoder
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 RESNET = "test_resnet.r160_in1k"
 SETTINGS = {"backbone": f"timm:{RESNET}", "image_size": 32}

@@ -22,7 +22,7 @@ from fsray.engine.proposals import Ledger
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.engine.search import Quest, SearchSteering
-from fsray.store.disk import Store
+from fsray.store.store import Store
 from fsray.tracking.tracker import MlflowClient
 from fsray.tracking.ui import default_uri
 

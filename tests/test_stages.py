@@ -26,8 +26,8 @@ from fsray.models.encoder import Encoder
 from fsray.stages import evaluate, job
 from fsray.stages.execute import Order, execute
 from fsray.stages.flops import count_work
-from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
+from fsray.store.store import Store
 
 
 @pytest.mark.parametrize("method", FITTED)

@@ -5,9 +5,9 @@ from threading import Barrier
 import pytest
 
 from fsray import InputError
-from fsray.store.disk import Store
 from fsray.store.keys import key_of
 from fsray.store.manifest import Provenance, Report, Work
+from fsray.store.store import Store
 
 REPORT = Report(
     key="k",

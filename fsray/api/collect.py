@@ -10,9 +10,9 @@ from fsray.stages.episodic import EpisodicTraining
 from fsray.stages.inputs import Images
 from fsray.stages.stage import Task
 from fsray.stages.startup import Student
-from fsray.store.disk import Artifact, Store
 from fsray.store.episodes import read_accuracies
 from fsray.store.manifest import Manifest
+from fsray.store.store import Artifact, Store
 from fsray.study.plan import Cell, Plan
 
 _UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15

@@ -9,7 +9,7 @@ from typing import Self
 from fsray.config.errors import InputError
 from fsray.config.paths import Location, absolute
 from fsray.data.workspace import Reporter, Workspace
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 DEFAULT_OUT = "fsray-out"
 

@@ -21,7 +21,7 @@ from fsray.engine.resources import Resources
 from fsray.engine.run import run_on_ray
 from fsray.engine.schedule import Schedule
 from fsray.engine.search import Quest, SearchSteering
-from fsray.store.disk import Store
+from fsray.store.store import Store
 from fsray.study.grid import Point
 from fsray.study.inputs import Inputs
 from fsray.study.objectives import Objective

@@ -14,7 +14,7 @@ from fsray.engine.schedule import Schedule, Steering
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Observer
 from fsray.stages.stage import Task
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 
 def run_input_stages(schedule: Schedule, store: Store, tick: Callable[[], None]) -> None:

@@ -11,8 +11,8 @@ from fsray.engine.run import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.stages.job import Observation
 from fsray.stages.stage import Task
-from fsray.store.disk import Store
 from fsray.store.episodes import read_accuracies
+from fsray.store.store import Store
 from fsray.study.grid import Point
 from fsray.study.plan import Plan
 

@@ -14,8 +14,8 @@ from fsray.config.errors import StageError
 from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
 from fsray.stages.stage import Stage, Task
-from fsray.store.disk import Artifact, Store
 from fsray.store.manifest import Report
+from fsray.store.store import Artifact, Store
 
 
 @dataclass(frozen=True)

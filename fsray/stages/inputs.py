@@ -18,7 +18,7 @@ from fsray.data.packed import PACKED_FILE, pack, write_packing
 from fsray.models.encoder import Architecture, Encoder, initial_encoder
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
-from fsray.store.disk import flush
+from fsray.store.store import flush
 
 
 class Images(Stage):

@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fsray.store.disk import Artifact, Store
 from fsray.store.keys import key_of
+from fsray.store.store import Artifact, Store
 
 CHECKPOINT_INTERVAL_SECONDS = 30.0
 _NOTES = "notes.json"

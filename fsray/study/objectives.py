@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from fsray.config.dotted import experiment_from
 from fsray.config.errors import InputError
 from fsray.stages.recipes import method_of
-from fsray.store.disk import Store
 from fsray.store.keys import key_of
+from fsray.store.store import Store
 from fsray.study.grid import Grid, Point
 from fsray.study.inputs import Inputs
 from fsray.study.notes import shared_images

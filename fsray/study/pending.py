@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from fsray.stages.stage import Task
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 
 def find_pending(

@@ -9,7 +9,7 @@ from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
 from fsray.stages.stage import KINDS, Task
-from fsray.store.disk import Store
+from fsray.store.store import Store
 from fsray.study import checks
 from fsray.study.datasets import Datasets
 from fsray.study.grid import Grid

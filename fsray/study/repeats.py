@@ -6,7 +6,7 @@ The earlier artifact stays as it is, and so does every result that followed from
 from dataclasses import dataclass, field, replace
 
 from fsray.stages.stage import Task
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 _REASONS = {
     "alone": "shared their device when they were stored, and are timed again",

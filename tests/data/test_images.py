@@ -11,7 +11,7 @@ from fsray.data.bank import ImageBank
 from fsray.data.health import inspect
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
-from fsray.store.disk import Store
+from fsray.store.store import Store
 
 GREY = (90, 90, 90)
 
