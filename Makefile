@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-rendering lint install
+.PHONY: run test test-rendering lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/python studies/ablation_affines.py $(ARGS)
@@ -21,9 +21,17 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Needs eurosat and cifar_fs, under FSRAY_DATA or ARGS='--data DIR'.
+bench: $(INSTALLED)-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+$(INSTALLED)-bench: $(INSTALLED)
+	$(BIN)/pip install --editable '.[bench]'
 	touch $@

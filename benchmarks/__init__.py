@@ -1,0 +1,1 @@
+"""fsray's speed against its peers and its limits: `python -m benchmarks`."""

@@ -1,0 +1,65 @@
+"""What a benchmark is given, and fsray's side of a comparison: its real stages, without Ray."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from fsray.data.workspace import Workspace
+from fsray.stages.execute import Order, execute
+from fsray.stages.stage import Task
+from fsray.store.store import Artifact, Store
+from fsray.study.grid import Grid
+from fsray.study.inputs import Inputs
+from fsray.study.plan import Cell, make_plan
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path  # data sets by name
+    scratch: Path  # shared by the benchmarks of one run, and removed after it
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.scratch / "store")
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.data, Workspace(self.scratch / "cache"), download=True)
+
+    def cell(self, *settings: Mapping[str, object]) -> Cell:
+        plan = make_plan(Grid.of(*settings), {}, self.inputs, self.store)
+        plan.prepare(self.store)
+        (cell,) = plan.cells
+        return cell
+
+    def finish(self, task: Task) -> Artifact:
+        """Run whatever the store lacks of the task and its ancestors."""
+        for each in task.lineage.values():
+            device = torch.device("cpu") if each.stage.runs_in_driver else self.device
+            artifact = execute(Order.of(each), self.store, device)
+        return artifact
+
+    def time_stage(self, task: Task) -> tuple[float, Artifact]:
+        """The whole stage, afresh: loading and publishing too, which its own seconds leave out."""
+        for parent in task.parents.values():
+            self.finish(parent)
+        self.store.withdraw(task.key)
+        return self.time(lambda: self.finish(task))
+
+    def time(self, work: Callable[[], T]) -> tuple[float, T]:
+        start = self._now()
+        result = work()
+        return self._now() - start, result
+
+    def _now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
