@@ -1,10 +1,12 @@
+import logging
 import os
 import runpy
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import write_classes
+from helpers import S3_LOGIN, write_classes
 
 GUARD = Path(__file__).parent / "guard"
 
@@ -22,7 +24,7 @@ def network_log(tmp_path_factory):
     log.touch()
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("RAY_", "FSRAY_", "HF_", "DO_NOT_TRACK")):
+            if name.startswith(("AWS_", "DO_NOT_TRACK", "FSRAY_", "HF_", "RAY_", "SLURM_", "XDG_")):
                 patch.delenv(name)
         patch.setenv("HOME", str(home))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -59,3 +61,27 @@ def data(tmp_path_factory):
 def pets(tmp_path):
     """Three classes of two images, as plain class folders."""
     return write_classes(tmp_path / "pets", classes=3, images=2)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path, monkeypatch):
+    """The address of an empty bucket, which this process and its children can reach."""
+    import boto3
+
+    for name, value in (S3_LOGIN | {"AWS_ENDPOINT_URL": s3_server}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node"))
+    boto3.Session().client("s3").create_bucket(Bucket=(name := uuid.uuid4().hex))
+    return f"s3://{name}"

@@ -22,6 +22,7 @@ from fsray.study.plan import make_plan
 STUDY = Path(__file__).parents[1] / "studies" / "ablation_affines.py"
 CPU = torch.device("cpu")
 FITTED = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]
+S3_LOGIN = {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": "a-secret-key"}
 
 TINY = {
     "source": "base",

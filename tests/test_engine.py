@@ -11,9 +11,11 @@ import pytest
 
 from fsray import InputError
 from fsray.engine.cluster import ray_for
-from fsray.engine.resources import Resources
+from fsray.engine.resources import Request, Resources
+from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.stages.stage import Stage, Task
+from fsray.store.store import Store
 
 HALVES = Resources(workers=4, cpus_per_trial=1, gpus_per_trial=0.5, gpus=2)
 
@@ -94,6 +96,34 @@ def test_errors_and_lost_workers_stop_only_what_waits_on_them(tmp_path):
     assert seen["fine"]["device"] == "cpu"
 
 
-def test_a_connected_ray_without_room_for_a_trial_is_refused():
-    with pytest.raises(InputError, match="needs 8 CPU"), ray_for(Resources(1, 8, 0)):
-        pass
+def runner_for(request, folder, said):
+    return Runner(request, None, Store(folder), said.append)
+
+
+def test_a_connected_ray_gives_the_workers_and_the_device(tmp_path):
+    with runner_for(Request(gpus_per_trial=None), tmp_path, []) as runner:
+        runner.prepare()
+        assert (runner.workers(), runner.device) == (2, "1 GPU each")
+
+
+def test_a_cluster_without_room_for_a_trial_is_refused(tmp_path):
+    refusal = "needs 8 CPU and 1 GPU, and the cluster has 1 nodes, with at most 4 CPU and 2 GPU"
+    with (
+        pytest.raises(InputError, match=refusal),
+        runner_for(Request(cpus_per_trial=8), tmp_path, []) as runner,
+    ):
+        runner.prepare()
+
+
+def test_a_cluster_that_can_grow_is_waited_for_and_asked_for_all_it_can_give(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    types = {
+        "head": {"resources": {"CPU": 0}, "max_workers": 0},
+        "large": {"resources": {"CPU": 32, "GPU": 4}, "max_workers": 5},
+    }
+    config = {"max_workers": 3, "head_node_type": "head", "available_node_types": types}
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(config))
+    with runner_for(Request(cpus_per_trial=8), tmp_path, said := []) as runner:
+        runner.prepare()
+        assert runner.workers() == 12
+    assert ["waiting for it to add one" in line for line in said] == [True]

@@ -2,7 +2,7 @@ import pytest
 from helpers import FITTED, plan_for
 
 from fsray import InputError
-from fsray.engine.resources import Machine, Resources, choose_resources
+from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule
 
 GIB = 2**30
@@ -72,11 +72,11 @@ def test_time_left_is_unknown_until_a_trial_has_made_progress(schedule):
     ],
 )
 def test_resources_fit_the_machine(machine, asked, expected, sharing):
-    resources = choose_resources(machine, *asked)
+    resources = Request(*asked).on_machine(machine)
     assert (resources, resources.sharing) == (expected, sharing)
 
 
 @pytest.mark.parametrize("asked", [(None, 9, None), (None, 1, 2), (None, 1, -1)])
 def test_resources_that_no_trial_could_get_are_refused(asked):
     with pytest.raises(InputError, match="per-trial"):
-        choose_resources(Machine(8, 2, 64 * GIB), *asked)
+        Request(*asked).on_machine(Machine(8, 2, 64 * GIB))

@@ -55,6 +55,10 @@ def study_of(space=SPACE, settings=(), **options):
     return Study("tuned", presets={"demo": SETTINGS | dict(settings)}, search=search)
 
 
+def ledger_in(out):
+    return Ledger(out / "optuna.db", Store(out / "store").files)
+
+
 def optuna_trials(out):
     """As optuna-dashboard reads them."""
     storage = f"sqlite:///{out}/optuna.db"
@@ -75,7 +79,7 @@ def runs_of_kind(out, study, kind):
 
 def proposals_for(out, **options):
     search = Search(**{"space": {"ft.gamma": Range(0, 1)}} | options).checked({})
-    return Ledger(out / "optuna.db").proposals("test", search), search
+    return ledger_in(out).proposals("test", search), search
 
 
 def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
@@ -124,7 +128,7 @@ def test_a_lagging_trial_is_pruned_unless_it_was_to_be_tried_first(pruner, tmp_p
             number, *(("pruned", {}, None) if verdicts[-1] else ("complete", {}, accuracy)), ""
         )
     assert verdicts == [False] * 4 + [pruner != "none", False]
-    trial = Ledger(tmp_path / "optuna.db").settled("test", search)[4]
+    trial = ledger_in(tmp_path).settled("test", search)[4]
     assert (trial.state, trial.score) == (("complete", 5) if pruner == "none" else ("pruned", None))
 
 
@@ -326,9 +330,9 @@ def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_
     for outcome in ([], ["failed"]):
         (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
         quests = [Quest(proposals, lambda _: plan)]
-        steering = SearchSteering(quests, schedule, Store(tmp_path), 1, lambda: None)
+        steering = SearchSteering(quests, schedule, Store(tmp_path), lambda: 1, lambda: None)
         steering.refill()
         schedule.fail(schedule.take().key, "Out of memory.")
         steering.refill()
-        trials = Ledger(tmp_path / "optuna.db").settled("test", search)
+        trials = ledger_in(tmp_path).settled("test", search)
         assert ([trial.state for trial in trials], bool(steering.faults)) == (outcome, not outcome)

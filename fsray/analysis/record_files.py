@@ -1,7 +1,7 @@
 """A record as two files, so that a report needs no store, no data and no torch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -119,17 +119,26 @@ def read_record(folder: Path) -> StudyRecord:
     )
 
 
-def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
+def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:
+    """Gives a cell's experiment from its own settings, which include its axes."""
+
     @cache  # validating takes most of the time, and an arm's cells share nearly all settings
     def arm(*settings: tuple[str, Value]) -> Experiment:
-        return experiment_from(stored.settings | dict(settings))
+        return experiment_from({**common, **dict(settings)})
 
+    def read(own: Mapping[str, Value]) -> Experiment:
+        task = {axis: own[axis] for axis in STANDING_AXES}
+        return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
+
+    return read
+
+
+def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
+    read = experiment_reader(stored.settings)
     for cell, own in zip(stored.cells, accuracies, strict=True):
-        task = {axis: cell.settings[axis] for axis in STANDING_AXES}
-        others = (pair for pair in cell.settings.items() if pair[0] not in task)
         yield CellResult(
             {axis: cell.settings[axis] for axis in stored.axes},
-            arm(*others).model_copy(update=task),
+            read(cell.settings),
             cell.evaluate_key,
             cell.status,
             cell.error,

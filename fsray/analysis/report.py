@@ -18,11 +18,11 @@ from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Table
 
 
-def report_files(record: StudyRecord, table: Table) -> dict[str, bytes]:
-    """By their paths within the result folder."""
+def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -> dict[str, bytes]:
+    """By their paths within the result folder. Without the figures, it takes no time."""
     files: dict[str, bytes] = {}
     sections: list[dict[str, Any]] = []
-    problems: list[str] = []
+    problems = [] if with_figures else ["The run was stopped. `fsray report` draws the figures."]
     origin = record.heading.title
 
     def add_table(each: Table) -> None:
@@ -31,7 +31,7 @@ def report_files(record: StudyRecord, table: Table) -> dict[str, bytes]:
     for claims in claims_table(record):
         add_table(claims)
     with house_style():
-        for make in catalog.EXHIBITS:
+        for make in catalog.EXHIBITS if with_figures else ():
             try:
                 for exhibit in make(record):
                     if isinstance(exhibit, Chart):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from fsray.analysis.record_files import RECORD, read_record, record_files
 from fsray.analysis.report import report_files, table_files
 from fsray.analysis.table import Table, as_text
 from fsray.config.errors import InputError
+from fsray.store.disk import replacing
 
 _PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
 _WRITTEN = ".written"  # the files that fsray wrote, so that it removes no other
@@ -40,7 +40,7 @@ class Results:
         return bool((self.cells["status"] == "finished").all())
 
 
-def write_results(record: StudyRecord, folder: Path) -> Results:
+def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) -> Results:
     """The observations go first, so that a stop while the rest is drawn loses nothing."""
     for stale in written_files(folder):
         if stale.parent != folder or stale.suffix == ".html":  # the others are replaced below
@@ -60,7 +60,7 @@ def write_results(record: StudyRecord, folder: Path) -> Results:
     }
     _write(folder, files)
     shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
-    report = report_files(record, table)
+    report = report_files(record, table, with_figures)
     _write(folder, {_WRITTEN: "\n".join([*files, *report]).encode(), **report})
     return Results(
         **frames, episodes=record.episodes, summary=record.summary, table=table, folder=folder
@@ -118,7 +118,5 @@ def as_csv(frame: pd.DataFrame) -> bytes:
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        draft = folder / f".{uuid.uuid4().hex}"
-        draft.write_bytes(content)
-        draft.replace(folder / name)
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fsray.config.dotted import Value
@@ -40,6 +40,7 @@ class SearchRecord:
     cells: list[dict[str, Value]]  # the axes of those that take the best point
     log_scales: list[str]
     trials: list[TrialRecord]
+    settings: dict[str, Value] = field(default_factory=dict)  # of a trial, but for its point
 
     @property
     def best(self) -> TrialRecord | None:

@@ -27,3 +27,9 @@ def step_reporter(console: Console) -> Reporter:
             due = now + max(_QUIET_SECONDS, (now - start) / 20)
 
     return report
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes}:{seconds:02}"

@@ -5,16 +5,19 @@ from collections.abc import Iterable
 import pandas as pd
 import torch
 
+from fsray.analysis.record import Heading
 from fsray.api.collect import Collector
 from fsray.api.console import stderr_console, step_reporter
+from fsray.api.outlining import outline_of
 from fsray.api.places import DEFAULT_OUT, Places
 from fsray.api.progress import live_progress
 from fsray.config.paths import Location, path_or_name
 from fsray.config.settings import NO_SOURCE
+from fsray.engine.interrupts import interruptible
 from fsray.engine.run import run_here, run_input_stages
 from fsray.engine.schedule import Schedule
+from fsray.store.runs import Logbook
 from fsray.study.grid import Grid
-from fsray.study.inputs import Inputs
 from fsray.study.plan import make_plan
 
 
@@ -56,17 +59,17 @@ def evaluate(
     grid, places = Grid.of(settings), Places.of(data, out, None)
     console = stderr_console(progress)
     places.create()
-    plan = make_plan(
-        grid,
-        {},
-        Inputs(places.data, places.workspace(step_reporter(console)), download=True),
-        places.store,
-    )
+    plan = make_plan(grid, {}, places.inputs(step_reporter(console), download=True), places.store)
     plan.prepare(places.store)
 
     schedule = Schedule(plan.pending)
-    collector = Collector(plan, places.store, schedule)
-    with live_progress(schedule, 1, console) as tick:
+    outline = outline_of(plan, Heading("", "", "", ""))
+    collector = Collector(outline, places.store, schedule.is_due, schedule.errors)
+    with (
+        interruptible(),
+        Logbook(places.store) as logbook,
+        live_progress(schedule, lambda: 1, console, logbook) as tick,
+    ):
         run_input_stages(schedule, places.store, tick)
         for note in plan.notes + collector.warnings():
             console.print(note, soft_wrap=True)

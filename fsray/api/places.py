@@ -2,14 +2,21 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from fsray.config.errors import InputError
-from fsray.config.paths import Location, absolute
+from fsray.config.errors import InputError, cause_of
+from fsray.config.paths import Location, absolute, sqlite_url
 from fsray.data.workspace import Reporter, Workspace
+from fsray.store.files import is_address
 from fsray.store.store import Store
+
+if TYPE_CHECKING:
+    from fsray.api.remote_data import RemoteData
+    from fsray.study.inputs import Inputs
 
 DEFAULT_OUT = "fsray-out"
 
@@ -21,37 +28,65 @@ class Places:
     data: Path
     out: Path
     store: Store
+    remote_data: "RemoteData | None" = None  # of which `data` is the copy
 
     @classmethod
     def of(cls, data: Location | None, out: Location, storage: Location | None) -> Self:
-        if "://" in str(storage):
-            raise InputError(f"--storage takes a folder on a local or shared disk, not {storage}.")
-        store = absolute(storage) if storage else absolute(out) / "store"
-        return cls(
-            absolute(data or os.environ.get("FSRAY_DATA") or "data"), absolute(out), Store(store)
-        )
+        if is_address(out):
+            raise InputError("--out takes a folder. The store can be on S3, with --storage.")
+        data = data or os.environ.get("FSRAY_DATA") or "data"
+        with refusing("Cannot use S3"):
+            store = Store(storage or os.environ.get("FSRAY_STORAGE") or absolute(out) / "store")
+            if not is_address(data):
+                return cls(absolute(data), absolute(out), store)
+            from fsray.api.remote_data import RemoteData
+
+            remote = RemoteData(str(data))
+            return cls(remote.folder, absolute(out), store, remote)
 
     def workspace(self, report: Reporter) -> Workspace:
         return Workspace(self.out / "cache", report)
 
+    def inputs(self, report: Reporter, download: bool) -> "Inputs":
+        from fsray.study.inputs import Inputs
+
+        def bring(name: str) -> None:
+            if self.remote_data:
+                self.remote_data.bring(name, report, download)
+
+        return Inputs(self.data, self.workspace(report), download, bring)
+
+    def data_folder(self, what: str) -> Path:
+        """For what cannot work on an address."""
+        if self.remote_data:
+            raise InputError(f"{what} needs a folder as --data, not {self.remote_data.address}.")
+        return self.data
+
+    def tracking_uri(self, given: str | None) -> str:
+        return given_tracking_uri(given) or sqlite_url(self.out / "mlflow.db")
+
     def create(self, with_store: bool = True) -> None:
-        for folder in (self.out, self.store.root) if with_store else (self.out,):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile(dir=folder) as probe:
-                    if folder == self.store.root:
-                        _require_hard_links(Path(probe.name))
-            except OSError as error:
-                raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+        with refusing(f"Cannot write to {self.out}", with_path=False):
+            self.out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.out).close()
+        if with_store:
+            with refusing(f"Cannot write to {self.store}", with_path=False):
+                self.store.create()
+
+    def has_store(self) -> bool:
+        """Refuses one that cannot be read, or is of a newer format."""
+        with refusing(f"Cannot read {self.store}", with_path=False):
+            return self.store.exists()
 
 
-def _require_hard_links(file: Path) -> None:
-    link = file.with_suffix(".link")
+def given_tracking_uri(given: str | None) -> str | None:
+    return given or os.environ.get("FSRAY_TRACKING_URI")
+
+
+@contextmanager
+def refusing(what: str, with_path: bool = True) -> Iterator[None]:
     try:
-        os.link(file, link)
+        yield
     except OSError as error:
-        raise InputError(
-            f"The store needs hard links, which {file.parent} does not give ({error.strerror}). "
-            "Put it on another file system with --storage DIR."
-        ) from error
-    link.unlink()
+        cause = cause_of(error) if with_path else f"{error.strerror or error}."
+        raise InputError(f"{what}: {cause}") from error

@@ -8,36 +8,41 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from fsray.api.console import duration
+from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
+from fsray.store.runs import Logbook
 
 _BAR_INTERVAL_SECONDS = 0.25
 _LINE_INTERVAL_SECONDS = 10.0
+_COUNTING_SHARE = 0.01  # of the time, since each count goes through every task
 
 
 @contextmanager
 def live_progress(
-    schedule: Schedule, workers: int, console: Console
+    schedule: Schedule, workers: Callable[[], int], console: Console, logbook: Logbook
 ) -> Iterator[Callable[[], None]]:
     """Gives a function to call often; it redraws when that is due."""
     columns = SpinnerColumn(), BarColumn(12), TextColumn("{task.description}", markup=False)
     bar = Bar(*columns, console=console, transient=True, disable=not console.is_interactive)
     row = bar.add_task("", total=1)
-    start, due = time.monotonic(), 0.0
+    start, due, line_due = time.monotonic(), 0.0, 0.0
 
     def tick() -> None:
-        nonlocal due
+        nonlocal due, line_due
+        raise_if_asked()
         now = time.monotonic()
         if now < due:
             return
-        progress = schedule.progress(workers)
+        progress = schedule.progress(workers())
+        logbook.note(progress=(text := describe(progress)))
+        due = now + max(_BAR_INTERVAL_SECONDS, (time.monotonic() - now) / _COUNTING_SHARE)
         if console.is_interactive:
-            bar.update(row, completed=progress.share, description=describe(progress))
-            due = now + _BAR_INTERVAL_SECONDS
-        else:
-            console.print(f"[{duration(now - start)}] {describe(progress)}", soft_wrap=True)
-            due = now + max(
-                _LINE_INTERVAL_SECONDS, (now - start) / 50
-            )  # a long run's log stays short
+            bar.update(row, completed=progress.share, description=text)
+        elif now >= line_due:
+            console.print(f"[{duration(now - start)}] {text}", soft_wrap=True)
+            # A long run's log stays short.
+            line_due = now + max(_LINE_INTERVAL_SECONDS, (now - start) / 50)
 
     if console.is_interactive:
         bar.start()
@@ -61,9 +66,3 @@ def describe(progress: Progress) -> str:
     if progress.seconds_left is not None:
         parts.append(f"{duration(progress.seconds_left)} left")
     return ", ".join(parts)
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes:02} min" if hours else f"{minutes}:{seconds:02}"

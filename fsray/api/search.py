@@ -1,8 +1,6 @@
 """A study's searches from start to end, ahead of its cells."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,26 +11,25 @@ from rich.console import Console
 
 from fsray.analysis.cells import spell_all
 from fsray.analysis.searches import SearchRecord, spell_point
+from fsray.api.mirror import log_searches_soon
 from fsray.api.progress import live_progress
 from fsray.config.dotted import experiment_from
 from fsray.config.errors import StageError
 from fsray.data.sampling import POOL_WORDS
-from fsray.engine.resources import Resources
-from fsray.engine.run import run_on_ray
+from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.engine.search import Quest, SearchSteering
+from fsray.store.runs import Logbook
 from fsray.store.store import Store
 from fsray.study.grid import Point
 from fsray.study.inputs import Inputs
 from fsray.study.objectives import Objective
 from fsray.study.search import Range
-from fsray.tracking.runs import RunRecord
-from fsray.tracking.searches import search_record, trial_records
+from fsray.tracking.link import Link
 
-# Optuna and MLflow load on first use, so that a study can be planned without them.
+# Optuna loads on first use, so that a study without a search can be planned without it.
 if TYPE_CHECKING:
     from fsray.engine.proposals import Ledger
-    from fsray.tracking.tracker import Tracker
 
 _LEDGER_FILE = "optuna.db"
 
@@ -46,7 +43,6 @@ class Searches:
 
     def records(self) -> list[SearchRecord]:
         """As far as they have come. This creates nothing."""
-        is_begun = (self.out / _LEDGER_FILE).exists()
         return [
             SearchRecord(
                 each.key,
@@ -54,7 +50,8 @@ class Searches:
                 _scored_on(each),
                 each.cells,
                 [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
-                self._ledger.settled(_optuna_name(each), each.search) if is_begun else [],
+                self._ledger.settled(_optuna_name(each), each.search),
+                each.settings,
             )
             for each in self.objectives
         ]
@@ -77,27 +74,27 @@ class Searches:
             for record, each in zip(self.records(), self.objectives, strict=True)
         ]
 
-    def run(self, resources: Resources, tracker: "Tracker", console: Console) -> None:
+    def run(self, runner: Runner, link: Link, console: Console, logbook: Logbook) -> None:
         """Raises `StageError` unless every search ends with a best point."""
         schedule = Schedule({})
+        runner.prepare()
         # Another run would take this one's open trials for those of a killed run.
         with (
             FileLock(self.out / f".{_LEDGER_FILE}.lock"),
-            ThreadPoolExecutor(1, "fsray-mlflow") as mirror,
-            live_progress(schedule, resources.workers, console) as tick,
+            live_progress(schedule, runner.workers, console, logbook) as tick,
         ):
             announce = self._announcer(console)
 
             def on_settled() -> None:
                 records = self.records()
                 announce(records)
-                mirror.submit(self._log, tracker, records)
+                log_searches_soon(link, records)
 
             steering = SearchSteering(
-                self._quests(), schedule, self.store, resources.workers, on_settled
+                self._quests(), schedule, self.store, runner.workers, on_settled
             )
             steering.refill()
-            run_on_ray(schedule, self.store, resources, tick, steering)
+            runner.run(schedule, tick, steering)
         if steering.faults:
             raise StageError(f"The search stopped. {steering.faults[0]} The same command goes on.")
         for record in self.records():
@@ -107,21 +104,11 @@ class Searches:
         if not self.are_done():
             raise StageError("The search ended before its budget. The same command goes on.")
 
-    def runs(self, tracker: "Tracker", records: Sequence[SearchRecord]) -> Iterator[RunRecord]:
-        """For `tracker.log`, which has given a search its run by the time its trials need it."""
-        for record, objective in zip(records, self.objectives, strict=True):
-            yield search_record(record)
-            yield from trial_records(record, objective.settings, tracker.run_ids[record.key])
-
     @cached_property
     def _ledger(self) -> "Ledger":
         from fsray.engine.proposals import Ledger
 
-        return Ledger(self.out / _LEDGER_FILE)
-
-    def _log(self, tracker: "Tracker", records: Sequence[SearchRecord]) -> None:
-        with suppress(Exception):  # the pass after the run catches up, and reports what persists
-            tracker.log(self.runs(tracker, records))
+        return Ledger(self.out / _LEDGER_FILE, self.store.files)
 
     def _quests(self) -> list[Quest]:
         return [

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -75,6 +76,7 @@ class Study:
         cpus_per_trial: int = 1,
         gpus_per_trial: float | None = None,
         progress: bool = True,
+        address: str | None = None,
     ) -> "Results":
         """Compute what the store lacks, write the result files and log to MLflow.
 
@@ -84,24 +86,24 @@ class Study:
         """
         from fsray.api.datasets import download_for
         from fsray.api.run import run_study
-        from fsray.engine.resources import Machine, choose_resources
+        from fsray.engine.resources import Request
+        from fsray.engine.runner import Runner
+        from fsray.tracking.link import Link
 
-        grid = self._grid(preset, set)
+        grid, console = self._grid(preset, set), stderr_console(progress)
         heading = self._heading(preset, grid)
-        resources = choose_resources(
-            Machine.here(), workers, cpus_per_trial, gpus_per_trial, self.timed_alone
-        )
-        places = Places.of(data, out, storage)
-        report = step_reporter(stderr_console(progress))
+        places, report = Places.of(data, out, storage), step_reporter(console)
+        request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
+        runner = Runner(request, address, places.store, partial(console.print, soft_wrap=True))
         if download:
-            download_for(grid, places.data, places.workspace(report))
+            download_for(grid, places.data_folder("--download"), places.workspace(report))
         return run_study(
             heading,
             lambda: self._planner(preset, set, places, report, for_run=True),
             places,
-            resources,
-            tracking_uri,
-            progress,
+            runner,
+            Link(places.tracking_uri(tracking_uri), places.out, self.name, preset),
+            console,
         )
 
     def plan(
@@ -116,6 +118,7 @@ class Study:
         """The work that `run` would do. It starts nothing, and works before the data is there."""
         grid, places = self._grid(preset, set), Places.of(data, out, storage)
         self._heading(preset, grid)  # refuses what a run would
+        places.has_store()
         planner = self._planner(preset, set, places, step_reporter(stderr_console()), for_run=False)
         plan = planner.plan()
         return {
@@ -153,11 +156,10 @@ class Study:
         self, preset: str, overrides: Overrides, places: Places, report: Reporter, for_run: bool
     ) -> "Planner":
         from fsray.api.planning import Planner
-        from fsray.study.inputs import Inputs
 
         layers = self._layers(preset, overrides)
         search = choose_search(self.search, {k: v for layer in layers for k, v in layer.items()})
-        inputs = Inputs(places.data, places.workspace(report), download=for_run)
+        inputs = places.inputs(report, download=for_run)
         grid = self._grid(preset, overrides)
         return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places)
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fsray.api.places import DEFAULT_OUT
+from fsray.api.places import DEFAULT_OUT, given_tracking_uri
 from fsray.config.paths import Location, absolute
 from fsray.tracking.reading import cell_runs, find_experiment
 from fsray.tracking.ui import existing_uri
@@ -20,7 +20,7 @@ def load_runs(
     The columns are `run_id`, `name`, `status`, every setting and every metric. Runs of shared
     stages, and those that a change of data or code has superseded, are left out.
     """
-    uri = tracking_uri or existing_uri(absolute(out))
+    uri = given_tracking_uri(tracking_uri) or existing_uri(absolute(out))
     experiment = find_experiment(uri, study, preset)
     assert experiment is not None, "a named study is found or refused"
     return cell_runs(uri, experiment)

@@ -29,7 +29,8 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
     from fsray.data.catalog import BUILT_IN, locate
     from fsray.data.known import KNOWN
 
-    folder = Places.of(data, DEFAULT_OUT, None).data
+    with plain_errors():
+        folder = Places.of(data, DEFAULT_OUT, None).data_folder("`fsray data list`")
     rows: list[dict[str, Any]] = [
         {
             "name": name,
@@ -72,7 +73,8 @@ def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
 
     with plain_errors():
         places = Places.of(data, out, None)
-        dataset = get_dataset(name, places.data, places.workspace(step_reporter(stderr_console())))
+        folder = places.data_folder("`fsray data get`")
+        dataset = get_dataset(name, folder, places.workspace(step_reporter(stderr_console())))
     known, images, classes = KNOWN[name], len(dataset.items), len(dataset.classes)
     typer.echo(
         f"{name}: {images:,} images in {classes:,} classes at {dataset.location}. "
@@ -100,6 +102,8 @@ def check(
         places.create(with_store=False)
         name = path_or_name(path)
         workspace = places.workspace(step_reporter(stderr_console()))
+        if places.remote_data:
+            places.remote_data.bring(name, workspace.report, download=True)
         found = check_dataset(name, places.data, workspace, places.out / "contact-sheets")
     if as_json:
         typer.echo(json.dumps(found, indent=2))

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fsray.api.places import DEFAULT_OUT
+from fsray.config.secrets import redact
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results
@@ -44,7 +45,7 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
             console.print(f"- {problem}", soft_wrap=True)
 
 
-def show_results(results: "Results", out: Path, own_tracking: bool) -> None:
+def show_results(results: "Results", out: Path, tracking_uri: str | None) -> None:
     console, table, summary = _console(), results.table, results.summary
     console.print(f"\n{table.title}", style="bold")
     console.print(f"{table.question}\n", soft_wrap=True)
@@ -61,7 +62,7 @@ def show_results(results: "Results", out: Path, own_tracking: bool) -> None:
         cause = "Interrupted" if summary["interrupted"] else "Some cells failed"
         console.print(f"{cause}. The same command runs what is missing.", style="bold red")
     show_files(results)
-    where = "at your --tracking-uri" if own_tracking else _ui_command(out)
+    where = redact(tracking_uri) if tracking_uri else _ui_command(out)
     console.print(
         f"MLflow: {where}  (experiment {summary['study']}/{summary['preset']})", soft_wrap=True
     )

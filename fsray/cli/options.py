@@ -9,14 +9,25 @@ from typing import Annotated
 
 import typer
 
-from fsray.config.errors import InputError, StageError
+from fsray.config.errors import InputError, StageError, cause_of
 
 INCOMPLETE = 1
 REFUSED = 2
 
 Data = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Data sets by name. Default: FSRAY_DATA, or ./data."),
+    str | None,
+    typer.Option(metavar="DIR|S3", help="Data sets by name. Default: FSRAY_DATA, or ./data."),
+]
+Storage = Annotated[
+    str | None,
+    typer.Option(metavar="DIR|S3", help="The store. Default: FSRAY_STORAGE, or OUT/store."),
+]
+TrackingUri = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URI",
+        help="An MLflow server or PostgreSQL. Default: FSRAY_TRACKING_URI, or OUT/mlflow.db.",
+    ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Results, the store and MLflow's database.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
@@ -38,6 +49,9 @@ def plain_errors() -> Iterator[None]:
     except (InputError, StageError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(REFUSED if isinstance(error, InputError) else INCOMPLETE) from None
+    except OSError as error:
+        typer.echo(f"Error: {cause_of(error)} The same command goes on from here.", err=True)
+        raise typer.Exit(INCOMPLETE) from None
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command goes on from here.", err=True)
         raise typer.Exit(INCOMPLETE) from None

@@ -7,10 +7,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fsray.api.places import DEFAULT_OUT
+from fsray.api.places import DEFAULT_OUT, given_tracking_uri
 from fsray.api.study import Study
 from fsray.cli import display
-from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
+from fsray.cli.options import (
+    INCOMPLETE,
+    Data,
+    Json,
+    Out,
+    Storage,
+    TrackingUri,
+    new_app,
+    plain_errors,
+)
 
 
 def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = None) -> NoReturn:
@@ -44,12 +53,15 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
             float | None,
             typer.Option(help="0, 1 or a fraction. Default: 1 if there is a GPU."),
         ] = None,
-        storage: Annotated[
-            str | None, typer.Option(metavar="DIR", help="The store. Default: OUT/store.")
+        address: Annotated[
+            str | None,
+            typer.Option(
+                metavar="auto|HOST:PORT",
+                help="A Ray cluster to join. Default: FSRAY_ADDRESS, or a private Ray.",
+            ),
         ] = None,
-        tracking_uri: Annotated[
-            str | None, typer.Option(metavar="URI", help="MLflow. Default: OUT/mlflow.db.")
-        ] = None,
+        storage: Storage = None,
+        tracking_uri: TrackingUri = None,
     ) -> None:
         with plain_errors():
             if plan:
@@ -72,11 +84,12 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
                 workers=workers,
                 cpus_per_trial=cpus_per_trial,
                 gpus_per_trial=gpus_per_trial,
+                address=address,
             )
         if as_json:
             typer.echo(json.dumps(results.summary, indent=2))
         else:
-            display.show_results(results, out, own_tracking=tracking_uri is not None)
+            display.show_results(results, out, given_tracking_uri(tracking_uri))
         if results.summary["interrupted"] or not results.finished:
             raise typer.Exit(INCOMPLETE)
 

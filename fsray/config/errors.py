@@ -16,6 +16,10 @@ class DivergenceError(StageError):
     """A stage's numbers are not finite, and would not be on another try."""
 
 
+class DamageError(StageError):
+    """A stored file no longer has its checksum."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells."""
     by_lower_case = {choice.lower(): choice for choice in choices}
@@ -29,6 +33,12 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> InputError:
     match = nearest(word, choices)
     suggestion = f" Did you mean {match!r}?" if match else ""
     return InputError(f"Unknown {what} {word!r}.{suggestion} Choose from: {', '.join(choices)}.")
+
+
+def cause_of(error: OSError) -> str:
+    """A sentence without the error's number."""
+    where = f": {error.filename}" if error.filename else ""
+    return f"{error.strerror}{where}." if error.strerror else str(error)
 
 
 def first_few(items: Iterable[str], limit: int = 5) -> str:

@@ -34,14 +34,19 @@ class MissingDataError(InputError):
 
 def locate(name: str, data: Path) -> Path | None:
     """A name with a slash is a path. Any other is a folder, file or archive under `data`."""
-    if _is_path(name):
+    if is_path(name):
         candidates = [absolute(name)]
     else:
-        stems = (name, *(KNOWN[name].folders if name in KNOWN else ()))
+        stems = stems_of(name)
         candidates = [
             absolute(data / f"{stem}{end}") for stem in stems for end in ("", *archives.SUFFIXES)
         ]
     return next(filter(os.path.exists, candidates), None)
+
+
+def stems_of(name: str) -> tuple[str, ...]:
+    """What a data set's folder or archive may be called."""
+    return name, *(KNOWN[name].folders if name in KNOWN else ())
 
 
 def split_folder(name: str, location: Path, data: Path) -> Path:
@@ -58,7 +63,7 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
             return replace(dataset, splits=index_rule(dataset.classes)) if index_split else dataset
         raise MissingDataError(_not_found(name, data))
     # The user's own ./cars is not Stanford's, but DATA/cars is, however its path is spelled.
-    same_place = (key for key in KNOWN if _is_path(name) and locate(key, data) == location)
+    same_place = (key for key in KNOWN if is_path(name) and locate(key, data) == location)
     known = KNOWN.get(next(same_place, name))
     try:
         listing, tree = _list(location, known, workspace)
@@ -91,7 +96,7 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
     )
 
 
-def _is_path(name: str) -> bool:
+def is_path(name: str) -> bool:
     return Path(name).name != name or name == ".."
 
 
@@ -156,7 +161,7 @@ def _digests(sources: Sequence[tuple[str, int | None]]) -> list[str]:
 
 
 def _not_found(name: str, data: Path) -> str:
-    if _is_path(name):
+    if is_path(name):
         return (
             f"Data set {name!r} not found: there is no {absolute(name)}. Expected there: {LAYOUTS}."
         )

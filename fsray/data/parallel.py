@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from fsray.config.allocation import allowed_cpus
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -21,7 +23,7 @@ def map_blocks(
 
     starts = range(0, len(items), block_size)
     backend = "loky" if len(starts) > _BLOCKS_WORTH_PROCESSES else "threading"
-    cores = joblib.cpu_count()
+    cores = allowed_cpus()
     with joblib.Parallel(cores, backend, batch_size=1, idle_worker_timeout=5) as parallel:
         # A few blocks a core at a time, so that results cannot pile up behind a slow reader.
         for wave in range(0, len(starts), 8 * cores):

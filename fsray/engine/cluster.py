@@ -1,14 +1,18 @@
-"""A private Ray that listens on loopback only and contacts nothing."""
+"""Starts a private Ray that listens on loopback only and contacts nothing, or joins a cluster."""
 
 import logging
 import os
 import secrets
+import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
 from fsray.config.errors import InputError
+from fsray.config.secrets import redact
+from fsray.engine.interrupts import raise_if_asked, uninterrupted
 from fsray.engine.resources import Resources
 
 _ENVIRONMENT = {
@@ -22,14 +26,9 @@ _OBJECT_STORE_BYTES = 2**27  # artifacts travel through fsray's store, not Ray's
 
 @contextmanager
 def ray_for(resources: Resources) -> Iterator[None]:
-    """Start Ray and stop it afterwards, unless this process has connected to one itself."""
+    """Start a Ray, and stop it afterwards."""
     with mock.patch.dict(os.environ, _ENVIRONMENT):
-        import ray
-
-        if ray.is_initialized():
-            _require_room(resources, ray.cluster_resources())
-            yield
-            return
+        import ray  # noqa: F401 (it reads the environment now)
 
         with (
             _own_token(),
@@ -42,21 +41,55 @@ def ray_for(resources: Resources) -> Iterator[None]:
             tempfile.TemporaryDirectory(
                 prefix="fsray-", dir="/tmp", ignore_cleanup_errors=True
             ) as folder,
+            _connection(
+                address="local",
+                num_cpus=resources.workers * resources.cpus_per_trial,
+                num_gpus=resources.gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                _temp_dir=folder,
+            ),
         ):
+            yield
+
+
+@contextmanager
+def joined(address: str) -> Iterator[None]:
+    """Connect to a cluster for a while. A process that has connected itself stays as it is."""
+    import ray
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
             try:
-                ray.init(
-                    address="local",
-                    num_cpus=resources.workers * resources.cpus_per_trial,
-                    num_gpus=resources.gpus,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.CRITICAL,
-                    _temp_dir=folder,
-                )
-                yield
-            finally:
-                ray.shutdown()
+                _require_answer(address)
+                stack.enter_context(_connection(address=address))
+            except Exception as error:  # Ray's errors here share no base class
+                cause = f"Cannot join the Ray cluster at {address}: {error}"
+                raise InputError(redact(cause)) from None
+        yield
+
+
+def _require_answer(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if "/" in host or not port.isdecimal():
+            raise InputError("an address is `auto` or HOST:PORT, given on a node of the cluster.")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+@contextmanager
+def _connection(**options: Any) -> Iterator[None]:
+    import ray
+
+    try:
+        with uninterrupted(), mock.patch("ray._private.utils.set_sigterm_handler"):
+            ray.init(**options, log_to_driver=False, logging_level=logging.CRITICAL)
+        raise_if_asked()
+        yield
+    finally:
+        with uninterrupted():
+            ray.shutdown()
 
 
 @contextmanager
@@ -70,13 +103,3 @@ def _own_token() -> Iterator[None]:
             yield
         finally:
             AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _require_room(resources: Resources, offered: dict[str, float]) -> None:
-    """Tune would wait for ever."""
-    for kind, asked in (("CPU", resources.cpus_per_trial), ("GPU", resources.gpus_per_trial)):
-        if offered.get(kind, 0) < asked:
-            raise InputError(
-                f"A trial needs {asked:g} {kind}, and the Ray that this process is connected to "
-                f"has {offered.get(kind, 0):g}."
-            )

@@ -5,8 +5,10 @@ neither pruning nor NaN. Here a trial that a killed run left open is taken up ag
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from optuna.trial import FrozenTrial, TrialState
 from fsray.analysis.searches import Cost, State, TrialRecord
 from fsray.config.paths import sqlite_url
 from fsray.config.streams import stream
+from fsray.engine.search_copies import load_trials, save_trials
+from fsray.store.files import Files
 from fsray.study.grid import Point
 from fsray.study.search import Dimension, Range, Search
 
@@ -31,30 +35,51 @@ _EPOCHS_BEFORE_PRUNING = 2
 
 
 class Ledger:
-    """The SQLite file that holds the searches of one output folder."""
+    """The SQLite file that holds the searches of one output folder.
 
-    def __init__(self, file: Path) -> None:
+    The store keeps a copy of each search, from which a new folder or machine goes on.
+    """
+
+    def __init__(self, file: Path, copies: Files) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._storage = RDBStorage(
-            sqlite_url(file), engine_kwargs={"connect_args": {"timeout": 60}}
-        )
+        self._file, self._copies = file, copies
 
     def proposals(self, name: str, search: Search) -> "Proposals":
-        return Proposals(self._storage, name, search)
+        own, copied = self._own_trials(name), load_trials(self._copies, name)
+        if not own and copied:
+            study = optuna.create_study(
+                storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
+            )
+            study.add_trials(copied)
+        return Proposals(self._storage, name, search, partial(save_trials, self._copies, name))
 
     def settled(self, name: str, search: Search) -> list[TrialRecord]:
         """Those within the budget, so that a lower one gives what it gave before."""
-        try:
-            study = self._storage.get_study_id_from_name(name)
-        except KeyError:
-            return []
-        trials = self._storage.get_all_trials(study, deepcopy=False)[: search.trials]
+        trials = (self._own_trials(name) or load_trials(self._copies, name))[: search.trials]
         return [_record(each, search) for each in trials if each.state in _STATES]
+
+    def _own_trials(self, name: str) -> list[FrozenTrial]:
+        """Opening a database that is not there would create it."""
+        with suppress(KeyError):
+            if self._file.exists():
+                study = self._storage.get_study_id_from_name(name)
+                return self._storage.get_all_trials(study, deepcopy=False)
+        return []
+
+    @cached_property
+    def _storage(self) -> RDBStorage:
+        return RDBStorage(sqlite_url(self._file), engine_kwargs={"connect_args": {"timeout": 60}})
 
 
 class Proposals:
-    def __init__(self, storage: RDBStorage, name: str, search: Search) -> None:
-        self._storage, self._search = storage, search
+    def __init__(
+        self,
+        storage: RDBStorage,
+        name: str,
+        search: Search,
+        copy: Callable[[Sequence[FrozenTrial]], None],
+    ) -> None:
+        self._storage, self._search, self._copy = storage, search, copy
         self._study = optuna.create_study(
             storage=storage,
             study_name=name,
@@ -81,7 +106,9 @@ class Proposals:
             n_startup_trials=max(_TRIALS_BEFORE_MODELLING, len(self._search.first) + 1),
         )
         trial, space = self._trial(number), self._search.dimensions
-        return number, {key: _suggest(trial, key, each) for key, each in space.items()}
+        point = {key: _suggest(trial, key, each) for key, each in space.items()}
+        self._copy(self._study.get_trials(deepcopy=False))
+        return number, point
 
     def lags(self, number: int, curve: Sequence[float]) -> bool:
         """Record a trial's validation accuracies so far, and say whether to prune it."""
@@ -110,6 +137,7 @@ class Proposals:
         outcome = next(each for each, name in _STATES.items() if name == state)
         with warnings.catch_warnings(action="ignore"):  # that a failed trial has no value
             self._study.tell(number, score, outcome)
+        self._copy(self._study.get_trials(deepcopy=False))
 
     def _within_budget(self, *states: TrialState) -> list[FrozenTrial]:
         trials = self._study.get_trials(deepcopy=False, states=states)

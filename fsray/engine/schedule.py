@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from fsray.config.secrets import redact
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.inputs import Images
 from fsray.stages.job import Observation
@@ -74,6 +75,22 @@ class Schedule:
         return not self._ready and not self._running
 
     @property
+    def trials(self) -> int:
+        """How many of its tasks are for workers."""
+        return sum(not task.stage.runs_in_driver for task in self.tasks.values())
+
+    @property
+    def settled(self) -> int:
+        return len(self.finished) + len(self.errors)
+
+    @property
+    def under_way(self) -> int:
+        return len(self._running)
+
+    def is_due(self, key: str) -> bool:
+        return key in self.tasks and key not in self.finished
+
+    @property
     def driver_goes_next(self) -> bool:
         return bool(self._ready) and self.tasks[self._ready[0][2]].stage.runs_in_driver
 
@@ -100,20 +117,19 @@ class Schedule:
 
     def fail(self, key: str, error: str) -> None:
         self._running.pop(key, None)
-        self.errors.setdefault(key, error)
+        self.errors.setdefault(key, redact(error))
         for child in self._children[key]:
             self.fail(child, error)
 
     def progress(self, workers: int) -> Progress:
         spent, left = self._seconds_spent_and_left()
-        settled = len(self.finished) + len(self.errors)
         pruned = {self.errors.get(key) for key in self.stopped}
         shares = [self._reached[key][0] for key in self._running]
         return Progress(
             done=len(self.finished),
             running=Counter(self.tasks[key].stage.kind for key in self._running),
             lone_share=shares[0] if len(shares) == 1 else None,
-            waiting=len(self.tasks) - settled - len(self._running),
+            waiting=len(self.tasks) - self.settled - self.under_way,
             failed=sum(error not in pruned for error in self.errors.values()),
             share=spent / (spent + left) if spent else 0,
             seconds_left=left / workers if spent else None,

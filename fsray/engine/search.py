@@ -51,7 +51,7 @@ class SearchSteering:
         quests: Sequence[Quest],
         schedule: Schedule,
         store: Store,
-        workers: int,
+        workers: Callable[[], int],
         on_settled: Callable[[], None],
     ) -> None:
         self._quests, self._schedule, self._store = list(quests), schedule, store
@@ -65,7 +65,7 @@ class SearchSteering:
     def refill(self) -> None:
         while True:
             self._live = [trial for trial in self._live if not self._settle(trial)]
-            if self.faults or not self._quests or len(self._live) >= self._workers:
+            if self.faults or not self._quests or len(self._live) >= self._workers():
                 return
             quest = self._quests.pop(0)
             if proposal := quest.proposals.next():
@@ -99,7 +99,7 @@ class SearchSteering:
         state: State = "complete"
         score, error = None, schedule.errors.get(key, "")
         if not error:
-            score = float(read_accuracies(self._store.get(key).folder).mean())
+            score = float(read_accuracies(self._store.fetch(self._store.get(key))).mean())
         elif not schedule.stopped.isdisjoint(lineage):
             state, error = "pruned", ""
         elif not schedule.diverged.isdisjoint(lineage) or trial.proposals.faults_again(

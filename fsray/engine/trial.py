@@ -15,6 +15,7 @@ import ray
 from ray import cloudpickle, tune
 
 from fsray.config.errors import DivergenceError, StageError
+from fsray.config.secrets import redact
 from fsray.engine.resources import Resources
 
 # Takes a device name, a function to report the share done to, and one for observations.
@@ -74,8 +75,9 @@ def _attempt(
     except torch.AcceleratorError:
         raise  # the CUDA context is lost, so this worker must be replaced
     except StageError as error:
-        return {"error": str(error), "diverged": isinstance(error, DivergenceError)}
+        return {"error": redact(str(error)), "diverged": isinstance(error, DivergenceError)}
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
-        return {"error": f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"}
+        text = f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"
+        return {"error": redact(text)}  # here, since this machine has credentials of its own
     return {"error": ""}

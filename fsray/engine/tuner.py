@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     # A study resumes from the store, so Tune's snapshots would never be read.
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
 }
+_RETRIES_ON_A_CLUSTER = 10  # spot nodes are taken away often, and each try resumes the last
 
 
 class _Feeder:
@@ -38,7 +39,9 @@ class _Feeder:
         pack: Callable[[Task], Parcel],
         tick: Callable[[], None],
         steering: Steering | None,
+        workers: Callable[[], int],
     ) -> None:
+        self.workers = workers
         self.schedule, self.pack, self.tick, self.steering = schedule, pack, tick, steering
         self.keys: dict[str, str] = {}  # by trial id
 
@@ -59,7 +62,8 @@ class _StageSearcher(Searcher):
             self._feeder.steering.refill()
         if self._feeder.schedule.is_over:
             return Searcher.FINISHED
-        task = self._feeder.schedule.take()
+        has_room = self._feeder.schedule.under_way < self._feeder.workers()
+        task = self._feeder.schedule.take() if has_room else None
         if task is None:
             return None
         self._feeder.keys[trial_id] = task.key
@@ -118,7 +122,7 @@ class _StageCallback(tune.Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         cause = str(trial.get_error() or "no cause given").strip().splitlines()[-1]
-        self._fail(trial, f"The worker was lost twice: {cause}")
+        self._fail(trial, f"The worker was lost {trial.num_failures} times: {cause}")
 
     def _fail(self, trial: Trial, error: str) -> None:
         key = self._feeder.keys[trial.trial_id]
@@ -131,9 +135,20 @@ def run_trials(
     work_for: Callable[[Task], Work],
     tick: Callable[[], None],
     steering: Steering | None = None,
+    workers: Callable[[], int] | None = None,
 ) -> None:
-    """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps."""
-    feeder = _Feeder(schedule, lambda task: Parcel.of(work_for(task), resources), tick, steering)
+    """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps.
+
+    `workers` says how many trials fit at present, where that can change.
+    """
+    feeder = _Feeder(
+        schedule,
+        lambda task: Parcel.of(work_for(task), resources),
+        tick,
+        steering,
+        workers or (lambda: resources.workers),
+    )
+    retries = _RETRIES_ON_A_CLUSTER if resources.on_cluster else 1
     shape = {"cpu": resources.cpus_per_trial, "gpu": resources.gpus_per_trial}
     for name in ("ray", "ray.tune", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -158,6 +173,6 @@ def run_trials(
                 verbose=0,
                 callbacks=[_StageCallback(feeder)],
                 stop=_StageStopper(feeder),
-                failure_config=tune.FailureConfig(max_failures=1),
+                failure_config=tune.FailureConfig(max_failures=retries),
             ),
         ).fit()

@@ -49,6 +49,8 @@ def execute(
         if finished.was_made_from(parents):  # another study did it, or a parent came out the same
             return finished
         store.withdraw(order.key)
+    for parent in parents.values():
+        store.fetch(parent)
     if not order.stage.runs_in_driver:
         _warm_up(device)
     with store.attempt(order.key) as folder, _full_float32():

@@ -18,7 +18,9 @@ from fsray.data.packed import PACKED_FILE, pack, write_packing
 from fsray.models.encoder import Architecture, Encoder, initial_encoder
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
-from fsray.store.store import flush
+from fsray.store.disk import flush
+
+_HEADER_BYTES = 128  # of a .npy file
 
 
 class Images(Stage):
@@ -57,7 +59,7 @@ class Images(Stage):
 
     def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:
         findings = _findings(resumed[0]) if scratch.exists() and (resumed := job.resume()) else []
-        if findings and scratch.stat().st_size < len(findings) * self.side**2 * 3:
+        if findings and scratch.stat().st_size < _HEADER_BYTES + len(findings) * self.side**2 * 3:
             findings = []
         with job.timed():
             for block in decode(dataset.items, self.side, scratch, len(findings), self.aspect):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from torch import Tensor
 from fsray.store.keys import key_of
 from fsray.store.store import Artifact, Store
 
-CHECKPOINT_INTERVAL_SECONDS = 30.0
+CHECKPOINT_INTERVAL_SECONDS = float(os.environ.get("FSRAY_CHECKPOINT_SECONDS") or 30)
 _NOTES = "notes.json"
 
 

@@ -21,6 +21,7 @@ def provenance(device: torch.device, sharing: int, commit: str) -> Provenance:
         sharing=sharing,
         libraries=_library_versions(),
         commit=commit,
+        host=platform.node(),
     )
 
 

@@ -11,8 +11,6 @@ from fsray.stages.job import Job
 from fsray.store.keys import key_of
 from fsray.store.manifest import Work
 
-KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
-
 # Raise a number when a change alters what that code computes. The stages that use it, and
 # those after them, get new keys; all other stored work stays valid.
 CODE_VERSIONS = {

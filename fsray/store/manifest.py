@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 FORMAT = 1
+KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
 
 
 class Record(BaseModel):
@@ -25,6 +26,7 @@ class Provenance(Record):
     sharing: int  # how many trials were scheduled onto the device at a time
     libraries: dict[str, str]
     commit: str
+    host: str = ""
 
 
 class Report(Record):

@@ -1,83 +1,153 @@
-"""The store on a local disk or a shared file system."""
+"""The store: artifacts by key, on a disk or on S3."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from filelock import FileLock
 
-from fsray.config.errors import InputError
+from fsray.config.errors import DamageError, InputError
+from fsray.config.paths import Location
+from fsray.store.cache import cache_folder, make_room
+from fsray.store.disk import DiskFiles
+from fsray.store.files import open_files
 from fsray.store.keys import checksum, key_of
 from fsray.store.manifest import FORMAT, Manifest, Report
+
+_MARKER = "store.json"
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
-    folder: Path
+    folder: Path  # where `Store.fetch` has its files on this machine
 
-    @property
+    @cached_property
     def content(self) -> str:
         """Two attempts at one key can differ in this, since hardware rounds differently."""
         return key_of(self.manifest.checksums)
 
+    @property
+    def prefix(self) -> str:
+        """Its folder's name within the store."""
+        return f"artifacts/{self.manifest.key}/{self.manifest.attempt}"
+
     def was_made_from(self, parents: Mapping[str, "Artifact"]) -> bool:
         return self.manifest.inputs == {role: parent.content for role, parent in parents.items()}
 
-    def is_intact(self) -> bool:
-        """Whether every file still has its checksum. This reads them all."""
-        return all(
-            (self.folder / name).is_file() and checksum(self.folder / name) == expected
-            for name, expected in self.manifest.checksums.items()
-        )
 
-
-@dataclass(frozen=True)
 class Store:
     """An attempt writes under its own name; only a published manifest means "done".
 
     Writers need no lock: of two that race, the second finds the manifest taken and adopts it.
+    Stages work on files under `root`, which is the store itself or this machine's cache of it.
     """
 
-    root: Path
+    def __init__(self, location: Location) -> None:
+        self.files = files = open_files(location)
+        in_place = isinstance(files, DiskFiles) and not os.environ.get("FSRAY_CACHE")
+        self.root = Path(files.location) if in_place else cache_folder()
+        self._is_cached = str(self.root) != files.location
+        self._verified: set[tuple[object, ...]] = set()
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return _store_of_this_process, (self.files.location,)
+
+    def __str__(self) -> str:
+        return self.files.location
+
+    def exists(self) -> bool:
+        """Refuses a store of a newer format. The oldest stores have manifests and no marker."""
+        if (marker := self.files.read(_MARKER)) is None:
+            return any(self.files.list("manifests"))
+        with suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+            require_known_format(json.loads(marker)["format"], f"The store at {self}")
+        return True
+
+    def create(self) -> None:
+        """Make sure that the store is there and can settle a race."""
+        self.exists()
+        marker = json.dumps({"format": FORMAT}).encode()
+        if self.files.create(_MARKER, marker) and self.files.create(_MARKER, marker):
+            raise InputError(
+                f"The server of {self} ignores If-None-Match, so two writers could both publish "
+                "one stage. Upgrade it, or use another store."
+            )
 
     def find(self, key: str) -> Artifact | None:
-        path = self._manifest_path(key)
         try:
-            fields = json.loads(path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has store format {fields['format']}, and this fsray reads up to "
-                    f"{FORMAT}. Upgrade fsray, or use another store."
-                )
+            fields = json.loads(self.files.read(_manifest(key)) or b"")
+            require_known_format(fields["format"], f"{self}/{_manifest(key)}")
             manifest = Manifest.model_validate(fields)
         except InputError:
             raise
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             return None  # a damaged manifest vouches for nothing
-        return Artifact(manifest, self.root / "artifacts" / key / manifest.attempt)
+        if manifest.key != key:
+            return None
+        return Artifact(manifest, self.root.joinpath("artifacts", key, manifest.attempt))
+
+    def find_all(self, keys: Iterable[str] | None = None) -> dict[str, Artifact]:
+        """Those of the keys that are done; without keys, everything."""
+        if keys is None:
+            names = (Path(entry.name) for entry in self.files.list("manifests"))
+            keys = [name.stem for name in names if name.suffix == ".json"]
+        return {each.manifest.key: each for each in self.files.map(self.find, keys) if each}
 
     def get(self, key: str) -> Artifact:
         artifact = self.find(key)
         if artifact is None:
-            raise FileNotFoundError(f"The store at {self.root} has no finished stage {key}.")
+            raise FileNotFoundError(f"The store at {self} has no finished stage {key}.")
         return artifact
+
+    def is_intact(self, artifact: Artifact) -> bool:
+        """Whether every file in the store still has its checksum. This reads them all."""
+        for name, expected in artifact.manifest.checksums.items():
+            digest = hashlib.sha256()
+            with suppress(FileNotFoundError), self.files.open(f"{artifact.prefix}/{name}") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    digest.update(block)
+            if digest.hexdigest() != expected:
+                return False
+        return True
+
+    def fetch(self, artifact: Artifact) -> Path:
+        """The artifact's folder on this machine, with every file verified."""
+        for name, expected in artifact.manifest.checksums.items():
+            path = artifact.folder / name
+            if self._is_cached and not self._holds(path, expected):
+                self._download(f"{artifact.prefix}/{name}", path, expected)
+            if not self._holds(path, expected):
+                raise DamageError(
+                    f"{self}/{artifact.prefix}/{name} is missing or altered. The same command "
+                    "computes it again."
+                )
+        if self._is_cached:
+            os.utime(artifact.folder)  # the cache drops what has gone unused
+        return artifact.folder
 
     @contextmanager
     def attempt(self, key: str) -> Iterator[Path]:
         """A private folder to write into, removed afterwards unless it was published."""
         folder = self.root / "artifacts" / key / uuid.uuid4().hex
         folder.mkdir(parents=True)
+        if self._is_cached:
+            make_room(self.root)
         try:
             yield folder
         finally:
             published = self.find(key)
             if published is None or published.folder != folder:
+                for file in folder.iterdir() if self._is_cached else ():
+                    self.files.delete(file.relative_to(self.root).as_posix())
                 shutil.rmtree(folder)
 
     def publish(self, folder: Path, report: Report) -> Artifact:
@@ -89,59 +159,69 @@ class Store:
             attempt=folder.name,
             checksums={file.name: checksum(file) for file in files},
         )
-        draft = folder / "manifest.draft"
-        draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-        for file in (*files, draft):
-            flush(file)
-
-        path = self._manifest_path(report.key)
-        path.parent.mkdir(exist_ok=True)
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            if self.find(report.key) is None:
-                draft.replace(path)
-        draft.unlink(missing_ok=True)
-        self._checkpoint_path(report.key).unlink(missing_ok=True)
+        for file in files:
+            self.files.upload(file.relative_to(self.root).as_posix(), file)
+        name, content = _manifest(report.key), manifest.model_dump_json(indent=1).encode()
+        if not self.files.create(name, content) and self.find(report.key) is None:
+            self.files.write(name, content)
+        self.files.delete(_checkpoint(report.key))
         return self.get(report.key)
 
     def withdraw(self, key: str) -> None:
         """Mark a damaged or outdated artifact as not done. Its files stay."""
-        self._manifest_path(key).unlink(missing_ok=True)
+        self.files.delete(_manifest(key))
 
     def write_checkpoint(self, key: str, content: bytes) -> None:
-        path = self._checkpoint_path(key)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(content)
-            flush(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        self.files.write(_checkpoint(key), content)
 
     def read_checkpoint(self, key: str) -> bytes | None:
-        try:
-            return self._checkpoint_path(key).read_bytes()
-        except FileNotFoundError:
-            return None
+        return self.files.read(_checkpoint(key))
 
     @contextmanager
     def scratch(self, key: str) -> Iterator[Path]:
         """A file too large to rewrite at each checkpoint. It outlasts an attempt, one at a time."""
-        path = self._checkpoint_path(key).with_suffix(".scratch")
+        path = self.root / f"{_checkpoint(key)}.scratch"
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             yield path
 
-    def _manifest_path(self, key: str) -> Path:
-        return self.root / "manifests" / f"{key}.json"
+    def _download(self, name: str, path: Path, expected: str) -> None:
+        """Of a machine's workers that need the file at once, one fetches it and the rest wait."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent.with_suffix(".lock")), suppress(FileNotFoundError):
+            if not self._holds(path, expected):
+                make_room(self.root)
+                self.files.download(name, path)
 
-    def _checkpoint_path(self, key: str) -> Path:
-        return self.root / "checkpoints" / key
+    def _holds(self, path: Path, expected: str) -> bool:
+        """A process reads a file once for this, unless it changes."""
+        try:
+            status = path.stat()
+            state = expected, path, status.st_ino, status.st_size, status.st_ctime_ns
+            if state not in self._verified and checksum(path) == expected:
+                self._verified.add(state)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return state in self._verified
 
 
-def flush(path: Path) -> None:
-    """Without this, a power cut could keep a file's name and lose its bytes."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def require_known_format(number: int, what: str) -> None:
+    if number > FORMAT:
+        raise InputError(
+            f"{what} has store format {number}, and this fsray reads up to {FORMAT}. Upgrade "
+            "fsray, or use another store."
+        )
+
+
+@cache
+def _store_of_this_process(location: str) -> Store:
+    """A worker has its own cache and credentials, and keeps its connection between trials."""
+    return Store(location)
+
+
+def _manifest(key: str) -> str:
+    return f"manifests/{key}.json"
+
+
+def _checkpoint(key: str) -> str:
+    return f"checkpoints/{key}"

@@ -54,8 +54,9 @@ def domain_names(source: str, data: Path) -> list[str]:
 class Shelf:
     """What cannot be opened is noted in `problems`, so that all of them are reported at once."""
 
-    def __init__(self, data: Path, workspace: Workspace) -> None:
-        self._data, self._workspace = data, workspace
+    def __init__(self, data: Path, workspace: Workspace, bring: Callable[[str], None]) -> None:
+        """`bring` puts a data set under `data`, if it has to come from elsewhere."""
+        self._data, self._workspace, self._bring = data, workspace, bring
         self._opened: dict[Hashable, Dataset | None] = {}
         self.problems: list[InputError] = []
 
@@ -121,6 +122,7 @@ class Shelf:
         skip, by_index = experiment.skip_unreadable, name in experiment.index_split.split("+")
 
         def open_whole() -> Dataset:
+            self._bring(name)
             dataset = open_dataset(name, self._data, self._workspace, by_index)
             return without_unreadable(dataset, self._workspace) if skip else dataset
 

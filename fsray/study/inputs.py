@@ -1,5 +1,6 @@
 """From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +32,14 @@ class Chain:
 class Inputs:
     """What is missing gets a stand-in key, so a study can be planned before it has data."""
 
-    def __init__(self, data: Path, workspace: Workspace, download: bool) -> None:
-        self.shelf, self._download = Shelf(data, workspace), download
+    def __init__(
+        self,
+        data: Path,
+        workspace: Workspace,
+        download: bool,
+        bring: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.shelf, self._download = Shelf(data, workspace, bring), download
         self._published: dict[str, Task] = {}
 
     @property

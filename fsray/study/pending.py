@@ -14,7 +14,7 @@ def find_pending(
     Whatever follows a pending task is pending too: training again on other hardware gives other
     weights. Checksums cost a full read, so only what the run will open is verified.
     """
-    found = {key: artifact for key in tasks if (artifact := store.find(key))}
+    found = store.find_all(tasks)
     pending: dict[str, Task] = {}
     verified: set[str] = set()
     damaged: list[str] = []
@@ -30,9 +30,10 @@ def find_pending(
             ):
                 pending[key] = task
         inputs = {parent.key for task in pending.values() for parent in task.parents.values()}
-        to_verify = ((inputs | set(results)) & found.keys()) - verified
-        verified |= to_verify
-        newly_damaged = [key for key in to_verify if not found[key].is_intact()]
+        to_verify = list(((inputs | set(results)) & found.keys()) - verified)
+        verified.update(to_verify)
+        intact = store.files.map(store.is_intact, [found[key] for key in to_verify])
+        newly_damaged = [key for key, is_so in zip(to_verify, intact, strict=True) if not is_so]
         if not newly_damaged:
             return {key: task for key, task in tasks.items() if key in pending}, damaged
         damaged += newly_damaged

@@ -8,7 +8,8 @@ from fsray.config.dotted import Value, experiment_from
 from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
-from fsray.stages.stage import KINDS, Task
+from fsray.stages.stage import Task
+from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study import checks
 from fsray.study.datasets import Datasets

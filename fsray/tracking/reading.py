@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 
 from fsray.config.dotted import Value, parse_value
 from fsray.config.errors import InputError, unknown
+from fsray.config.secrets import redact
 from fsray.tracking.runs import CURRENT_TAG
-from fsray.tracking.tracker import search_all
-from fsray.tracking.ui import without_passwords
+from fsray.tracking.tracker import open_client, search_all
 
 
 @contextmanager
@@ -21,13 +20,13 @@ def naming_trouble(uri: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # MLflow, its database drivers and HTTP share no base class
-        raise InputError(without_passwords(f"Cannot open MLflow at {uri}: {error}")) from None
+        raise InputError(redact(f"Cannot open MLflow at {uri}: {error}")) from None
 
 
 def find_experiment(uri: str, study: str | None, preset: str | None) -> Experiment | None:
     """Of those that fit, the one with the latest run. None if fsray has logged none."""
     with naming_trouble(uri):
-        client = MlflowClient(uri)
+        client = open_client(uri)
         ours = list(client.search_experiments(filter_string="tags.`fsray.study` != ''"))
         for what, wanted in (("study", study), ("preset", preset)):
             names = [each.tags[f"fsray.{what}"] for each in ours]
@@ -43,7 +42,7 @@ def cell_runs(uri: str, experiment: Experiment) -> pd.DataFrame:
     """The current run of each cell, with its settings in their types."""
     with naming_trouble(uri):
         condition = f"tags.`{CURRENT_TAG}` = 'true'"
-        runs = list(search_all(MlflowClient(uri), experiment.experiment_id, condition))
+        runs = list(search_all(open_client(uri), experiment.experiment_id, condition))
     texts = {pair for run in runs for pair in run.data.params.items()}
     values = {pair: _typed(*pair) for pair in texts}
     return pd.DataFrame(

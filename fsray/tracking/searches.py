@@ -1,16 +1,24 @@
 """What the MLflow runs of a search and of its trials should hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from fsray.analysis.searches import Cost, SearchRecord, spell_point
-from fsray.config.dotted import Value
 from fsray.store.keys import key_of
 from fsray.tracking.runs import ERROR_TAG, KIND_TAG, RunRecord
 
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
 
-def search_record(search: SearchRecord) -> RunRecord:
+def search_runs(
+    searches: Iterable[SearchRecord], run_id_of: Callable[[str], str]
+) -> Iterator[RunRecord]:
+    """To be logged one by one, so that a search has its run by the time its trials need it."""
+    for search in searches:
+        yield _search_record(search)
+        yield from _trial_records(search, run_id_of(search.key))
+
+
+def _search_record(search: SearchRecord) -> RunRecord:
     metrics = {f"trials_{state}": float(search.count(state)) for state in _STATUS}  # type: ignore[arg-type]
     metrics |= {"search_seconds": search.cost.seconds, "search_flops": search.cost.flops}
     tags = {KIND_TAG: "search"}
@@ -21,9 +29,7 @@ def search_record(search: SearchRecord) -> RunRecord:
     return RunRecord(search.key, search.name, "FINISHED", params, tags, metrics)
 
 
-def trial_records(
-    search: SearchRecord, settings: Mapping[str, Value], search_run_id: str
-) -> Iterator[RunRecord]:
+def _trial_records(search: SearchRecord, search_run_id: str) -> Iterator[RunRecord]:
     """A trial's accuracy is its `score`, so that it never mixes with the cells' on a target."""
     for trial in search.trials:
         cost = sum(trial.costs.values(), Cost())
@@ -33,7 +39,7 @@ def trial_records(
             key_of([search.key, trial.number, trial.point]),
             f"trial-{trial.number}",
             _STATUS[trial.state],
-            {key: str(value) for key, value in {**settings, **trial.point}.items()},
+            {key: str(value) for key, value in (search.settings | trial.point).items()},
             tags | ({ERROR_TAG: trial.error} if trial.error else {}),
             {**scored, "seconds": cost.seconds, "flops": cost.flops},
             {"val_accuracy": trial.curve} if trial.curve else {},

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
@@ -45,22 +47,23 @@ class _KnownRun:
 
 
 class Tracker:
-    """Every write holds a file lock, so studies that share an output folder take turns."""
+    """Every write holds a file lock, so studies that share an output folder take turns.
+
+    Studies on two machines can still both create a run. `reconcile` then keeps one.
+    """
 
     def __init__(self, uri: str, out: Path, study: str, preset: str) -> None:
         self._lock = FileLock(out / ".mlflow.lock")
         self._tags = {"fsray.study": study, "fsray.preset": preset}
         self._known: dict[str, _KnownRun] = {}
         self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
+        self._is_remote = not uri.startswith("sqlite:")
         with self._lock:
-            self._client = MlflowClient(uri)
+            self._client = open_client(uri)
             # A server keeps artifacts itself; a bare database would use the working directory.
             artifacts = None if uri.startswith("http") else (out / "mlflow-artifacts").as_uri()
             self._experiment_id = self._open_experiment(f"{study}/{preset}", artifacts)
-            for run in self._search():
-                self._remember(run)
-                if run.info.status == "RUNNING":  # its writer died halfway
-                    self._client.set_terminated(run.info.run_id, "KILLED")
+            self._read_runs()
 
     @property
     def run_ids(self) -> dict[str, str]:
@@ -75,6 +78,12 @@ class Tracker:
                 folder = PurePosixPath(name).parent.name or None
                 self._client.log_artifact(self._known[record.key].id, str(file), folder)
 
+    def reconcile(self) -> None:
+        """Read again what other machines, or a server's restart, may have changed."""
+        if self._is_remote:
+            with self._lock:
+                self._read_runs()
+
     def describe(self, tags: Mapping[str, str]) -> None:
         """Set the experiment's tags."""
         with self._lock:
@@ -83,6 +92,14 @@ class Tracker:
                 if known.get(name) != text:
                     self._client.set_experiment_tag(self._experiment_id, name, text)
 
+    def _read_runs(self) -> None:
+        self._known.clear()
+        self._keys_by_settings.clear()
+        self._remember(self._search())
+        for run in self._known.values():
+            if run.status == "RUNNING":  # its writer died halfway
+                self._client.set_terminated(run.id, "KILLED")
+
     def _is_logged(self, record: RunRecord) -> bool:
         known = self._known.get(record.key)
         if known is None or known.status != record.status:
@@ -90,15 +107,14 @@ class Tracker:
         return not (known.new_metrics(record) or known.new_tags(record))
 
     def _write(self, record: RunRecord) -> None:
-        for run in self._search(f"tags.`{KEY_TAG}` = '{record.key}'"):  # another study's, perhaps
-            self._remember(run)
+        self._remember(self._search(f"tags.`{KEY_TAG}` = '{record.key}'"))  # another study's
         if self._is_logged(record):
             return
         now = time.time()
         start, end = (int(1000 * moment) for moment in record.times or (now, now))
         if record.key not in self._known:
             tags, name = self._tags | {KEY_TAG: record.key}, record.name[:_LONGEST_NAME]
-            self._remember(self._client.create_run(self._experiment_id, start, tags, name))
+            self._remember([self._client.create_run(self._experiment_id, start, tags, name)])
         known = self._known[record.key]
         self._retire_predecessors(record)
 
@@ -137,7 +153,11 @@ class Tracker:
     def _open_experiment(self, name: str, artifacts: str | None) -> str:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
-            return self._client.create_experiment(name, artifacts, self._tags)
+            try:
+                return self._client.create_experiment(name, artifacts, self._tags)
+            except MlflowException:  # perhaps another machine has just created it
+                if (experiment := self._client.get_experiment_by_name(name)) is None:
+                    raise
         if experiment.lifecycle_stage == LifecycleStage.DELETED:  # its name stays taken
             self._client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
@@ -145,12 +165,27 @@ class Tracker:
     def _search(self, condition: str = f"tags.`{KEY_TAG}` != ''") -> Iterator[Run]:
         return search_all(self._client, self._experiment_id, condition)
 
-    def _remember(self, run: Run) -> None:
-        tags = dict(run.data.tags)
-        key = tags[KEY_TAG]
-        self._known[key] = _KnownRun(run.info.run_id, run.info.status, dict(run.data.metrics), tags)
-        if SETTINGS_TAG in tags:
-            self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
+    def _remember(self, runs: Iterable[Run]) -> None:
+        """Of two runs with one key, every writer keeps the same one."""
+        seen: set[str] = set()
+        for run in sorted(runs, key=lambda run: run.info.run_id):
+            info, tags = run.info, dict(run.data.tags)
+            if (key := tags[KEY_TAG]) in seen:
+                if info.run_id != self._known[key].id:  # pages can overlap while others write
+                    self._client.delete_run(info.run_id)
+                continue
+            seen.add(key)
+            self._known[key] = _KnownRun(info.run_id, info.status, dict(run.data.metrics), tags)
+            if SETTINGS_TAG in tags:
+                self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
+
+
+def open_client(uri: str) -> MlflowClient:
+    if uri.startswith(("postgresql", "mysql")):  # MLflow would try a refused login for minutes
+        engine = sqlalchemy.create_engine(uri, connect_args={"connect_timeout": 10})
+        engine.connect().close()
+        engine.dispose()
+    return MlflowClient(uri)
 
 
 def search_all(client: MlflowClient, experiment_id: str, condition: str) -> Iterator[Run]:

@@ -1,7 +1,6 @@
 """Where runs are kept by default, and the MLflow UI on them."""
 
 import os
-import re
 import socket
 import sys
 import time
@@ -27,10 +26,6 @@ def existing_uri(out: Path) -> str:
     if not (out / "mlflow.db").is_file():
         raise InputError(f"{out} has no mlflow.db. Run a study first, or name its --out.")
     return default_uri(out)
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://***@", text)
 
 
 def require_free(port: int) -> None:

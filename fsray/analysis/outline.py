@@ -1,0 +1,67 @@
+"""A study's cells and the keys of their stages: all that tables need besides the artifacts.
+
+A run leaves its outline in the store, so results can be read with no study file, data or torch.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from fsray.analysis.record import Heading
+from fsray.analysis.searches import SearchRecord
+from fsray.config.dotted import Value
+from fsray.config.errors import DamageError
+from fsray.store.manifest import FORMAT
+from fsray.store.store import Store, require_known_format
+
+
+@dataclass(frozen=True)
+class OutlineCell:
+    settings: dict[str, Value]  # its axes, and whatever else differs from the outline's
+    stages: list[str]  # parents first, and `evaluate` last
+    baseline_stages: list[str]
+
+
+@dataclass(frozen=True)
+class OutlineStage:
+    kind: str
+    identity: dict[str, Value]  # the settings that name it; an `evaluate` stage has its cells'
+
+
+@dataclass(frozen=True)
+class Outline:
+    heading: Heading
+    axes: dict[str, list[Value]]
+    settings: dict[str, Value]
+    cells: list[OutlineCell]
+    stages: dict[str, OutlineStage]  # parents first
+    notes: list[str]
+    warnings: list[str]
+    searches: list[SearchRecord]
+    format: int = FORMAT
+
+
+_JSON = TypeAdapter(Outline)
+
+
+def save_outline(outline: Outline, store: Store) -> str:
+    """Returns its digest, which is also its name."""
+    content = _JSON.dump_json(outline)
+    digest = hashlib.sha256(content).hexdigest()
+    store.files.write(f"outlines/{digest}.json", content)
+    return digest
+
+
+def load_outline(digest: str, store: Store) -> Outline:
+    name = f"outlines/{digest}.json"
+    content = store.files.read(name) or b""
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise DamageError(
+            f"{store}/{name} is missing or altered. The study's own command writes it again, and "
+            "computes nothing that the store has."
+        )
+    fields = json.loads(content)
+    require_known_format(fields["format"], f"{store}/{name}")
+    return _JSON.validate_python(fields)

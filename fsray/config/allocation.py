@@ -1,0 +1,25 @@
+"""How much of this machine fsray may use."""
+
+import os
+
+
+def allowed_cpus() -> int:
+    """Slurm does not always bind a job to the CPUs that it was given."""
+    import joblib  # slow to import; its count respects the affinity mask and a container's quota
+
+    return int(min([joblib.cpu_count(), *_numbers("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")]))
+
+
+def allowed_memory() -> int:
+    """In bytes."""
+    import psutil
+
+    megabytes = _numbers("SLURM_MEM_PER_NODE")
+    megabytes += [each * allowed_cpus() for each in _numbers("SLURM_MEM_PER_CPU")]
+    return int(min([psutil.virtual_memory().total, *(each * 2**20 for each in megabytes)]))
+
+
+def _numbers(*variables: str) -> list[int]:
+    """To Slurm, 0 means all that there is."""
+    texts = (os.environ.get(name, "") for name in variables)
+    return [int(text) for text in texts if text.isdecimal() and int(text)]

@@ -1,0 +1,76 @@
+"""What a Ray cluster has for trials, and what its autoscaler may add."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fsray.engine.resources import trials_per_gpu
+
+_AUTOSCALER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head
+
+Node = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    live: list[Node]
+    # Every node that may be up at once. A lab's machine is empty here, and unknown until it joins.
+    possible: list[Node]
+
+    @classmethod
+    def now(cls) -> Self:
+        import ray
+
+        return cls([node["Resources"] for node in ray.nodes() if node["Alive"]], _possible_nodes())
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(node.get("GPU") for node in (*self.live, *self.possible))
+
+    @property
+    def awaits_machines(self) -> bool:
+        """Whether some of a lab's machines have yet to join."""
+        return len(self.live) < len(self.possible) and not all(self.possible)
+
+    def slots(self, cpus: int, gpus: float) -> tuple[int, int]:
+        """How many trials of a shape fit now, and how many once the cluster has grown."""
+        now = _slots(self.live, cpus, gpus)
+        return now, max(now, _slots(self.possible, cpus, gpus))
+
+    def __str__(self) -> str:
+        cpus, gpus = (max(node.get(kind, 0) for node in self.live) for kind in ("CPU", "GPU"))
+        return f"{len(self.live)} nodes, with at most {cpus:g} CPU and {gpus:g} GPU each"
+
+
+def cpus_of_this_node() -> int:
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    return int(next(each["Resources"]["CPU"] for each in ray.nodes() if each["NodeID"] == here))
+
+
+def _slots(nodes: Iterable[Node], cpus: int, gpus: float) -> int:
+    def of(node: Node) -> int:
+        by_cpus = int(node.get("CPU", 0)) // cpus
+        return min(by_cpus, int(node.get("GPU", 0)) * trials_per_gpu(gpus)) if gpus else by_cpus
+
+    return sum(map(of, nodes))
+
+
+def _possible_nodes() -> list[Node]:
+    """Ray's open-source autoscaler tells its limits to nobody, so its own file is read."""
+    import yaml
+
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        config = yaml.safe_load(Path(_AUTOSCALER_FILE).expanduser().read_bytes())
+        most, types = config.get("max_workers", 0), config["available_node_types"]
+        workers = [
+            each.get("resources") or {}
+            for each in types.values()
+            for _ in range(each.get("max_workers", most))
+        ]
+        workers.sort(key=lambda node: -node.get("GPU", 0))
+        return [types[config["head_node_type"]].get("resources") or {}, *workers[:most]]
+    return []

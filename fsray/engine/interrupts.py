@@ -1,0 +1,55 @@
+"""Ctrl-C and SIGTERM both raise `KeyboardInterrupt`, and neither is ever lost."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_asked = threading.Event()
+_held = threading.Event()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    _asked.clear()
+    if _in_main_thread():
+        signal.signal(signal.SIGTERM, _on_signal)
+        if previous[signal.SIGINT] is not signal.SIG_IGN:  # as it is in a background job
+            signal.signal(signal.SIGINT, _on_signal)
+    try:
+        yield
+    finally:
+        _asked.clear()
+        if _in_main_thread():
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For starting and stopping Ray, which would leave processes behind if cut short."""
+    handler = signal.getsignal(signal.SIGTERM)
+    _held.set()
+    try:
+        yield
+    finally:
+        if _in_main_thread():  # Ray puts in a handler of its own, which aborts the process
+            signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+        _held.clear()
+
+
+def raise_if_asked() -> None:
+    """Python and Ray swallow an exception that is raised at an unlucky moment."""
+    if _asked.is_set():
+        raise KeyboardInterrupt
+
+
+def _on_signal(*_: object) -> None:
+    _asked.set()
+    if not _held.is_set():
+        raise KeyboardInterrupt
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,149 @@
+"""Where a study's trials run. Ray is started or joined once, and only if there is work for it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+from typing import Self
+
+import torch
+
+from fsray.config.errors import InputError, StageError
+from fsray.engine.capacity import Capacity, cpus_of_this_node
+from fsray.engine.cluster import joined, ray_for
+from fsray.engine.interrupts import raise_if_asked
+from fsray.engine.resources import Machine, Request, Resources
+from fsray.engine.schedule import Schedule, Steering
+from fsray.stages.execute import Order, execute
+from fsray.stages.job import Observer
+from fsray.store.store import Store
+
+_RECOUNT_SECONDS = 2.0
+
+
+class Runner:
+    def __init__(
+        self, request: Request, address: str | None, store: Store, say: Callable[[str], None]
+    ) -> None:
+        """Refuses at once what this machine cannot give. A cluster is asked when it is needed."""
+        self._request, self._store, self._say = request, store, say
+        self._address = address or _implied_address()
+        self._resources = None if self._address else request.on_machine(Machine.here())
+        self._ray: ExitStack | None = None
+        self._slots, self._counted_at = 1, -_RECOUNT_SECONDS
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        ray, self._ray = self._ray, None
+        if ray:
+            ray.close()
+
+    @property
+    def device(self) -> str:
+        gpus = self._chosen().gpus_per_trial
+        return f"{gpus:g} GPU each" if gpus else "CPU"
+
+    def workers(self) -> int:
+        """How many trials may run at a time. On a cluster, this follows its nodes."""
+        resources = self._resources
+        if resources is None or not resources.on_cluster:
+            return resources.workers if resources else 1
+        if self._ray and time.monotonic() - self._counted_at >= _RECOUNT_SECONDS:
+            shape = resources.cpus_per_trial, resources.gpus_per_trial
+            self._slots, self._counted_at = Capacity.now().slots(*shape)[1], time.monotonic()
+        return min(max(self._slots, 1), resources.workers)
+
+    def prepare(self, schedule: Schedule | None = None) -> None:
+        """Before images are decoded: a cluster that cannot run the trials is refused."""
+        if schedule is None or schedule.trials:
+            self._chosen()
+
+    def run(
+        self, schedule: Schedule, tick: Callable[[], None], steering: Steering | None = None
+    ) -> None:
+        if schedule.is_over:
+            return
+        resources = self._chosen()
+        if self._ray is None:
+            self._ray = ExitStack()
+            self._ray.enter_context(ray_for(resources))
+        if not steering:
+            resources = replace(resources, workers=min(resources.workers, schedule.trials))
+        raise_if_asked()
+        from fsray.engine.tuner import run_trials  # Ray reads its environment as it is imported
+
+        run_trials(
+            schedule,
+            resources,
+            lambda task: partial(_execute_in_worker, Order.of(task), self._store, resources),
+            tick,
+            steering,
+            self.workers,
+        )
+
+    def _chosen(self) -> Resources:
+        if self._resources is None:
+            assert self._address
+            self._ray = ExitStack()
+            self._ray.enter_context(joined(self._address))
+            self._resources = self._fit_to_cluster()
+        return self._resources
+
+    def _fit_to_cluster(self) -> Resources:
+        """Tune would wait for ever for a node that cannot come."""
+        has_said = False
+        while True:
+            capacity = Capacity.now()
+            resources = self._request.on_cluster(capacity.has_gpus)
+            now, most = capacity.slots(resources.cpus_per_trial, resources.gpus_per_trial)
+            asked = (
+                f"A trial needs {resources.cpus_per_trial} CPU and {resources.gpus_per_trial:g} GPU"
+            )
+            if not most and not capacity.awaits_machines:
+                raise InputError(f"{asked}, and the cluster has {capacity}.")
+            if not now and not has_said:
+                self._say(f"{asked}. The cluster has {capacity}; waiting for it to add one.")
+                has_said = True
+            if most:
+                return resources
+            time.sleep(_RECOUNT_SECONDS)
+
+
+def _implied_address() -> str | None:
+    """A Ray that merely runs on this machine is someone else's, whatever RAY_ADDRESS says."""
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    is_submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return os.environ.get("FSRAY_ADDRESS") or ("auto" if is_connected or is_submitted else None)
+
+
+def _execute_in_worker(
+    order: Order,
+    store: Store,
+    resources: Resources,
+    device: str,
+    progress: Callable[[float], None],
+    observe: Observer,
+) -> None:
+    sharing = resources.sharing
+    if resources.on_cluster:
+        sharing = min(sharing, _node_cpus() // resources.cpus_per_trial)
+    try:
+        execute(order, store, torch.device(device), sharing, progress, observe, resources.alone)
+    except FileNotFoundError:
+        if store.exists():
+            raise
+        raise StageError(
+            f"A worker finds no store at {store}. On a cluster, --storage must be an s3:// address "
+            "or a folder that every node has."
+        ) from None
+
+
+_node_cpus = cache(cpus_of_this_node)

@@ -1,0 +1,61 @@
+"""A search's Optuna trials as JSON in the store, so that they outlast the driver's machine."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from optuna.distributions import distribution_to_json, json_to_distribution
+from optuna.trial import FrozenTrial, TrialState
+
+from fsray.store.files import Files
+from fsray.store.keys import key_of
+from fsray.store.manifest import FORMAT
+from fsray.store.store import require_known_format
+
+_AS_THEY_ARE = ("number", "value", "params", "user_attrs", "system_attrs")
+_TIMES = ("datetime_start", "datetime_complete")
+
+
+def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial]) -> None:
+    if len(load_trials(files, name)) > len(trials):  # another machine has come further
+        return
+    rows = [
+        {
+            **{field: getattr(trial, field) for field in _AS_THEY_ARE},
+            **{field: (time := getattr(trial, field)) and time.timestamp() for field in _TIMES},
+            "state": trial.state.name,
+            "distributions": {k: distribution_to_json(d) for k, d in trial.distributions.items()},
+            "intermediate_values": list(trial.intermediate_values.items()),
+        }
+        for trial in trials
+    ]
+    content = {"format": FORMAT, "trials": rows, "checksum": key_of(rows)}
+    files.write(_file(name), json.dumps(content).encode())
+
+
+def load_trials(files: Files, name: str) -> list[FrozenTrial]:
+    """A damaged copy holds none: the search starts again, and finds its stages in the store."""
+    try:
+        content = json.loads(files.read(_file(name)) or b"")
+        number, is_sound = int(content["format"]), key_of(content["trials"]) == content["checksum"]
+    except (ValueError, KeyError, TypeError):
+        return []
+    require_known_format(number, f"{files.location}/{_file(name)}")
+    return [_trial(row) for row in content["trials"]] if is_sound else []
+
+
+def _trial(row: dict[str, Any]) -> FrozenTrial:
+    fields = {field: row[field] for field in _AS_THEY_ARE}
+    fields |= {field: row[field] and datetime.fromtimestamp(row[field]) for field in _TIMES}
+    return FrozenTrial(
+        **fields,
+        state=TrialState[row["state"]],
+        distributions={key: json_to_distribution(d) for key, d in row["distributions"].items()},
+        intermediate_values=dict(row["intermediate_values"]),
+        trial_id=-1,
+    )
+
+
+def _file(name: str) -> str:
+    return f"searches/{name.replace(' ', '-')}.json"

@@ -1,0 +1,68 @@
+"""The way to one study's experiment on an MLflow that may be down for a while."""
+
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from fsray.config.errors import InputError
+from fsray.config.secrets import redact
+
+if TYPE_CHECKING:
+    from fsray.tracking.tracker import Tracker
+
+_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "mysql": 3306}
+_CONNECT_SECONDS = 5
+
+
+class Link:
+    """The store has the results, so trouble with MLflow stops nothing once work has begun."""
+
+    def __init__(self, uri: str, out: Path, study: str, preset: str) -> None:
+        self.uri, self._where = uri, (out, study, preset)
+        self.run_ids: dict[str, str] = {}
+        self.trouble = ""  # why the last write failed
+        self._tracker: Tracker | None = None
+        self._busy = threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy.locked()
+
+    def open(self) -> None:
+        """Refuses an MLflow that is wrongly named or turns us away, but not one that is down."""
+        if not self.write(lambda _: None) and not _is_down(self.uri):
+            raise InputError(redact(f"Cannot open MLflow at {self.uri}: {self.trouble}"))
+
+    def write(self, action: Callable[["Tracker"], object]) -> bool:
+        """Says whether it got through. After a failure, what MLflow has is read anew."""
+        from fsray.tracking.tracker import Tracker  # MLflow is slow to import
+
+        with self._busy:
+            try:
+                tracker = self._tracker or Tracker(self.uri, *self._where)
+                self._tracker = None
+                try:
+                    action(tracker)
+                finally:
+                    self.run_ids = tracker.run_ids
+            except Exception as error:  # MLflow, its database drivers and HTTP share no base class
+                self.trouble = redact(str(error)).strip()
+                return False
+            self._tracker, self.trouble = tracker, ""
+            return True
+
+
+def _is_down(uri: str) -> bool:
+    """Whether a host of that name exists, and does not answer."""
+    try:
+        parts = urlsplit(uri)
+        port = parts.port or _PORTS[parts.scheme.partition("+")[0]]
+        socket.create_connection((parts.hostname or "localhost", port), _CONNECT_SECONDS).close()
+    except (KeyError, ValueError, socket.gaierror):
+        return False
+    except OSError:
+        return True
+    return False
