@@ -12,8 +12,8 @@ GUARD = Path(__file__).parent / "guard"
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that the other worker does not end up waiting for it."""
-    items.sort(key=lambda item: item.path.name != "test_study_run.py")
+    """The longest files start first, so that no worker ends up waiting for one."""
+    items.sort(key=lambda item: item.path.name not in ("test_faults.py", "test_study_run.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)

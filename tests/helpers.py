@@ -3,7 +3,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
+from fsray.cli.app import app
 from fsray.config.settings import Shape
 from fsray.data.bank import ImageBank
 from fsray.data.catalog import open_dataset
@@ -124,6 +126,10 @@ def run_without_ray(data, store, settings=(), baseline=()):
 
 def accuracies(plan, store):
     return [read_accuracies(Store(store).get(cell.task.key).folder).mean() for cell in plan.cells]
+
+
+def fsray_command(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
 
 
 def as_options(settings):

@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from helpers import BRIEF, TINY, as_options, plan_for, run_without_ray, write_classes
+from helpers import BRIEF, TINY, as_options, fsray_command, plan_for, run_without_ray, write_classes
 from typer.testing import CliRunner
 
 from fsray.cli.app import app
@@ -13,7 +13,7 @@ from fsray.stages.recipes import METHODS
 
 
 def fsray_run(*options):
-    return CliRunner().invoke(app, ["run", "ablation_affines", *map(str, options)])
+    return fsray_command("run", "ablation_affines", *options)
 
 
 def keys_by_kind(*plans):

@@ -2,81 +2,21 @@
 
 import contextlib
 import json
-import os
 import shutil
 import signal
-import socket
-import sys
-import time
 import urllib.request
-from types import SimpleNamespace
 
 import pandas as pd
-import psutil
 import pytest
-from helpers import STUDY, TINY, as_options, plan_for
+from helpers import TINY, plan_for
+from processes import free_port, mlflow_runs, run_study, watch
 
 from fsray.cli.studies import load_study
 from fsray.presets import DEMO
-from fsray.tracking.tracker import MlflowClient
-from fsray.tracking.ui import default_uri
 
 METHODS = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]
 GRID = TINY | {"norm": ["bn", "fn"], "method": METHODS, "shots": [1, 2], "seed": [0, 1]}
 AXES = ["norm", "method", "target", "shots", "seed"]
-
-
-def heed_ctrl_c():
-    """A shell's background jobs, and their children, inherit an ignored SIGINT."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-def watch(arguments, folder, on_poll=lambda process: None):
-    """Run Python in `folder`, noting every process it starts and every address they use."""
-    # MLflow keeps quiet by itself under pytest and CI, which would hide a missing setting of ours.
-    hidden = ("MLFLOW_", "PYTEST_", "CI", "GITHUB_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
-    with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
-        command = [sys.executable, *map(str, arguments)]
-        process = psutil.Popen(
-            command, cwd=folder, env=env, stdout=stdout, stderr=stderr, preexec_fn=heed_ctrl_c
-        )
-    family, addresses, deadline = {process}, set(), time.monotonic() + 300
-    try:
-        while process.poll() is None:
-            assert time.monotonic() < deadline
-            with contextlib.suppress(psutil.Error):
-                members = [process, *process.children(recursive=True)]
-                family.update(members)
-                for connection in (each for member in members for each in member.net_connections()):
-                    addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
-            on_poll(process)
-            time.sleep(0.5)
-    finally:
-        psutil.wait_procs(family - {process}, timeout=10)
-        survivors = [each for each in family if each.is_running() and each.status() != "zombie"]
-        for survivor in survivors:
-            survivor.kill()
-    return SimpleNamespace(
-        status=process.returncode,
-        stdout=(folder / "stdout").read_text(),
-        stderr=(folder / "stderr").read_text(),
-        addresses={address.removeprefix("::ffff:") for address in addresses},
-        survivors=survivors,
-        out=folder / "fsray-out",
-        results=folder / "fsray-out" / "ablation_affines" / "demo",
-    )
-
-
-def run_study(folder, data, settings, *options, **watching):
-    relative = os.path.relpath(data, folder)
-    return watch([STUDY, "--data", relative, *as_options(settings), *options], folder, **watching)
-
-
-def mlflow_runs(out):
-    client = MlflowClient(default_uri(out))
-    experiment = client.get_experiment_by_name("ablation_affines/demo")
-    return client, {run.info.run_id: run for run in client.search_runs([experiment.experiment_id])}
 
 
 def computed(summary):
@@ -272,8 +212,7 @@ def test_an_interrupted_run_says_so_and_keeps_what_is_done(folder, data, stop):
 def test_the_ui_serves_the_experiment_on_loopback(folder, monkeypatch):
     opened = folder / "opened"
     monkeypatch.setenv("BROWSER", f"sh -c 'echo \"$0\" > {opened}' %s")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/search?max_results=9"
     direct, replies = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
 
