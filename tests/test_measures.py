@@ -24,7 +24,7 @@ def test_activations_match_what_the_layers_see(backbone, data, tmp_path):
         encoder, seen = Encoder.load(task.stage.architecture, folders["encoder"], CPU), []
         last_relu = encoder.network.blocks if backbone == "resnet10" else encoder.network[-3]
         for layer in (*norm_layers(encoder).values(), last_relu):
-            layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y)))
+            layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y.clone())))
         with torch.no_grad():
             encoder(ImageBank.open(folders["images"], CPU).centre_crops(indices, 16))
 

@@ -32,11 +32,11 @@ from fsray.store.store import Store
 
 @pytest.mark.parametrize("method", FITTED)
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
-    monkeypatch.setitem(
-        evaluate._CHUNK_FLOATS, "cpu", 2000 if method in ("baseline", "adabn") else 10**6
+    monkeypatch.setattr(
+        evaluate, "_CHUNK_FLOATS", 2000 if method in ("baseline", "adabn") else 10**6
     )  # so that there are chunks
     monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
-    monkeypatch.setattr("fsray.stages.features.images_per_pass", lambda *_: 2)
+    monkeypatch.setattr("fsray.methods.features.images_per_pass", lambda *_: 2)
     settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
     task, experiment = plan.cells[0].task, plan.cells[0].experiment
@@ -62,13 +62,13 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
 
 def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_path, monkeypatch):
     plan, store = plan_for(data, tmp_path, {"method": FITTED}), Store(tmp_path)
-    seen, take = {}, ImageBank.take
+    seen, take = {}, ImageBank._bytes
 
     def recording_take(bank, indices):
         seen.setdefault(task.stage.kind, set()).update(indices.tolist())
         return take(bank, indices)
 
-    monkeypatch.setattr(ImageBank, "take", recording_take)
+    monkeypatch.setattr(ImageBank, "_bytes", recording_take)
     for task in plan.tasks.values():
         execute(Order.of(task), store, CPU)
     unlabelled, labelled = map(set, split_20_80(90, None))

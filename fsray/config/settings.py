@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 Norm = Literal["bn", "bn_gamma", "bn_beta", "fn"]
 Pool = Literal["labelled80", "test_classes", "val_classes", "train_classes", "all"]
-Precision = Literal["fp32"]
+Precision = Literal["fp32", "bf16"]
 Aspect = Literal["squash", "keep"]
 Variable = Literal["variable"]
 
@@ -70,7 +70,7 @@ class Train(Settings):
     optimiser: Literal["adam", "sgd"] = added("adam")
     weight_decay: NonNegativeFloat = added(0.0)
     decay_every: NonNegativeInt = added(0)
-    precision: Literal["fp32", "bf16"] = added("fp32")
+    precision: Precision = added("fp32")
     stream: bool = added(False)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from fsray.config.settings import Augment
 from fsray.data.bank import ImageBank, as_images, centre_offset
 from fsray.data.dataset import Indices
+from fsray.data.device import upload
 from fsray.data.packed import PackedImages
 
 _ASPECT_LIMIT = 4 / 3
@@ -40,7 +41,7 @@ class Augmenter:
         if isinstance(bank.pixels, PackedImages) and self.settings.crop == "resized":
             # Cut from the full-size file, which is sharper and spares a resize.
             crops = bank.pixels.crops(indices, draws.boxes, draws.flips, self.size)
-            return _finish(as_images(torch.from_numpy(crops).to(bank.device)), draws)
+            return _finish(as_images(upload(crops, bank.device)), draws)
         return self.apply(bank.take(indices), draws)
 
     def draw(self, native_sizes: Indices, side: int, random: np.random.RandomState) -> Draws:
@@ -57,7 +58,7 @@ class Augmenter:
 
     def apply(self, images: Tensor, draws: Draws) -> Tensor:
         def on_device(array: NDArray[np.generic]) -> Tensor:
-            return torch.from_numpy(array).to(images.device, images.dtype)
+            return upload(torch.from_numpy(array).to(images.dtype), images.device)
 
         left, top, width, height = draws.boxes.T
         columns = self._sample_points(left, width, images.shape[-1])
@@ -102,7 +103,7 @@ def _resized_boxes(
 
 def _finish(views: Tensor, draws: Draws) -> Tensor:
     if draws.jitter is not None:
-        views = _jitter(views, torch.from_numpy(draws.jitter).to(views.device, views.dtype))
+        views = _jitter(views, upload(torch.from_numpy(draws.jitter).to(views.dtype), views.device))
     return views.contiguous(memory_format=torch.channels_last)
 
 
@@ -115,5 +116,5 @@ def _jitter(images: Tensor, factors: Tensor) -> Tensor:
 
 def _grey(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
-    grey: Tensor = 0.299 * red + 0.587 * green + 0.114 * blue
+    grey: Tensor = (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
     return grey

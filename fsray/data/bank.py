@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fsray.data.dataset import Dataset, Indices
+from fsray.data.device import spare_bytes, upload
 from fsray.data.packed import PACKED_FILE, PackedImages
 
-# Several trials may share a card, and each needs most of its share for activations.
-_RESIDENT_SHARE_OF_FREE_MEMORY = 0.2
-
+# A trial needs much of its memory for activations, and may open several data sets.
+_RESIDENT_SHARE_OF_SPARE_MEMORY = 0.4
 
 PIXELS_FILE = "pixels.npy"
 
@@ -36,38 +36,39 @@ class ImageBank:
     native_sizes: Indices  # [images, 2]: width and height
     device: torch.device
     groups: Indices | None = None
+    sharing: int = 1  # the trials on the device
 
     @classmethod
-    def open(cls, folder: Path, device: torch.device) -> Self:
+    def open(cls, folder: Path, device: torch.device, sharing: int = 1) -> Self:
         is_packed = (folder / PACKED_FILE).exists()
-        pixels = PackedImages.open(folder) if is_packed else _decoded(folder, device)
+        pixels = PackedImages.open(folder) if is_packed else _decoded(folder, device, sharing)
         labels, sizes = np.load(folder / "labels.npy"), np.load(folder / "native_sizes.npy")
         groups = np.load(folder / "groups.npy") if (folder / "groups.npy").exists() else None
-        return cls(pixels, labels, sizes, device, groups)
+        return cls(pixels, labels, sizes, device, groups, sharing)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, indices: Indices) -> Tensor:
         """The stored images in [0, 1], as [batch, 3, side, side] in channels-last layout."""
-        if isinstance(self.pixels, Tensor):
-            batch = self.pixels[torch.from_numpy(indices).to(self.device)]
-        else:
-            batch = torch.from_numpy(self.pixels[indices]).to(self.device)
-        return as_images(batch)
+        return as_images(self._bytes(indices))
 
     def centre_crops(self, indices: Indices, size: int) -> Tensor:
         """The view that evaluation sees."""
         start = centre_offset(self.pixels.shape[1], size)
-        return self.take(indices)[:, :, start : start + size, start : start + size]
+        return as_images(self._bytes(indices)[:, start : start + size, start : start + size])
+
+    def _bytes(self, indices: Indices) -> Tensor:
+        if isinstance(self.pixels, Tensor):
+            return self.pixels.index_select(0, upload(indices, self.device))
+        return upload(self.pixels[indices], self.device)
 
 
-def _decoded(folder: Path, device: torch.device) -> NDArray[np.uint8] | Tensor:
+def _decoded(folder: Path, device: torch.device, sharing: int) -> NDArray[np.uint8] | Tensor:
     pixels: NDArray[np.uint8] = np.load(folder / PIXELS_FILE, mmap_mode="c")
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        if pixels.nbytes < free * _RESIDENT_SHARE_OF_FREE_MEMORY:
-            return torch.from_numpy(pixels).to(device)
+    room = spare_bytes(device, sharing) if device.type == "cuda" else 0
+    if pixels.nbytes < room * _RESIDENT_SHARE_OF_SPARE_MEMORY:
+        return torch.from_numpy(pixels).to(device)
     return pixels
 
 

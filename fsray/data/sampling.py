@@ -143,11 +143,10 @@ class EpisodeSampler(Settings):
         drawn = np.empty((self.episodes, self.ways, self.queries + self.shots), dtype=np.int64)
         for number, episode in enumerate(drawn):
             random = stream(self.seed, purpose, *position, number)
-            classes = [members[i] for i in random.choice(len(members), self.ways, replace=False)]
+            # The start of a permutation is what `choice` draws without replacement, but sooner.
+            classes = [members[i] for i in random.permutation(len(members))[: self.ways]]
             if pool.groups is None:
-                episode[:] = [
-                    random.choice(each, episode.shape[1], replace=False) for each in classes
-                ]
+                episode[:] = [random.permutation(each)[: episode.shape[1]] for each in classes]
             else:
                 episode[:] = self._draw_apart(classes, pool.groups, random)
         return Episodes(

@@ -13,6 +13,7 @@ from fsray.data.dataset import Indices
 from fsray.methods.features import images_per_pass
 from fsray.models.encoder import Encoder
 from fsray.models.norms import norm_layers
+from fsray.models.precision import unrounded
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def record_activations(
 ) -> Activations:
     layers = norm_layers(encoder.eval())
     inputs: dict[str, list[Tensor]] = {name: [] for name in layers}
-    step, shares = images_per_pass(size, bank.device), []
+    step, shares = images_per_pass(size, bank), []
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(_record, inputs[name])))
@@ -43,7 +44,7 @@ def record_activations(
 
 
 def _record(means: list[Tensor], _: nn.Module, inputs: tuple[Tensor]) -> None:
-    means.append(inputs[0].mean(dim=(2, 3)))
+    means.append(unrounded(inputs[0]).mean(dim=(2, 3)))
 
 
 def _normalised(layer: nn.BatchNorm2d, means: Tensor) -> Tensor:

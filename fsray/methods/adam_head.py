@@ -14,6 +14,7 @@ from fsray.config.streams import stream
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, Episodes
 from fsray.methods.linear_head import with_bias
+from fsray.methods.trainer import fused_adam
 from fsray.models.weights import default_uniform
 
 
@@ -47,7 +48,7 @@ def adam_head_logits(
     real = (labels != PADDING).to(support.dtype)[..., None]
     averaging = support * real / real.sum(dim=1, keepdim=True)
 
-    optimiser = torch.optim.Adam([weights], settings.lr, fused=support.device.type != "meta")
+    optimiser = fused_adam([weights], settings.lr)
     for _ in range(settings.steps):
         error = torch.baddbmm(absent, weights, support.mT).softmax(dim=1).sub_(targets)
         weights.grad = error @ averaging

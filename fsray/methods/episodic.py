@@ -15,11 +15,12 @@ from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
+from fsray.data.device import upload
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
-from fsray.methods.features import extract_features
+from fsray.methods.features import Charge, extract_features
 from fsray.methods.learners.learner import Learner, LookUp, class_labels, episode_logits
 from fsray.methods.lft import Classify, look_ahead
-from fsray.methods.trainer import Steps, Trainer, percent_correct, stack_steps
+from fsray.methods.trainer import Steps, Trainer, fused_adam, percent_correct, stack_steps
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.weights import learned_parameters
 
@@ -65,7 +66,7 @@ class EpisodicTrainer(Trainer):
         self.seed, self.lft = routine.sampler.seed, noise and noise.lft
         self.model = nn.ModuleDict({"learner": learner})
         self.weights = list(learned_parameters(learner).values())
-        self.optimiser = torch.optim.Adam(self.weights, routine.lr, foreach=True)
+        self.optimiser = fused_adam(self.weights, routine.lr)
         self.feature_wise = None
         if noise:
             self.feature_wise = FeatureWise(learner.encoder, noise.gamma, noise.beta)
@@ -140,17 +141,18 @@ def score(classify: Classify, support: Tensor, query: Tensor) -> tuple[Tensor, T
 
 
 def prepare(
-    learner: Learner, domain: Domain, episodes: Episodes, size: int
+    learner: Learner, domain: Domain, episodes: Episodes, size: int, charge: Charge = nullcontext
 ) -> tuple[nn.Module, LookUp]:
     """What classifies these episodes, and what it reads. A frozen encoder sees each image once."""
     bank, pool = domain.bank, domain.pool.indices
     if learner.eval().reads == "images":
         return learner, lambda positions: bank.centre_crops(pool[positions], size)
     used = np.union1d(episodes.support, episodes.query)
-    encoded = extract_features(learner.encoder, bank, pool[used], size, learner.reads == "maps")
+    maps = learner.reads == "maps"
+    encoded = extract_features(learner.encoder, bank, pool[used], size, maps, charge)
 
     def look_up(positions: Indices) -> Tensor:
-        return encoded[torch.from_numpy(used.searchsorted(positions)).to(bank.device)]
+        return encoded[upload(used.searchsorted(positions), bank.device)]
 
     return learner.head, look_up
 

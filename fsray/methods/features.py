@@ -1,31 +1,55 @@
 """Features of a frozen encoder."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
+from fsray.data.device import spare_bytes
+from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.models.encoder import Encoder
 
+# Charges the block within it to a stage, unless the block raises.
+Charge = Callable[[], AbstractContextManager[object]]
 
-def images_per_pass(size: int, device: torch.device) -> int:
+_PIXELS_PER_THREAD, _MOST_GPU_PIXELS = 2**17, 2**24
+_BYTES_PER_PIXEL = 2**11  # a generous guess at the activations; halving mends a wrong one
+
+
+def images_per_pass(size: int, bank: ImageBank) -> int:
     """A CPU is fastest while activations stay in its cache; a GPU needs enough work to fill it."""
-    pixels = 2**18 if device.type == "cpu" else 2**22
-    return max(pixels // size**2, 8)
+    pixels = _PIXELS_PER_THREAD * torch.get_num_threads()
+    if bank.device.type == "cuda":
+        pixels = min(spare_bytes(bank.device, bank.sharing) // _BYTES_PER_PIXEL, _MOST_GPU_PIXELS)
+    return max(pixels // size**2, 4)
 
 
 @torch.no_grad()
 def extract_features(
-    encoder: Encoder, bank: ImageBank, indices: Indices, size: int, maps: bool = False
+    encoder: Encoder,
+    bank: ImageBank,
+    indices: Indices,
+    size: int,
+    maps: bool = False,
+    charge: Charge = nullcontext,
+    progress: Callable[[float], None] = lambda _: None,
 ) -> Tensor:
     """[images, d] or unpooled, in evaluation mode: no image's features depend on another image."""
     encode = encoder.eval().maps if maps else encoder.eval()
-    step = images_per_pass(size, bank.device)
-    first = encode(bank.centre_crops(indices[:step], size))
-    # Filled in place, since a pool's maps can take gigabytes.
-    encoded = first.new_empty(len(indices), *first.shape[1:])
-    encoded[:step] = first
-    for start in range(step, len(indices), step):
-        batch = bank.centre_crops(indices[start : start + step], size)
-        encoded[start : start + step] = encode(batch)
+
+    def one_pass(part: slice) -> tuple[slice, Tensor]:
+        with charge():
+            return part, encode(bank.centre_crops(indices[part], size))
+
+    passes = in_chunks(one_pass, range(len(indices)), images_per_pass(size, bank), "image")
+    for part, values in passes:
+        if not part.start:
+            # Filled in place, since a pool's maps can take gigabytes.
+            with needing_memory_for(f"the features of {len(indices):,} images"):
+                encoded = values.new_empty(len(indices), *values.shape[1:])
+        encoded[part] = values
+        progress(part.stop / len(indices))
     return encoded

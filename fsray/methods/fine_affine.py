@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.config.settings import FineAffine, Head
-from fsray.methods.linear_head import HeadDraws, with_bias
+from fsray.methods.linear_head import HeadDraws, head_logits
 from fsray.models.encoder import Encoder
 from fsray.models.norms import norm_layers
+from fsray.models.precision import unrounded
 
 
 class EpisodeNorm(nn.Module):
@@ -33,18 +34,22 @@ class EpisodeNorm(nn.Module):
         self.activation = getattr(layer, "act", nn.Identity())  # timm fuses it into the norm
 
     def forward(self, maps: Tensor) -> Tensor:
-        channels_last = maps.permute(0, 2, 3, 1)
-        pixels = channels_last.reshape(len(self.weight), -1, maps.shape[1])
+        episodes = len(self.weight)
         mean, variance = self.running_mean, self.running_var
         if self.training:
+            pixels = unrounded(maps).permute(0, 2, 3, 1).reshape(episodes, -1, maps.shape[1])
             variance, mean = torch.var_mean(pixels, dim=1, correction=0)
             unbiased = variance.detach() * pixels.shape[1] / (pixels.shape[1] - 1)
             self.running_mean.lerp_(mean.detach(), self.momentum)
             self.running_var.lerp_(unbiased, self.momentum)
         scale = self.weight * (variance + self.eps).rsqrt()
         shift = self.bias - mean * scale
-        normalised = torch.addcmul(shift[:, None], pixels, scale[:, None])
-        activated: Tensor = self.activation(normalised.view_as(channels_last).permute(0, 3, 1, 2))
+        # For each image, so that the result is no view and a ReLU can work on it in place.
+        scale, shift = (
+            each[:, None].expand(-1, len(maps) // episodes, -1).reshape(len(maps), -1, 1, 1)
+            for each in (scale, shift)
+        )
+        activated: Tensor = self.activation(torch.addcmul(shift, maps, scale))
         return activated
 
 
@@ -71,7 +76,7 @@ def fine_affine_logits(
 
     def logits(images: Tensor) -> Tensor:
         batch = images.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return with_bias(network(batch).unflatten(0, images.shape[:2])) @ weights
+        return head_logits(weights, network(batch).unflatten(0, images.shape[:2]))
 
     affines = [parameter for parameter in network.parameters() if parameter.requires_grad]
     head_options = head.model_dump(include={"lr", "momentum", "dampening", "weight_decay"})

@@ -6,6 +6,7 @@ only rescales, so W = c·W₀ + Aᵀ·X throughout, for a scalar c and a small m
 A follows the same trajectory, and needs only the support's Gram matrix X·Xᵀ.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,8 +17,12 @@ from torch import Tensor
 
 from fsray.config.settings import Head
 from fsray.config.streams import stream
+from fsray.data.device import upload
 from fsray.data.sampling import Episodes
+from fsray.methods.replay import replay
 from fsray.models.weights import default_uniform
+
+_STEPS_WORTH_A_GRAPH = 1000
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,13 @@ class HeadDraws:
 
     @classmethod
     def of(cls, episodes: Episodes, d: int, epochs: int, seed: int, device: torch.device) -> Self:
-        weights, orders = [], []
-        for number in episodes.numbers.tolist():
-            weights.append(default_uniform(stream(seed, "head", number), d, (d + 1, episodes.ways)))
-            ranks = stream(seed, "head order", number).rand(epochs, episodes.support.shape[1])
-            orders.append(ranks.argsort(axis=1))
-        return cls(torch.stack(weights).to(device), torch.from_numpy(np.stack(orders)).to(device))
+        numbers, count = episodes.numbers.tolist(), episodes.support.shape[1]
+        shape = d + 1, episodes.ways
+        weights = torch.stack([default_uniform(stream(seed, "head", n), d, shape) for n in numbers])
+        ranks = np.stack([stream(seed, "head order", n).rand(epochs, count) for n in numbers])
+        if device.type == "cpu":  # NumPy sorts faster than torch does there
+            return cls(weights, torch.from_numpy(ranks.argsort(axis=2)))
+        return cls(upload(weights, device), upload(ranks, device).argsort(dim=2))
 
     def batches(self, batch_size: int) -> list[Tensor]:
         """Support positions [episodes, batch] for each step. An epoch's short batch is kept."""
@@ -53,43 +59,66 @@ def linear_head_logits(
 
     `labels` [support] is the same for every episode.
     """
-    support, query = with_bias(support), with_bias(query)
+    return head_logits(fit_heads(support, labels, draws, settings), query)
+
+
+def head_logits(weights: Tensor, features: Tensor) -> Tensor:
+    """As `with_bias(features) @ weights`, without copying the features."""
+    return torch.baddbmm(weights[:, -1:], features, weights[:, :-1])
+
+
+def fit_heads(support: Tensor, labels: Tensor, draws: HeadDraws, settings: Head) -> Tensor:
+    """The trained weights [episodes, d + 1, ways]."""
     initial = draws.weights.to(support.dtype)
-    episodes, count, _ = support.shape
-    ways = initial.shape[2]
+    descent = _Descent(support, labels, initial, settings)
+    first, later = draws.orders[:, 0], draws.orders[:, 1:].transpose(0, 1)
+    descent.run_epoch(first, is_first=True)
+    steps = len(later) * math.ceil(len(labels) / settings.batch_size)
+    if support.is_cuda and steps >= _STEPS_WORTH_A_GRAPH and len(later) > 1:
+        replay(descent.run_epoch, descent.state, later)
+    else:
+        for order in later:
+            descent.run_epoch(order)
 
-    # A row for each support image of each episode, so that a batch is one gather.
-    gram, initial_logits = (support @ support.mT).flatten(0, 1), (support @ initial).flatten(0, 1)
-    targets = torch.eye(ways, dtype=support.dtype, device=support.device)[labels].repeat(
-        episodes, 1
-    )
-    first_row = torch.arange(episodes, device=support.device)[:, None] * count
-
-    # Classes come before images in these: softmax is slow along a short last dimension.
-    mix, mix_velocity = support.new_zeros(2, episodes, ways, count)
-    scale, scale_velocity = 1.0, 0.0
-    for step, batch in enumerate(draws.batches(settings.batch_size)):
-        rows = (first_row + batch).flatten()
-        logits = torch.bmm(mix, _gather(gram, rows, episodes))
-        logits += scale * _gather(initial_logits, rows, episodes)
-        error = logits.softmax(dim=1).sub_(_gather(targets, rows, episodes))
-
-        gain = 1 - settings.dampening if step and settings.momentum else 1  # as torch's SGD
-        decay = gain * settings.weight_decay
-        mix_velocity.mul_(settings.momentum).add_(mix, alpha=decay)
-        columns = batch[:, None].expand_as(error)
-        mix_velocity.scatter_add_(2, columns, error.mul_(gain / batch.shape[1]))
-        mix.sub_(mix_velocity, alpha=settings.lr)
-        scale_velocity = settings.momentum * scale_velocity + decay * scale
-        scale -= settings.lr * scale_velocity
-
-    weights: Tensor = scale * initial + (mix @ support).mT
-    return query @ weights
+    mix, scale = descent.state[0, :, :, : len(labels)], descent.state[0, :, :1, len(labels), None]
+    learned = torch.cat([mix @ support, mix.sum(dim=2, keepdim=True)], dim=2)
+    return (scale * initial).add_(learned.mT)
 
 
-def _gather(table: Tensor, rows: Tensor, episodes: int) -> Tensor:
-    """The rows of a batch, as columns: [episodes, the table's width, batch]."""
-    return table.index_select(0, rows).view(episodes, -1, table.shape[1]).mT
+class _Descent:
+    """SGD on [A, c·I], whose product with an image's row of `table` is that image's logits."""
+
+    def __init__(self, support: Tensor, labels: Tensor, initial: Tensor, settings: Head) -> None:
+        episodes, count, ways = *support.shape[:2], initial.shape[2]
+        gram = (support @ support.mT).add_(1)  # the bias's constant feature
+        self.table = torch.cat([gram, head_logits(initial, support)], dim=2).flatten(0, 1)
+        self.first_rows = torch.arange(episodes, device=support.device) * count
+        self.labels, self.settings = labels, settings
+        self.classes = torch.arange(ways, device=support.device)[:, None, None]
+        self.state = support.new_zeros(2, episodes, ways, count + ways)  # and its velocity
+        self.state[0, :, :, count:].diagonal(dim1=1, dim2=2).fill_(1)
+
+    def run_epoch(self, order: Tensor, is_first: bool = False) -> None:
+        """`order` is [episodes, support]."""
+        settings, (mix, velocity) = self.settings, self.state
+        # Episodes come last in what is small: torch is slow along a short last dimension.
+        positions = order.T.contiguous()
+        all_targets = (self.labels[positions] == self.classes).to(mix.dtype)
+        for rows, targets, columns in zip(
+            (positions + self.first_rows).flatten().split(settings.batch_size * len(mix)),
+            all_targets.split(settings.batch_size, dim=1),
+            order[:, None].expand(-1, mix.shape[1], -1).split(settings.batch_size, dim=2),
+            strict=True,
+        ):
+            batch = self.table.index_select(0, rows).view(-1, len(mix), mix.shape[2])
+            logits = torch.bmm(mix, batch.permute(1, 2, 0)).permute(1, 2, 0)
+            error = logits.softmax(dim=0).sub_(targets)
+
+            gain = 1 if is_first or not settings.momentum else 1 - settings.dampening  # as torch's
+            velocity.mul_(settings.momentum).add_(mix, alpha=gain * settings.weight_decay)
+            velocity.scatter_add_(2, columns, error.mul_(gain / len(batch)).permute(2, 0, 1))
+            mix.sub_(velocity, alpha=settings.lr)
+            is_first = False
 
 
 def head_flops(episodes: Episodes, d: int, epochs: int) -> int:

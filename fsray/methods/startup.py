@@ -17,6 +17,7 @@ from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
+from fsray.data.device import upload
 from fsray.data.sampling import full_batches
 from fsray.methods.features import extract_features
 from fsray.methods.trainer import Steps, Trainer, stack_steps
@@ -211,8 +212,8 @@ class StartupTrainer(Trainer):
         return contrastive_loss(self.projector(first), self.projector(second), temperature)
 
     def _labels(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(self.source.bank.labels[indices]).to(self.source.bank.device)
+        return upload(self.source.bank.labels[indices], self.source.bank.device)
 
     def _soft(self, indices: Indices) -> Tensor:
-        rows = torch.from_numpy(self._unlabelled.searchsorted(indices))
-        return self._teacher_labels[rows.to(self._teacher_labels.device)]
+        rows = self._unlabelled.searchsorted(indices)
+        return self._teacher_labels[upload(rows, self._teacher_labels.device)]

@@ -1,7 +1,5 @@
 """Base training: cross-entropy over the source classes."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,12 +9,14 @@ from fsray.config.settings import Norm, Train
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
+from fsray.data.device import upload
 from fsray.data.sampling import full_batches
 from fsray.methods.features import extract_features
-from fsray.methods.trainer import Steps, Trainer, percent_correct, stack_steps
+from fsray.methods.trainer import Steps, Trainer, fused_adam, percent_correct, stack_steps
 from fsray.models.classifiers import initial_classifier
 from fsray.models.encoder import Encoder
 from fsray.models.norms import freeze_disabled_affines
+from fsray.models.precision import computing_in
 from fsray.models.weights import learned_parameters
 
 _MOMENTUM = 0.9
@@ -49,8 +49,7 @@ class SupervisedTrainer(Trainer):
         order = stream(self.seed, "data order", epoch)
         views = stream(self.seed, "augmentation", epoch)
         batches = full_batches(np.arange(len(self.bank)), settings.batch_size, order)
-        # Copied at once: a streamed batch is then decoded while the device is on the one before.
-        all_labels = torch.from_numpy(self.bank.labels[batches]).to(device)
+        all_labels = upload(self.bank.labels[batches], device)
         steps = []
         self.model.train()
         for batch, labels in zip(batches, all_labels, strict=True):
@@ -70,8 +69,7 @@ class SupervisedTrainer(Trainer):
         return percent_correct(self.classifier(features), labels).item()
 
     def _logits(self, images: torch.Tensor) -> torch.Tensor:
-        mixed = self.settings.precision == "bf16"
-        with torch.autocast(images.device.type, torch.bfloat16) if mixed else nullcontext():
+        with computing_in(self.settings.precision, images.device):
             logits: torch.Tensor = self.model(images)
         return logits.to(images.dtype)
 
@@ -80,4 +78,4 @@ def _optimiser(parameters: list[torch.Tensor], settings: Train) -> torch.optim.O
     lr, decay = settings.lr, settings.weight_decay
     if settings.optimiser == "sgd":
         return torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=decay, foreach=True)
-    return torch.optim.Adam(parameters, lr, weight_decay=decay, foreach=True)
+    return fused_adam(parameters, lr, decay)

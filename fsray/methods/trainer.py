@@ -35,7 +35,7 @@ class Trainer(ABC):
                 case ["model", name]:
                     weights[name] = tensor
                 case [_, index, name]:
-                    # In its parameter's memory layout, which fused CUDA updates need.
+                    # In its parameter's memory layout, which fused updates need.
                     like = parameters[int(index)]
                     laid_out = torch.empty_like(like).copy_(tensor) if tensor.ndim else tensor
                     moments[int(index)][name] = laid_out
@@ -50,6 +50,12 @@ class Trainer(ABC):
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
+
+
+def fused_adam(parameters: list[Tensor], lr: float, weight_decay: float = 0) -> torch.optim.Adam:
+    """One pass over the weights for each step. Gradients must be laid out as their weights are."""
+    fused = not parameters[0].is_meta
+    return torch.optim.Adam(parameters, lr, weight_decay=weight_decay, fused=fused)
 
 
 def stack_steps(steps: list[Steps]) -> Steps:

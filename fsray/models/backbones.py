@@ -6,6 +6,7 @@ As in timm, `forward_features` stops at the maps of the last ReLU.
 from collections.abc import Callable
 from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.config.settings import Shape
@@ -25,12 +26,13 @@ class ResidualBlock(nn.Module):
             self.shortcut.append(nn.BatchNorm2d(channels))
 
     def forward(self, maps: Tensor) -> Tensor:
-        hidden = self.norm1(self.conv1(maps)).relu()
+        hidden = self.norm1(self.conv1(maps)).relu_()
         # The same as a strided 1×1 convolution, whose CPU gradient corrupts memory in torch 2.14
-        # when the layout is channels-last and there are few channels.
-        subsampled = maps[:, :, :: self.stride, :: self.stride] if self.stride > 1 else maps
+        # when the layout is channels-last and there are few channels. A slice's gradient would
+        # lose that layout, which slows all that it meets.
+        subsampled = F.avg_pool2d(maps, 1, self.stride) if self.stride > 1 else maps
         total: Tensor = self.norm2(self.conv2(hidden)) + self.shortcut(subsampled)
-        return total.relu()
+        return total.relu_()
 
 
 class ResNet(nn.Module):
@@ -46,7 +48,7 @@ class ResNet(nn.Module):
         self.stem = nn.Sequential(
             nn.Conv2d(3, shape.width, kernel, stride=2, padding=kernel // 2, bias=False),
             nn.BatchNorm2d(shape.width),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
         )
         if shape.stem == "large":
             self.stem.append(nn.MaxPool2d(3, stride=2, padding=1))
@@ -76,7 +78,7 @@ class Conv4(nn.Sequential):
         for channels_in in (3, shape.width, shape.width, shape.width):
             self.append(nn.Conv2d(channels_in, shape.width, 3, padding=1))
             self.append(nn.BatchNorm2d(shape.width))
-            self.append(nn.ReLU())
+            self.append(nn.ReLU(inplace=True))
             self.append(nn.MaxPool2d(2))
         self.append(nn.Flatten())
 

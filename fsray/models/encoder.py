@@ -1,5 +1,6 @@
 """An encoder is a backbone with the pixel normalisation that its weights expect."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,10 +9,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fsray.config.errors import unknown
-from fsray.config.settings import Experiment, Settings, Shape
+from fsray.config.settings import Experiment, Precision, Settings, Shape
 from fsray.config.streams import stream
 from fsray.models import pretrained
 from fsray.models.backbones import BACKBONES
+from fsray.models.precision import computing_in, unrounded
 from fsray.models.weights import draw_weights, save_weights
 
 _IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -39,6 +41,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    precision: Precision = "fp32"  # of the network alone: what comes out is in float32
 
     def __init__(self, architecture: Architecture, published_weights: Path | None = None) -> None:
         super().__init__()
@@ -53,14 +56,16 @@ class Encoder(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.network((images - self.mean) / self.std)
-        return features
+        return self._through(self.network, images)
 
     def maps(self, images: Tensor) -> Tensor:
         """The last feature maps, before any pooling."""
         network: Any = self.network
-        maps: Tensor = network.forward_features((images - self.mean) / self.std)
-        return maps
+        return self._through(network.forward_features, images)
+
+    def _through(self, layers: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        with computing_in(self.precision, images.device):
+            return unrounded(layers((images - self.mean) / self.std))
 
     def on(self, device: torch.device) -> Self:
         """Move to a device, in the memory layout that its convolutions run fastest in."""

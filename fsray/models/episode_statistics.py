@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.models.norms import norm_layers
+from fsray.models.precision import unrounded
 
 
 class BatchOnlyNorm(nn.BatchNorm2d):
@@ -36,7 +37,7 @@ class SharedStatistics:
 
     def of(self, layer: BatchOnlyNorm, batch: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._known:
-            first, others = batch[: self._rows], (0, *range(2, batch.ndim))
+            first, others = unrounded(batch[: self._rows]), (0, *range(2, batch.ndim))
             self._known[layer] = torch.var_mean(first, others, correction=0, keepdim=True)
         return self._known[layer]
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsray.data.device import upload
 from fsray.models.norms import norm_layers
 
 BLOCKS = 4
@@ -48,7 +49,8 @@ class FeatureWise(nn.Module):
         """One draw for each channel, shared by all the images that pass within the block."""
         with ExitStack() as hooks:
             for name, deviation in zip(self.layers, self.deviations(), strict=True):
-                draws = torch.from_numpy(random.standard_normal(deviation.shape)).to(deviation)
+                normal = torch.from_numpy(random.standard_normal(deviation.shape))
+                draws = upload(normal.to(deviation.dtype), deviation.device)
                 transform = partial(_transform, *(draws * deviation)[..., None, None])
                 hooks.enter_context(encoder.get_submodule(name).register_forward_hook(transform))
             yield

@@ -18,10 +18,12 @@ class EncoderStage(Stage):
     precision: Precision
 
     def open_images(self, job: Job, role: str = "images") -> ImageBank:
-        return ImageBank.open(job.inputs[role].folder, job.device)
+        return ImageBank.open(job.inputs[role].folder, job.device, job.sharing)
 
     def load_encoder(self, job: Job) -> Encoder:
-        return Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)
+        encoder = Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)
+        encoder.precision = self.precision
+        return encoder
 
 
 def require_finite(tensors: Iterable[Tensor], what: str) -> None:

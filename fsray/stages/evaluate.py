@@ -1,6 +1,5 @@
 """Evaluation with a classifier that is fitted to each episode."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -8,13 +7,14 @@ from torch import Tensor, nn
 
 from fsray.config.settings import AdamHead, FineAffine, Head, Pool
 from fsray.data.dataset import Indices
+from fsray.data.device import spare_bytes, upload
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import fine_affine_logits
 from fsray.methods.learners.learner import LookUp
-from fsray.methods.linear_head import HeadDraws, head_flops, linear_head_logits
+from fsray.methods.linear_head import HeadDraws, fit_heads, head_flops, head_logits
 from fsray.models.norms import norm_layers
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up
@@ -23,10 +23,11 @@ from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.store.manifest import Work
 
-# The most that a chunk of episodes holds in features or images, by type of device.
-_CHUNK_FLOATS = {"cpu": 2**25, "cuda": 2**28}
-# Adam passes over all of a chunk at each step, so on a CPU the chunk should stay in the cache.
-_ADAM_CHUNK_FLOATS = {"cpu": 2**20, "cuda": 2**26}
+# The most that a chunk of episodes holds in features or images on a CPU.
+_CHUNK_FLOATS = 2**25
+# The same, where it should stay in the cache: Adam passes over all of a chunk at each step.
+_CACHED_FLOATS = 2**20
+_GPU_BYTES_PER_FLOAT = 16  # with room for the copies that are made along the way
 
 
 class SgdEvaluation(Evaluation):
@@ -40,11 +41,10 @@ class SgdEvaluation(Evaluation):
 
     def inputs(
         self, chunk: Episodes, look_up: LookUp, d: int, device: torch.device
-    ) -> tuple[Tensor, Tensor, Tensor, HeadDraws]:
-        """The support set, its labels, the queries and the heads' random draws."""
-        labels = torch.from_numpy(chunk.support_labels).to(device)
+    ) -> tuple[Tensor, Tensor, HeadDraws]:
+        """The support set, its labels and the heads' random draws."""
         draws = HeadDraws.of(chunk, d, self.head.epochs, self.sampler.seed, device)
-        return look_up(chunk.support), labels, look_up(chunk.query), draws
+        return look_up(chunk.support), upload(chunk.support_labels, device), draws
 
 
 class LinearHeadEvaluation(SgdEvaluation):
@@ -57,13 +57,16 @@ class LinearHeadEvaluation(SgdEvaluation):
         features, pool = load_features(job.inputs["features"].folder, job.device)
         episodes, d, look_up = self.sampler.draw(pool), features.shape[1], feature_look_up(features)
         support, queries = episodes.support.shape[1], episodes.query.shape[1]
-        floats = (support + queries) * d + support * (support + self.head.epochs)
-        return Predictor(
-            episodes,
-            lambda part: linear_head_logits(*self.inputs(part, look_up, d, job.device), self.head),
-            _CHUNK_FLOATS[job.device.type] // floats,
-            Work(flops=head_flops(episodes, d, self.head.epochs)),
-        )
+        queried_together = _episodes_within(job, _CACHED_FLOATS, queries * d)
+
+        def logits(chunk: Episodes) -> Tensor:
+            heads = fit_heads(*self.inputs(chunk, look_up, d, job.device), self.head)
+            parts = zip(heads.split(queried_together), chunk.chunks(queried_together), strict=True)
+            return torch.cat([head_logits(own, look_up(part.query)) for own, part in parts])
+
+        floats = support * (d + support + 2 * self.head.epochs) + 2 * d * episodes.ways
+        work = Work(flops=head_flops(episodes, d, self.head.epochs))
+        return Predictor(episodes, logits, _episodes_within(job, _CHUNK_FLOATS, floats), work)
 
 
 class FineAffineEvaluation(SgdEvaluation, EncoderStage):
@@ -85,13 +88,14 @@ class FineAffineEvaluation(SgdEvaluation, EncoderStage):
             return torch.unflatten(crops, 0, positions.shape)
 
         def logits(chunk: Episodes) -> Tensor:
-            inputs = self.inputs(chunk, look_up, d, job.device)
-            return fine_affine_logits(encoder, *inputs, self.head, self.fine_affine)
+            support, labels, draws = self.inputs(chunk, look_up, d, job.device)
+            query, settings = look_up(chunk.query), self.fine_affine
+            return fine_affine_logits(encoder, support, labels, query, draws, self.head, settings)
 
         images = episodes.support.shape[1] + episodes.query.shape[1]
         chunk_size = min(
-            images_per_pass(self.image_size, job.device) // self.head.batch_size,
-            _CHUNK_FLOATS[job.device.type] // (images * math.prod(bank.pixels.shape[1:])),
+            images_per_pass(self.image_size, bank) // self.head.batch_size,
+            _episodes_within(job, _CHUNK_FLOATS, images * 3 * self.image_size**2),
         )
         work = count_work(
             encoder,
@@ -120,14 +124,22 @@ class AdamHeadEvaluation(Evaluation):
         episodes, d, look_up = self.sampler.draw(pool), features.shape[1], feature_look_up(features)
 
         def logits(chunk: Episodes) -> Tensor:
-            labels = torch.from_numpy(adam_head.labels_by_episode(chunk)).to(job.device)
+            labels = upload(adam_head.labels_by_episode(chunk), job.device)
             initial = adam_head.initial_weights(chunk, d, self.sampler.seed)
             support, query = look_up(chunk.support), look_up(chunk.query)
             return adam_head.adam_head_logits(support, labels, query, initial, self.adam_head)
 
-        chunk_size = _ADAM_CHUNK_FLOATS[job.device.type] // (episodes.support.shape[1] * d)
+        chunk_size = _episodes_within(job, _CACHED_FLOATS, episodes.support.shape[1] * d)
         work = Work(flops=adam_head.adam_head_flops(episodes, d, self.adam_head.steps))
         return Predictor(episodes, logits, chunk_size, work)
+
+
+def _episodes_within(job: Job, floats_on_a_cpu: int, floats_per_episode: int) -> int:
+    """On a GPU, as many as the trial's share of the free memory holds."""
+    floats = floats_on_a_cpu
+    if job.device.type == "cuda":
+        floats = spare_bytes(job.device, job.sharing) // _GPU_BYTES_PER_FLOAT
+    return max(floats // floats_per_episode, 1)
 
 
 def _affines(network: nn.Module) -> Iterator[nn.Parameter]:

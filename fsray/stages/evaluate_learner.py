@@ -1,5 +1,7 @@
 """Evaluation of a method that was trained on episodes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from pydantic import SerializeAsAny
@@ -75,6 +77,11 @@ class ImageEvaluation(LearnerEvaluation, EncoderStage):
         learner = self.design.learner(self.load_encoder(job), self.image_size, self.sampler.seed)
         self.load_head(learner.head, job)
         episodes, counter = self.sampler.draw(domain.pool), WorkCounter(learner.encoder)
-        with counter.times(1), job.timed():
-            classify, look_up = prepare(learner, domain, episodes, self.image_size)
+
+        @contextmanager
+        def charge() -> Iterator[None]:
+            with counter.times(1), job.timed():
+                yield
+
+        classify, look_up = prepare(learner, domain, episodes, self.image_size, charge)
         return self.predicting(classify, look_up, episodes, counter)

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from fsray.config.settings import Precision
+from fsray.data.dataset import Indices
+from fsray.data.device import upload
 from fsray.data.sampling import Episodes
+from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.methods.learners.learner import LookUp
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job
@@ -43,15 +46,22 @@ class Evaluation(Stage):
         return False
 
     def run(self, job: Job) -> Outcome:
-        predictor = self.predictor(job)
+        with needing_memory_for("the evaluation's inputs and a single episode"):
+            predictor = self.predictor(job)
         episodes, resumed = predictor.episodes, job.resume()
         predictions = [resumed[0]["predictions"]] if resumed else []
         done = sum(map(len, predictions))
-        for chunk in episodes[done:].chunks(predictor.chunk_size):
+
+        def predict(part: slice) -> Tensor:
             with job.timed():
-                logits = predictor.logits(chunk)
-            require_finite([logits], "The query logits")
-            predictions.append(logits.argmax(dim=2).cpu())
+                logits = predictor.logits(episodes[part])
+                require_finite([logits], "The query logits")
+                return logits.argmax(dim=2).cpu()
+
+        for chunk in in_chunks(
+            predict, range(done, len(episodes)), predictor.chunk_size, "episode"
+        ):
+            predictions.append(chunk)
             done += len(chunk)
             job.checkpoint(lambda: {"predictions": torch.cat(predictions)}, {})
             job.progress(done / len(episodes))
@@ -61,4 +71,8 @@ class Evaluation(Stage):
 
 
 def feature_look_up(features: Tensor) -> LookUp:
-    return lambda positions: features[torch.from_numpy(positions).to(features.device)]
+    def look_up(positions: Indices) -> Tensor:
+        rows = upload(positions.ravel().clip(min=0), features.device)  # padding can be any image
+        return torch.unflatten(features.index_select(0, rows), 0, positions.shape)
+
+    return look_up

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from fsray.config.settings import Pool
 from fsray.data.sampling import EpisodePool
-from fsray.methods.features import extract_features, images_per_pass
+from fsray.methods.features import extract_features
 from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
 
 _FILE = "features.safetensors"
-_PASSES_PER_REPORT = 16
 
 
 class Features(EncoderStage):
@@ -31,13 +30,9 @@ class Features(EncoderStage):
         bank, encoder = self.open_images(job), self.load_encoder(job)
         episode_pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         pool = episode_pool.indices
-        step, parts = _PASSES_PER_REPORT * images_per_pass(self.image_size, job.device), []
-        for start in range(0, len(pool), step):
-            with job.timed():
-                part = pool[start : start + step]
-                parts.append(extract_features(encoder, bank, part, self.image_size))
-            job.progress(min((start + step) / len(pool), 1))
-        features = torch.cat(parts)
+        features = extract_features(
+            encoder, bank, pool, self.image_size, charge=job.timed, progress=job.progress
+        )
         require_finite([features], "The features")
         index = {
             name: torch.from_numpy(each)

@@ -52,16 +52,20 @@ class WorkCounter:
 
     @contextmanager
     def times(self, repeats: int) -> Iterator[None]:
+        """A block that raises is not counted."""
+        totals = self._totals.copy()
+
         def count_images(_: nn.Module, inputs: tuple[Tensor], maps: Tensor) -> None:
-            self._totals["images_forward"] += repeats * len(inputs[0])
-            self._totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
+            totals["images_forward"] += repeats * len(inputs[0])
+            totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
 
         with ExitStack() as stack, _Flops() as counted:  # type: ignore[no-untyped-call]
             if self._encoder:
                 first = next(each for each in self._encoder.modules() if type(each) is nn.Conv2d)
                 stack.enter_context(first.register_forward_hook(count_images))
             yield
-        self._totals["flops"] += repeats * counted.total
+        totals["flops"] += repeats * counted.total
+        self._totals = totals
 
 
 class _Flops(TorchDispatchMode):

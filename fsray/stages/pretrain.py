@@ -32,6 +32,7 @@ class Pretrain(EncoderStage):
     def run(self, job: Job) -> Outcome:
         bank, train = self.open_images(job), self.train
         encoder = initial_encoder(self.architecture, self.seed)
+        encoder.precision = self.precision
         augment = Augmenter(self.augment, self.image_size)
         trainer = SupervisedTrainer(
             encoder, bank, augment, train, self.norm, self.seed, self.cosine

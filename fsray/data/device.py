@@ -1,0 +1,26 @@
+"""Copies to a device, and how much of its memory a trial may plan for."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """An ordinary copy to a GPU waits for all the work queued there; a pinned one does not."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def spare_bytes(device: torch.device, sharing: int) -> int:
+    """What is free on a GPU, within an equal share for each of the trials on it.
+
+    Rounded down to a power of two, so that chunk sizes seldom differ between runs.
+    """
+    free, total = torch.cuda.mem_get_info(device)
+    held = torch.cuda.memory_allocated(device)
+    spare = min(free + torch.cuda.memory_reserved(device), total // sharing) - held
+    return 1 << (spare.bit_length() - 1) if spare > 0 else 0

@@ -1,0 +1,61 @@
+"""Work in chunks, which are halved when memory runs out."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from fsray.config.errors import StageError
+
+T = TypeVar("T")
+
+# These come as a plain RuntimeError.
+_ALLOCATION_FAILURES = (
+    "DefaultCPUAllocator",
+    "bad_alloc",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+
+
+class OutOfMemoryError(StageError):
+    """The smallest piece of a stage's work does not fit."""
+
+
+def in_chunks(work: Callable[[slice], T], items: range, size: int, unit: str) -> Iterator[T]:
+    """`work` on consecutive slices of `items`. A call that fails must leave nothing changed."""
+    start = items.start
+    while start < items.stop:
+        size = max(min(size, items.stop - start), 1)
+        try:
+            with needing_memory_for(f"a single {unit}"):
+                result = work(slice(start, start + size))
+        except OutOfMemoryError:
+            if size == 1:
+                raise
+            size //= 2
+        else:
+            start += size
+            yield result
+            continue
+        # Only now that the error is gone does nothing hold the failed call's tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def needing_memory_for(what: str) -> Iterator[None]:
+    """Turns an allocator's error into one for the user."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_typed and not any(text in str(error) for text in _ALLOCATION_FAILURES):
+            raise
+        raise OutOfMemoryError(
+            f"Out of memory for {what}. Run fewer trials on the device (--workers, "
+            "--gpus-per-trial), or use one with more memory."
+        ) from error
