@@ -12,7 +12,13 @@ from benchmarks.bench import Bench
 from benchmarks.rows import Row, run_and_report
 
 # Modules of this package, each with a `run(bench)` that gives rows.
-BENCHMARKS: list[str] = []
+BENCHMARKS = [
+    "episodes",
+    "heads",
+    "fine_affine",
+    "base_training",
+    "episodic_step",
+]
 
 
 def rows_of(name: str, bench: Bench) -> list[Row]:

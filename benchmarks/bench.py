@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 
 from fsray.data.workspace import Workspace
+from fsray.models.encoder import Architecture, Encoder
 from fsray.stages.execute import Order, execute
 from fsray.stages.stage import Task
 from fsray.store.store import Artifact, Store
@@ -18,6 +19,7 @@ from fsray.study.inputs import Inputs
 from fsray.study.plan import Cell, make_plan
 
 T = TypeVar("T")
+Settings = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Bench:
     data: Path  # data sets by name
     scratch: Path  # shared by the benchmarks of one run, and removed after it
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    sharing: int = 1  # the trials on the device
 
     @cached_property
     def store(self) -> Store:
@@ -34,7 +37,11 @@ class Bench:
     def inputs(self) -> Inputs:
         return Inputs(self.data, Workspace(self.scratch / "cache"), download=True)
 
-    def cell(self, *settings: Mapping[str, object]) -> Cell:
+    def apart(self, name: str) -> Self:
+        """With a store and a cache of its own."""
+        return replace(self, scratch=self.scratch / name)
+
+    def cell(self, *settings: Settings) -> Cell:
         plan = make_plan(Grid.of(*settings), {}, self.inputs, self.store)
         plan.prepare(self.store)
         (cell,) = plan.cells
@@ -44,7 +51,7 @@ class Bench:
         """Run whatever the store lacks of the task and its ancestors."""
         for each in task.lineage.values():
             device = torch.device("cpu") if each.stage.runs_in_driver else self.device
-            artifact = execute(Order.of(each), self.store, device)
+            artifact = execute(Order.of(each), self.store, device, self.sharing)
         return artifact
 
     def time_stage(self, task: Task) -> tuple[float, Artifact]:
@@ -53,6 +60,10 @@ class Bench:
             self.finish(parent)
         self.store.withdraw(task.key)
         return self.time(lambda: self.finish(task))
+
+    def encoder(self, cell: Cell, task: Task) -> Encoder:
+        """The one that a task gives, for a baseline to use."""
+        return Encoder.load(Architecture.of(cell.experiment), self.finish(task).folder, self.device)
 
     def time(self, work: Callable[[], T]) -> tuple[float, T]:
         start = self._now()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import joblib
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -76,6 +77,11 @@ def shuffled_loader(images: Any, batch_size: int, workers: int = 0, pin: bool = 
 def episode_loader(images: Any, episodes: Iterable[list[int]], workers: int = 0) -> Loader:
     """A batch for each episode, from the positions of its support and then its queries."""
     return DataLoader(images, batch_sampler=list(episodes), num_workers=workers)
+
+
+def worker_counts(device: torch.device) -> tuple[int, ...]:
+    """Those worth trying. On a CPU, a loader's workers take their time from the model's threads."""
+    return (0, joblib.cpu_count()) if device.type == "cpu" else (joblib.cpu_count(),)
 
 
 def to_device(images: Tensor, device: torch.device) -> Tensor:

@@ -69,7 +69,7 @@ def frozen_episode(
     """Query logits from the support images and then the queries. Each is encoded once."""
     with torch.no_grad():
         # In small batches, which a CPU passes faster than a whole episode.
-        parts = images.split(16 if images.is_cpu and images.shape[-1] > 100 else 512)
+        parts = images.split(8 if images.is_cpu and images.shape[-1] > 100 else 512)
         features = torch.cat([encoder(to_device(part, labels.device)) for part in parts])
     return head_episode(features[: len(labels)], labels, features[len(labels) :], start, head)
 

@@ -1,0 +1,86 @@
+"""Base training, against the same model on one resident batch and torchvision's pipeline."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, RandomSampler
+
+from benchmarks.bench import Bench, Settings
+from benchmarks.plain_data import image_folder, to_device, training_transform, worker_counts
+from benchmarks.plain_loops import Batches, train_epoch
+from benchmarks.rows import Check, Row, Target
+from fsray.methods.trainer import fused_adam
+from fsray.models.classifiers import initial_classifier
+from fsray.models.encoder import Architecture, initial_encoder
+from fsray.presets import SMALL
+from fsray.study.plan import Cell
+
+ONE_EPOCH = SMALL | {"train.epochs": 1}
+_ROUNDS = 2
+_LOSS_TOLERANCE = 0.05  # the two sides draw different orders and views
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    yield from compare(bench, ONE_EPOCH, target=0.92)
+
+
+def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
+    cell = bench.cell(settings)
+    task, experiment = cell.task.parents["features"].parents["encoder"], cell.experiment
+    folder = image_folder(cell.datasets.sources[0].dataset, training_transform(experiment))
+    batch_size, classes = experiment.train.batch_size, len(folder.classes)
+    steps = experiment.train.epochs * (len(folder) // batch_size)
+
+    def loader(workers: int) -> Batches:
+        order = RandomSampler(folder, num_samples=steps * batch_size)
+        pin = bench.device.type == "cuda"
+        return iter(
+            DataLoader(folder, batch_size, sampler=order, num_workers=workers, pin_memory=pin)
+        )
+
+    images = to_device(next(iter(loader(0)))[0], bench.device)
+    # Fresh labels keep it from being learned by heart, where tiny gradients would slow a CPU.
+    labels = torch.randint(classes, (steps, batch_size), device=bench.device)
+    resident = [(images, each) for each in labels]
+    _train(bench, cell, classes, resident[:3])  # to warm up
+
+    manifests, limits = [], []
+    for _ in range(_ROUNDS):
+        manifests.append(bench.time_stage(task)[1].manifest)
+        limits.append(_train(bench, cell, classes, resident)[0])
+    seconds = min(manifest.seconds for manifest in manifests)
+    work = (
+        f"Base training, {steps} steps of {batch_size} images: {experiment.backbone} of width "
+        f"{experiment.model.width} at {experiment.image_size} px in {experiment.precision}"
+    )
+    sample = f"The stage's own seconds. Each side's best of {_ROUNDS}, in turn"
+    yield Row(work, seconds, Target("speedup", target), "one resident batch", min(limits), sample)
+
+    pipelines = {n: _train(bench, cell, classes, loader(n)) for n in worker_counts(bench.device)}
+    workers = min(pipelines, key=pipelines.__getitem__)
+    (theirs, loss), curve = pipelines[workers], manifests[0].curves["train_loss"]
+    own, decoding = sum(curve) / len(curve), bench.finish(task.parents["images"]).manifest.seconds
+    yield Row(
+        "The same",
+        seconds,
+        Target("speedup", 1),
+        "torchvision's ImageFolder pipeline",
+        theirs,
+        f"The loader with {workers} workers, the fastest of {list(pipelines)}. "
+        f"Without the {decoding:.1f} s in which fsray decodes once for all epochs and arms",
+        Check(abs(own - loss) <= _LOSS_TOLERANCE * loss, f"mean loss {own:.3f} and {loss:.3f}"),
+    )
+
+
+def _train(bench: Bench, cell: Cell, classes: int, batches: Batches) -> tuple[float, float]:
+    """Seconds and mean loss, with fsray's initial weights, memory layout and optimiser."""
+    experiment = cell.experiment
+    encoder = initial_encoder(Architecture.of(experiment), experiment.seed)
+    d = encoder.feature_size(experiment.image_size)
+    classifier = initial_classifier(d, classes, experiment.seed)
+    model = nn.Sequential(encoder.on(bench.device), classifier.to(bench.device))
+    optimiser = fused_adam(list(model.parameters()), experiment.train.lr)
+    bf16 = experiment.precision == "bf16"
+    seconds, losses = bench.time(lambda: train_epoch(model, optimiser, batches, bf16))
+    return seconds, losses.mean().item()
