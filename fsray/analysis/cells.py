@@ -150,6 +150,11 @@ def groups(
     return found
 
 
+def differ_in_training(cells: Sequence[CellResult]) -> bool:
+    """By FLOPs, since seconds always differ."""
+    return any(abs(cell.metrics.get("train_flops_overhead", 1) - 1) > 0.01 for cell in cells)
+
+
 def spell_all(values: Mapping[str, object]) -> str:
     return "/".join(spell(axis, value) for axis, value in values.items())
 

@@ -45,6 +45,14 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs, and graphi
 \fi"""
 
 
+def table_files(table: Table, folder: str = "") -> dict[str, bytes]:
+    return {
+        f"{folder}{table.name}.md": table.markdown().encode(),
+        f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
+        f"{folder}{table.name}.tex": latex(table).encode(),
+    }
+
+
 def latex(table: Table) -> str:
     floats = list(_floats(table.blocks))
     bodies = [

@@ -19,7 +19,7 @@ from fsray.store.store import Store, require_known_format
 
 @dataclass(frozen=True)
 class OutlineCell:
-    settings: dict[str, Value]  # its axes, and whatever else differs from the outline's
+    settings: dict[str, Value]  # its axes, and the settings that come with them
     stages: list[str]  # parents first, and `evaluate` last
     baseline_stages: list[str]
 

@@ -1,9 +1,8 @@
 """A record as two files, so that a report needs no store, no data and no torch."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from fsray.analysis.cells import CellResult, Status
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.searches import SearchRecord
-from fsray.config.dotted import Value, experiment_from
+from fsray.config.dotted import Value
 from fsray.config.errors import InputError
-from fsray.config.settings import Experiment
 from fsray.store.manifest import Manifest
-from fsray.study.grid import STANDING_AXES
+from fsray.study.grid import experiment_reader
 
 RECORD = "record.json"
 EPISODES = "episodes.parquet"
@@ -117,20 +115,6 @@ def read_record(folder: Path) -> StudyRecord:
         stored.summary,
         stored.searches,
     )
-
-
-def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:
-    """Gives a cell's experiment from its own settings, which include its axes."""
-
-    @cache  # validating takes most of the time, and an arm's cells share nearly all settings
-    def arm(*settings: tuple[str, Value]) -> Experiment:
-        return experiment_from({**common, **dict(settings)})
-
-    def read(own: Mapping[str, Value]) -> Experiment:
-        task = {axis: own[axis] for axis in STANDING_AXES}
-        return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
-
-    return read
 
 
 def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:

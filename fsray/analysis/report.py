@@ -13,7 +13,7 @@ from fsray.analysis.exhibits import catalog
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
 from fsray.analysis.exhibits.evidence import CLAIMS_RULE, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
-from fsray.analysis.latex import latex
+from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Table
 
@@ -58,14 +58,6 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         settings=settings_block(record),
     )
     return files | {"report.html": page.encode()}
-
-
-def table_files(table: Table, folder: str = "") -> dict[str, bytes]:
-    return {
-        f"{folder}{table.name}.md": table.markdown().encode(),
-        f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
-        f"{folder}{table.name}.tex": latex(table).encode(),
-    }
 
 
 def _cautions(record: StudyRecord) -> Iterator[str]:

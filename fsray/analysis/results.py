@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from fsray.analysis.exhibits.accuracy import accuracy_table
+from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import RECORD, read_record, record_files
-from fsray.analysis.report import report_files, table_files
 from fsray.analysis.table import Table, as_text
 from fsray.config.errors import InputError
 from fsray.store.disk import replacing
@@ -42,28 +42,47 @@ class Results:
 
 def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) -> Results:
     """The observations go first, so that a stop while the rest is drawn loses nothing."""
+    from fsray.analysis.report import report_files  # matplotlib is slow to import
+
     for stale in written_files(folder):
         if stale.parent != folder or stale.suffix == ".html":  # the others are replaced below
             stale.unlink()
-    frames = {
-        "cells": record.frame,
-        "claims": record.verdicts,
-        "differences": record.differences,
-        "effects": record.effects,
-    }
-    table = accuracy_table(record)
+    results = _results(record, folder)
+    frames = ("cells", "claims", "differences", "effects")
     files = {
         **record_files(record),
-        **{f"{name}.csv": as_csv(frame) for name, frame in frames.items()},
-        **table_files(table),
-        "summary.json": json.dumps(record.summary, indent=2).encode() + b"\n",
+        **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
+        **table_files(results.table),
+        **_summary_file(record),
     }
     _write(folder, files)
     shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
-    report = report_files(record, table, with_figures)
+    report = report_files(record, results.table, with_figures)
     _write(folder, {_WRITTEN: "\n".join([*files, *report]).encode(), **report})
+    return results
+
+
+def write_summary(record: StudyRecord, folder: Path) -> Results:
+    """For a folder whose other files are of this record already."""
+    _write(folder, _summary_file(record))
+    shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
+    return _results(record, folder)
+
+
+def _summary_file(record: StudyRecord) -> dict[str, bytes]:
+    return {"summary.json": json.dumps(record.summary, indent=2).encode() + b"\n"}
+
+
+def _results(record: StudyRecord, folder: Path) -> Results:
     return Results(
-        **frames, episodes=record.episodes, summary=record.summary, table=table, folder=folder
+        cells=record.frame,
+        episodes=record.episodes,
+        summary=record.summary,
+        table=accuracy_table(record),
+        folder=folder,
+        claims=record.verdicts,
+        differences=record.differences,
+        effects=record.effects,
     )
 
 

@@ -7,12 +7,12 @@ from typing import Any
 from fsray.analysis.cells import CellResult, spell_all
 from fsray.analysis.outline import Outline
 from fsray.analysis.record import StudyRecord
-from fsray.analysis.record_files import experiment_reader
 from fsray.config.dotted import Value
 from fsray.config.errors import DamageError
 from fsray.store.episodes import read_accuracies
 from fsray.store.manifest import KINDS, Manifest
 from fsray.store.store import Artifact, Store
+from fsray.study.grid import experiment_reader
 
 _UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
 
@@ -51,6 +51,11 @@ class Collector:
         for key, stage in self.outline.stages.items():
             if stage.kind != "evaluate" and key in self._artifacts:
                 yield self._artifacts[key].manifest, stage.identity
+
+    def attempts(self) -> list[str]:
+        """What names every artifact that is done. A stage that is done again gets a new one."""
+        self._look_again()
+        return [artifact.manifest.attempt for artifact in self._artifacts.values()]
 
     def record(
         self,

@@ -18,11 +18,10 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
     fixed, cells = plan.grid.fixed, []
     stages: dict[str, OutlineStage] = {}
     for cell in plan.cells:
-        settings, lineage = plan.grid.settings(cell.axes), cell.lineage
+        own, lineage = plan.grid.own_settings(cell.axes), cell.lineage
         for key, task in lineage.items():
             if key not in stages:
-                stages[key] = OutlineStage(task.stage.kind, _identity(task, settings))
-        own = {key: value for key, value in settings.items() if fixed.get(key) != value}
+                stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own))
         baseline = cell.baseline.lineage if cell.baseline else ()
         cells.append(OutlineCell(own, list(lineage), list(baseline)))
     return Outline(

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from fsray.analysis.outline import save_outline
 from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.results import Results, write_progress, write_results
+from fsray.analysis.results import Results, write_progress, write_results, write_summary
 from fsray.api.collect import Collector
 from fsray.api.console import stderr_console
 from fsray.api.mirror import briefly, down_notice, log_runs, log_summary, mirroring
@@ -17,6 +17,7 @@ from fsray.api.outlining import outline_of
 from fsray.api.places import Places
 from fsray.api.planning import Planner
 from fsray.api.progress import live_progress
+from fsray.api.receipt import Receipt, read_receipt, write_receipt
 from fsray.engine.interrupts import interruptible
 from fsray.engine.run import run_input_stages
 from fsray.engine.runner import Runner
@@ -55,7 +56,7 @@ def run_study(
         runner.prepare(schedule)
         say(_announcement(heading, plan, runner, schedule))
         outline = outline_of(plan, heading, planner.searches.records())
-        logbook.note(outline=save_outline(outline, store))
+        logbook.note(outline=(digest := save_outline(outline, store)))
         logbook.save()
         collector = Collector(outline, store, schedule.is_due, schedule.errors)
 
@@ -67,6 +68,12 @@ def run_study(
             """What `fsray report` finds while this runs, or after it is killed."""
             logbook.note(errors=dict(schedule.errors))
             write_progress(record(interrupted=True), folder)
+
+        receipt = None if plan.pending else read_receipt(folder, [digest, *collector.attempts()])
+        if receipt and _is_logged(receipt, link, collector):
+            results = write_summary(record(interrupted=False), folder)
+            write_receipt(folder, [digest, *collector.attempts()], link)
+            return results
 
         interrupted = False
         with live_progress(schedule, runner.workers, console, logbook) as tick:
@@ -85,7 +92,17 @@ def run_study(
         results = _conclude(collector, link, lambda: record(interrupted), folder, interrupted)
         if interrupted or not results.finished:
             logbook.note(state="interrupted" if interrupted else "failed")
+        elif not link.trouble:
+            write_receipt(folder, [digest, *collector.attempts()], link)
         return results
+
+
+def _is_logged(receipt: Receipt, link: Link, collector: Collector) -> bool:
+    """Whether MLflow has the very runs that the files name."""
+    if receipt.covers(link):
+        link.run_ids = receipt.run_ids
+        return True
+    return log_runs(link, collector) and receipt.run_ids.items() <= link.run_ids.items()
 
 
 def _open(link: Link, say: Callable[[str], None]) -> None:

@@ -114,14 +114,23 @@ class Study:
         data: Location | None = None,
         out: Location = DEFAULT_OUT,
         storage: Location | None = None,
+        estimate: bool = False,
+        workers: int | None = None,
+        cpus_per_trial: int = 1,
+        gpus_per_trial: float | None = None,
     ) -> dict[str, Any]:
-        """The work that `run` would do. It starts nothing, and works before the data is there."""
+        """The work that `run` would do. It starts nothing, and works before the data is there.
+
+        With `estimate` it needs the data, and times a few steps of each kind of stage here.
+        """
         grid, places = self._grid(preset, set), Places.of(data, out, storage)
         self._heading(preset, grid)  # refuses what a run would
         places.has_store()
-        planner = self._planner(preset, set, places, step_reporter(stderr_console()), for_run=False)
+        planner = self._planner(
+            preset, set, places, step_reporter(stderr_console()), for_run=estimate
+        )
         plan = planner.plan()
-        return {
+        work = {
             "preset": preset,
             "cells": len(plan.cells),
             "axes": plan.grid.axes,
@@ -130,6 +139,13 @@ class Study:
             "warnings": plan.warnings,
             "problems": plan.problems,
         }
+        if estimate:
+            from fsray.api.estimate import estimate_cost
+            from fsray.engine.resources import Machine, Request
+
+            request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
+            work["estimate"] = estimate_cost(planner, plan, request.on_machine(Machine.here()))
+        return work
 
     def main(self, args: Sequence[str] | None = None) -> NoReturn:
         """Run as the command line says, and exit."""

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from fsray.api.console import duration
 from fsray.api.places import DEFAULT_OUT
 from fsray.config.secrets import redact
 
@@ -30,7 +32,22 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
         [kind, *map(str, (count["total"], count["cached"], count["total"] - count["cached"]))]
         for kind, count in plan["stages"].items()
     ]
-    show_rows(["stage", "total", "cached", "to run"], rows, label_columns=1)
+    header = ["stage", "total", "cached", "to run"]
+    if cost := plan.get("estimate"):
+        header += ["time", "disk"]
+        for row in rows:
+            if own := cost["stages"].get(row[0]):
+                row += [duration(own["seconds"]), decimal(own["disk_bytes"])]
+    show_rows(header, rows, label_columns=1)
+    if cost:
+        console.print(
+            f"Estimate: {cost['device_hours']:,.2f} device-hours ({cost['device']}) and "
+            f"{decimal(cost['disk_bytes'])}; about {duration(3600 * cost['hours'])} here with "
+            f"{cost['workers']} workers."
+            + " It includes the searches, as if no trial were pruned."
+            * bool(plan["searches"]),
+            soft_wrap=True,
+        )
     for search in plan["searches"]:
         console.print(
             f"{search['name']}: {search['done']} of {search['trials']} trials done, scored on "

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -44,6 +44,10 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
         plan: Annotated[
             bool, typer.Option("--plan", help="Show the work and start nothing.")
         ] = False,
+        estimate: Annotated[
+            bool,
+            typer.Option("--estimate", help="Plan, and time a few steps for the hours and disk."),
+        ] = False,
         as_json: Json = False,
         workers: Annotated[
             int | None, typer.Option(help="Trials at a time. Default: as many as fit.")
@@ -64,27 +68,20 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
         tracking_uri: TrackingUri = None,
     ) -> None:
         with plain_errors():
-            if plan:
-                work = study.plan(
-                    preset, set=assignments or (), data=data, out=out, storage=storage
-                )
+            common: dict[str, Any] = {
+                **{"set": assignments or (), "data": data, "out": out, "storage": storage},
+                **{"cpus_per_trial": cpus_per_trial, "gpus_per_trial": gpus_per_trial},
+                "workers": workers,
+            }
+            if plan or estimate:
+                work = study.plan(preset, **common, estimate=estimate)
                 if as_json:
                     typer.echo(json.dumps(work, indent=2))
                 else:
                     display.show_plan(study.name, work)
                 return
             results = study.run(
-                preset,
-                set=assignments or (),
-                data=data,
-                out=out,
-                storage=storage,
-                download=download,
-                tracking_uri=tracking_uri,
-                workers=workers,
-                cpus_per_trial=cpus_per_trial,
-                gpus_per_trial=gpus_per_trial,
-                address=address,
+                preset, **common, download=download, tracking_uri=tracking_uri, address=address
             )
         if as_json:
             typer.echo(json.dumps(results.summary, indent=2))

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 Location = str | os.PathLike[str]
 
@@ -19,3 +19,10 @@ def path_or_name(given: Location) -> str:
 
 def sqlite_url(file: Path) -> str:
     return f"sqlite:///{quote(file.as_posix(), safe='/:')}"
+
+
+def sqlite_file(url: str) -> Path | None:
+    """None for any other kind of address."""
+    if not url.startswith("sqlite:///"):
+        return None
+    return absolute(unquote(url.removeprefix("sqlite:///").partition("?")[0]))

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from fsray.config.secrets import redact
 from fsray.stages.encoding import EncoderStage
-from fsray.stages.inputs import Images
+from fsray.stages.inputs import image_count
 from fsray.stages.job import Observation
 from fsray.stages.stage import Task
 
@@ -62,7 +62,7 @@ class Schedule:
             for parent in self._waits_for[key]:
                 self._children[parent].append(key)
         for key in reversed(new):
-            self._effort[key] = _effort(new[key])
+            self._effort[key] = effort_of(new[key])
             after = (self._way_to_go[child] for child in self._children[key])
             self._way_to_go[key] = self._effort[key] + max(after, default=0)
         for key in new:
@@ -162,10 +162,8 @@ class Schedule:
             heapq.heappush(self._ready, (in_worker, -self._way_to_go[key], key))
 
 
-def _effort(task: Task) -> float:
+def effort_of(task: Task) -> float:
     """In forward passes of a 16 px image."""
     stage = task.stage
-    images = task.parents["images"].stage if "images" in task.parents else None
-    count = len(images.dataset.items) if isinstance(images, Images) and images.dataset else 1
     area = (stage.image_size / 16) ** 2 if isinstance(stage, EncoderStage) else 1
-    return stage.effort(count) * area
+    return stage.effort(image_count(task)) * area

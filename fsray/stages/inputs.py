@@ -17,7 +17,7 @@ from fsray.data.health import Finding, unreadable, unreadable_error
 from fsray.data.packed import PACKED_FILE, pack, write_packing
 from fsray.models.encoder import Architecture, Encoder, initial_encoder
 from fsray.stages.job import Job
-from fsray.stages.stage import Outcome, Stage
+from fsray.stages.stage import Outcome, Stage, Task
 from fsray.store.disk import flush
 
 _HEADER_BYTES = 128  # of a .npy file
@@ -92,6 +92,12 @@ class PackedFiles(Images):
                 job.progress(len(findings) / len(dataset.items))
         write_packing(lengths, self.side, job.folder)
         return findings
+
+
+def image_count(task: Task) -> int:
+    """Of the data set that a task decodes, or reads as its `images`; 1 if there is none."""
+    stage = task.parents.get("images", task).stage
+    return len(stage.dataset.items) if isinstance(stage, Images) and stage.dataset else 1
 
 
 def _state(findings: list[Finding], scratch: Path) -> dict[str, Tensor]:

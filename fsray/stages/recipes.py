@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 from fsray.config.errors import unknown
@@ -59,10 +60,15 @@ def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
             return settings_for(EpisodeSampler, experiment)
         return getattr(experiment, name)
 
-    derived = {"architecture", "sampler", *Experiment.model_fields} - given.keys()
     return model.model_validate(
-        {name: value(name) for name in model.model_fields if name in derived} | given
+        {name: value(name) for name in _derived(model) if name not in given} | given
     )
+
+
+@cache
+def _derived(model: type[Settings]) -> list[str]:
+    known = {"architecture", "sampler", *Experiment.model_fields}
+    return [name for name in model.model_fields if name in known]
 
 
 def pretrain(experiment: Experiment, materials: Materials, cosine: bool = False) -> Task:

@@ -87,7 +87,7 @@ class Task:
             "parents": {role: parent.key for role, parent in self.parents.items()},
         }
 
-    @property
+    @cached_property
     def lineage(self) -> dict[str, "Task"]:
         """This task and all that it depends on, by key, parents first."""
         tasks: dict[str, Task] = {}

@@ -18,7 +18,7 @@ class DiskFiles(Files):
 
     def open(self, name: str) -> BufferedIOBase:
         try:
-            return (self.root / name).open("rb")
+            return open(f"{self.location}/{name}", "rb")  # noqa: PTH123 (a Path costs more than the read)
         except NotADirectoryError as error:
             raise FileNotFoundError(errno.ENOENT, "No such file", error.filename) from None
 

@@ -51,9 +51,10 @@ class Store:
     Stages work on files under `root`, which is the store itself or this machine's cache of it.
     """
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, cached: bool = True) -> None:
+        """A folder is cached only if FSRAY_CACHE is set, and S3 always."""
         self.files = files = open_files(location)
-        in_place = isinstance(files, DiskFiles) and not os.environ.get("FSRAY_CACHE")
+        in_place = isinstance(files, DiskFiles) and not (cached and os.environ.get("FSRAY_CACHE"))
         self.root = Path(files.location) if in_place else cache_folder()
         self._is_cached = str(self.root) != files.location
         self._verified: set[tuple[object, ...]] = set()
@@ -83,8 +84,10 @@ class Store:
             )
 
     def find(self, key: str) -> Artifact | None:
+        if (content := self.files.read(_manifest(key))) is None:
+            return None
         try:
-            fields = json.loads(self.files.read(_manifest(key)) or b"")
+            fields = json.loads(content)
             require_known_format(fields["format"], f"{self}/{_manifest(key)}")
             manifest = Manifest.model_validate(fields)
         except InputError:

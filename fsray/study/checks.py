@@ -154,6 +154,7 @@ def _check_episodes(sampler: EpisodeSampler, target: Dataset, pool: Pool, where:
         raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
 
 
+@lru_cache(maxsize=256)
 def _check_variable_episodes(
     sampler: VariableSampler, target: Dataset, pool: Pool, where: str
 ) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fsray.config.errors import InputError, first_few
@@ -99,9 +100,9 @@ class Shelf:
         if name != HOLDOUT:
             held_out = self._whole(name, experiment)
         elif whole := train:
-            fifth, rest = split_20_80(len(whole.items), whole.groups)
-            train = self._once((whole, "rest"), lambda: whole.subset(rest))
-            held_out = self._once((whole, HOLDOUT), lambda: whole.subset(fifth))
+            parts = partial(split_20_80, len(whole.items), whole.groups)
+            train = self._once((whole, "rest"), lambda: whole.subset(parts()[1]))
+            held_out = self._once((whole, HOLDOUT), lambda: whole.subset(parts()[0]))
         if (first := train) and (second := held_out):
             held_out = self._once((first, second), lambda: _with_classes_of(first, second, name))
         return Wanted(source.stand_in, train), Wanted(f"{name} of {source.stand_in}", held_out)

@@ -1,13 +1,14 @@
 """A grid: fixed settings, and axes whose every combination is a cell."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from os import PathLike
 from typing import Self
 
-from fsray.config.dotted import Value, flatten, parse_value
+from fsray.config.dotted import Value, experiment_from, flatten, parse_value
 from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 
@@ -63,11 +64,10 @@ class Grid:
 
     def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
         """Without the cells that have all the values of a combination; `*` matches any text."""
-        everything = [self.settings(point) for point in self.points()]
         holes = tuple(
             hole
             for hole in map(_parse_point, combinations)
-            if any(_matches(settings, hole) for settings in everything)
+            if any(_matches(self.settings(point), hole) for point in self.points())
         )
         grid = replace(self, holes=holes)
         if not any(grid.points()):
@@ -87,7 +87,11 @@ class Grid:
 
     def settings(self, point: Point) -> Point:
         """Every setting of the cell at a point."""
-        settings = dict(self.fixed)
+        return self.fixed | self.own_settings(point)
+
+    def own_settings(self, point: Point) -> Point:
+        """The point, and the settings that come with it."""
+        settings: Point = {}
         for axis_and_value in point.items():
             settings |= self.links.get(axis_and_value, {})
         return settings | self.tuned.get(tuple(point.items()), {}) | point
@@ -112,6 +116,20 @@ class Grid:
             for key in flatten(Experiment())
             if key not in ignore and set(self.values(key)) != set(protocol.values(key))
         ]
+
+
+def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:
+    """Gives a cell's experiment from its own settings, which include its axes."""
+
+    @cache  # validating takes most of the time, and an arm's cells share nearly all settings
+    def arm(*settings: tuple[str, Value]) -> Experiment:
+        return experiment_from({**common, **dict(settings)})
+
+    def read(own: Mapping[str, Value]) -> Experiment:
+        task = {axis: own[axis] for axis in STANDING_AXES}
+        return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
+
+    return read
 
 
 def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:

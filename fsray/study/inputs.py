@@ -1,7 +1,7 @@
 """From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsray.config.errors import InputError
@@ -13,7 +13,7 @@ from fsray.data.workspace import Workspace
 from fsray.models import pretrained
 from fsray.models.encoder import Architecture
 from fsray.stages.inputs import Images, InitialWeights, PackedFiles, PretrainedWeights
-from fsray.stages.recipes import Materials, method_of
+from fsray.stages.recipes import Materials, method_of, settings_for
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
@@ -27,6 +27,7 @@ class Chain:
     task: Task
     measures: list[Task]
     datasets: Datasets
+    materials: Materials
 
 
 class Inputs:
@@ -41,24 +42,36 @@ class Inputs:
     ) -> None:
         self.shelf, self._download = Shelf(data, workspace, bring), download
         self._published: dict[str, Task] = {}
+        self._initial: dict[Hashable, Task] = {}
 
     @property
     def problems(self) -> list[InputError]:
         return self.shelf.problems
 
-    def chain(self, experiment: Experiment, is_trial: bool = False) -> Chain:
-        """Refuses a combination of settings that has no meaning."""
-        check_combination(experiment, self.shelf.domains(experiment))
-        datasets = self.shelf.datasets(experiment, is_trial)
-        target = datasets.target.dataset
-        if (
-            target
-            and min(class_sizes(target, experiment.pool).values()) >= experiment.min_class_size
-        ):
+    def chain(
+        self, experiment: Experiment, is_trial: bool = False, like: Chain | None = None
+    ) -> Chain:
+        """Refuses a combination of settings that has no meaning.
+
+        `like` is the experiment's chain under another seed, whose data need not be found again.
+        """
+        if like:
+            datasets = like.datasets
+            materials = replace(like.materials, weights=self._weights(experiment))
+        else:
+            check_combination(experiment, self.shelf.domains(experiment))
+            datasets = self.shelf.datasets(experiment, is_trial)
+            materials = self._materials(experiment, datasets)
+        target, fewest = datasets.target.dataset, experiment.min_class_size
+        if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
+        return Chain(*method_of(experiment).tasks(experiment, materials), datasets, materials)
+
+    def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
+        target = datasets.target.dataset
         validation, classes = datasets.validation, datasets.validation_classes
-        materials = Materials(
+        return Materials(
             weights=self._weights(experiment),
             sources=[
                 _images(experiment, source, packed=experiment.train.stream)
@@ -69,12 +82,14 @@ class Inputs:
             target=_images(experiment.on_target, datasets.target, experiment.target_aspect),
             alphabets=target.alphabets if target else (),
         )
-        return Chain(*method_of(experiment).tasks(experiment, materials), datasets)
 
     def _weights(self, experiment: Experiment) -> Task:
+        if not pretrained.is_pretrained(experiment.backbone):
+            start = experiment.backbone, experiment.model, experiment.seed
+            if start not in self._initial:
+                self._initial[start] = Task(settings_for(InitialWeights, experiment))
+            return self._initial[start]
         architecture = Architecture.of(experiment)
-        if not pretrained.is_pretrained(architecture.backbone):
-            return Task(InitialWeights(architecture=architecture, seed=experiment.seed))
         if architecture.backbone not in self._published:
             self._published[architecture.backbone] = self._published_weights(architecture)
         return self._published[architecture.backbone]

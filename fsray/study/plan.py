@@ -1,20 +1,22 @@
 """A plan: the cells of a grid, the stages that they need, and which of those the store has."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from fsray.config.dotted import Value, experiment_from
+from fsray.config.dotted import Value
 from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
+from fsray.stages.recipes import Materials
 from fsray.stages.stage import Task
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study import checks
 from fsray.study.datasets import Datasets
-from fsray.study.grid import Grid
-from fsray.study.inputs import Inputs
+from fsray.study.grid import Grid, Point, experiment_reader
+from fsray.study.inputs import Chain, Inputs
 from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
@@ -34,8 +36,9 @@ class Cell:
     baseline: Task | None  # the same cell in the baseline arm, which need not be in the grid
     measures: list[Task]
     datasets: Datasets
+    materials: Materials
 
-    @property
+    @cached_property
     def lineage(self) -> dict[str, Task]:
         """Every task that the cell needs, parents first and `evaluate` last."""
         ends = (*self.measures, self.task)
@@ -84,35 +87,38 @@ def make_plan(
         baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
     )
     repeats, cells = Repeats(store, timed_alone), []
+    chains = _Chains(grid, inputs, repeats, is_trial)
+    refusals: list[str] = []
+    notes: dict[str, None] = {}
+    warnings: dict[str, None] = {}
+    checked: set[Hashable] = set()
     for axes in grid.points():
-        experiment = experiment_from(grid.settings(axes))
-        chain = inputs.chain(experiment, is_trial)
-        checks.check_network(experiment, chain.task)
-        compared = (
-            _baseline_task(grid.settings({**axes, **baseline}), inputs) if has_baseline else None
-        )
-        task, *measures = map(repeats.resolve, (chain.task, *chain.measures))
+        experiment, chain, kin = chains.at(axes)
+        target = chain.datasets.target.dataset
+        # The seed bears on a check only where groups can keep an episode from being drawn.
+        if kin not in checked or (target and target.groups is not None):
+            checked.add(kin)
+            checks.check_network(experiment, chain.task)
+            notes |= dict.fromkeys(notes_on(experiment, chain.datasets))
+            warnings |= dict.fromkeys(warnings_on(chain.datasets))
+            try:
+                checks.check_data(experiment, chain.datasets)
+            except InputError as error:
+                refusals.append(str(error))
+        compared = chains.task_if_any({**axes, **baseline}) if has_baseline else None
         cells.append(
             Cell(
                 axes,
                 experiment,
-                task,
-                compared and repeats.resolve(compared),
-                measures,
+                chain.task,
+                compared,
+                chain.measures,
                 chain.datasets,
+                chain.materials,
             )
         )
 
-    problems = [str(problem) for problem in inputs.problems]
-    notes: dict[str, None] = {}
-    warnings: dict[str, None] = {}
-    for cell in cells:
-        notes |= dict.fromkeys(notes_on(cell.experiment, cell.datasets))
-        warnings |= dict.fromkeys(warnings_on(cell.datasets))
-        try:
-            checks.check_data(cell.experiment, cell.datasets)
-        except InputError as error:
-            problems.append(str(error))
+    problems = [*map(str, inputs.problems), *refusals]
     notes |= dict.fromkeys(repeats.notes())
     if grid.holes:
         notes[f"The study leaves out {grid.spell_holes()}."] = None
@@ -125,12 +131,33 @@ def make_plan(
     return Plan(grid, cells, tasks, pending, damaged, list(notes), list(warnings), problems)
 
 
-def _baseline_task(settings: Mapping[str, Value], inputs: Inputs) -> Task | None:
-    """None where the baseline arm has no meaning among a cell's other settings."""
-    try:
-        return inputs.chain(experiment_from(settings)).task
-    except InputError:
-        return None
+class _Chains:
+    """Each point's chain, made once. Points that differ in the seed alone are of one kin."""
+
+    def __init__(self, grid: Grid, inputs: Inputs, repeats: Repeats, is_trial: bool) -> None:
+        self._grid, self._inputs, self._repeats, self._is_trial = grid, inputs, repeats, is_trial
+        self._experiment = experiment_reader(grid.fixed)
+        self._made: dict[Hashable, dict[Value, tuple[Experiment, Chain]]] = defaultdict(dict)
+
+    def at(self, point: Point) -> tuple[Experiment, Chain, Hashable]:
+        own = self._grid.own_settings(point)
+        kin = tuple((own | {"seed": None}).items())
+        by_seed = self._made[kin]
+        if own["seed"] not in by_seed:
+            experiment, resolve = self._experiment(own), self._repeats.resolve
+            like = next((chain for _, chain in by_seed.values()), None)
+            new = self._inputs.chain(experiment, self._is_trial, like)
+            measures = list(map(resolve, new.measures))
+            chain = Chain(resolve(new.task), measures, new.datasets, new.materials)
+            by_seed[own["seed"]] = experiment, chain
+        return *by_seed[own["seed"]], kin
+
+    def task_if_any(self, point: Point) -> Task | None:
+        """None where the baseline arm has no meaning among a cell's other settings."""
+        try:
+            return self.at(point)[1].task
+        except InputError:
+            return None
 
 
 def _refuse(problems: list[str]) -> None:

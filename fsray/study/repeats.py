@@ -3,6 +3,7 @@
 The earlier artifact stays as it is, and so does every result that followed from it.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from fsray.stages.stage import Task
@@ -18,22 +19,22 @@ _REASONS = {
 class Repeats:
     store: Store
     timed_alone: bool
-    _resolved: dict[tuple[str, str | None], Task] = field(default_factory=dict)
+    _resolved: dict[Hashable, Task] = field(default_factory=dict)
 
     def resolve(self, task: Task, needed_file: str | None = None) -> Task:
-        """The task itself, unless the store holds it or an ancestor in a form that will not do."""
-        request = task.key, needed_file
-        if request not in self._resolved:
-            parents = {
-                role: self.resolve(parent, task.stage.needs.get(role))
-                for role, parent in task.parents.items()
-            }
-            if any(parent.key != task.parents[role].key for role, parent in parents.items()):
-                task = replace(task, parents=parents)
-            while reason := self._fault(task, needed_file):
-                task = replace(task, repeat=(*task.repeat, reason))
-            self._resolved[request] = task
-        return self._resolved[request]
+        """The task itself, unless the store holds it or an ancestor in a form that will not do.
+
+        Equal tasks come back as one object, so that a key is computed once.
+        """
+        needs = task.stage.needs
+        parents = {role: self.resolve(each, needs.get(role)) for role, each in task.parents.items()}
+        request = task.stage, needed_file, *parents.items()
+        if (resolved := self._resolved.get(request)) is None:
+            resolved = Task(task.stage, parents)
+            while reason := self._fault(resolved, needed_file):
+                resolved = replace(resolved, repeat=(*resolved.repeat, reason))
+            self._resolved[request] = resolved
+        return resolved
 
     def notes(self) -> list[str]:
         notes = ["Each stage had its device to itself while it was timed."] * self.timed_alone

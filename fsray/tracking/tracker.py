@@ -1,20 +1,26 @@
 """Brings one MLflow experiment in line with a list of records, finding runs again by key."""
 
+import json
 import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
 import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
+from fsray.config.paths import sqlite_file
+from fsray.tracking.database import database_state
 from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
 
 _PAGE_SIZE = 1000
@@ -26,6 +32,7 @@ _LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole
 class _KnownRun:
     id: str
     status: str
+    artifacts: str
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
 
@@ -47,17 +54,21 @@ class _KnownRun:
 
 
 class Tracker:
-    """Every write holds a file lock, so studies that share an output folder take turns.
+    """Every write holds a file lock, so studies that share a database file or --out take turns.
 
     Studies on two machines can still both create a run. `reconcile` then keeps one.
     """
 
     def __init__(self, uri: str, out: Path, study: str, preset: str) -> None:
-        self._lock = FileLock(out / ".mlflow.lock")
+        database = sqlite_file(uri)
+        self._uri, self._lock = (
+            uri,
+            FileLock((database.parent if database else out) / ".mlflow.lock"),
+        )
         self._tags = {"fsray.study": study, "fsray.preset": preset}
         self._known: dict[str, _KnownRun] = {}
         self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
-        self._is_remote = not uri.startswith("sqlite:")
+        self._left_as: str | None = None  # the database after our last write, until another writes
         with self._lock:
             self._client = open_client(uri)
             # A server keeps artifacts itself; a bare database would use the working directory.
@@ -72,25 +83,33 @@ class Tracker:
     def log(self, records: Iterable[RunRecord]) -> None:
         for record in records:
             if not self._is_logged(record):
-                with self._lock:
+                with self._writing():
                     self._write(record)
             for name, file in record.artifacts.items():
                 folder = PurePosixPath(name).parent.name or None
                 self._client.log_artifact(self._known[record.key].id, str(file), folder)
 
     def reconcile(self) -> None:
-        """Read again what other machines, or a server's restart, may have changed."""
-        if self._is_remote:
-            with self._lock:
+        """Read again what other writers, or a server's restart, may have changed."""
+        with self._writing():
+            if self._left_as is None:
                 self._read_runs()
 
     def describe(self, tags: Mapping[str, str]) -> None:
         """Set the experiment's tags."""
-        with self._lock:
+        with self._writing():
             known = self._client.get_experiment(self._experiment_id).tags
             for name, text in tags.items():
                 if known.get(name) != text:
                     self._client.set_experiment_tag(self._experiment_id, name, text)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            if self._left_as != database_state(self._uri):
+                self._left_as = None
+            yield
+            self._left_as = self._left_as and database_state(self._uri)
 
     def _read_runs(self) -> None:
         self._known.clear()
@@ -99,6 +118,7 @@ class Tracker:
         for run in self._known.values():
             if run.status == "RUNNING":  # its writer died halfway
                 self._client.set_terminated(run.id, "KILLED")
+        self._left_as = database_state(self._uri)
 
     def _is_logged(self, record: RunRecord) -> bool:
         known = self._known.get(record.key)
@@ -107,7 +127,8 @@ class Tracker:
         return not (known.new_metrics(record) or known.new_tags(record))
 
     def _write(self, record: RunRecord) -> None:
-        self._remember(self._search(f"tags.`{KEY_TAG}` = '{record.key}'"))  # another study's
+        if self._left_as is None:  # another study may have logged it
+            self._remember(self._search(f"tags.`{KEY_TAG}` = '{record.key}'"))
         if self._is_logged(record):
             return
         now = time.time()
@@ -131,7 +152,7 @@ class Tracker:
             [RunTag(name, text) for name, text in tags.items()],
         )
         if params:
-            self._client.log_dict(known.id, params, "settings.json")
+            self._log_settings(known, params)
         if ERROR_TAG not in record.tags and ERROR_TAG in known.tags:
             self._client.delete_tag(known.id, ERROR_TAG)
             del known.tags[ERROR_TAG]
@@ -139,6 +160,12 @@ class Tracker:
         known.status = record.status
         known.metrics |= metrics
         known.tags |= tags
+
+    def _log_settings(self, run: _KnownRun, params: Mapping[str, str]) -> None:
+        """The client would first read the whole run back, to learn where its artifacts are."""
+        with TemporaryDirectory() as folder:
+            (file := Path(folder, "settings.json")).write_text(json.dumps(params, indent=2))
+            get_artifact_repository(run.artifacts, self._uri).log_artifact(str(file))
 
     def _retire_predecessors(self, record: RunRecord) -> None:
         """After the data or the code changes, the same settings have two runs. Mark the older."""
@@ -175,7 +202,9 @@ class Tracker:
                     self._client.delete_run(info.run_id)
                 continue
             seen.add(key)
-            self._known[key] = _KnownRun(info.run_id, info.status, dict(run.data.metrics), tags)
+            self._known[key] = _KnownRun(
+                info.run_id, info.status, info.artifact_uri, dict(run.data.metrics), tags
+            )
             if SETTINGS_TAG in tags:
                 self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fsray.analysis import wording
-from fsray.analysis.cells import CellResult, groups, spell_all
-from fsray.analysis.exhibits.costs import differ_in_training
+from fsray.analysis.cells import CellResult, differ_in_training, groups, spell_all
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table

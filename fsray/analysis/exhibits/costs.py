@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fsray.analysis import wording
-from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.cells import CellResult, differ_in_training, groups
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
@@ -21,11 +21,6 @@ _COSTS = {
     "base-training FLOPs": ("train_flops", "train_flops_overhead"),
     "base-training seconds": ("train_seconds", "train_overhead"),
 }
-
-
-def differ_in_training(cells: Sequence[CellResult]) -> bool:
-    """By FLOPs, since seconds always differ."""
-    return any(abs(cell.metrics.get("train_flops_overhead", 1) - 1) > 0.01 for cell in cells)
 
 
 def cost_table(record: StudyRecord) -> Iterator[Table]:

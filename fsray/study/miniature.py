@@ -1,0 +1,101 @@
+"""A cell's stages cut down to a few steps each, on a few of its images, for timing."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fsray.config.dotted import Value, experiment_from, flatten
+from fsray.config.settings import Experiment
+from fsray.data.dataset import Dataset
+from fsray.stages.designs import routine_of
+from fsray.stages.inputs import Images
+from fsray.stages.recipes import Materials, method_of
+from fsray.stages.stage import Task
+from fsray.study.plan import Cell
+
+_STEPS = 4
+_FEWEST_IMAGES = 256
+_SHOTS_OF_A_VARIABLE_EPISODE = 20
+
+
+def miniatures(cell: Cell) -> Iterator[tuple[Task, Task]]:
+    """Each of the cell's tasks and its miniature, parents first. A step costs the same in both."""
+    brief = _with_few_steps(cell.experiment)
+    evaluation, measures = method_of(brief).tasks(brief, _with_few_images(cell.materials, brief))
+    for real, small in zip((*cell.measures, cell.task), (*measures, evaluation), strict=True):
+        yield from _pairs(real, small)
+
+
+def _pairs(real: Task, small: Task) -> Iterator[tuple[Task, Task]]:
+    for role, parent in real.parents.items():
+        yield from _pairs(parent, small.parents[role])
+    yield real, small
+
+
+def _with_few_steps(experiment: Experiment) -> Experiment:
+    episodic = experiment.episodic
+    steps = min(episodic.steps, _STEPS)
+    few: dict[str, Value] = {
+        "train.epochs": 1,
+        "adabn.epochs": 1,
+        "startup.epochs": 2,  # it validates after every other
+        "startup.lr": 1e-3,  # in place of the probe
+        "episodic.epochs": 1,
+        "episodic.steps": steps,
+        "episodic.validation_episodes": math.ceil(
+            episodic.validation_episodes * steps / episodic.steps
+        ),
+        "min_class_size": 0,
+    }
+    return experiment_from(flatten(experiment) | few)
+
+
+def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
+    method, batch = method_of(experiment), experiment.train.batch_size
+    ways, size = experiment.ways, experiment.shots
+    size = experiment.queries + (size if isinstance(size, int) else _SHOTS_OF_A_VARIABLE_EPISODE)
+    adapting = experiment.startup if experiment.method == "startup" else experiment.adabn
+    # Twice an episode's images, since some of them fall into the unlabelled fifth.
+    on_target = ways if isinstance(ways, int) else 10**6, 2 * size
+    on_source = 2, 1
+    if method.design:
+        sampler = routine_of(experiment).sampler
+        on_source = sampler.ways, sampler.shots + sampler.queries
+
+    def of_source(task: Task) -> Task:
+        return _fewer(task, *on_source, _STEPS * batch, 1 if method.design else batch)
+
+    return replace(
+        materials,
+        sources=list(map(of_source, materials.sources)),
+        validation=materials.validation and _fewer(materials.validation, 1, 1, batch // 4),
+        validation_classes=materials.validation_classes and of_source(materials.validation_classes),
+        target=_fewer(
+            materials.target,
+            *on_target,
+            10 * adapting.batch_size if method.adapt else _FEWEST_IMAGES,
+        ),
+    )
+
+
+def _fewer(task: Task, classes: int, each: int, total: int, multiple: int = 1) -> Task:
+    """At least `classes` of the largest classes with `each` images, and `total` in all."""
+    assert isinstance(task.stage, Images)
+    assert task.stage.dataset, "a plan without its data cannot be timed"
+    dataset = _part(task.stage.dataset, classes, max(each, math.ceil(total / classes)), total)
+    if len(dataset.items) > multiple:  # training drops the rest
+        dataset = dataset.subset(np.arange(len(dataset.items) // multiple * multiple))
+    return Task(task.stage.model_copy(update={"dataset": dataset, "content": dataset.digest}))
+
+
+def _part(dataset: Dataset, classes: int, each: int, total: int) -> Dataset:
+    """Classes with groups stay whole, or an episode might find too few groups."""
+    kept: list[int] = []
+    for taken, label in enumerate(np.argsort(-np.bincount(dataset.labels), kind="stable")):
+        if taken >= classes and len(kept) >= total:
+            break
+        members = np.flatnonzero(dataset.labels == label)
+        kept += members[: each if dataset.groups is None else None].tolist()
+    return dataset.subset(np.sort(kept))
