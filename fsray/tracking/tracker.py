@@ -21,6 +21,7 @@ from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
 from fsray.config.paths import sqlite_file
 from fsray.tracking.database import database_state
+from fsray.tracking.postgres import with_driver
 from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
 
 _PAGE_SIZE = 1000
@@ -210,6 +211,7 @@ class Tracker:
 
 
 def open_client(uri: str) -> MlflowClient:
+    uri = with_driver(uri)
     if uri.startswith(("postgresql", "mysql")):  # MLflow would try a refused login for minutes
         engine = sqlalchemy.create_engine(uri, connect_args={"connect_timeout": 10})
         engine.connect().close()
