@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fsray.api.places import DEFAULT_OUT
-from fsray.cli import display, results, store
+from fsray.cli import display, results, serve, store
 from fsray.cli.data import data_app
 from fsray.cli.options import Data, Json, Out, new_app, plain_errors
 from fsray.cli.run import run_as_script
@@ -97,6 +97,7 @@ def evaluate(
 
 for command in (results.compare, results.report, results.ui, store.status, store.gc, store.rebuild):
     app.command()(command)
+app.command()(serve.serve)
 
 
 def main() -> None:

@@ -2,14 +2,15 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fsray.api.places import DEFAULT_OUT
+from fsray.api.places import DEFAULT_OUT, given_tracking_uri
 from fsray.cli import display
-from fsray.cli.options import Json, Out, plain_errors
+from fsray.cli.options import Json, Out, TrackingUri, plain_errors
 from fsray.config.errors import InputError
 from fsray.config.paths import absolute
 from fsray.tracking.ui import HOST, existing_uri, open_when_served, require_free, serve
@@ -95,18 +96,25 @@ def ui(
     ] = None,
     preset: Preset = None,
     out: Out = Path(DEFAULT_OUT),
+    tracking_uri: TrackingUri = None,
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     browser: Annotated[bool, typer.Option(help="Open the page once it is served.")] = True,
 ) -> None:
     """Serve the MLflow UI on this machine only, and open it on a study."""
     with plain_errors():
-        uri = existing_uri(absolute(out))
-        require_free(port)
+        uri = given_tracking_uri(tracking_uri) or existing_uri(absolute(out))
+        is_served = uri.startswith(("http://", "https://"))
+        if not is_served:
+            require_free(port)
         from fsray.tracking.reading import find_experiment
         from fsray.tracking.view import page_of
 
         found = find_experiment(uri, study and Path(study).name.removesuffix(".py"), preset)
-    url = f"http://{HOST}:{port}/" + (page_of(found.experiment_id, found.tags) if found else "")
+    page = page_of(found.experiment_id, found.tags) if found else ""
+    if is_served:
+        typer.echo(f"MLflow is served already:\n{re.sub('//[^/]*@', '//', uri).rstrip('/')}/{page}")
+        return
+    url = f"http://{HOST}:{port}/{page}"
     typer.echo(f"Starting the MLflow UI (Ctrl-C stops it){f' on {found.name}' if found else ''}:")
     typer.echo(url)
     if browser:

@@ -1,6 +1,7 @@
 """Where runs are kept by default, and the MLflow UI on them."""
 
 import os
+import re
 import socket
 import sys
 import time
@@ -8,9 +9,11 @@ import webbrowser
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import unquote
 
 from fsray.config.errors import InputError
 from fsray.config.paths import sqlite_url
+from fsray.tracking.postgres import with_driver
 
 HOST = "127.0.0.1"  # the server has no authentication
 
@@ -57,10 +60,26 @@ def open_when_served(url: str, port: int) -> None:
         os._exit(0)
 
 
+def server_command(port: int) -> list[str]:
+    options = ["--host", HOST, "--port", str(port), "--workers", "1"]
+    options += ["--uvicorn-opts", "--log-level warning"]  # keeps the link in view
+    return [sys.executable, "-m", "mlflow", "server", *options]
+
+
+def server_environment(uri: str) -> dict[str, str]:
+    """Anyone can read a command line, and MLflow may print its address. Neither gets a password."""
+    environment = {
+        "AWS_EC2_METADATA_DISABLED": "true",  # or boto3 asks a cloud's metadata address for a role
+        "PYTHONWARNINGS": "ignore",  # MLflow's own, which no user can mend
+        **os.environ,
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # saves 14 processes and 2 GB
+    }
+    uri = with_driver(uri)
+    if login := re.match(r"(postgresql\+\w+://[^:/]*):([^@]*)(@.*)", uri):
+        uri, environment["PGPASSWORD"] = login[1] + login[3], unquote(login[2])
+    return environment | {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_REGISTRY_STORE_URI": uri}
+
+
 def serve(uri: str, port: int) -> NoReturn:
     """Become the UI's server."""
-    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # saves 14 processes and 2 GB
-    os.environ.setdefault("PYTHONWARNINGS", "ignore")  # MLflow's own, which no user can mend
-    options = ["--backend-store-uri", uri, "--host", HOST, "--port", str(port)]
-    options += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]  # keeps the link in view
-    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
+    os.execve(sys.executable, server_command(port), server_environment(uri))
