@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# `ray up` gives the nodes these versions.
+RECORD_VERSIONS := $(BIN)/python clusters/versions.py > clusters/versions.txt
 
-.PHONY: run test test-rendering lint bench install
+.PHONY: run test test-cluster test-rendering lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/python studies/ablation_affines.py $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Needs root or sudo, and installs servers with apt.
+test-cluster: $(INSTALLED)
+	tests/cluster/run.sh $(VENV) $(ARGS)
 
 # Needs Chromium and pdflatex with booktabs.
 test-rendering: $(INSTALLED)
@@ -26,10 +32,12 @@ bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 install: $(INSTALLED)
+	$(RECORD_VERSIONS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable '.[dev]'
+	$(RECORD_VERSIONS)
 	touch $@
 
 $(INSTALLED)-bench: $(INSTALLED)

@@ -1,0 +1,154 @@
+"""cluster.yaml as far as it goes without AWS: Ray's own checks and calls, answered by moto."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import boto3
+import pytest
+import yaml
+from lab import CHECKOUT
+from moto import mock_aws
+
+FILES = ["cluster.yaml", "clusters/lab.yaml"]
+REGION = "us-west-2"
+
+
+def load(name):
+    return yaml.safe_load((CHECKOUT / name).read_text())
+
+
+@pytest.fixture(scope="module")
+def aws():
+    """An account with the shipped roles, and cluster.yaml after Ray's bootstrap."""
+    from ray.autoscaler._private.commands import _bootstrap_config
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        with mock_aws():
+            boto3.client("cloudformation", REGION).create_stack(
+                StackName="fsray",
+                TemplateBody=(CHECKOUT / "clusters" / "aws-roles.yaml").read_text(),
+                Parameters=[{"ParameterKey": "Bucket", "ParameterValue": "mine"}],
+                Capabilities=["CAPABILITY_NAMED_IAM"],
+            )
+            yield _bootstrap_config(load("cluster.yaml"), no_config_cache=True)
+
+
+def allowed(profile):
+    """The (action, resource) pairs of a profile's role."""
+    (role,) = boto3.resource("iam").InstanceProfile(profile["Name"]).roles
+    documents = [yaml.safe_load(str(each.policy_document)) for each in role.policies.all()]
+    documents += [each.default_version.document for each in role.attached_policies.all()]
+
+    def listed(value):
+        return value if isinstance(value, list) else [value]
+
+    return {
+        (action, resource)
+        for document in documents
+        for statement in document["Statement"]
+        for action in listed(statement["Action"])
+        for resource in listed(statement["Resource"])
+    }, role
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_ray_validates_the_file_and_fills_in_none_of_its_own_commands(name):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(load(name))
+    validate_config(config)
+    assert config["auth_mode"] == "token"
+    commands = json.dumps([value for key, value in config.items() if key.endswith("_commands")])
+    assert "pip install" not in commands
+    assert "--dashboard-host=127.0.0.1" in commands
+    assert all((CHECKOUT / path).exists() for path in config["file_mounts"].values())
+
+
+def test_aws_gets_the_files_and_the_installation_that_are_tested_on_a_labs_machines():
+    aws, lab = map(load, FILES)
+    for key in ("file_mounts", "rsync_exclude", "head_setup_commands", "worker_setup_commands"):
+        assert aws[key] == lab[key]
+    assert aws["worker_start_ray_commands"] == lab["worker_start_ray_commands"]
+    for ours, theirs in zip(*(each["head_start_ray_commands"] for each in (aws, lab)), strict=True):
+        assert set(ours.split()) <= set(theirs.split())
+
+
+def test_the_head_takes_no_trial_and_gpu_workers_scale_to_zero(aws):
+    head, gpu = (aws["available_node_types"][name] for name in ("head", "gpu"))
+    assert head["resources"] == {"CPU": 0}
+    assert (gpu["resources"]["GPU"], gpu["min_workers"]) == (1, 0)
+    assert gpu["max_workers"] == aws["max_workers"] > 1
+    assert aws["provider"]["cache_stopped_nodes"] is False
+
+
+def test_only_ssh_is_open(aws):
+    for node in aws["available_node_types"].values():
+        (group,) = node["node_config"]["SecurityGroupIds"]
+        rules = boto3.resource("ec2", REGION).SecurityGroup(group).ip_permissions
+        open_to_all = [rule for rule in rules if rule.get("IpRanges") or rule.get("Ipv6Ranges")]
+        assert [(rule["FromPort"], rule["ToPort"]) for rule in open_to_all] == [(22, 22)]
+
+
+def test_ray_launches_the_head_on_demand_and_workers_on_spot_with_their_roles(aws):
+    from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
+
+    provider, launched = AWSNodeProvider(aws["provider"], aws["cluster_name"]), {}
+    for name, node in aws["available_node_types"].items():
+        (instance,) = provider.create_node(node["node_config"], {"kind": name}, 1).values()
+        instance.reload()
+        profile = instance.iam_instance_profile["Arn"].rpartition("/")[2]
+        launched[name] = (instance.instance_lifecycle, profile)
+    assert launched == {"head": (None, "fsray-head"), "gpu": ("spot", "fsray-worker")}
+
+
+def test_workers_reach_only_the_bucket_and_the_head_may_start_them(aws):
+    (head, _), (worker, worker_role) = (
+        allowed(aws["available_node_types"][name]["node_config"]["IamInstanceProfile"])
+        for name in ("head", "gpu")
+    )
+    assert {resource for _, resource in worker} == {"arn:aws:s3:::mine", "arn:aws:s3:::mine/*"}
+    assert {"s3:ListBucket", "s3:GetObject", "s3:PutObject"} <= {action for action, _ in worker}
+    assert worker | {("ec2:*", "*"), ("iam:PassRole", worker_role.arn)} <= head
+
+
+def configure(home, command):
+    """Run a file's setup command as a node would."""
+    (home / ".fsray").mkdir(exist_ok=True)
+    command = command.replace("~/.fsray/checkout", f"'{CHECKOUT}'")
+    return run_in(home, command)
+
+
+def run_in(home, command):
+    environment = {"HOME": str(home), "PATH": os.defpath}
+    return subprocess.run(["bash", "-c", command], env=environment, capture_output=True, text=True)
+
+
+def test_every_aws_node_may_ask_for_its_role(tmp_path):
+    (command,) = load("cluster.yaml")["setup_commands"]
+    for _ in range(2):
+        assert configure(tmp_path, command.replace("YOUR-BUCKET", "mine")).returncode == 0
+    seen = run_in(tmp_path, "source ~/.bashrc; printenv AWS_EC2_METADATA_DISABLED FSRAY_STORAGE")
+    assert seen.stdout.split() == ["false", "s3://mine/store"]
+    assert Path(tmp_path, ".bashrc").read_text().count("# fsray") == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("FSRAY_STORAGE=s3://YOUR-BUCKET/store", "Fill in FSRAY_STORAGE"),
+        ("FSRAY_STORAGE=store", "absolute path"),
+        ("FSRAY_DATA=/my data", "NAME=VALUE"),
+        ("FSRAY_TRACKING_URI=postgresql://me:hunter2@db/runs", "holds a credential"),
+        ("AWS_SECRET_ACCESS_KEY=hunter2", "holds a credential"),
+    ],
+)
+def test_a_bad_setting_stops_ray_up(tmp_path, setting, message):
+    refused = configure(tmp_path, f"bash ~/.fsray/checkout/clusters/configure.sh {setting}")
+    assert refused.returncode == 2
+    assert message in refused.stderr
+    assert "hunter2" not in refused.stderr
