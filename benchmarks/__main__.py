@@ -18,6 +18,8 @@ BENCHMARKS = [
     "fine_affine",
     "base_training",
     "episodic_step",
+    "grid",
+    "overhead",
 ]
 
 
@@ -34,7 +36,7 @@ def main() -> None:
         parser.error(f"no benchmark {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}.")
     if not options.data or not Path(options.data).is_dir():
         parser.error(
-            "--data DIR or FSRAY_DATA must name a folder that holds eurosat and cifar_fs, "
+            "--data DIR or FSRAY_DATA must name a folder that holds cifar_fs, eurosat and crop_diseases, "
             "as class folders."
         )
     with tempfile.TemporaryDirectory(prefix="fsray-bench-") as scratch:

@@ -1,7 +1,6 @@
 """A whole study: against plain Ray Tune, against its own stages' compute, and its estimate."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchmarks import plain_tune
 from benchmarks.bench import Bench
@@ -14,8 +13,10 @@ from fsray.study.plan import Cell
 
 SETTINGS = {"train.epochs": 18}  # which makes it a study of about 10 minutes on 2 cores
 METHODS, TARGETS, SHOTS = ["baseline", "adabn"], ["eurosat", "crop_diseases"], [1, 5, 20]
-AXES = {"norm": ["bn", "fn"], "method": METHODS, "target": TARGETS, "shots": SHOTS, "seed": [0, 1]}
-_CELLS = math.prod(len(values) for values in AXES.values())  # type: ignore[arg-type]
+AXES: dict[str, Sequence[object]] = {
+    **{"norm": ["bn", "fn"], "method": METHODS, "target": TARGETS},
+    **{"shots": SHOTS, "seed": [0, 1]},
+}
 _ESTIMATE_TOLERANCE = 0.3
 _CHECKED_EPISODES = 3
 
@@ -35,11 +36,11 @@ def run(bench: Bench) -> Iterator[Row]:
     ]
     checks = [_same_accuracy(bench, cell) for cell in sample]
     yield Row(
-        f"A grid of {_CELLS} cells, from an empty folder",
+        f"A grid of {plan['cells']} cells, from an empty folder",
         seconds,
         Target("speedup", 30),
         "plain Ray Tune, a trial a cell",
-        plain_tune.seconds_for(sample, workers, out / "plain") * _CELLS / len(sample),
+        plain_tune.seconds_for(sample, workers, out / "plain") * plan["cells"] / len(sample),
         f"fsray whole. Tune on {len(sample)} cells with {plain_tune.SAMPLE}, scaled",
         Check(all(each.passed for each in checks), "; ".join(each.text for each in checks)),
     )

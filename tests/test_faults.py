@@ -34,9 +34,10 @@ CELLS = 8
 
 
 @pytest.fixture(scope="module", autouse=True)
-def frequent_checkpoints():
+def environment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FSRAY_CHECKPOINT_SECONDS", "0.1")
+        patch.setenv("FSRAY_CHECKPOINT_SECONDS", "0.2")
+        patch.setenv("RAY_ADDRESS", "127.0.0.1:1")  # someone else's Ray, which must be left alone
         yield
 
 
@@ -122,9 +123,11 @@ def test_killed_workers_are_replaced_and_go_on_from_their_checkpoints(
 def test_a_driver_killed_at_random_moments(data, tmp_path, assert_recovered):
     draw, trainings, out = random.Random(5), Trainings(tmp_path), tmp_path / "fsray-out"
     epoch, stages, runs = draw.randint(30, 80), draw.randint(6, 12), draw.randint(11, 16)
+    size = draw.randint(50_000, 200_000)  # of MLflow's database, while it is set up
 
     def logged():
-        with suppress(sqlite3.Error), closing(sqlite3.connect(out / "mlflow.db")) as database:
+        uri = f"file:{out}/mlflow.db?mode=ro"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(uri, 0, uri=True)) as database:
             return database.execute("SELECT count(*) FROM runs").fetchone()[0]
         return 0
 
@@ -135,6 +138,7 @@ def test_a_driver_killed_at_random_moments(data, tmp_path, assert_recovered):
         return seen
 
     for moment in (
+        lambda: any(file.stat().st_size > size for file in out.glob(".mlflow-draft-" + "?" * 32)),
         lambda: trainings.have_passed(epoch),
         lambda: trainings.have_passed(0) and len(list(out.glob("store/manifests/*.json"))) > stages,
         lambda: logged() >= runs,
@@ -183,6 +187,31 @@ def test_damaged_and_cleared_artifacts_are_computed_again(
     assert f"{CELLS + 4 + 1} damaged" in run.stderr
     stages = json.loads((run.results / "summary.json").read_text())["stages"]
     assert stages["pretrain"] == {"computed": 1, "reused": 1}
+
+
+@pytest.mark.cluster  # mounting needs root
+def test_a_disk_that_fills_up(data, tmp_path, assert_recovered):
+    out, trainings = tmp_path / "fsray-out", Trainings(tmp_path)
+
+    def fill(_):
+        with suppress(OSError), (out / "filler").open("wb", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+
+    out.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", out], check=True)
+    try:
+        full = run_study(
+            tmp_path, data, GRID, on_poll=once(lambda _: trainings.have_passed(EPOCHS / 3), fill)
+        )
+        assert (full.status, full.survivors, "Traceback" in full.stderr) == (1, [], False)
+        assert "No space left on device" in full.stdout + full.stderr
+        (out / "filler").unlink()
+        never = once(lambda _: trainings.have_passed(EPOCHS), print)
+        assert_recovered(run_study(tmp_path, data, GRID, on_poll=never))
+        trainings.assert_none_went_back()
+    finally:
+        subprocess.run(["umount", "--lazy", out], check=True)
 
 
 def test_the_study_goes_on_while_mlflow_is_down_and_catches_up(

@@ -80,3 +80,12 @@ def test_resources_fit_the_machine(machine, asked, expected, sharing):
 def test_resources_that_no_trial_could_get_are_refused(asked):
     with pytest.raises(InputError, match="per-trial"):
         Request(*asked).on_machine(Machine(8, 2, 64 * GIB))
+
+
+def test_a_slurm_allocation_limits_the_machine(monkeypatch):
+    whole = Machine.here()
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    assert Machine.here() == Machine(1, 0, whole.memory)
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    assert Machine.here().memory == 100 * 2**20

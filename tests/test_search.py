@@ -98,13 +98,16 @@ def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
     assert {point["norm"] for point in points} == {"bn", "fn"}
 
 
-def test_a_restart_after_every_trial_changes_no_proposal(tmp_path):
+@pytest.mark.parametrize("is_lost", [False, True], ids=["same folder", "store alone"])
+def test_a_restart_after_every_trial_changes_no_proposal(tmp_path, is_lost):
     def points(out, restart):
         out.mkdir()
         options, seen = {"first": [{"ft.gamma": 0.5}], "trials": 8}, []
         proposals, _ = proposals_for(out, **options)
         while proposal := proposals.next():
             if restart:
+                if is_lost:
+                    (out / "optuna.db").unlink()
                 proposals, _ = proposals_for(out, **options)
                 assert proposals.next() == proposal
             seen.append(proposal[1]["ft.gamma"])

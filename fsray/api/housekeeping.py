@@ -58,7 +58,9 @@ def rebuild(
     trouble = None
     for runs in studies:
         last = runs[-1]
-        link = Link(places.tracking_uri(tracking_uri), places.out, last.study, last.preset)
+        link = Link(
+            places.tracking_uri(tracking_uri), places.out, last.study, last.preset, lambda _: None
+        )
         link.open()
         for run in runs:
             collector = _collector(run, places.store)

@@ -64,7 +64,6 @@ def mirroring(
     collector: Collector,
     settled: Callable[[], int],
     save_progress: Callable[[], None],
-    say: Callable[[str], None],
 ) -> Iterator[None]:
     """Each has its own thread, since MLflow may hang. What they miss is made up after the run."""
     stop = threading.Event()
@@ -80,12 +79,8 @@ def mirroring(
     def log() -> None:
         logged = -1
         while not stop.wait(_INTERVAL_SECONDS):
-            if (now := settled()) != logged:
-                had_trouble = bool(link.trouble)
-                if log_runs(link, collector, stop):
-                    logged = now
-                if had_trouble != bool(link.trouble):
-                    say(down_notice(link) if link.trouble else "MLflow is back, and has caught up.")
+            if (now := settled()) != logged and log_runs(link, collector, stop):
+                logged = now
 
     saver = threading.Thread(target=save, name="fsray-record", daemon=True)
     saver.start()
@@ -95,12 +90,6 @@ def mirroring(
     finally:
         stop.set()
         saver.join()
-
-
-def down_notice(link: Link) -> str:
-    return (
-        f"MLflow cannot be written to. The study goes on, and will catch up. Cause: {link.trouble}"
-    )
 
 
 def briefly(action: Callable[[threading.Event], object], seconds: float) -> bool:

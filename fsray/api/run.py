@@ -12,7 +12,7 @@ from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.results import Results, write_progress, write_results, write_summary
 from fsray.api.collect import Collector
 from fsray.api.console import stderr_console
-from fsray.api.mirror import briefly, down_notice, log_runs, log_summary, mirroring
+from fsray.api.mirror import briefly, log_runs, log_summary, mirroring
 from fsray.api.outlining import outline_of
 from fsray.api.places import Places
 from fsray.api.planning import Planner
@@ -48,7 +48,7 @@ def run_study(
         plan.prepare(store)
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
-            _open(link, say)
+            link.open()
             planner.searches.run(runner, link, console, logbook)
             plan = planner.plan()
             plan.prepare(store)
@@ -80,9 +80,9 @@ def run_study(
             run_input_stages(schedule, store, tick)
             for warning in collector.warnings() if schedule.trials else ():
                 say(warning)
-            _open(link, say)
+            link.open()
             try:
-                with mirroring(link, collector, lambda: schedule.settled, save_progress, say):
+                with mirroring(link, collector, lambda: schedule.settled, save_progress):
                     runner.run(schedule, tick)
             except KeyboardInterrupt:
                 interrupted = True
@@ -103,12 +103,6 @@ def _is_logged(receipt: Receipt, link: Link, collector: Collector) -> bool:
         link.run_ids = receipt.run_ids
         return True
     return log_runs(link, collector) and receipt.run_ids.items() <= link.run_ids.items()
-
-
-def _open(link: Link, say: Callable[[str], None]) -> None:
-    link.open()
-    if link.trouble:
-        say(down_notice(link))
 
 
 def _conclude(

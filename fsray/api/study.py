@@ -94,7 +94,8 @@ class Study:
         heading = self._heading(preset, grid)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
-        runner = Runner(request, address, places.store, partial(console.print, soft_wrap=True))
+        say = partial(console.print, soft_wrap=True)
+        runner = Runner(request, address, places.store, say)
         if download:
             download_for(grid, places.data_folder("--download"), places.workspace(report))
         return run_study(
@@ -102,7 +103,7 @@ class Study:
             lambda: self._planner(preset, set, places, report, for_run=True),
             places,
             runner,
-            Link(places.tracking_uri(tracking_uri), places.out, self.name, preset),
+            Link(places.tracking_uri(tracking_uri), places.out, self.name, preset, say),
             console,
         )
 

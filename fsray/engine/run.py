@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from fsray.config.allocation import allowed_cpus
 from fsray.engine.schedule import Schedule
 from fsray.stages.execute import Order, execute
 from fsray.stages.stage import Task
@@ -29,5 +30,7 @@ def _run_in_driver(
         schedule.advance(task.key, share)
         tick()
 
+    if torch.get_num_threads() > allowed_cpus():
+        torch.set_num_threads(allowed_cpus())
     execute(Order.of(task), store, torch.device(device), progress=advance)
     schedule.finish(task.key)

@@ -34,7 +34,7 @@ def find_garbage(
     def reason_for(entry: Entry) -> str | None:
         folder, *parts = entry.name.split("/")
         key = parts[0].partition(".")[0]
-        if parts[-1] == EPISODES_FILE:
+        if parts[-1] == EPISODES_FILE or parts[-1].endswith(".lock"):
             return None
         if parts[-1].startswith("."):
             return _DRAFTS

@@ -20,7 +20,10 @@ _CONNECT_SECONDS = 5
 class Link:
     """The store has the results, so trouble with MLflow stops nothing once work has begun."""
 
-    def __init__(self, uri: str, out: Path, study: str, preset: str) -> None:
+    def __init__(
+        self, uri: str, out: Path, study: str, preset: str, say: Callable[[str], None]
+    ) -> None:
+        self._say = say
         self.uri, self._where = uri, (out, study, preset)
         self.run_ids: dict[str, str] = {}
         self.trouble = ""  # why the last write failed
@@ -33,11 +36,24 @@ class Link:
 
     def open(self) -> None:
         """Refuses an MLflow that is wrongly named or turns us away, but not one that is down."""
-        if not self.write(lambda _: None) and not _is_down(self.uri):
-            raise InputError(redact(f"Cannot open MLflow at {self.uri}: {self.trouble}"))
+        if not self._attempt(lambda _: None):
+            if not _is_down(self.uri):
+                raise InputError(redact(f"Cannot open MLflow at {self.uri}: {self.trouble}"))
+            self._tell()
 
     def write(self, action: Callable[["Tracker"], object]) -> bool:
-        """Says whether it got through. After a failure, what MLflow has is read anew."""
+        """Says whether it got through. The user hears when that changes."""
+        was_well, is_well = not self.trouble, self._attempt(action)
+        if is_well != was_well:
+            self._tell()
+        return is_well
+
+    def _tell(self) -> None:
+        down = "MLflow cannot be written to. fsray goes on, and will catch up."
+        self._say(f"{down} Cause: {self.trouble}" if self.trouble else "MLflow is back.")
+
+    def _attempt(self, action: Callable[["Tracker"], object]) -> bool:
+        """After a failure, what MLflow has is read anew."""
         from fsray.tracking.tracker import Tracker  # MLflow is slow to import
 
         with self._busy:
@@ -49,7 +65,7 @@ class Link:
                 finally:
                     self.run_ids = tracker.run_ids
             except Exception as error:  # MLflow, its database drivers and HTTP share no base class
-                self.trouble = redact(str(error)).strip()
+                self.trouble = redact(str(error)).strip() or type(error).__name__
                 return False
             self._tracker, self.trouble = tracker, ""
             return True

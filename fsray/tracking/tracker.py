@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
-from fsray.config.paths import sqlite_file
+from fsray.config.paths import sqlite_file, sqlite_url
 from fsray.tracking.database import database_state
 from fsray.tracking.postgres import with_driver
 from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
@@ -71,6 +72,8 @@ class Tracker:
         self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
         self._left_as: str | None = None  # the database after our last write, until another writes
         with self._lock:
+            if database and not (database.exists() and database.stat().st_size):
+                _create_database(database)
             self._client = open_client(uri)
             # A server keeps artifacts itself; a bare database would use the working directory.
             artifacts = None if uri.startswith("http") else (out / "mlflow-artifacts").as_uri()
@@ -208,6 +211,15 @@ class Tracker:
             )
             if SETTINGS_TAG in tags:
                 self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
+
+
+def _create_database(file: Path) -> None:
+    """MLflow sets one up in many steps, and can never open one that a kill has left halfway."""
+    for leftover in file.parent.glob(".mlflow-draft-*"):
+        leftover.unlink()
+    draft = file.with_name(f".mlflow-draft-{uuid.uuid4().hex}")
+    MlflowClient(sqlite_url(draft))
+    draft.replace(file)
 
 
 def open_client(uri: str) -> MlflowClient:
