@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -37,11 +38,26 @@ def write_packing(lengths: Sequence[int], side: int, folder: Path) -> None:
 
 
 def _encode_block(items: Sequence[Item]) -> list[tuple[Finding, bytes]]:
-    findings = [inspect(item)[1] for item in items]
+    files = [_Encoded(item.label, item.name, item.digest, item) for item in items]
+    findings = [inspect(file)[1] for file in files]
     return [
-        (finding, b"" if finding.problem else item.encoded())
-        for finding, item in zip(findings, items, strict=True)
+        (finding, b"" if finding.problem else file.file)
+        for finding, file in zip(findings, files, strict=True)
     ]
+
+
+@dataclass(frozen=True)
+class _Encoded(Item):
+    """Decodes the very bytes that are packed, so that a file is read once."""
+
+    original: Item
+
+    @cached_property
+    def file(self) -> bytes:
+        return self.original.encoded()
+
+    def read(self) -> Image.Image:
+        return as_shown(self.file)
 
 
 @dataclass(frozen=True)

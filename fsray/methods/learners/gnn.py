@@ -28,7 +28,8 @@ class GraphLayer(nn.Module):
         super().__init__()
         self.edges = nn.Sequential()
         for before, after in itertools.pairwise((inputs, 2 * width, 2 * width, width, width)):
-            self.edges.extend([nn.Linear(before, after), BatchOnlyNorm(after), nn.LeakyReLU()])
+            activation = nn.LeakyReLU(inplace=True)  # a third less to keep for the gradient
+            self.edges.extend([nn.Linear(before, after), BatchOnlyNorm(after), activation])
         self.edges.append(nn.Linear(width, 1))
         self.update = nn.Sequential(nn.Linear(2 * inputs, outputs))
         if hidden:
