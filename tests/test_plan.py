@@ -81,6 +81,7 @@ CHANGES = {
     "augment.flip": (False, FROM_PRETRAIN),
     "train.optimiser": ("sgd", FROM_PRETRAIN),
     "train.weight_decay": (0.1, FROM_PRETRAIN),
+    "precision": ("bf16", FROM_PRETRAIN),
     "train.precision": ("bf16", FROM_PRETRAIN),
     "train.stream": (True, {"images", *FROM_PRETRAIN}),
     "fine_affine.statistics": ("support", {"evaluate"}),
@@ -99,7 +100,7 @@ GROUPS = {
     "maml": {"adapt", "evaluate"},
 }
 TESTED_ELSEWHERE = {
-    *("method", "feature_wise", "classifier", "measure", "pool", "precision"),
+    *("method", "feature_wise", "classifier", "measure", "pool"),
     *("skip_unreadable", "index_split", "novel_classes", "target_size"),
 }
 

@@ -1,6 +1,8 @@
+import hashlib
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import STUDY
 
@@ -73,6 +75,13 @@ def test_a_study_cannot_pass_its_own_settings_off_as_the_protocol():
     for presets in ({"paper": {"seed": [0, 1]}}, {"mine": {"seed": [0, 1]}}):
         study = Study("short", settings={"train.epochs": 3}, presets=presets)
         assert study._protocol_note(study._grid(*presets)).endswith(": train.epochs=3 (400).")
+
+
+def test_a_stream_is_numpys_for_the_integer_of_its_digest():
+    for position in range(20):
+        digest = hashlib.sha256(f'[3, "head", {position}]'.encode()).digest()
+        expected = np.random.RandomState(np.random.PCG64(int.from_bytes(digest)))
+        assert stream(3, "head", position).rand() == expected.rand()
 
 
 def test_streams_differ_by_seed_name_and_position():

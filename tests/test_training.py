@@ -51,6 +51,16 @@ def test_base_training_follows_a_plain_loop():
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
 
 
+def test_training_goes_on_from_the_checkpoint_of_an_unfused_adam():
+    earlier, resumed = trainer_for("bn"), trainer_for("bn")
+    earlier.optimiser = torch.optim.Adam(earlier.model.parameters(), foreach=True)
+    earlier.run_epoch(0)
+    resumed.restore({name: each.clone().contiguous() for name, each in earlier.state().items()})
+    earlier.run_epoch(1)
+    resumed.run_epoch(1)
+    torch.testing.assert_close(resumed.state(), earlier.state())
+
+
 def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
     encoder, bank, unlabelled = scramble_norms(small_encoder()), random_bank(), np.arange(5, 15)
     before, reference = copy.deepcopy(encoder), copy.deepcopy(encoder).train()

@@ -1,0 +1,146 @@
+"""Running out of memory, and chunk sizes from what a GPU has free."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import CPU, of_kind, random_bank, run_without_ray
+
+from fsray import StageError
+from fsray.data.device import spare_bytes
+from fsray.methods.chunks import in_chunks
+from fsray.methods.features import images_per_pass
+from fsray.models.encoder import Encoder
+from fsray.stages import evaluation, job
+from fsray.stages.execute import Order, execute
+from fsray.store.store import Store
+
+GIB = 2**30
+
+
+def on_a_cpu():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def on_a_gpu():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def in_numpy():
+    raise MemoryError
+
+
+@pytest.fixture
+def failures(monkeypatch):
+    """A stage's clock, on which each entry of this list takes an hour."""
+    failures = []
+    clock = SimpleNamespace(perf_counter=lambda: 3600.0 * len(failures), monotonic=lambda: 0)
+    monkeypatch.setattr(job, "time", clock)
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 1)
+    return failures
+
+
+def again(task, store):
+    """The stored artifact, and the one that the stage gives now."""
+    before = store.get(task.key)
+    store.withdraw(task.key)
+    return before, execute(Order.of(task), store, CPU)
+
+
+def limit_episodes(monkeypatch, task, most, run_out):
+    original = type(task.stage).predictor
+
+    def predictor(stage, job):
+        whole = original(stage, job)
+
+        def logits(chunk):
+            result = whole.logits(chunk)  # so that a failed try has done all that it could
+            return run_out() if len(chunk) > most else result
+
+        return evaluation.Predictor(whole.episodes, logits, whole.chunk_size, whole.work)
+
+    monkeypatch.setattr(type(task.stage), "predictor", predictor)
+
+
+@pytest.mark.parametrize("run_out", [on_a_cpu, on_a_gpu, in_numpy])
+def test_a_chunk_is_halved_until_it_fits_and_stays_so(run_out):
+    tried = []
+
+    def work(part):
+        tried.append((part.start, part.stop))
+        return run_out() if part.stop - part.start > 3 else part.start
+
+    assert list(in_chunks(work, range(2, 14), 100, "episode")) == [2, 5, 8, 11]
+    assert tried == [(2, 14), (2, 8), (2, 5), (5, 8), (8, 11), (11, 14)]
+
+
+def test_other_errors_are_not_tried_again():
+    tried = []
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        list(
+            in_chunks(
+                lambda part: tried.append(part) or torch.ones(2) + torch.ones(3), range(8), 8, ""
+            )
+        )
+    assert len(tried) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "baseline"},
+        {"method": "fine_affine"},
+        {"method": "maml"},
+        {"classifier": "adam", "ways": "variable", "shots": "variable"},
+    ],
+    ids=str,
+)
+def test_an_evaluation_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
+    settings, data, tmp_path, monkeypatch, failures
+):
+    task = run_without_ray(data, tmp_path, settings).cells[0].task
+    limit_episodes(monkeypatch, task, 2, lambda: failures.append(1) or on_a_cpu())
+    before, after = again(task, Store(tmp_path))
+    assert len(failures) == 2  # of 6 episodes, and of 3
+    assert (after.content, after.manifest.facts) == (before.content, before.manifest.facts)
+    assert after.manifest.seconds == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"), [("baseline", "features"), ("relationnet", "evaluate")]
+)
+def test_encoding_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
+    method, kind, data, tmp_path, monkeypatch, failures
+):
+    def through(encoder, layers, images, original=Encoder._through):
+        result = original(encoder, layers, images)
+        return (failures.append(1) or on_a_gpu()) if len(images) > 20 else result
+
+    (task,) = of_kind(run_without_ray(data, tmp_path, {"method": method}), kind)
+    monkeypatch.setattr(Encoder, "_through", through)
+    before, after = again(task, Store(tmp_path))
+    assert failures
+    assert (after.content, after.manifest.work) == (before.content, before.manifest.work)
+    assert after.manifest.seconds == 0
+
+
+def test_an_episode_that_does_not_fit_fails_and_is_not_stored(data, tmp_path, monkeypatch):
+    task = run_without_ray(data, tmp_path).cells[0].task
+    limit_episodes(monkeypatch, task, 0, on_a_gpu)
+    with pytest.raises(StageError, match=r"Out of memory for a single episode\. Run fewer trials"):
+        again(task, Store(tmp_path))
+    assert Store(tmp_path).find(task.key) is None
+
+
+@pytest.mark.parametrize(
+    ("free", "sharing", "spare"), [(70, 1, 64), (70, 4, 16), (70, 8, 4), (3, 4, 4), (70, 20, 0)]
+)
+def test_a_trial_plans_for_its_share_of_what_is_free(free, sharing, spare, monkeypatch):
+    """On a card of 80 GiB, of which this process has taken 6 and uses 4."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 6 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 4 * GIB)
+    bank = dataclasses.replace(random_bank(device=torch.device("cuda")), sharing=sharing)
+    assert spare_bytes(bank.device, sharing) == spare * GIB
+    assert images_per_pass(256, bank) == {64: 256, 16: 128, 4: 32, 0: 4}[spare]

@@ -1,0 +1,70 @@
+"""`precision=bf16` rounds the backbone's convolutions, and nothing else."""
+
+import pytest
+import torch
+from helpers import CPU, run_without_ray, scramble_norms, small_encoder
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fsray.stages.recipes import METHODS
+from fsray.store.store import Store
+
+aten = torch.ops.aten
+
+
+class RoundedOperations(TorchDispatchMode):
+    """Notes the operations that give bfloat16, and the convolutions of images that do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.rounded, self.whole_passes = set(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        first = result[0] if isinstance(result, tuple) else result
+        if getattr(first, "dtype", None) == torch.bfloat16:
+            self.rounded.add(func.overloadpacket)
+        elif func.overloadpacket == aten.convolution and args[0].shape[1] == 3:
+            self.whole_passes += len(args[0]) > 2  # two blank images show a network's shapes
+        return result
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method": name} for name in METHODS if name != "adabn_fine_affine"),
+        {"method": "fine_affine", "fine_affine.statistics": "support"},
+        {"method": "protonet", "source": "base+other", "feature_wise": "lft"},
+        {"measure": "activations"},
+    ],
+    ids=str,
+)
+def test_every_pass_is_rounded_but_no_head_loss_statistic_or_stored_tensor(
+    settings, data, tmp_path
+):
+    once = {"train.epochs": 1, "startup.lr": 0.01, "episodic.epochs": 1, "episodes": 2}
+    with RoundedOperations() as seen:
+        run_without_ray(data, tmp_path, settings | once | {"precision": "bf16"})
+    assert aten.convolution in seen.rounded
+    assert seen.whole_passes == 0
+    heads = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._softmax, aten._log_softmax}
+    assert not seen.rounded & (heads | {aten.var_mean, aten.nll_loss_forward})
+    files = [load_file(path) for path in tmp_path.rglob("*.safetensors")]
+    assert {each.dtype for file in files for each in file.values()} == {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("backbone", ["resnet10", "conv4"])
+def test_rounded_features_are_near_the_whole_ones(backbone):
+    encoder = scramble_norms(small_encoder(backbone)).on(CPU)
+    images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    whole = encoder(images)
+    encoder.precision = "bf16"
+    assert 1e-4 < (encoder(images) - whole).norm() / whole.norm() < 2e-2
+
+
+def test_bf16_gives_the_same_twice(data, tmp_path):
+    def content(store):
+        task = run_without_ray(data, store, {"precision": "bf16"}).cells[0].task
+        return Store(store).get(task.parents["features"].key).content
+
+    assert content(tmp_path / "first") == content(tmp_path / "second")
