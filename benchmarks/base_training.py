@@ -27,7 +27,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     cell = bench.cell(settings)
-    task, experiment = cell.task.parents["features"].parents["encoder"], cell.experiment
+    task, experiment = bench.base_training(cell), cell.experiment
     folder = image_folder(cell.datasets.sources[0].dataset, training_transform(experiment))
     batch_size, classes = experiment.train.batch_size, len(folder.classes)
     steps = experiment.train.epochs * (len(folder) // batch_size)

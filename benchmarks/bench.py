@@ -47,6 +47,10 @@ class Bench:
         (cell,) = plan.cells
         return cell
 
+    @staticmethod
+    def base_training(cell: Cell) -> Task:
+        return next(task for task in cell.lineage.values() if task.stage.kind == "pretrain")
+
     def finish(self, task: Task) -> Artifact:
         """Run whatever the store lacks of the task and its ancestors."""
         for each in task.lineage.values():

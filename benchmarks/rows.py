@@ -95,7 +95,7 @@ def run_and_report(items: Mapping[str, Callable[[], Iterable[Row]]], device: tor
                 rows.append(row)
                 print(row, file=sys.stderr, flush=True)
         except Exception as error:
-            if not isinstance(error, InputError | TimeoutError):
+            if not isinstance(error, InputError | TimeoutError | ChildProcessError):
                 traceback.print_exc()
             failures.append(f"- {name} did not finish: {type(error).__name__}: {error}")
         durations.append(f"{name} {time.perf_counter() - start:.0f} s")

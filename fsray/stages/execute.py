@@ -53,7 +53,7 @@ def execute(
         store.fetch(parent)
     if not order.stage.runs_in_driver:
         _warm_up(device)
-    with store.attempt(order.key) as folder, _full_float32():
+    with store.attempt(order.key) as folder, full_float32():
         job = Job(order.key, store, parents, folder, device, progress, observe, sharing, alone)
         progress(0)
         outcome = order.stage.run(job)
@@ -70,7 +70,7 @@ def execute(
 
 
 @contextmanager
-def _full_float32() -> Iterator[None]:
+def full_float32() -> Iterator[None]:
     """By default cuDNN rounds to TF32, which `precision=fp32` in a key does not mean."""
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield

@@ -1,0 +1,160 @@
+"""Every method's stages on a device, against the same stages on the CPU in float32.
+
+Both sides of a stage read the same parents, so that rounding does not add up along a chain.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.bench import Bench, Settings
+from benchmarks.made_images import write_images
+from benchmarks.rows import Check, Row
+from fsray.config.settings import Precision
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.stages.encoding import EncoderStage
+from fsray.stages.evaluation import Evaluation
+from fsray.stages.features import load_features
+from fsray.stages.job import Job
+from fsray.stages.pretrain import Pretrain
+from fsray.stages.recipes import METHODS
+from fsray.stages.stage import Task
+from fsray.store.store import Artifact
+
+_IMAGES = {"first": (6, 16, 32), "second": (6, 10, 32), "novel": (6, 24, 32)}
+_SETTINGS = {
+    "source": "first",
+    "target": "novel",
+    "image_size": 32,
+    "model.width": 8,
+    "model.stem": "small",
+    "train.epochs": 1,
+    "train.batch_size": 24,
+    "adabn.epochs": 1,
+    "adabn.batch_size": 12,
+    "head.epochs": 4,
+    "head.lr": 0.05,
+    "startup.epochs": 1,
+    "startup.batch_size": 12,
+    "startup.lr": 0.01,
+    "episodic.epochs": 1,
+    "episodic.steps": 3,
+    "episodic.queries": 4,
+    "episodic.validation_episodes": 0,
+    "maml.steps": 2,
+    "maml.tasks": 1,
+    "gnn.width": 8,
+    "shots": 2,
+    "queries": 8,
+    "episodes": 4,
+}
+_TWO_DOMAINS = {"source": "first+second", "method": "protonet"}
+VARIANTS: list[Settings] = [
+    *({"method": name} for name in METHODS),
+    *({"method": name, "transductive": True} for name in ("maml", "relationnet", "gnn")),
+    *(_TWO_DOMAINS | {"feature_wise": name} for name in ("ft", "lft")),
+    {"method": "fine_affine", "fine_affine.statistics": "support"},
+    {"classifier": "adam", "ways": "variable", "shots": "variable"},
+    {"head.epochs": 340, "head.lr": 0.01},  # enough steps for a CUDA graph
+    {"train.stream": True, "train.optimiser": "sgd", "train.lr": 0.01},
+]
+
+# Relative errors. That of the weights is relative to how far the stage moved them, and Adam turns
+# the rounding of a gradient near zero into a whole step: other CPU kernels differ by 0.09.
+_TOLERANCES: dict[Precision, dict[str, float]] = {
+    "fp32": {"weights": 0.3, "statistics": 0.01, "loss": 0.01, "features": 1e-4, "logits": 1e-3},
+    "bf16": {"weights": 0.9, "statistics": 0.2, "loss": 0.1, "features": 0.03, "logits": 0.2},
+}
+
+
+def compare(bench: Bench, precision: Precision) -> Iterator[Row]:
+    bench = bench.apart(f"agreement-{precision}")
+    bench = replace(bench, data=bench.scratch / "data")
+    for name, shape in _IMAGES.items():
+        write_images(bench.data / name, *shape)
+    on_cpu = replace(bench, device=torch.device("cpu"))
+    torch.set_num_threads(min(torch.get_num_threads(), 4))  # the work is too small for more
+    known: dict[str, tuple[float, float, dict[str, float]]] = {}
+    for variant in VARIANTS:
+        work = f"{' '.join(f'{key}={value}' for key, value in variant.items())} in {precision}"
+        try:
+            lineage = bench.cell(_SETTINGS, variant).task.lineage
+            tasks = {key: task for key, task in lineage.items() if not task.stage.runs_in_driver}
+            for key, task in tasks.items():
+                if key not in known:
+                    known[key] = _both_sides(bench, on_cpu, task, precision)
+        except RuntimeError as error:  # the other methods are still worth checking
+            yield Row(work, 0, check=Check(False, str(error).partition("\n")[0]))
+            continue
+        seconds, cpu_seconds, errors = zip(*(known[key] for key in tasks), strict=True)
+        limits = _TOLERANCES[precision]
+        found = {name: [each[name] for each in errors if name in each] for name in limits}
+        worst = {name: float(np.max(values)) for name, values in found.items() if values}
+        check = Check(
+            all(error <= limits[name] for name, error in worst.items()),
+            ", ".join(f"{name} {error:.1g} (of {limits[name]:g})" for name, error in worst.items()),
+        )
+        yield Row(work, sum(seconds), None, "the CPU in fp32", sum(cpu_seconds), "Toy size", check)
+
+
+def _both_sides(
+    bench: Bench, on_cpu: Bench, task: Task, precision: Precision
+) -> tuple[float, float, dict[str, float]]:
+    """The CPU goes last, so that its result is what later stages read."""
+    rounded = Task(task.stage.model_copy(update={"precision": precision}), task.parents)
+    seconds, result = bench.time_stage(rounded)
+    cpu_seconds, expected = on_cpu.time_stage(task)
+    if isinstance(task.stage, Evaluation):
+        errors = {"logits": _relative(_logits(bench, rounded), _logits(on_cpu, task))}
+    elif task.stage.kind == "features":
+        features = (load_features(each.folder, on_cpu.device)[0] for each in (result, expected))
+        errors = {"features": _relative(*features)}
+    else:
+        errors = _training_errors(on_cpu, task, result, expected)
+    return seconds, cpu_seconds, errors
+
+
+def _logits(bench: Bench, task: Task) -> Tensor:
+    """As differences from the first class's: accuracies could agree by both being at chance."""
+    assert isinstance(task.stage, Evaluation)
+    parents = {role: bench.finish(parent) for role, parent in task.parents.items()}
+    job = Job(task.key, bench.store, parents, bench.scratch, bench.device, lambda _: None)
+    predictor = task.stage.predictor(job)
+    logits = predictor.logits(predictor.episodes).cpu()
+    is_absent = logits <= torch.finfo(logits.dtype).min / 2  # a padded class
+    return (logits - logits[..., :1]).masked_fill(is_absent, 0)
+
+
+def _training_errors(
+    on_cpu: Bench, task: Task, result: Artifact, expected: Artifact
+) -> dict[str, float]:
+    stage = task.stage
+    assert isinstance(stage, EncoderStage)
+
+    def load(artifact: Artifact) -> Encoder:
+        return Encoder.load(stage.architecture, artifact.folder, on_cpu.device)
+
+    if isinstance(stage, Pretrain):
+        start = initial_encoder(stage.architecture, stage.seed)
+    else:
+        start = load(on_cpu.finish(task.parents["encoder"]))
+    errors, encoders = {}, (start, load(result), load(expected))
+    for name, tensors in {"weights": Encoder.parameters, "statistics": Encoder.buffers}.items():
+        before, own, reference = (
+            torch.cat([each.detach().flatten() for each in tensors(encoder) if each.ndim])
+            for encoder in encoders
+        )
+        errors[name] = _relative(own - before, reference - before)
+    if expected.manifest.curves:
+        losses = (torch.tensor(each.manifest.curves["train_loss"]) for each in (result, expected))
+        errors["loss"] = _relative(*losses)
+    return errors
+
+
+def _relative(values: Tensor, expected: Tensor) -> float:
+    return (
+        0 if torch.equal(values, expected) else float((values - expected).norm() / expected.norm())
+    )

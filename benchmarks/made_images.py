@@ -1,0 +1,22 @@
+"""Images to work on where there is no data."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def write_images(root: Path, classes: int, count: int, side: int) -> None:
+    """`count` JPEGs in each class folder. A class is a coarse pattern of its own under noise."""
+
+    def write_class(label: int) -> None:
+        folder, random = root / f"class{label:02}", np.random.RandomState([classes, count, label])
+        folder.mkdir(parents=True)
+        pattern = random.rand(2, 2, 3).repeat(4, axis=0).repeat(4, axis=1)
+        for number in range(count):
+            pixels = (102 * pattern + 153 * random.rand(8, 8, 3)).astype(np.uint8)
+            Image.fromarray(pixels).resize((side, side)).save(folder / f"{number:03}.jpg")
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write_class, range(classes)))
