@@ -36,8 +36,8 @@ def main() -> None:
         parser.error(f"no benchmark {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}.")
     if not options.data or not Path(options.data).is_dir():
         parser.error(
-            "--data DIR or FSRAY_DATA must name a folder that holds cifar_fs, eurosat and crop_diseases, "
-            "as class folders."
+            "--data DIR or FSRAY_DATA must name a folder that holds cifar_fs, eurosat and "
+            "crop_diseases, as class folders."
         )
     with tempfile.TemporaryDirectory(prefix="fsray-bench-") as scratch:
         bench = Bench(Path(options.data).absolute(), Path(scratch))

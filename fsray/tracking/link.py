@@ -65,7 +65,8 @@ class Link:
                 finally:
                     self.run_ids = tracker.run_ids
             except Exception as error:  # MLflow, its database drivers and HTTP share no base class
-                self.trouble = redact(str(error)).strip() or type(error).__name__
+                cause = " ".join(str(error).partition("[SQL:")[0].split())
+                self.trouble = redact(cause) or type(error).__name__
                 return False
             self._tracker, self.trouble = tracker, ""
             return True

@@ -1,6 +1,7 @@
 """Brings one MLflow experiment in line with a list of records, finding runs again by key."""
 
 import json
+import logging
 import math
 import time
 import uuid
@@ -24,6 +25,9 @@ from fsray.config.paths import sqlite_file, sqlite_url
 from fsray.tracking.database import database_state
 from fsray.tracking.postgres import with_driver
 from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
+
+# It prints a traceback beside each error that it raises, and fsray reports those itself.
+logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
 
 _PAGE_SIZE = 1000
 _LONGEST_NAME = 250
