@@ -59,7 +59,7 @@ def test_each_pending_stage_counts_once_at_its_full_size(data, tmp_path):
 @pytest.mark.usefixtures("a_second_for_each_unit_of_effort")
 def test_a_search_counts_every_trial_but_what_they_share_once(data, tmp_path):
     def seconds(trials):
-        search = Search({"head.lr": Range(0.01, 1)}, arm={}, trials=trials, scored_on="parted")
+        search = Search({"head.lr": Range(0.01, 1)}, arm={}, trials=trials, scored_on="digits")
         stages = estimate_of({}, data, tmp_path, search)["stages"]
         return stages["pretrain"]["seconds"], stages["evaluate"]["seconds"]
 
