@@ -15,8 +15,8 @@ from benchmarks.rows import Row, run_and_report
 BENCHMARKS = [
     "episodes",
     "heads",
-    "fine_affine",
     "base_training",
+    "fine_affine",
     "episodic_step",
     "grid",
     "overhead",

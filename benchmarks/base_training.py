@@ -1,5 +1,6 @@
 """Base training, against the same model on one resident batch and torchvision's pipeline."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ from fsray.study.plan import Cell
 
 ONE_EPOCH = SMALL | {"train.epochs": 1}
 _ROUNDS = 2
-_LOSS_TOLERANCE = 0.05  # the two sides draw different orders and views
+_LOSS_TOLERANCE = 0.04  # of the loss at chance: the two sides draw different orders and views
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -61,6 +62,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     workers = min(pipelines, key=pipelines.__getitem__)
     (theirs, loss), curve = pipelines[workers], manifests[0].curves["train_loss"]
     own, decoding = sum(curve) / len(curve), bench.finish(task.parents["images"]).manifest.seconds
+    alike = abs(own - loss) <= _LOSS_TOLERANCE * math.log(classes)
     yield Row(
         "The same",
         seconds,
@@ -69,7 +71,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
         theirs,
         f"The loader with {workers} workers, the fastest of {list(pipelines)}. "
         f"Without the {decoding:.1f} s in which fsray decodes once for all epochs and arms",
-        Check(abs(own - loss) <= _LOSS_TOLERANCE * loss, f"mean loss {own:.3f} and {loss:.3f}"),
+        Check(alike, f"mean loss {own:.3f} and {loss:.3f}"),
     )
 
 

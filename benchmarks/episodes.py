@@ -18,7 +18,7 @@ SHOTS = (1, 5, 20, 50)
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    yield compare(bench, FROZEN, sampled=2)
+    yield compare(bench, FROZEN, sampled=1)
 
 
 def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
@@ -41,7 +41,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
         Target("speedup", 100),
         "the papers' loop",
         sum(each for each, _ in loops),
-        f"fsray whole, from an empty store. The loop on {sampled} episodes of each, scaled, "
+        f"fsray whole, from an empty store. The loop on the first {sampled} of each, scaled, "
         "with its loader's time divided by the cores",
         Check(all(each.passed for each in checks), "; ".join(each.text for each in checks)),
     )

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,7 +42,10 @@ def rows_in_a_process(name: str, bench: Bench, size: Size, deadline: float) -> I
     share = min(2 * ITEMS[name].weight / sum(ITEMS[each].weight for each in waiting), 1)
     allowed = max(share * (deadline - time.monotonic()), 0)
     end = time.monotonic() + allowed
-    context = multiprocessing.get_context("forkserver")
+    # A fork starts sooner, but CUDA would fail in it if any import had touched the driver.
+    context: Any = multiprocessing.get_context(
+        "spawn" if bench.device.type == "cuda" else "forkserver"
+    )
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_rows, args=(name, bench, size, sender))
     process.start()

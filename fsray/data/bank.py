@@ -1,5 +1,6 @@
 """A data set's images as the store holds them, and batches taken from them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -68,7 +69,8 @@ def _decoded(folder: Path, device: torch.device, sharing: int) -> NDArray[np.uin
     pixels: NDArray[np.uint8] = np.load(folder / PIXELS_FILE, mmap_mode="c")
     room = spare_bytes(device, sharing) if device.type == "cuda" else 0
     if pixels.nbytes < room * _RESIDENT_SHARE_OF_SPARE_MEMORY:
-        return torch.from_numpy(pixels).to(device)
+        with suppress(torch.OutOfMemoryError):  # another trial took the room
+            return torch.from_numpy(pixels).to(device)
     return pixels
 
 
