@@ -24,6 +24,8 @@ fi
 
 # Any Ray that the submitting shell knew is outside this allocation.
 unset FSRAY_ADDRESS RAY_ADDRESS RAY_AUTH_TOKEN_PATH
+# Not every site hides a node's GPUs from a job that asked for none.
+[[ -n ${SLURM_JOB_GPUS-}${SLURM_GPUS_ON_NODE-} ]] || export CUDA_VISIBLE_DEVICES=
 
 if ((SLURM_JOB_NUM_NODES == 1)); then
     exec python "$@"

@@ -53,11 +53,12 @@ def run(study: list[str]) -> int:
 
 def node(address: str, folder: str) -> int:
     host, port = address.split(":")
+    listed_gpus = os.environ.get("SLURM_STEP_GPUS", "").replace(",", " ").split()
     options = [f"--{name}=0" for name in _FREE_PORT_OPTIONS]
     options += [
         f"--node-ip-address={_own_address()}",
         f"--num-cpus={os.environ['SLURM_CPUS_PER_TASK']}",
-        f"--num-gpus={os.environ.get('SLURM_GPUS_ON_NODE', 0)}",
+        f"--num-gpus={os.environ.get('SLURM_GPUS_ON_NODE', len(listed_gpus))}",
         f"--object-store-memory={_OBJECT_STORE_BYTES}",
         f"--temp-dir={folder}",
     ]

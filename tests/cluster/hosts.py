@@ -4,6 +4,7 @@ Each sees this machine's files through an overlay of its own, so what it writes 
 A host lives only as long as the pipe to its first process, and so never outlives the tests.
 """
 
+import ipaddress
 import re
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 HOME = "/home/researcher"
 PATIENCE = 420  # seconds; generous, since other work may share the cores
 
+_SUBNETS = ("192.0.2.0/24", "172.31.0.0/16")  # the lab's, and that of moto's machines
 _BOOT = r"""
 set -e
 name=$1 disk=$2 root=$2/root home=$3
@@ -112,6 +114,13 @@ class Host:
         self._started.append(process)
         return process
 
+    def connect(self):
+        routes = "".join(f" && ip route add {subnet} dev eth0" for subnet in _SUBNETS)
+        self.run(f"ip link set eth0 up{routes}")
+
+    def disconnect(self):
+        self.run("ip link set eth0 down")
+
     def reaches(self, address, port):
         return self.run(f"exec 3<>/dev/tcp/{address}/{port}", check=False).returncode == 0
 
@@ -127,6 +136,10 @@ class Host:
 
     def is_running(self, pattern):
         return any(re.search(pattern, line) for line in self.command_lines())
+
+    def end_programs(self):
+        """All but the host's first process. Its PID namespace keeps this from any other host."""
+        self.run("kill -9 -1 || true")
 
     def switch_off(self):
         """As a power cut: every process is killed, and the disk is gone."""
@@ -157,19 +170,20 @@ class Network:
         self._hosts = [Host("switch", None, folder / "switch", [])]
         self._hosts[0].run("PATH=$PATH:/sbin; ip link add lan type bridge && ip link set lan up")
 
-    def boot(self, name):
+    def boot(self, name, address):
         """A new machine with an empty disk, even if one had this name before."""
         switch, number = self._hosts[0], len(self._hosts)
-        host = Host(name, self._addresses[name], self._folder / name, self._visible)
+        host = Host(name, address, self._folder / name, self._visible)
         self._hosts.append(host)
         self._identify(host)
         # A machine that replaces another keeps its hardware address, which neighbours remember.
-        hardware = f"02:00:00:00:00:{int(host.address.rpartition('.')[2]):02x}"
+        hardware = "02:00:" + ipaddress.ip_address(address).packed.hex(":")
         cable = f"link add port{number} netns {switch.pid} type veth"
         cable += f" peer name eth0 address {hardware} netns {host.pid}"
         subprocess.run(["ip", *shlex.split(cable)], check=True)
         switch.run(f"ip link set port{number} master lan up")
-        host.run(f"ip address add {host.address}/24 dev eth0 && ip link set eth0 up")
+        host.run(f"ip address add {address} dev eth0")
+        host.connect()
         assert host.output("ip route show default") == ""
         return host
 
@@ -179,11 +193,13 @@ class Network:
                 host.switch_off()
 
     def _identify(self, host):
-        names = "".join(f"{address} {name}\n" for name, address in self._addresses.items())
+        addresses = self._addresses | {host.name: host.address}
+        names = "".join(f"{address} {name}\n" for name, address in addresses.items())
         host.write("/etc/hosts", "127.0.0.1 localhost\n" + names)
         host.write("/etc/resolv.conf", "")
         users = Path("/etc/passwd").read_text().splitlines(keepends=True)
-        others = "".join(line for line in users if not line.startswith("root:"))
-        host.write("/etc/passwd", f"root:*:0:0::{HOME}:/bin/bash\n{others}")
+        others = "".join(line for line in users if not line.startswith(("root:", "ubuntu:")))
+        ours = "".join(f"{user}:*:0:0::{HOME}:/bin/bash\n" for user in ("root", "ubuntu"))
+        host.write("/etc/passwd", ours + others)
         path = f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         host.write("/etc/profile", f"export PATH={path} LANG=C.UTF-8; cd\n")

@@ -77,9 +77,8 @@ class Lab:
             command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self._folder / key]
             subprocess.run(command, check=True)
         storage = self._boot("storage")
-        storage.start(f"{BIN}/python -m moto.server -H {storage.address} -p 9000", _S3_LOG)
-        for name in ("head", *WORKERS):
-            self.boot_node(name)
+        moto = f"{BIN}/python -m moto.server -H {storage.address} -p 9000"
+        storage.start(f"MOTO_EC2_LOAD_DEFAULT_AMIS=false {moto}", _S3_LOG)
         laptop = self._boot("laptop")
         laptop.write("~/.ssh/lab", (self._folder / "user_key").read_text(), 0o600)
         self.copy_checkout("laptop")
@@ -92,10 +91,10 @@ class Lab:
     def close(self):
         self._network.close()
 
-    def boot_node(self, name):
+    def boot_node(self, name, address=None, key=None):
         """A machine as its administrator leaves it: sshd, Python and a package mirror."""
-        node = self._boot(name)
-        node.write("~/.ssh/authorized_keys", (self._folder / "user_key.pub").read_text())
+        node = self._boot(name, address)
+        node.write("~/.ssh/authorized_keys", key or (self._folder / "user_key.pub").read_text())
         node.write("/run/host_key", (self._folder / "host_key").read_text(), 0o600)
         node.write("/etc/uv/uv.toml", f'no-index = true\nfind-links = ["{self._wheels}"]\n')
         node.write("/run/pip.conf", f"[global]\nno-index = true\nfind-links = {self._wheels}\n")
@@ -118,9 +117,30 @@ class Lab:
                 shutil.copy(CHECKOUT / file, copy)
         self[name].add_to_profile(f"export PATH={BIN}:$PATH PYTHONPATH=~/fsray; cd ~/fsray")
 
-    def ray(self, verb, *words, check=True):
-        """One of Ray's cluster commands, typed on the laptop."""
-        return self["laptop"].run(shlex.join(["ray", verb, "clusters/lab.yaml", *words]), check)
+    def fill_in(self, file, blanks):
+        """Edit a cluster's file on the laptop, and commit; then what `make install` does."""
+        laptop = self["laptop"]
+        text = laptop.path(f"~/fsray/{file}").read_text()
+        for blank, value in blanks.items():
+            assert blank in text
+            text = text.replace(blank, value)
+        laptop.write(f"~/fsray/{file}", text)
+        laptop.run(
+            "git init -q && git add . && git -c user.name=A -c user.email=a@lab commit -qm Start"
+            f" && git remote add origin https://me:{S3_SECRET}@storage/fsray"
+            " && python clusters/versions.py > clusters/versions.txt"
+        )
+
+    def ray(self, *words):
+        """One of Ray's commands, typed on the laptop."""
+        return self["laptop"].run(shlex.join(["ray", *words]))
+
+    def terminal(self):
+        """What the last study shows in the head's tmux."""
+        return self["head"].run("TMUX_TMPDIR=~/.fsray tmux capture-pane -pJS -", check=False).stdout
+
+    def study_has_ended(self):
+        return not self["head"].is_running("^(bash -c )?python .*ablation_affines.py")
 
     def python(self, name, code, *arguments):
         """What the code prints on a host, in this environment."""
@@ -139,15 +159,15 @@ class Lab:
         return [json.loads(file.read_text()) for file in files]
 
     def s3_requests(self):
-        names = {address: name for name, address in ADDRESSES.items()}
+        names = {host.address: name for name, host in self._hosts.items()}
         log = re.sub(r"\x1b\[[\d;]*m", "", self["storage"].path(_S3_LOG).read_text())
         return [
             Request(names[address], method, name, int(status))
             for address, method, name, status in _REQUEST.findall(log)
         ]
 
-    def _boot(self, name):
-        host = self._hosts[name] = self._network.boot(name)
+    def _boot(self, name, address=None):
+        host = self._hosts[name] = self._network.boot(name, address or ADDRESSES[name])
         host.add_to_profile("export AWS_EC2_METADATA_DISABLED=true")
         host.write(
             "~/.aws/config",

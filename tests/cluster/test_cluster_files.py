@@ -28,6 +28,7 @@ def aws():
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")  # seconds of loading
         with mock_aws():
             boto3.client("cloudformation", REGION).create_stack(
                 StackName="fsray",

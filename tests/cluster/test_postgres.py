@@ -79,7 +79,7 @@ def test_a_study_logs_to_a_server_on_postgresql(lab, laptop):
     out, runs = laptop.path("/tmp/served"), lab.mlflow_runs("laptop", SERVER)
     assert_one_run_a_cell(runs, out)
     assert not laptop.is_running(MARK)
-    assert not lab["head"].reaches(laptop.address, 5000)
+    assert not lab["storage"].reaches(laptop.address, 5000)
     laptop.run("kill $(pgrep -f 'bin/fsray [s]erve')")
     wait_for(lambda: server.poll() is not None, "the server to stop")
     assert server.returncode == 0

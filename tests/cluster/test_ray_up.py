@@ -21,6 +21,7 @@ from lab import ADDRESSES, DATA, S3_SECRET, STORE, WORKERS
 
 pytestmark = pytest.mark.cluster
 
+FILE = "clusters/lab.yaml"
 HEAD = ADDRESSES["head"]
 MLFLOW = "http://127.0.0.1:5000"
 BLANKS = {
@@ -39,7 +40,7 @@ print(sum(node.state == node.ALIVE for node in nodes))
 
 
 def ray_up(lab):
-    lab.ray("up", "--yes")
+    lab.ray("up", FILE, "--yes")
     monitor = lab["head"].path("/tmp/ray")
     wait_for(
         lambda: lab.python("laptop", COUNT_NODES, f"{HEAD}:6379") == "3",
@@ -49,23 +50,15 @@ def ray_up(lab):
 
 
 def submit(lab, *seeds):
-    lab.ray("submit", "--tmux", STUDY, "--", *options(*seeds))
-
-
-def terminal(lab):
-    return lab["head"].run("TMUX_TMPDIR=~/.fsray tmux capture-pane -pJS -", check=False).stdout
+    lab.ray("submit", FILE, "--tmux", STUDY, "--", *options(*seeds))
 
 
 def wait_for_study(lab, folder):
     """Gives a copy of the head's output folder."""
-    wait_for(
-        lambda: not lab["head"].is_running("^(bash -c )?python .*ablation_affines.py"),
-        "the study to end",
-        lambda: terminal(lab),
-    )
+    wait_for(lab.study_has_ended, "the study to end", lab.terminal)
     summary = lab["head"].path(f"~/fsray-out/{RESULTS}/summary.json")
-    assert summary.exists(), terminal(lab)
-    assert json.loads(summary.read_text())["cells"]["failed"] == 0, terminal(lab)
+    assert summary.exists(), lab.terminal()
+    assert json.loads(summary.read_text())["cells"]["failed"] == 0, lab.terminal()
     return shutil.copytree(lab["head"].path("~/fsray-out"), folder / "out")
 
 
@@ -80,16 +73,9 @@ def checkpoints_written(lab, host):
 
 @pytest.fixture(scope="module")
 def cluster(lab):
-    laptop = lab["laptop"]
-    text = laptop.path("~/fsray/clusters/lab.yaml").read_text()
-    for blank, value in BLANKS.items():
-        text = text.replace(blank, value)
-    laptop.write("~/fsray/clusters/lab.yaml", text)
-    laptop.run(
-        "git init -q && git add . && git -c user.name=A -c user.email=a@lab commit -qm Start"
-        f" && git remote add origin https://me:{S3_SECRET}@storage/fsray"
-        " && python clusters/versions.py > clusters/versions.txt"
-    )
+    for name in ("head", *WORKERS):
+        lab.boot_node(name)
+    lab.fill_in(FILE, BLANKS)
     ray_up(lab)
     return lab
 
@@ -97,11 +83,12 @@ def cluster(lab):
 @pytest.fixture(scope="module")
 def first_study(cluster, tmp_path_factory):
     submit(cluster, 0)
-    cluster["laptop"].run("ip link set eth0 down; kill -9 -1 || true")  # the lid is closed
+    cluster["laptop"].disconnect()  # the lid is closed
+    cluster["laptop"].end_programs()
     try:
         return wait_for_study(cluster, tmp_path_factory.mktemp("first"))
     finally:
-        cluster["laptop"].run("ip link set eth0 up")
+        cluster["laptop"].connect()
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +101,8 @@ def lost_node(cluster, first_study, tmp_path_factory):
         new = checkpoints_written(cluster, "worker1") - earlier
         return next((name for name, count in new.items() if count >= 10), None)
 
-    checkpoint = wait_for(training, "worker1 to train", lambda: terminal(cluster))
-    cluster["worker1"].run("ip link set eth0 down")  # no connection is closed in good order
+    checkpoint = wait_for(training, "worker1 to train", cluster.terminal)
+    cluster["worker1"].disconnect()  # no connection is closed in good order
     cluster["worker1"].switch_off()
     return wait_for_study(cluster, tmp_path_factory.mktemp("second")), checkpoint
 
@@ -142,7 +129,7 @@ def test_the_dashboard_and_mlflow_answer_only_through_ssh(cluster):
     assert laptop.reaches(HEAD, 22)
     assert [port for port in (5000, 8265) if laptop.reaches(HEAD, port)] == []
 
-    forward = "ray exec clusters/lab.yaml -p 5000 -p 8265 'sleep infinity'"
+    forward = f"ray exec {FILE} -p 5000 -p 8265 'sleep infinity'"
     laptop.start(forward, "/tmp/forward.log")
     laptop.wait_for_port(8265, "/tmp/forward.log")
     ask = "import requests, sys; print(requests.get(sys.argv[1]).status_code)"
@@ -194,7 +181,7 @@ def test_workers_fetch_the_decoded_images_once_and_never_the_data(cluster, lost_
 def test_no_credential_is_in_the_store_or_the_heads_logs(cluster, lost_node):
     head, (out, _) = cluster["head"], lost_node
     logs = next(head.path("/tmp/ray").glob("session_2*")) / "logs"
-    shown = terminal(cluster) + head.path("~/.fsray/mlflow.log").read_text()
+    shown = cluster.terminal() + head.path("~/.fsray/mlflow.log").read_text()
     store = cluster.copy_of_store()
     for secret in (S3_SECRET, head.path("~/.ray/auth_token").read_text().strip()):
         assert files_holding(secret, store, out, logs, head.path("~/.fsray/checkout")) == []
@@ -216,7 +203,7 @@ def test_mlflows_runs_outlast_ray_down_and_the_head(cluster, lost_node):
     cluster.python("head", client + f"client.set_tag('{noted}', 'note', 'at the last moment')")
     runs = cluster.mlflow_runs("head", MLFLOW)
 
-    cluster.ray("down", "--yes")
+    cluster.ray("down", FILE, "--yes")
     wait_for(
         lambda: not cluster["head"].is_running("gcs_server|raylet|fsray serve|mlflow"),
         "Ray and MLflow to stop",
@@ -232,3 +219,15 @@ def test_mlflows_runs_outlast_ray_down_and_the_head(cluster, lost_node):
     read = f"mlflow.set_tracking_uri('{MLFLOW}'); "
     read += f"print(mlflow.artifacts.load_dict('runs:/{noted}/settings.json')['norm'])"
     assert cluster.python("head", client + read) == cells[0]["data"]["params"]["norm"]
+
+
+def test_ray_up_on_a_running_cluster_sends_changed_code_to_every_node(cluster):
+    change = "# an edit that is not committed"
+    cluster["laptop"].run(f"echo '{change}' >> fsray/stages/stage.py")
+    ray_up(cluster)
+    for name in ("head", *WORKERS):
+        assert change in cluster[name].path("~/.fsray/checkout/fsray/stages/stage.py").read_text()
+    asked = "from fsray.stages.provenance import commit; print(commit())"
+    commit = cluster["head"].output(f"~/.fsray/venv/bin/python -c '{asked}'")
+    assert commit == cluster["laptop"].output("git rev-parse HEAD") + "-dirty"
+    assert cluster["head"].reaches("127.0.0.1", 5000)

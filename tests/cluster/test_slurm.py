@@ -35,6 +35,8 @@ print(len(client.get_all_node_info()), "node,", len(client.get_all_job_info()), 
 
 @pytest.fixture(scope="module")
 def slurm(lab):
+    for name in ("head", *WORKERS):
+        lab.boot_node(name)
     for name in ("laptop", "head", *WORKERS):
         lab[name].write("/etc/slurm/slurm.conf", SLURM_CONF)
         lab[name].write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n")  # v2 needs systemd
