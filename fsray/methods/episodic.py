@@ -15,8 +15,8 @@ from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
-from fsray.data.device import upload
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
+from fsray.device import upload
 from fsray.methods.features import Charge, extract_features
 from fsray.methods.learners.learner import Learner, LookUp, class_labels, episode_logits
 from fsray.methods.lft import Classify, look_ahead

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fsray.config.settings import Head
 from fsray.config.streams import stream
-from fsray.data.device import upload
 from fsray.data.sampling import Episodes
+from fsray.device import upload
 from fsray.methods.replay import replay
 from fsray.models.weights import default_uniform
 

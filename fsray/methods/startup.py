@@ -17,8 +17,8 @@ from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
-from fsray.data.device import upload
 from fsray.data.sampling import full_batches
+from fsray.device import upload
 from fsray.methods.features import extract_features
 from fsray.methods.trainer import Steps, Trainer, stack_steps
 from fsray.models.encoder import Encoder

@@ -9,8 +9,8 @@ from fsray.config.settings import Norm, Train
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
-from fsray.data.device import upload
 from fsray.data.sampling import full_batches
+from fsray.device import upload
 from fsray.methods.features import extract_features
 from fsray.methods.trainer import Steps, Trainer, fused_adam, percent_correct, stack_steps
 from fsray.models.classifiers import initial_classifier

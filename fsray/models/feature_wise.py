@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.data.device import upload
+from fsray.device import upload
 from fsray.models.norms import norm_layers
 
 BLOCKS = 4

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fsray.config.settings import AdamHead, FineAffine, Head, Pool
 from fsray.data.dataset import Indices
-from fsray.data.device import spare_bytes, upload
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
+from fsray.device import spare_bytes, upload
 from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import fine_affine_logits

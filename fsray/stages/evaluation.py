@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fsray.config.settings import Precision
 from fsray.data.dataset import Indices
-from fsray.data.device import upload
 from fsray.data.sampling import Episodes
+from fsray.device import upload
 from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.methods.learners.learner import LookUp
 from fsray.stages.encoding import require_finite

@@ -27,5 +27,4 @@ if [[ $versions != "$(cat "$wheels/versions.txt" 2>/dev/null)" ]]; then
     echo "$versions" >"$wheels/versions.txt"
 fi
 
-"${as_root[@]}" "$venv/bin/python" -m pytest -m cluster --numprocesses 2 --dist loadfile \
-    tests/cluster "$@"
+"${as_root[@]}" "$venv/bin/python" -m pytest -m cluster --numprocesses 2 --dist loadfile "$@"
