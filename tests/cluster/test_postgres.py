@@ -39,7 +39,7 @@ def assert_no_password(lab, database, *folders):
 def laptop(lab):
     as_postgres(lab, "initdb --no-sync -D /tmp/postgres")
     with lab["storage"].path("/tmp/postgres/pg_hba.conf").open("a") as rules:
-        rules.write("host all mlflow samenet scram-sha-256\n")
+        rules.write("host all mlflow 192.0.2.0/24 scram-sha-256\n")
     settings = "-c listen_addresses=storage -c fsync=off -k /tmp"
     as_postgres(lab, f"pg_ctl start --wait -t 300 -D /tmp/postgres -l postgres.log -o '{settings}'")
     statements = [f"CREATE USER mlflow PASSWORD '{PASSWORD}'"]
