@@ -18,7 +18,6 @@ from fsray.models.encoder import Encoder, initial_encoder
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.evaluation import Evaluation
 from fsray.stages.features import load_features
-from fsray.stages.job import Job
 from fsray.stages.pretrain import Pretrain
 from fsray.stages.recipes import METHODS
 from fsray.stages.stage import Task
@@ -120,9 +119,7 @@ def _both_sides(
 def _logits(bench: Bench, task: Task) -> Tensor:
     """As differences from the first class's: accuracies could agree by both being at chance."""
     assert isinstance(task.stage, Evaluation)
-    parents = {role: bench.finish(parent) for role, parent in task.parents.items()}
-    job = Job(task.key, bench.store, parents, bench.scratch, bench.device, lambda _: None)
-    predictor = task.stage.predictor(job)
+    predictor = task.stage.predictor(bench.job(task))
     logits = predictor.logits(predictor.episodes).cpu()
     is_absent = logits <= torch.finfo(logits.dtype).min / 2  # a padded class
     return (logits - logits[..., :1]).masked_fill(is_absent, 0)

@@ -12,8 +12,9 @@ from benchmarks.plain_data import image_folder, to_device, training_transform, w
 from benchmarks.plain_loops import Batches, train_epoch
 from benchmarks.rows import Check, Row, Target
 from fsray.methods.trainer import fused_adam
+from fsray.models.architecture import Architecture
 from fsray.models.classifiers import initial_classifier
-from fsray.models.encoder import Architecture, initial_encoder
+from fsray.models.encoder import initial_encoder
 from fsray.presets import SMALL
 from fsray.study.plan import Cell
 

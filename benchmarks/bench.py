@@ -10,8 +10,10 @@ from typing import Self, TypeVar
 import torch
 
 from fsray.data.workspace import Workspace
-from fsray.models.encoder import Architecture, Encoder
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder
 from fsray.stages.execute import Order, execute
+from fsray.stages.job import Job
 from fsray.stages.stage import Task
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import Grid
@@ -57,6 +59,10 @@ class Bench:
             device = torch.device("cpu") if each.stage.runs_in_driver else self.device
             artifact = execute(Order.of(each), self.store, device, self.sharing)
         return artifact
+
+    def job(self, task: Task) -> Job:
+        parents = {role: self.finish(parent) for role, parent in task.parents.items()}
+        return Job(task.key, self.store, parents, self.scratch, self.device, lambda _: None)
 
     def time_stage(self, task: Task) -> tuple[float, Artifact]:
         """The whole stage, afresh: loading and publishing too, which its own seconds leave out."""

@@ -61,9 +61,9 @@ class EpisodeSample:
         seconds, logits = self.bench.time(
             lambda: [episode(number, labels, start) for number, start in enumerate(starts)]
         )
-        return seconds * self.scale, self._check(torch.stack(logits))
+        return seconds * self.scale, self.check(torch.stack(logits))
 
-    def _check(self, logits: Tensor) -> Check:
+    def check(self, logits: Tensor) -> Check:
         loop = self.episodes.accuracies(logits.argmax(dim=2).cpu().numpy())
         own = read_accuracies(self.bench.finish(self.cell.task).folder)[: len(loop)]
         queries = self.episodes.query

@@ -20,7 +20,8 @@ from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
 from fsray.methods.adabn import VIEWS
 from fsray.methods.trainer import fused_adam
-from fsray.models.encoder import Architecture, initial_encoder
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import initial_encoder
 from fsray.stages.recipes import sampler_of
 from fsray.study.plan import Cell
 

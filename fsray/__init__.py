@@ -6,11 +6,13 @@ The public interface is what this module exports, and `fsray.presets`.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fsray import register
 from fsray.config.errors import InputError, StageError
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results
     from fsray.api.evaluate import evaluate
+    from fsray.api.export import export_encoder
     from fsray.api.study import Study
     from fsray.api.tracked import load_runs
     from fsray.study.claims import Claim
@@ -25,7 +27,9 @@ __all__ = [
     "StageError",
     "Study",
     "evaluate",
+    "export_encoder",
     "load_runs",
+    "register",
 ]
 
 # Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
@@ -36,6 +40,7 @@ _HOMES = {
     "Search": "study.search",
     "Study": "api.study",
     "evaluate": "api.evaluate",
+    "export_encoder": "api.export",
     "load_runs": "api.tracked",
 }
 

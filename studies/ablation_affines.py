@@ -17,7 +17,7 @@ study = Study(
     baseline={"norm": "bn", "method": "baseline"},
     leave_out=[  # there is no teacher without base training
         {"method": "startup", "source": "none"},
-        {"method": "startup", "backbone": "timm:*"},
+        {"method": "startup", "backbone": "*:*", "weights": "fixed"},
     ],
     claims=[
         Claim("FN beats BN on distant targets", FN, BN, where=BASELINE),

@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import S3_LOGIN, write_classes
 
+from fsray.config.parts import REGISTRY
+
 GUARD = Path(__file__).parent / "guard"
 
 
@@ -41,6 +43,12 @@ def nothing_was_contacted(network_log):
     attempts = network_log.read_text()
     network_log.write_text("")
     assert attempts == ""
+
+
+@pytest.fixture(autouse=True)
+def parts_last_for_one_test():
+    yield
+    REGISTRY.clear()
 
 
 @pytest.fixture(scope="session")

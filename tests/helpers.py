@@ -13,8 +13,9 @@ from fsray.data.sampling import EpisodePool, EpisodeSampler
 from fsray.data.workspace import Workspace
 from fsray.engine.run import run_here
 from fsray.engine.schedule import Schedule
-from fsray.models.encoder import Architecture, initial_encoder
-from fsray.models.norms import norm_layers
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.models.norms import batch_norms
 from fsray.store.episodes import read_accuracies
 from fsray.store.store import Store
 from fsray.study.grid import Grid
@@ -98,7 +99,7 @@ def small_encoder(backbone="resnet10", seed=0):
 def scramble_norms(encoder):
     """Fresh norm layers are the identity, which would hide a mistake in applying them."""
     generator = torch.Generator().manual_seed(0)
-    for layer in norm_layers(encoder).values():
+    for layer in batch_norms(encoder).values():
         for tensor in (layer.weight, layer.running_var):
             tensor.uniform_(0.5, 1.5, generator=generator)
         for tensor in (layer.bias, layer.running_mean):
@@ -159,3 +160,8 @@ def of_kind(plan, kind):
 def stop_halfway(share):
     if share == 0.5:
         raise KeyboardInterrupt
+
+
+def encoder_of(plan, store, kind):
+    (task,) = of_kind(plan, kind)
+    return Encoder.load(task.stage.architecture, Store(store).get(task.key).folder, CPU)

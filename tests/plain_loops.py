@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def fit_episode(encoder, support, labels, query, weights, orders, head, fine_affine=None):
+def fit_episode(
+    encoder, support, labels, query, weights, orders, head, fine_affine=None, whole=False
+):
     """Query logits of one episode, from the head's initial `weights` and its batch `orders`."""
     encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
     layer = nn.Linear(len(weights) - 1, weights.shape[1], dtype=support.dtype)
@@ -22,8 +24,9 @@ def fit_episode(encoder, support, labels, query, weights, orders, head, fine_aff
         )
     ]
     if fine_affine:
-        norms = [module for module in encoder.modules() if isinstance(module, nn.BatchNorm2d)]
-        affines = [p.requires_grad_() for norm in norms for p in (norm.weight, norm.bias)]
+        kinds = nn.BatchNorm2d | nn.LayerNorm
+        tuned = [encoder] if whole else [e for e in encoder.modules() if isinstance(e, kinds)]
+        affines = [p.requires_grad_() for module in tuned for p in module.parameters()]
         optimisers.append(torch.optim.SGD(affines, lr=fine_affine.lr))
         encoder.train(fine_affine.statistics == "support")
 

@@ -14,9 +14,10 @@ from fsray.methods.learners.gnn import GnnDesign
 from fsray.methods.learners.matchingnet import MatchingNet
 from fsray.methods.learners.protonet import ProtoNet
 from fsray.methods.learners.relationnet import RelationNet
-from fsray.models.encoder import Architecture, Encoder
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import FeatureWise
-from fsray.models.norms import freeze_disabled_affines, norm_layers
+from fsray.models.norms import batch_norms, freeze_disabled_affines
 
 FT = {"gamma": (0.3,) * 4, "beta": (0.5,) * 4}
 HEADS = [
@@ -89,7 +90,7 @@ def test_lfts_gradient_matches_finite_differences_of_algorithm_1(design, monkeyp
         "fsray.methods.learners.gnn._PAIRS_PER_PASS", 60
     )  # so that there are chunks
     trainer = trainer_for(design, Lft(inner_lr=0.01))
-    for layer in norm_layers(trainer.learner).values():
+    for layer in batch_norms(trainer.learner).values():
         layer.momentum = 0  # running statistics are constants to the gradient
     learner, layers = copy.deepcopy(trainer.learner), copy.deepcopy(trainer.feature_wise)
     seen = trainer._episodes(0, "training", 0)[0]
@@ -144,7 +145,7 @@ def test_it_goes_with_every_norm(norm):
     trainer = trainer_for(HEADS[1], Lft(), norm)
     before = copy.deepcopy(trainer.learner.encoder)
     trainer.run_epoch(0)
-    for name, layer in norm_layers(trainer.learner.encoder).items():
+    for name, layer in batch_norms(trainer.learner.encoder).items():
         was = before.get_submodule(name)
         assert (layer.weight != was.weight).any() == (norm in ("bn", "bn_gamma"))
         assert (layer.bias != was.bias).any() == (norm in ("bn", "bn_beta"))

@@ -17,7 +17,7 @@ from fsray.methods.learners.maml import MamlDesign
 from fsray.methods.learners.matchingnet import MatchingNet
 from fsray.methods.learners.protonet import Prototypes
 from fsray.methods.learners.relationnet import RelationNet
-from fsray.models.norms import norm_layers
+from fsray.models.norms import batch_norms
 from fsray.models.weights import learned_parameters
 
 
@@ -176,7 +176,7 @@ def fine_tuned(learner, support, norm):
     """An ordinary network after ordinary SGD. Its running statistics are the support set's."""
     network = nn.Sequential(small_encoder(), copy.deepcopy(learner.head)).double().train()
     network[0].load_state_dict(learner.encoder.state_dict())
-    for layer in norm_layers(network).values():
+    for layer in batch_norms(network).values():
         layer.requires_grad_(norm == "bn")
     optimiser = torch.optim.SGD(network.parameters(), lr=0.05)
     for _ in range(2):
@@ -195,7 +195,7 @@ def test_maml_matches_plain_fine_tuning_and_keeps_nothing(norm, transductive):
     if transductive:
         expected = network(query)
     else:
-        for layer in norm_layers(network).values():
+        for layer in batch_norms(network).values():
             layer.register_forward_hook(lambda norm, x, _: normalise(norm, x[0], x[0][:6]))
         expected = network(torch.cat([support.flatten(0, 1), query]))[6:]
     with torch.no_grad():

@@ -6,7 +6,7 @@ from helpers import CPU, of_kind, plan_for, run_without_ray
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
 from fsray.models.encoder import Encoder
-from fsray.models.norms import norm_layers
+from fsray.models.norms import batch_norms
 from fsray.store.store import Store
 
 
@@ -23,7 +23,7 @@ def test_activations_match_what_the_layers_see(backbone, data, tmp_path):
         folders = {role: store.get(parent.key).folder for role, parent in task.parents.items()}
         encoder, seen = Encoder.load(task.stage.architecture, folders["encoder"], CPU), []
         last_relu = encoder.network.blocks if backbone == "resnet10" else encoder.network[-3]
-        for layer in (*norm_layers(encoder).values(), last_relu):
+        for layer in (*batch_norms(encoder).values(), last_relu):
             layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y.clone())))
         with torch.no_grad():
             encoder(ImageBank.open(folders["images"], CPU).centre_crops(indices, 16))

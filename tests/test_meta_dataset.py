@@ -125,7 +125,7 @@ def test_the_adam_head_matches_an_episode_at_a_time(variable):
 
 
 def test_a_cell_reports_each_episodes_accuracy_under_its_own_number(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "_CACHED_FLOATS", 4000)
+    monkeypatch.setattr(evaluate, "CACHED_FLOATS", 4000)
     task, store = run_without_ray(data, tmp_path, VARIABLE).cells[0].task, Store(tmp_path)
     features, pool = load_features(store.get(task.parents["features"].key).folder, "cpu")
     episodes = task.stage.sampler.draw(pool)

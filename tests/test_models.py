@@ -6,8 +6,9 @@ import torchvision
 from helpers import CPU, scramble_norms, small_encoder
 
 from fsray.config.settings import Shape
-from fsray.models.encoder import Architecture, Encoder, initial_encoder
-from fsray.models.norms import norm_layers
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.models.norms import batch_norms
 
 
 def full_size(backbone):
@@ -24,7 +25,7 @@ def full_size(backbone):
 )
 def test_backbones_have_the_published_sizes(backbone, parameters, norms, affines, size, features):
     encoder = Encoder(full_size(backbone))
-    layers = norm_layers(encoder).values()
+    layers = batch_norms(encoder).values()
     assert sum(parameter.numel() for parameter in encoder.parameters()) == parameters
     assert len(layers) == norms
     assert sum(layer.weight.numel() + layer.bias.numel() for layer in layers) == affines

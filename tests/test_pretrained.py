@@ -1,4 +1,4 @@
-"""timm backbones, from a Hugging Face cache that the tests fill with random weights."""
+"""Published backbones, from caches that the tests fill with random weights."""
 
 import json
 
@@ -6,13 +6,17 @@ import huggingface_hub.constants
 import pytest
 import timm
 import torch
-from helpers import CPU, plan_for, run_without_ray
+import torchvision
+from helpers import CPU, encoder_of, of_kind, plan_for, run_without_ray
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from fsray import InputError
 from fsray.cli.app import app
-from fsray.models.encoder import Encoder
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.models.feature_wise import transformed_layers
+from fsray.models.norms import batch_norms
 from fsray.store.store import Store
 
 RESNET = "test_resnet.r160_in1k"
@@ -65,10 +69,17 @@ def test_other_weights_under_the_same_name_get_other_keys(publish, data, tmp_pat
     [
         ({"backbone": "timm:resnet18.a1_in1"}, "Did you mean 'timm:resnet18.a1_in1k'"),
         (SETTINGS | {"norm": "fn"}, "--set norm=bn"),
+        ({"backbone": "timm:test_vit", "image_size": 40}, "cannot run at image_size=40"),
+        ({"backbone": "timm:test_vit", "weights": "scratch", "norm": "fn"}, "has none"),
+        ({"backbone": "torchvision:resnet81"}, "Did you mean 'torchvision:resnet18'"),
+        ({"backbone": "torchvision:resnet18.V9"}, "IMAGENET1K_V1"),
+        ({"backbone": "hf:facebook/dinov2-smal"}, "Did you mean 'facebook/dinov2-small'"),
+        (SETTINGS | {"method": "protonet"}, "weights=tuned"),
         (
-            {"backbone": "timm:vit_tiny_patch16_224", "image_size": 32},
-            "cannot run at image_size=32",
+            {"backbone": "timm:test_efficientnet", "weights": "scratch", "method": "maml"},
+            "MAML|maml",
         ),
+        ({"backbone": "torchvision:resnet18", "measure": "activations"}, "forward_features"),
         ({"backbone": "timm:test_vit", "image_size": 160, "method": "adabn"}, "has none"),
     ],
 )
@@ -91,3 +102,58 @@ def test_evaluate_prints_json_and_refuses_weights_it_cannot_get(publish, data, t
     rows = json.loads(CliRunner().invoke(app, command).stdout)  # 11 + 4 takes all 15 of a class
     assert [list(row) for row in rows] == [["shots", "accuracy", "ci95", "episodes"]] * 2
     assert [(row["shots"], row["episodes"]) for row in rows] == [(1, 5), (11, 5)]
+
+
+def test_torchvision_weights_come_from_its_own_cache(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    settings = {"backbone": "torchvision:shufflenet_v2_x0_5", "image_size": 32}
+    assert "IMAGENET1K_V1 are yet to download" in plan_for(data, tmp_path, settings).problems[0]
+
+    model = torchvision.models.shufflenet_v2_x0_5().eval()
+    name = torchvision.models.ShuffleNet_V2_X0_5_Weights.DEFAULT.url.rpartition("/")[2]
+    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    torch.save(model.state_dict(), folder / name)
+    encoder = encoder_of(run_without_ray(data, tmp_path, settings), tmp_path, "weights")
+    model.fc, images = torch.nn.Identity(), torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(encoder(images), model((images - encoder.mean) / encoder.std))
+
+
+def test_fine_affine_and_fine_tuning_run_on_a_transformer_at_any_size(publish, data, tmp_path):
+    publish("test_vit.r160_in1k")
+    settings = {"backbone": "timm:test_vit", "image_size": 32, "episodes": 2}
+    plan = run_without_ray(data, tmp_path, settings | {"method": ["fine_affine", "finetune"]})
+    affine, whole = (Store(tmp_path).get(cell.task.key).manifest.work for cell in plan.cells)
+    assert 0 < affine.flops < whole.flops
+
+
+@pytest.mark.parametrize("name", [RESNET, "test_efficientnet.r160_in1k"])
+def test_a_published_architecture_trains_with_any_norm_and_transformation(name, data, tmp_path):
+    settings = {"backbone": f"timm:{name}", "weights": "scratch", "image_size": 32, "norm": "fn"}
+    plan = run_without_ray(data, tmp_path, settings | {"method": "adabn_fine_affine"})
+    for layer in batch_norms(encoder_of(plan, tmp_path, "pretrain")).values():
+        assert (layer.weight == 1).all()
+        assert not layer.bias.any()
+        assert layer.running_mean.any()
+
+    settings |= {"method": "protonet", "feature_wise": ["none", "ft"]}
+    plan = run_without_ray(data, tmp_path, settings)
+    losses = [
+        Store(tmp_path).get(t.key).manifest.curves["train_loss"] for t in of_kind(plan, "adapt")
+    ]
+    assert losses[0] != losses[1]
+
+
+def test_no_gamma_starts_at_zero_and_the_transformation_follows_each_branch():
+    encoder = initial_encoder(Architecture(backbone="timm:resnet26.bt_in1k", shape=None), seed=0)
+    assert all((layer.weight == 1).all() for layer in batch_norms(encoder).values())
+    names = [name.removeprefix("network.") for name in transformed_layers(encoder)]
+    assert names[:3] == ["layer1.0.bn3", "layer1.0.downsample.1", "layer1.1.bn3"]
+    assert len(names) == 8 + 4
+
+
+def test_tuned_weights_start_base_training(publish, data, tmp_path):
+    start = publish(RESNET).conv1[0].weight
+    settings = SETTINGS | {"weights": "tuned", "train.lr": 1e-5, "seed": 3}
+    plan = run_without_ray(data, tmp_path, settings)
+    moved = encoder_of(plan, tmp_path, "pretrain").network.conv1[0].weight - start
+    assert 0 < moved.abs().max() < 1e-3

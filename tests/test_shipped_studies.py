@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from fsray.api.places import Places
@@ -12,6 +14,7 @@ PAPER_CELLS = {
     "near_domain": 60,
     "norm_and_feature_wise": 240,
     "overhead": 340,
+    "pretrained_backbones": 960,
     "pretraining": 240,
     "search_feature_wise": 25,
     "sparsity": 48,
@@ -33,7 +36,7 @@ def test_every_preset_plans_and_the_demo_needs_no_data(name, tmp_path):
     assert plans["paper"]["cells"] == PAPER_CELLS[name]
     assert plans["demo"]["problems"] == []
     for preset in ("small", "paper"):
-        assert all("not found" in problem for problem in plans[preset]["problems"])
+        assert all(re.search("not found|to download", each) for each in plans[preset]["problems"])
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ from fsray.store.store import Store
 @pytest.mark.parametrize("method", FITTED)
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        evaluate, "_CHUNK_FLOATS", 2000 if method in ("baseline", "adabn") else 10**6
+        evaluate, "CHUNK_FLOATS", 2000 if method in ("baseline", "adabn") else 10**6
     )  # so that there are chunks
     monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
     monkeypatch.setattr("fsray.methods.features.images_per_pass", lambda *_: 2)

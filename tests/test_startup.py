@@ -12,7 +12,7 @@ from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.methods import startup
 from fsray.methods.startup import StartupTrainer
-from fsray.models.norms import norm_layers
+from fsray.models.norms import batch_norms
 
 AUGMENT = Augmenter(Augment(), 16)
 UNLABELLED = np.arange(3, 40, 2)
@@ -124,5 +124,5 @@ def test_the_rate_halves_on_a_plateau_and_a_checkpoint_remembers_it(monkeypatch)
 def test_the_student_learns_only_its_norms_own_affines(norm, learned):
     trainer = trainer_for(norm)
     trainer.run_epoch(0)
-    for layer in norm_layers(trainer.encoder).values():
+    for layer in batch_norms(trainer.encoder).values():
         assert ((layer.weight != 1).any(), (layer.bias != 0).any()) == learned

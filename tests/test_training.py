@@ -12,7 +12,7 @@ from fsray.data.augment import Augmenter
 from fsray.methods.adabn import adapt_statistics
 from fsray.methods.features import extract_features
 from fsray.methods.supervised import SupervisedTrainer
-from fsray.models.norms import norm_layers
+from fsray.models.norms import batch_norms
 
 AUGMENT = Augmenter(Augment(), 16)
 
@@ -29,7 +29,7 @@ def test_norms_start_alike_and_learn_only_their_own_affines(norm, learns_gamma, 
     trainer = trainer_for(norm)
     torch.testing.assert_close(trainer.state(), trainer_for("bn").state(), rtol=0, atol=0)
     trainer.run_epoch(0)
-    for layer in norm_layers(trainer.model).values():
+    for layer in batch_norms(trainer.model).values():
         assert (layer.weight != 1).any() == learns_gamma
         assert (layer.bias != 0).any() == learns_beta
         assert (layer.running_mean != 0).any()
@@ -74,7 +74,7 @@ def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
     assert passes == 16
     torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
     assert all(map(torch.equal, encoder.parameters(), before.parameters()))
-    for name, layer in norm_layers(encoder).items():
+    for name, layer in batch_norms(encoder).items():
         assert not torch.equal(layer.running_var, before.get_submodule(name).running_var)
 
 

@@ -65,7 +65,8 @@ class CellResult:
         """
         later = _LATER_GROUPS if self.experiment.method in _FIRST_METHODS else set()
         unused = later - {axis.partition(".")[0] for axis in self.axes}
-        return self.experiment.model_dump(mode="json", exclude=unused)
+        experiment = self.experiment.without_unused_parts(self.axes)
+        return experiment.model_dump(mode="json", exclude=unused)
 
     @property
     def name(self) -> str:
@@ -161,7 +162,7 @@ def spell_all(values: Mapping[str, object]) -> str:
 
 def spell(axis: str, value: object) -> str:
     """One axis value as it reads in a name."""
-    if axis in ("norm", "method", "target", "backbone"):
+    if axis in ("norm", "method", "target", "backbone", "arm"):
         return str(value)
     forms = {"shots": "{}-shot", "ways": "{}-way", "seed": "seed-{}"}
     return forms.get(axis, axis + "={}").format(value)

@@ -10,7 +10,7 @@ from fsray.analysis.scores import plain_name
 from fsray.config.dotted import flatten
 from fsray.config.settings import Experiment
 
-_SURE_AXES = {*flatten(Experiment()), "dataset", "domain", "shot", "way"}
+_SURE_AXES = {*flatten(Experiment()), "dataset", "domain", "shot", "way"} - {"arm", "weights"}
 NEVER_AXES = {*MEASURES, "seed", "episode", "status", "run_id", "device", "error", "transductive"}
 _COST = re.compile(
     r"(?<![a-z])(seconds|secs?|ms|minutes|hours|(run)?time|duration|elapsed|flops)\W*s?\W*$"

@@ -34,10 +34,11 @@ def get_dataset(name: str, data: Path, workspace: Workspace, with_split: bool = 
 def download_for(grid: Grid, data: Path, workspace: Workspace) -> None:
     """Get a grid's published data sets, with the class splits that it uses."""
     # These import torch, which a check does without.
-    from fsray.models.pretrained import is_pretrained
+    from fsray.models.architecture import is_pretrained
     from fsray.study.datasets import domain_names
 
     trains = any(not is_pretrained(str(backbone)) for backbone in grid.values("backbone"))
+    trains |= grid.values("weights") != ["fixed"]
     by_class = any(str(pool).endswith("_classes") for pool in grid.values("pool"))
     needs_split = dict.fromkeys(grid.values("target"), by_class)
     for source in grid.values("source") if trains else ():

@@ -24,7 +24,8 @@ from fsray.study.plan import make_plan
 def evaluate(
     images: Location,
     *,
-    backbone: str,
+    backbone: Location,
+    method: str = "baseline",
     image_size: int = 224,
     shots: int | Iterable[int] = (1, 5),
     ways: int = 5,
@@ -37,7 +38,7 @@ def evaluate(
     out: Location = DEFAULT_OUT,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Fit the linear head on episodes drawn from all the images, without Ray or MLflow.
+    """Fit a head on episodes drawn from all the images, without Ray or MLflow.
 
     Returns a row for each shot count: `shots`, `accuracy`, `ci95` and `episodes`. A built-in
     backbone is evaluated untrained. Features and results are cached in the store under `out`.
@@ -47,6 +48,7 @@ def evaluate(
         "source": NO_SOURCE,
         "pool": "all",
         "backbone": backbone,
+        "method": method,
         "image_size": image_size,
         "shots": shots,
         "ways": ways,

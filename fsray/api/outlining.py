@@ -16,12 +16,13 @@ from fsray.study.plan import Plan
 
 def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = ()) -> Outline:
     fixed, cells = plan.grid.fixed, []
+    names = ["backbone", "norm"] if len(plan.grid.values("backbone")) > 1 else ["norm"]
     stages: dict[str, OutlineStage] = {}
     for cell in plan.cells:
         own, lineage = plan.grid.own_settings(cell.axes), cell.lineage
         for key, task in lineage.items():
             if key not in stages:
-                stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own))
+                stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own, names))
         baseline = cell.baseline.lineage if cell.baseline else ()
         cells.append(OutlineCell(own, list(lineage), list(baseline)))
     return Outline(
@@ -29,7 +30,7 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
     )
 
 
-def _identity(task: Task, settings: Mapping[str, Value]) -> dict[str, Value]:
+def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:
     kind = task.stage.kind
     if kind == "evaluate":
         return {}
@@ -38,9 +39,9 @@ def _identity(task: Task, settings: Mapping[str, Value]) -> dict[str, Value]:
     if kind == "weights":
         return {"backbone": settings["backbone"]}
     if kind == "pretrain":
-        return {name: settings[name] for name in ("norm", "seed")}
+        return {name: settings[name] for name in (*model, "seed")}
     lineage = [each.stage for each in task.lineage.values()]
-    names = ["norm"]
+    names = [*model]
     if any(isinstance(stage, EpisodicTraining) for stage in lineage):
         names += ["method", "feature_wise", "source", "shots"]
     elif any(isinstance(stage, Student) for stage in lineage):

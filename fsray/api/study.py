@@ -39,6 +39,8 @@ class Study:
         question: One sentence, shown above the table.
         axes: The settings that vary in every preset, each with its values.
         baseline: The arm that overhead is relative to, as a value for some of the axes.
+        arms: Settings by name. They make the axis `arm`, whose first value is the baseline's.
+        one_at_a_time: Only the baseline, and the cells that change one of its values.
         settings: Settings that hold in every preset.
         presets: Settings by preset name. A list of values makes an axis, and so does a mapping
             from each value to the settings that come with it.
@@ -61,6 +63,8 @@ class Study:
     search: Search | Mapping[str, Search] | None = None
     claims: Sequence[Claim] = ()
     published: Sequence[Location] = ()
+    arms: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    one_at_a_time: bool = False
 
     def run(
         self,
@@ -162,11 +166,22 @@ class Study:
             raise unknown("preset", preset, self.presets)
         if not isinstance(overrides, Mapping):
             overrides = parse_assignments([overrides] if isinstance(overrides, str) else overrides)
-        return [self.presets[preset], self.settings, self.axes, overrides]
+        return [self.presets[preset], self.settings, self._axes(), overrides]
+
+    def _axes(self) -> Mapping[str, Iterable[object]]:
+        for name, settings in self.arms.items():
+            if not isinstance(settings, Mapping):
+                raise InputError(f"The arm {name!r} needs its settings, like {{'norm': 'fn'}}.")
+        return {"arm": self.arms, **self.axes} if self.arms else self.axes
 
     def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
         layers = self._layers(preset, overrides)
-        grid = Grid.of(*map(_of_cells, layers), first=self.axes)
+        grid = Grid.of(*map(_of_cells, layers), first=self._axes())
+        for arm in (*grid.axes.get("arm", ()), *filter(None, [self._baseline().get("arm")])):
+            if self.arms and arm not in self.arms:
+                raise unknown("arm", str(arm), self.arms)
+        if self.one_at_a_time:
+            grid = grid.around(self._baseline())
         return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - layers[-1].keys())
 
     def _planner(
@@ -181,7 +196,14 @@ class Study:
         return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places)
 
     def _baseline(self) -> dict[str, Value]:
-        return {key: parse_value(key, value) for key, value in self.baseline.items()}
+        """An axis that must have a baseline and is given none has its first value."""
+        needed = self._axes() if self.one_at_a_time else {"arm": self.arms} if self.arms else {}
+        firsts = {
+            axis: next(iter(values), "")
+            for axis, values in needed.items()
+            if axis not in STANDING_AXES and not isinstance(values, str)
+        }
+        return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
 
     def _heading(self, preset: str, grid: Grid) -> "Heading":
         from fsray.analysis.published import read_published

@@ -1,6 +1,7 @@
 """The `fsray` command."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from fsray.cli import display, results, serve, store
 from fsray.cli.data import data_app
 from fsray.cli.options import Data, Json, Out, new_app, plain_errors
 from fsray.cli.run import run_as_script
-from fsray.cli.studies import load_study, shipped_studies
+from fsray.cli.studies import load_study, shipped_studies, write_new_study
 from fsray.config.dotted import parse_value
 from fsray.config.errors import InputError
 
@@ -48,9 +49,18 @@ def list_studies() -> None:
 
 
 @app.command()
+def new(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
+    """Write NAME.py, a working study to start from."""
+    with plain_errors():
+        path = write_new_study(name)
+    typer.echo(f"Wrote {path}. Run it with: python {shlex.quote(str(path))}")
+
+
+@app.command()
 def evaluate(
     images: Annotated[str, typer.Argument(help="A data set's path or name.")],
-    backbone: Annotated[str, typer.Option(help="timm:NAME, or a built-in one, untrained.")],
+    backbone: Annotated[str, typer.Option(help="timm:NAME, torchvision:NAME, hf:NAME or a file.")],
+    method: Annotated[str, typer.Option(help="Or centroid, cosine, logistic...")] = "baseline",
     image_size: int = 224,
     shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
     ways: int = 5,
@@ -72,6 +82,7 @@ def evaluate(
         rows = evaluate(
             images,
             backbone=backbone,
+            method=method,
             image_size=image_size,
             shots=[int(parse_value("shots", count)) for count in shots.split(",")],
             ways=ways,
@@ -95,9 +106,11 @@ def evaluate(
     )
 
 
-for command in (results.compare, results.report, results.ui, store.status, store.gc, store.rebuild):
+for command in (
+    *(results.compare, results.report, results.ui, results.export),
+    *(store.status, store.gc, store.rebuild, serve.serve),
+):
     app.command()(command)
-app.command()(serve.serve)
 
 
 def main() -> None:

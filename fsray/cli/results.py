@@ -1,4 +1,4 @@
-"""The commands for results that exist: `compare`, `report` and `ui`."""
+"""The commands for results that exist: `compare`, `report`, `export` and `ui`."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import typer
 
 from fsray.api.places import DEFAULT_OUT, given_tracking_uri
 from fsray.cli import display
-from fsray.cli.options import Json, Out, TrackingUri, plain_errors
+from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
 from fsray.config.errors import InputError
 from fsray.config.paths import absolute
 from fsray.tracking.ui import HOST, existing_uri, open_when_served, require_free, serve
@@ -88,6 +88,21 @@ def report(
             display.show_files(results)
         if refusals:
             raise InputError("\n".join(refusals))
+
+
+def export(
+    results: Annotated[Path, typer.Argument(metavar="FOLDER", help="OUT/NAME/PRESET.")],
+    file: Annotated[Path, typer.Argument(help="A new .safetensors file.")],
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=V", help="Settings that leave one encoder.")
+    ] = None,
+    storage: Storage = None,
+) -> None:
+    """Write a study's trained encoder as plain safetensors."""
+    with plain_errors():
+        from fsray.api.export import export_encoder
+
+        typer.echo(f"Wrote {export_encoder(results, file, where=where or (), storage=storage)}.")
 
 
 def ui(

@@ -4,6 +4,8 @@ These models are hashed into stage keys. A field added after the first release m
 declared with `added`, so that it stays out of the key while it means the old behaviour.
 """
 
+import re
+from collections.abc import Container
 from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import (
@@ -18,7 +20,8 @@ from pydantic import (
 
 T = TypeVar("T")
 
-Norm = Literal["bn", "bn_gamma", "bn_beta", "fn"]
+Value = str | int | float | bool
+
 Pool = Literal["labelled80", "test_classes", "val_classes", "train_classes", "all"]
 Precision = Literal["fp32", "bf16"]
 Aspect = Literal["squash", "keep"]
@@ -30,6 +33,7 @@ NormBatch = Annotated[int, Field(ge=2)]  # batch statistics need two images
 Share = Annotated[float, Field(gt=0, lt=1)]
 BlockTheta = NonNegativeFloat | Literal["same"]
 
+NORMS = ("bn", "bn_gamma", "bn_beta", "fn")
 NO_SOURCE = "none"
 VARIABLE: Final = "variable"
 
@@ -167,15 +171,29 @@ class FineAffine(Settings):
     statistics: Literal["fixed", "support"] = "fixed"
 
 
+class Finetune(FineAffine):
+    """The same for the whole encoder, whose norm layers are in training mode."""
+
+    statistics: Literal["fixed", "support"] = "support"
+
+
+class Logistic(Settings):
+    """The weight of the loss against the penalty, as scikit-learn's C."""
+
+    c: Annotated[float, Field(gt=0, le=1000)] = 1.0
+
+
 class Experiment(Settings):
     """The settings of one cell."""
 
     source: Name = "mini_imagenet"
     target: Name = "eurosat"
     backbone: Name = "resnet10"
-    norm: Norm = "bn"
+    norm: Name = "bn"
     method: Name = "baseline"
     seed: NonNegativeInt = 0
+    arm: Name = added("none")
+    weights: Literal["fixed", "tuned", "scratch"] = added("fixed")
     feature_wise: Literal["none", "ft", "ft_star", "lft", "searched"] = added("none")
     classifier: Literal["sgd", "adam"] = added("sgd")
     transductive: bool = added(False)
@@ -211,6 +229,16 @@ class Experiment(Settings):
     gnn: Gnn = added(Gnn())
     ft: Ft = added(Ft())
     lft: Lft = added(Lft())
+    finetune: Finetune = added(Finetune())
+    logistic: Logistic = added(Logistic())
+    own: tuple[tuple[str, Value], ...] = added(())  # of the user's parts, by their dotted names
+
+    def without_unused_parts(self, axes: Container[str] = ()) -> "Experiment":
+        """So that registering a part changes nothing for the cells that do not use it."""
+        names = (self.backbone, self.norm, self.method, self.source, self.target, self.validation)
+        used = {word for name in names for word in re.split("[+@]", name)}
+        own = tuple(each for each in self.own if each[0] in axes or each[0].split(".")[0] in used)
+        return self if own == self.own else self.model_copy(update={"own": own})
 
     @property
     def on_target(self) -> "Experiment":

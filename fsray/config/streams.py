@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -16,3 +20,20 @@ def stream(seed: int, name: str, *position: int) -> np.random.RandomState:
     # The words that NumPy would take a third of this function's time to make of the integer.
     words = np.frombuffer(digest[::-1], "<u4") if any(digest[:4]) else int.from_bytes(digest)
     return np.random.RandomState(np.random.PCG64(words))
+
+
+@contextmanager
+def seeding_globals(source: np.random.RandomState) -> Iterator[None]:
+    """For code that is not ours, such as dropout. The generators are put back afterwards."""
+    seed = int(source.randint(2**31))
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+            for generator in (torch.default_generator, *on_gpus):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+        yield

@@ -9,7 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from fsray.config.errors import InputError, first_few, nearest
+from fsray.config.parts import Registered
 from fsray.config.paths import absolute
+from fsray.config.settings import Value
+from fsray.config.streams import seeding_globals, stream
 from fsray.data import archives
 from fsray.data.dataset import Dataset, Splits
 from fsray.data.digits import digit_dataset
@@ -19,6 +22,7 @@ from fsray.data.known import KNOWN, Known
 from fsray.data.layouts.detect import LAYOUTS, list_file, list_folder
 from fsray.data.layouts.listing import Entry, Listing
 from fsray.data.layouts.tree import Tree, text
+from fsray.data.own import own_items
 from fsray.data.splits import index_rule, read_split_files
 from fsray.data.workspace import Workspace, fingerprint
 
@@ -94,6 +98,17 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
     return Dataset(
         name, str(location), items, splits, listing.layout, warnings, is_due, listing.has_alphabets
     )
+
+
+def open_own_dataset(
+    own: Registered, settings: dict[str, Value], data: Path, workspace: Workspace, index_split: bool
+) -> Dataset:
+    with own.blamed(), seeding_globals(stream(0, "data set")):
+        rows = own.function(*[data][: len(own.inputs)], **settings)
+        items = own_items(rows, lambda entries: _items(own.name, entries, workspace))
+    # One location whatever the settings, so that it is never taken for another domain than itself.
+    dataset = Dataset(own.name, f"registered {own.name}", items, layout="your own function")
+    return replace(dataset, splits=index_rule(dataset.classes)) if index_split else dataset
 
 
 def is_path(name: str) -> bool:

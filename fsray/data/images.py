@@ -59,9 +59,9 @@ class StoredImage(Item):
     def read(self) -> Image.Image:
         content = self._content()
         if self.row is not None:
-            image = _to_rgb(Image.fromarray(np.load(io.BytesIO(content))))
+            image = to_rgb(Image.fromarray(np.load(io.BytesIO(content))))
         elif self.edit and self.edit.box:  # a box refers to the pixels as they are stored
-            image = _to_rgb(_open(content))
+            image = to_rgb(_open(content))
         else:
             image = as_shown(content)
         return self.edit.apply(image) if self.edit else image
@@ -78,7 +78,7 @@ class StoredImage(Item):
 
 def as_shown(content: bytes) -> Image.Image:
     """An image file's pixels, upright and in RGB."""
-    return _to_rgb(ImageOps.exif_transpose(_open(content)))
+    return to_rgb(ImageOps.exif_transpose(_open(content)))
 
 
 def read_content(path: str, row: int | None) -> bytes:
@@ -122,7 +122,7 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips deep images to white and drops transparency.
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535

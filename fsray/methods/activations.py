@@ -12,7 +12,7 @@ from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.methods.features import images_per_pass
 from fsray.models.encoder import Encoder
-from fsray.models.norms import norm_layers
+from fsray.models.norms import batch_norms
 from fsray.models.precision import unrounded
 
 
@@ -27,7 +27,8 @@ class Activations:
 def record_activations(
     encoder: Encoder, bank: ImageBank, indices: Indices, size: int
 ) -> Activations:
-    layers = norm_layers(encoder.eval())
+    found = batch_norms(encoder.eval()).items()
+    layers = {name: layer for name, layer in found if isinstance(layer, nn.BatchNorm2d)}
     inputs: dict[str, list[Tensor]] = {name: [] for name in layers}
     step, shares = images_per_pass(size, bank), []
     with ExitStack() as hooks:

@@ -7,13 +7,13 @@ unfrozen. Many episodes go through the shared convolutions in one pass, each wit
 import copy
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.config.settings import FineAffine, Head
-from fsray.methods.linear_head import HeadDraws, head_logits
+from fsray.methods.finetune import fit_with_heads
+from fsray.methods.linear_head import HeadDraws
 from fsray.models.encoder import Encoder
-from fsray.models.norms import norm_layers
+from fsray.models.norms import BatchNorm, is_plain_batch_norm, norm_layers, replace_batch_norms
 from fsray.models.precision import unrounded
 
 
@@ -23,8 +23,9 @@ class EpisodeNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, layer: nn.BatchNorm2d, episodes: int) -> None:
+    def __init__(self, layer: BatchNorm, episodes: int, training: bool) -> None:
         super().__init__()
+        self.training = training
         copies = {name: state.repeat(episodes, 1) for name, state in layer.state_dict().items()}
         self.register_buffer("running_mean", copies["running_mean"])
         self.register_buffer("running_var", copies["running_var"])
@@ -67,35 +68,15 @@ def fine_affine_logits(
     Every episode starts from `encoder`, which is left as it is. Queries always meet running
     statistics, so they do not influence each other.
     """
-    episodes = len(support)
-    network = copy.deepcopy(encoder).requires_grad_(False)
-    norms = {name: EpisodeNorm(layer, episodes) for name, layer in norm_layers(network).items()}
-    for name, norm in norms.items():
-        network.set_submodule(name, norm)
-    weights = draws.weights.to(support.dtype, copy=True).requires_grad_()
+    network = copy.deepcopy(encoder).eval().requires_grad_(False)
+    is_training = settings.statistics == "support"
+    replace_batch_norms(network, lambda layer: EpisodeNorm(layer, len(support), is_training))
+    return fit_with_heads(network, support, labels, query, draws, head, settings.lr)
 
-    def logits(images: Tensor) -> Tensor:
-        batch = images.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return head_logits(weights, network(batch).unflatten(0, images.shape[:2]))
 
-    affines = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    head_options = head.model_dump(include={"lr", "momentum", "dampening", "weight_decay"})
-    optimiser = torch.optim.SGD(
-        [{"params": [weights], **head_options}, {"params": affines, "lr": settings.lr}],
-        foreach=True,
+def can_share_passes(encoder: Encoder) -> bool:
+    """Other norm layers, LayerNorm among them, are fitted an episode at a time."""
+    return all(
+        is_plain_batch_norm(layer) or type(layer).__name__ == "BatchNormAct2d"
+        for layer in norm_layers(encoder).values()
     )
-
-    network.eval()
-    for norm in norms.values():
-        norm.training = settings.statistics == "support"
-    episode = torch.arange(episodes, device=support.device)[:, None]
-    for batch in draws.batches(head.batch_size):
-        # Episodes share no parameter, so the sum of their losses gives each its own gradient.
-        total = F.cross_entropy(logits(support[episode, batch]).mT, labels[batch], reduction="sum")
-        optimiser.zero_grad()
-        (total / batch.shape[1]).backward()
-        optimiser.step()
-
-    network.eval()
-    with torch.no_grad():
-        return torch.cat([logits(part) for part in query.split(head.batch_size, dim=1)], dim=1)

@@ -1,12 +1,12 @@
 """Learning the feature-wise transformation: one iteration of Tseng et al.'s Algorithm 1."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from fsray.models.weights import learned_parameters
+from fsray.models.weights import call_with, learned_parameters
 
 Classify = Callable[[Tensor, Tensor], Tensor]
 
@@ -25,9 +25,4 @@ def look_ahead(
         name: weight - inner_lr * gradient
         for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
     }
-
-    def classify(support: Tensor, query: Tensor) -> Tensor:
-        logits: Tensor = functional_call(learner, stepped, (support, query))
-        return logits
-
-    return [gradient.detach() for gradient in gradients], classify
+    return [gradient.detach() for gradient in gradients], partial(call_with, learner, stepped)

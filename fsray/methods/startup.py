@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.config.errors import DivergenceError
-from fsray.config.settings import Norm, Startup
+from fsray.config.settings import Startup
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
@@ -78,7 +78,7 @@ class StartupTrainer(Trainer):
         unlabelled: Indices,
         augment: Augmenter,
         settings: Startup,
-        norm: Norm,
+        norm: str,
         seed: int,
     ) -> None:
         self.encoder, self.augment, self.settings, self.seed = encoder, augment, settings, seed

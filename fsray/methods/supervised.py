@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fsray.config.settings import Norm, Train
+from fsray.config.settings import Train
 from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
@@ -30,7 +30,7 @@ class SupervisedTrainer(Trainer):
         bank: ImageBank,
         augment: Augmenter,
         settings: Train,
-        norm: Norm,
+        norm: str,
         seed: int,
         cosine: bool = False,
     ) -> None:

@@ -15,6 +15,7 @@ class Trainer(ABC):
 
     model: nn.Module
     optimiser: torch.optim.Optimizer
+    seed: int
 
     @abstractmethod
     def run_epoch(self, epoch: int) -> Steps:

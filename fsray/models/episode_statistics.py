@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.models.norms import norm_layers
+from fsray.models.norms import BatchNorm, replace_batch_norms
 from fsray.models.precision import unrounded
 
 
@@ -55,7 +55,10 @@ class SharedStatistics:
 
 def drop_running_statistics(network: nn.Module) -> None:
     """Replace the norm layers in place. They keep their γ, β and checkpoint layout."""
-    for name, layer in norm_layers(network).items():
-        replacement = BatchOnlyNorm(layer.num_features, layer.eps, device=layer.weight.device)
-        replacement.weight, replacement.bias = layer.weight, layer.bias
-        network.set_submodule(name, replacement)
+
+    def replacement(layer: BatchNorm) -> nn.Module:
+        new = BatchOnlyNorm(layer.num_features, layer.eps, device=layer.weight.device)
+        new.weight, new.bias = layer.weight, layer.bias
+        return new
+
+    replace_batch_norms(network, replacement)

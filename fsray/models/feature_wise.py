@@ -1,5 +1,6 @@
 """The feature-wise transformation (Tseng et al., 2020): random scales and shifts of channels."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.device import upload
-from fsray.models.norms import norm_layers
+from fsray.models.norms import BatchNorm, OwnNorm, norm_layers
 
 BLOCKS = 4
 _SHARPNESS = 100  # so that θ is all but the standard deviation itself
+_STEM = re.compile(r"stem|^network\.bn1$")
+_SHORTCUT = re.compile("shortcut|downsample")
 
 
 class FeatureWise(nn.Module):
@@ -25,16 +28,13 @@ class FeatureWise(nn.Module):
     def __init__(self, encoder: nn.Module, gamma: Sequence[float], beta: Sequence[float]) -> None:
         """`gamma` and `beta` have a value for each of the four blocks."""
         super().__init__()
-        layers = {
-            name: layer
-            for name, layer in norm_layers(encoder).items()
-            if "stem" not in name and not name.endswith("norm1")
-        }
+        layers = transformed_layers(encoder)
         self.layers = list(layers)
         widths = [layer.num_features for layer in layers.values()]
-        # A ResNet doubles its width with each block; Conv4 has one width, and a norm a block.
+        # A ResNet doubles its width with each block. Any other network is cut into quarters.
         blocks = [sorted(set(widths)).index(width) for width in widths]
-        blocks = blocks if any(blocks) else list(range(BLOCKS))
+        if max(blocks) != BLOCKS - 1 or blocks != sorted(blocks):
+            blocks = [BLOCKS * place // len(widths) for place in range(len(widths))]
         self.theta = nn.ParameterList(
             torch.tensor([[gamma[block]], [beta[block]]]).repeat(1, width)
             for block, width in zip(blocks, widths, strict=True)
@@ -51,10 +51,28 @@ class FeatureWise(nn.Module):
             for name, deviation in zip(self.layers, self.deviations(), strict=True):
                 normal = torch.from_numpy(random.standard_normal(deviation.shape))
                 draws = upload(normal.to(deviation.dtype), deviation.device)
-                transform = partial(_transform, *(draws * deviation)[..., None, None])
-                hooks.enter_context(encoder.get_submodule(name).register_forward_hook(transform))
+                transform = partial(_transform, *(draws * deviation))
+                layer = encoder.get_submodule(name)
+                # Before the activation, where that is fused into the norm.
+                hooks.enter_context(getattr(layer, "drop", layer).register_forward_hook(transform))
             yield
 
 
+def transformed_layers(encoder: nn.Module) -> dict[str, BatchNorm | OwnNorm]:
+    """The last norm of each residual branch or shortcut, and each norm of a plain sequence."""
+    layers = {n: e for n, e in norm_layers(encoder).items() if isinstance(e, BatchNorm | OwnNorm)}
+    last_in = {name.rpartition(".")[0]: name for name in layers if not _SHORTCUT.search(name)}
+
+    def is_transformed(name: str) -> bool:
+        parent = name.rpartition(".")[0]
+        if _STEM.search(name):
+            return False
+        is_plain = parent == "network" or isinstance(encoder.get_submodule(parent), nn.Sequential)
+        return is_plain or bool(_SHORTCUT.search(name)) or last_in[parent] == name
+
+    return {name: layer for name, layer in layers.items() if is_transformed(name)}
+
+
 def _transform(scale: Tensor, shift: Tensor, _: nn.Module, __: object, maps: Tensor) -> Tensor:
-    return torch.addcmul(shift, maps, 1 + scale)
+    shape = -1, *[1] * (maps.ndim - 2)
+    return torch.addcmul(shift.view(shape), maps, 1 + scale.view(shape))

@@ -1,32 +1,91 @@
-"""The four norm variants: batch normalisation with γ, β, both or neither left to learn."""
+"""Norm layers: batch norm with γ, β, both or neither left to learn, and a user's own."""
 
-from torch import nn
+from collections.abc import Callable, Iterable, Iterator
 
-from fsray.config.settings import Norm
+import torch
+from torch import Tensor, nn
 
-_LEARNED: dict[Norm, set[str]] = {
-    "bn": {"weight", "bias"},
-    "bn_gamma": {"weight"},
-    "bn_beta": {"bias"},
-    "fn": set(),
-}
+BatchNorm = nn.modules.batchnorm._BatchNorm
+_DISABLED = {"bn_gamma": ("bias",), "bn_beta": ("weight",), "fn": ("weight", "bias")}
 
 
-def norm_layers(network: nn.Module) -> dict[str, nn.BatchNorm2d]:
-    return {
-        name: layer for name, layer in network.named_modules() if isinstance(layer, nn.BatchNorm2d)
-    }
+class OwnNorm(nn.Module):
+    """A user's layer in the place of a batch norm."""
+
+    def __init__(self, layer: nn.Module, replaced: BatchNorm) -> None:
+        super().__init__()
+        self.layer, self.num_features = layer, replaced.num_features
+        # timm fuses these into its norm layers.
+        self.drop: nn.Module = getattr(replaced, "drop", nn.Identity())
+        self.act: nn.Module = getattr(replaced, "act", nn.Identity())
+
+    def forward(self, maps: Tensor) -> Tensor:
+        activated: Tensor = self.act(self.drop(self.layer(maps)))
+        return activated
 
 
-def freeze_disabled_affines(network: nn.Module, norm: Norm) -> None:
-    """A disabled γ or β stays in place at 1 or 0, so all variants share one checkpoint layout."""
+_NORMS = (BatchNorm, OwnNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.InstanceNorm2d)
+
+
+def batch_norms(network: nn.Module, with_aliases: bool = False) -> dict[str, BatchNorm]:
+    layers = network.named_modules(remove_duplicate=not with_aliases)
+    return {name: layer for name, layer in layers if isinstance(layer, BatchNorm)}
+
+
+def norm_layers(network: nn.Module) -> dict[str, nn.Module]:
+    """Of every kind. One that is part of another is not listed."""
+    found: dict[str, nn.Module] = {}
+    for name, layer in network.named_modules():
+        if isinstance(layer, _NORMS) and not (found and name.startswith(f"{[*found][-1]}.")):
+            found[name] = layer
+    return found
+
+
+def affines(network: nn.Module) -> Iterator[nn.Parameter]:
     for layer in norm_layers(network).values():
+        yield from layer.parameters()
+
+
+def keeps_statistics(network: nn.Module) -> bool:
+    return any(True for layer in norm_layers(network).values() for _ in layer.buffers())
+
+
+def is_plain_batch_norm(layer: nn.Module) -> bool:
+    """Whether code that knows `nn.BatchNorm2d` can stand in for it."""
+    return type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats
+
+
+def replace_batch_norms(network: nn.Module, make: Callable[[BatchNorm], nn.Module]) -> None:
+    """In place, and under each name that a layer has."""
+    replacements = {layer: make(layer) for layer in batch_norms(network).values()}
+    for name, layer in batch_norms(network, with_aliases=True).items():
+        network.set_submodule(name, replacements[layer])
+
+
+def install_own_norm(network: nn.Module, make: Callable[[int], nn.Module]) -> None:
+    replace_batch_norms(network, lambda layer: OwnNorm(make(layer.num_features), layer))
+
+
+@torch.no_grad()
+def reset_affines(network: nn.Module, names: Iterable[str]) -> None:
+    for name in names:
+        for layer in batch_norms(network).values():
+            if layer.affine:
+                getattr(layer, name).fill_(name == "weight")
+
+
+def freeze_disabled_affines(network: nn.Module, norm: str) -> None:
+    """A disabled γ or β stays in place at 1 or 0, so all variants share one checkpoint layout."""
+    disabled = _DISABLED.get(norm, ())
+    reset_affines(network, disabled)
+    for layer in batch_norms(network).values():
         for name, parameter in layer.named_parameters(recurse=False):
-            parameter.requires_grad_(name in _LEARNED[norm])
+            if name in disabled:
+                parameter.requires_grad_(False)
 
 
 def use_batch_statistics(network: nn.Module) -> None:
-    """Put the norm layers in training mode and nothing else: dropout would need its own stream."""
+    """Put the norm layers in training mode, and nothing else such as dropout."""
     network.eval()
     for layer in norm_layers(network).values():
-        layer.training = True
+        layer.train()

@@ -17,4 +17,4 @@ def computing_in(precision: Precision, device: torch.device) -> AbstractContextM
 
 def unrounded(values: Tensor) -> Tensor:
     """In float32, or in float64 if that is what they are in."""
-    return values.float() if values.dtype == torch.bfloat16 else values
+    return values.float() if getattr(values, "dtype", None) == torch.bfloat16 else values

@@ -1,6 +1,7 @@
 """Initial weights from a named stream, and weights on the disk."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.func import functional_call
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -40,8 +42,27 @@ def default_uniform(random: np.random.RandomState, fan_in: int, shape: tuple[int
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
-    save_file({name: each.cpu().contiguous() for name, each in network.state_dict().items()}, path)
+    save_file(savable(network.state_dict()), path)
+
+
+def savable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, since safetensors refuses two names for one tensor."""
+    layout = torch.contiguous_format
+    return {name: each.to("cpu", copy=True, memory_format=layout) for name, each in tensors.items()}
 
 
 def learned_parameters(network: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in network.named_parameters() if each.requires_grad}
+
+
+def call_with(network: nn.Module, weights: Mapping[str, Tensor], *inputs: Tensor) -> Tensor:
+    """As `functional_call`, which would leave the weights in a layer that has two names."""
+    by_parameter = {each: weights[n] for n, each in network.named_parameters() if n in weights}
+    places = {
+        name: by_parameter[each]
+        for prefix, layer in network.named_modules()
+        for name, each in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        if each in by_parameter
+    }
+    outputs: Tensor = functional_call(network, places, inputs, tie_weights=False)
+    return outputs

@@ -7,7 +7,8 @@ from torch import Tensor
 from fsray.config.errors import DivergenceError
 from fsray.config.settings import Precision
 from fsray.data.bank import ImageBank
-from fsray.models.encoder import Architecture, Encoder
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder
 from fsray.stages.job import Job
 from fsray.stages.stage import Stage
 

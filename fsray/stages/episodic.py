@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import SerializeAsAny
 
-from fsray.config.settings import Augment, Norm
+from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.episodic import Domain, EpisodicTrainer, Noise, Routine, validate
@@ -37,7 +37,7 @@ class EpisodicTraining(EncoderStage):
     uses = ("encoder", "augment", "sampling", "features", "episodic", "learners")
 
     design: SerializeAsAny[Design]
-    norm: Norm
+    norm: str
     augment: Augment
     routine: Routine
     epochs: int

@@ -1,33 +1,39 @@
 """Evaluation with a classifier that is fitted to each episode."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from fsray.config.settings import AdamHead, FineAffine, Head, Pool
-from fsray.data.dataset import Indices
+from fsray.config.settings import AdamHead, FineAffine, Finetune, Head, Pool
+from fsray.config.streams import seeding_globals, stream
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
-from fsray.device import spare_bytes, upload
+from fsray.device import upload
 from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
-from fsray.methods.fine_affine import fine_affine_logits
+from fsray.methods.fine_affine import can_share_passes, fine_affine_logits
+from fsray.methods.finetune import tuned_logits
 from fsray.methods.learners.learner import LookUp
 from fsray.methods.linear_head import HeadDraws, fit_heads, head_flops, head_logits
-from fsray.models.norms import norm_layers
+from fsray.models.encoder import Encoder
+from fsray.models.norms import affines
 from fsray.stages.encoding import EncoderStage
-from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up
+from fsray.stages.evaluation import (
+    CACHED_FLOATS,
+    CHUNK_FLOATS,
+    Evaluation,
+    Predictor,
+    episodes_within,
+    feature_look_up,
+    image_look_up,
+)
 from fsray.stages.features import load_features
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.store.manifest import Work
-
-# The most that a chunk of episodes holds in features or images on a CPU.
-_CHUNK_FLOATS = 2**25
-# The same, where it should stay in the cache: Adam passes over all of a chunk at each step.
-_CACHED_FLOATS = 2**20
-_GPU_BYTES_PER_FLOAT = 16  # with room for the copies that are made along the way
 
 
 class SgdEvaluation(Evaluation):
@@ -57,7 +63,7 @@ class LinearHeadEvaluation(SgdEvaluation):
         features, pool = load_features(job.inputs["features"].folder, job.device)
         episodes, d, look_up = self.sampler.draw(pool), features.shape[1], feature_look_up(features)
         support, queries = episodes.support.shape[1], episodes.query.shape[1]
-        queried_together = _episodes_within(job, _CACHED_FLOATS, queries * d)
+        queried_together = episodes_within(job, CACHED_FLOATS, queries * d)
 
         def logits(chunk: Episodes) -> Tensor:
             heads = fit_heads(*self.inputs(chunk, look_up, d, job.device), self.head)
@@ -66,14 +72,23 @@ class LinearHeadEvaluation(SgdEvaluation):
 
         floats = support * (d + support + 2 * self.head.epochs) + 2 * d * episodes.ways
         work = Work(flops=head_flops(episodes, d, self.head.epochs))
-        return Predictor(episodes, logits, _episodes_within(job, _CHUNK_FLOATS, floats), work)
+        return Predictor(episodes, logits, episodes_within(job, CHUNK_FLOATS, floats), work)
 
 
-class FineAffineEvaluation(SgdEvaluation, EncoderStage):
-    uses = ("encoder", "sampling", "linear_head", "fine_affine")
+class TuningEvaluation(SgdEvaluation, EncoderStage):
+    """Some of the encoder's parameters are fitted with each episode's head."""
 
     pool: Pool
-    fine_affine: FineAffine
+
+    @property
+    @abstractmethod
+    def tuning(self) -> FineAffine: ...
+
+    @abstractmethod
+    def learned(self, network: nn.Module) -> Iterator[nn.Parameter]: ...
+
+    def shares_passes(self, encoder: Encoder) -> bool:
+        return False
 
     def effort(self, images: int) -> float:
         return 2 * self.support_passes
@@ -82,32 +97,60 @@ class FineAffineEvaluation(SgdEvaluation, EncoderStage):
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         episodes, d = self.sampler.draw(pool), encoder.feature_size(self.image_size)
-
-        def look_up(positions: Indices) -> Tensor:
-            crops = bank.centre_crops(pool.indices[positions.ravel()], self.image_size)
-            return torch.unflatten(crops, 0, positions.shape)
+        look_up, is_shared = image_look_up(bank, pool, self.image_size), self.shares_passes(encoder)
+        fit = fine_affine_logits if is_shared else partial(tuned_logits, learned=self.learned)
 
         def logits(chunk: Episodes) -> Tensor:
             support, labels, draws = self.inputs(chunk, look_up, d, job.device)
-            query, settings = look_up(chunk.query), self.fine_affine
-            return fine_affine_logits(encoder, support, labels, query, draws, self.head, settings)
+            with seeding_globals(stream(self.sampler.seed, "tuning", int(chunk.numbers[0]))):
+                query = look_up(chunk.query)
+                return fit(encoder, support, labels, query, draws, self.head, self.tuning)
 
         images = episodes.support.shape[1] + episodes.query.shape[1]
         chunk_size = min(
             images_per_pass(self.image_size, bank) // self.head.batch_size,
-            _episodes_within(job, _CHUNK_FLOATS, images * 3 * self.image_size**2),
+            episodes_within(job, CHUNK_FLOATS, images * 3 * self.image_size**2),
         )
         work = count_work(
             encoder,
             self.image_size,
             forward_only=episodes.query.size,
             trained=self.support_passes,
-            learned=_affines,
+            learned=self.learned,
             # The head also passes a gradient back to the features.
             head_flops=head_flops(episodes, d, self.head.epochs)
             + 2 * d * episodes.ways * self.support_passes,
         )
-        return Predictor(episodes, logits, chunk_size, work)
+        return Predictor(episodes, logits, chunk_size if is_shared else 1, work)
+
+
+class FineAffineEvaluation(TuningEvaluation):
+    uses = ("encoder", "sampling", "linear_head", "fine_affine")
+
+    fine_affine: FineAffine
+
+    @property
+    def tuning(self) -> FineAffine:
+        return self.fine_affine
+
+    def learned(self, network: nn.Module) -> Iterator[nn.Parameter]:
+        return affines(network)
+
+    def shares_passes(self, encoder: Encoder) -> bool:
+        return can_share_passes(encoder)
+
+
+class FinetuneEvaluation(TuningEvaluation):
+    uses = ("encoder", "sampling", "linear_head", "finetune")
+
+    finetune: Finetune
+
+    @property
+    def tuning(self) -> FineAffine:
+        return self.finetune
+
+    def learned(self, network: nn.Module) -> Iterator[nn.Parameter]:
+        return network.parameters()
 
 
 class AdamHeadEvaluation(Evaluation):
@@ -129,19 +172,6 @@ class AdamHeadEvaluation(Evaluation):
             support, query = look_up(chunk.support), look_up(chunk.query)
             return adam_head.adam_head_logits(support, labels, query, initial, self.adam_head)
 
-        chunk_size = _episodes_within(job, _CACHED_FLOATS, episodes.support.shape[1] * d)
+        chunk_size = episodes_within(job, CACHED_FLOATS, episodes.support.shape[1] * d)
         work = Work(flops=adam_head.adam_head_flops(episodes, d, self.adam_head.steps))
         return Predictor(episodes, logits, chunk_size, work)
-
-
-def _episodes_within(job: Job, floats_on_a_cpu: int, floats_per_episode: int) -> int:
-    """On a GPU, as many as the trial's share of the free memory holds."""
-    floats = floats_on_a_cpu
-    if job.device.type == "cuda":
-        floats = spare_bytes(job.device, job.sharing) // _GPU_BYTES_PER_FLOAT
-    return max(floats // floats_per_episode, 1)
-
-
-def _affines(network: nn.Module) -> Iterator[nn.Parameter]:
-    for layer in norm_layers(network).values():
-        yield from layer.parameters()

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fsray.config.settings import Precision
+from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
-from fsray.data.sampling import Episodes
-from fsray.device import upload
+from fsray.data.sampling import EpisodePool, Episodes
+from fsray.device import spare_bytes, upload
 from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.methods.learners.learner import LookUp
 from fsray.stages.encoding import require_finite
@@ -18,6 +19,12 @@ from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
 from fsray.store.episodes import write_accuracies
 from fsray.store.manifest import Work
+
+# The most that a chunk of episodes holds in features or images on a CPU.
+CHUNK_FLOATS = 2**25
+# The same, where it should stay in the cache.
+CACHED_FLOATS = 2**20
+_GPU_BYTES_PER_FLOAT = 16  # with room for the copies that are made along the way
 
 
 @dataclass(frozen=True)
@@ -76,3 +83,19 @@ def feature_look_up(features: Tensor) -> LookUp:
         return torch.unflatten(features.index_select(0, rows), 0, positions.shape)
 
     return look_up
+
+
+def image_look_up(bank: ImageBank, pool: EpisodePool, size: int) -> LookUp:
+    def look_up(positions: Indices) -> Tensor:
+        crops = bank.centre_crops(pool.indices[positions.ravel()], size)
+        return torch.unflatten(crops, 0, positions.shape)
+
+    return look_up
+
+
+def episodes_within(job: Job, floats_on_a_cpu: int, floats_per_episode: int) -> int:
+    """On a GPU, as many as the trial's share of the free memory holds."""
+    floats = floats_on_a_cpu
+    if job.device.type == "cuda":
+        floats = spare_bytes(job.device, job.sharing) // _GPU_BYTES_PER_FLOAT
+    return max(floats // floats_per_episode, 1)

@@ -61,7 +61,8 @@ class WorkCounter:
 
         with ExitStack() as stack, _Flops() as counted:  # type: ignore[no-untyped-call]
             if self._encoder:
-                first = next(each for each in self._encoder.modules() if type(each) is nn.Conv2d)
+                layers = (each for each in self._encoder.modules() if isinstance(each, nn.Conv2d))
+                first = next(layers, self._encoder.network)
                 stack.enter_context(first.register_forward_hook(count_images))
             yield
         totals["flops"] += repeats * counted.total

@@ -9,16 +9,21 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
+from fsray.config.errors import InputError
 from fsray.config.settings import Aspect, added
 from fsray.data.bank import PIXELS_FILE, write_index
 from fsray.data.dataset import Dataset
 from fsray.data.decode import decode
 from fsray.data.health import Finding, unreadable, unreadable_error
 from fsray.data.packed import PACKED_FILE, pack, write_packing
-from fsray.models.encoder import Architecture, Encoder, initial_encoder
+from fsray.models.architecture import Architecture
+from fsray.models.checkpoints import load_checkpoint
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.models.hubs import published
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage, Task
 from fsray.store.disk import flush
+from fsray.store.keys import checksum
 
 _HEADER_BYTES = 128  # of a .npy file
 
@@ -113,7 +118,7 @@ def _findings(state: dict[str, Tensor]) -> list[Finding]:
 
 
 class PretrainedWeights(Stage):
-    """Published weights. `content` stands for `file` in the key."""
+    """Published weights, or a user's. `content` stands for `file` in the key."""
 
     kind = "weights"
     uses = ("encoder",)
@@ -121,11 +126,18 @@ class PretrainedWeights(Stage):
 
     architecture: Architecture
     content: str
+    within: str | None = added(None)  # where in a user's file they are
     file: Path | None = Field(default=None, exclude=True)
 
     def run(self, job: Job) -> Outcome:
         assert self.file is not None, "a plan without its weights cannot run"
-        Encoder(self.architecture, self.file).save(job.folder)
+        if self.within is None:
+            network = published(self.architecture.backbone).network(self.file)
+        else:
+            load_checkpoint(network := self.architecture.build(), self.file, self.within)
+        if checksum(self.file) != self.content:
+            raise InputError(f"{self.file} changed after this study was planned. Run it again.")
+        Encoder(self.architecture, network).save(job.folder)
         return Outcome()
 
 

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fsray.models.weights import savable
 from fsray.store.keys import key_of
 from fsray.store.store import Artifact, Store
 
@@ -65,7 +66,7 @@ class Job:
         """Save the state, unless it was saved a moment ago."""
         if time.monotonic() - self._last_checkpoint < CHECKPOINT_INTERVAL_SECONDS:
             return
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in state().items()}
+        tensors = savable(state())
         text = json.dumps(
             {"seconds": self.seconds, "sharing": self.sharing, "notes": notes}
         ).encode()

@@ -63,7 +63,7 @@ class MeasureDomains(EncoderStage):
     most_images: int = 100  # of each domain
 
     def run(self, job: Job) -> Outcome:
-        from sklearn.manifold import TSNE  # type: ignore[import-untyped]  # slow to import
+        from sklearn.manifold import TSNE  # slow to import
 
         encoder, parts = self.load_encoder(job), []
         pools: dict[str, Pool] = {source_role(i): "all" for i in range(self.domains)}

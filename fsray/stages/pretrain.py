@@ -1,6 +1,6 @@
 """Supervised base training on the source."""
 
-from fsray.config.settings import Augment, Norm, Train, added
+from fsray.config.settings import Augment, Train, added
 from fsray.data.augment import Augmenter
 from fsray.methods.supervised import SupervisedTrainer
 from fsray.models.encoder import initial_encoder
@@ -20,7 +20,7 @@ class Pretrain(EncoderStage):
     kind = "pretrain"
     uses = ("encoder", "augment", "sampling", "supervised")
 
-    norm: Norm
+    norm: str
     augment: Augment
     train: Train
     seed: int
@@ -31,7 +31,10 @@ class Pretrain(EncoderStage):
 
     def run(self, job: Job) -> Outcome:
         bank, train = self.open_images(job), self.train
-        encoder = initial_encoder(self.architecture, self.seed)
+        is_given = "encoder" in job.inputs
+        encoder = (
+            self.load_encoder(job) if is_given else initial_encoder(self.architecture, self.seed)
+        )
         encoder.precision = self.precision
         augment = Augmenter(self.augment, self.image_size)
         trainer = SupervisedTrainer(

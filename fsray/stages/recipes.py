@@ -6,6 +6,7 @@ from functools import cache
 from typing import TypeVar
 
 from fsray.config.errors import unknown
+from fsray.config.parts import registered
 from fsray.config.settings import VARIABLE, Experiment, Settings
 from fsray.data.sampling import EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
@@ -15,16 +16,24 @@ from fsray.methods.learners.maml import MamlDesign
 from fsray.methods.learners.matchingnet import MatchingNet
 from fsray.methods.learners.protonet import ProtoNet
 from fsray.methods.learners.relationnet import RelationNet
-from fsray.models.encoder import Architecture
+from fsray.models.architecture import Architecture, starts_from_given_weights
 from fsray.stages.adapt import AdaptStatistics
 from fsray.stages.designs import noise_of, routine_of, starts_pretrained
 from fsray.stages.episodic import EpisodicTraining, source_role
-from fsray.stages.evaluate import AdamHeadEvaluation, FineAffineEvaluation, LinearHeadEvaluation
+from fsray.stages.evaluate import (
+    AdamHeadEvaluation,
+    FineAffineEvaluation,
+    FinetuneEvaluation,
+    LinearHeadEvaluation,
+)
+from fsray.stages.evaluate_convex import CentroidEvaluation, LogisticEvaluation
 from fsray.stages.evaluate_learner import ImageEvaluation, MetricEvaluation
+from fsray.stages.evaluate_own import OwnFeatureEvaluation, OwnImageEvaluation
+from fsray.stages.evaluation import Evaluation
 from fsray.stages.features import Features
 from fsray.stages.measure import MeasureActivations, MeasureDomains
 from fsray.stages.pretrain import Pretrain
-from fsray.stages.stage import Task
+from fsray.stages.stage import Stage, Task
 from fsray.stages.startup import Student
 
 S = TypeVar("S", bound=Settings)
@@ -73,8 +82,9 @@ def _derived(model: type[Settings]) -> list[str]:
 
 def pretrain(experiment: Experiment, materials: Materials, cosine: bool = False) -> Task:
     validation = {"validation": materials.validation} if materials.validation else {}
+    start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
     stage = settings_for(Pretrain, experiment, cosine=cosine)
-    return Task(stage, {"images": materials.sources[0], **validation})
+    return Task(stage, {"images": materials.sources[0], **validation, **start})
 
 
 def episodic_training(experiment: Experiment, materials: Materials, design: Design) -> Task:
@@ -96,19 +106,9 @@ def episodic_training(experiment: Experiment, materials: Materials, design: Desi
     return Task(stage, {"encoder": start, **materials.sources_by_role, **validation})
 
 
-def adabn(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    stage = settings_for(AdaptStatistics, experiment)
-    return Task(stage, {"encoder": encoder, "images": materials.target})
-
-
 def startup(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
     parents = {"encoder": encoder, "source": materials.sources[0], "images": materials.target}
     return Task(settings_for(Student, experiment), parents)
-
-
-def features(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    stage = settings_for(Features, experiment)
-    return Task(stage, {"encoder": encoder, "images": materials.target})
 
 
 def linear_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
@@ -119,9 +119,24 @@ def linear_head(experiment: Experiment, encoder: Task, materials: Materials) -> 
     return Task(settings_for(AdamHeadEvaluation, experiment, sampler=sampler), parents)
 
 
-def fine_affine(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    stage = settings_for(FineAffineEvaluation, experiment)
-    return Task(stage, {"encoder": encoder, "images": materials.target})
+def on_features(stage: type[Evaluation], **given: object) -> Step:
+    def step(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+        parents = {"features": features(experiment, encoder, materials)}
+        return Task(settings_for(stage, experiment, **given), parents)
+
+    return step
+
+
+def on_images(stage: type[Stage], **given: object) -> Step:
+    def step(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
+        parents = {"encoder": encoder, "images": materials.target}
+        return Task(settings_for(stage, experiment, **given), parents)
+
+    return step
+
+
+adabn, features = on_images(AdaptStatistics), on_images(Features)
+fine_affine = on_images(FineAffineEvaluation)
 
 
 def learned_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
@@ -155,7 +170,6 @@ class Method:
     evaluate: Step
     adapt: Step | None = None  # on the unlabelled fifth of the target
     design: type[Design] | None = None  # if it is trained on episodes
-    needs_batch_norm: bool = False
 
     def tasks(self, experiment: Experiment, materials: Materials) -> tuple[Task, list[Task]]:
         """The `evaluate` task, and those that measure the encoder that it meets."""
@@ -173,10 +187,14 @@ class Method:
 
 METHODS = {
     "baseline": Method(linear_head),
-    "fine_affine": Method(fine_affine, needs_batch_norm=True),
-    "adabn": Method(linear_head, adapt=adabn, needs_batch_norm=True),
-    "adabn_fine_affine": Method(fine_affine, adapt=adabn, needs_batch_norm=True),
+    "fine_affine": Method(fine_affine),
+    "adabn": Method(linear_head, adapt=adabn),
+    "adabn_fine_affine": Method(fine_affine, adapt=adabn),
     "startup": Method(linear_head, adapt=startup),
+    "centroid": Method(on_features(CentroidEvaluation, metric="euclidean")),
+    "cosine": Method(on_features(CentroidEvaluation, metric="cosine")),
+    "logistic": Method(on_features(LogisticEvaluation)),
+    "finetune": Method(on_images(FinetuneEvaluation)),
     "protonet": Method(learned_head, design=ProtoNet),
     "maml": Method(learned_head, design=MamlDesign),
     "matchingnet": Method(learned_head, design=MatchingNet),
@@ -186,9 +204,15 @@ METHODS = {
 
 
 def method_of(experiment: Experiment) -> Method:
-    if experiment.method not in METHODS:
-        raise unknown("method", experiment.method, METHODS)
-    return METHODS[experiment.method]
+    if experiment.method in METHODS:
+        return METHODS[experiment.method]
+    if not (own := registered("method").get(experiment.method)):
+        raise unknown("method", experiment.method, [*METHODS, *registered("method")])
+    part = own.part(own.settings_in(experiment))
+    given = {"own_method": part, "declared_transductive": own.transductive}
+    if "encoder" in own.inputs:
+        return Method(on_images(OwnImageEvaluation, **given))
+    return Method(on_features(OwnFeatureEvaluation, **given))
 
 
 def design_of(experiment: Experiment) -> Design:

@@ -30,6 +30,9 @@ CODE_VERSIONS = {
     "variable_episodes": 1,
     "adam_head": 1,
     "measure": 1,
+    "convex_heads": 1,
+    "finetune": 1,
+    "own_method": 1,
 }
 
 

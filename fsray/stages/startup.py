@@ -6,7 +6,7 @@ from typing import ClassVar
 from safetensors.torch import load_file
 from torch import nn
 
-from fsray.config.settings import Augment, Norm, Startup
+from fsray.config.settings import Augment, Startup
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import split_20_80
 from fsray.methods.startup import PROBED_RATES, PROJECTION, StartupTrainer
@@ -26,7 +26,7 @@ class Student(EncoderStage):
     uses = ("encoder", "augment", "sampling", "features", "startup")
     needs: ClassVar[Mapping[str, str]] = {"encoder": CLASSIFIER_FILE}
 
-    norm: Norm
+    norm: str
     augment: Augment
     startup: Startup
     seed: int

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fsray.config.errors import DivergenceError
+from fsray.config.streams import seeding_globals, stream
 from fsray.methods.trainer import Steps, Trainer
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job, Observation
@@ -43,11 +44,11 @@ def fit(
         best = {name: state.pop(name) for name in list(state) if name.startswith(_BEST)}
         trainer.restore(state)
     else:
-        with job.timed():
+        with job.timed(), seeding_globals(stream(trainer.seed, "dropout")):
             prepare()
 
     for epoch in range(len(curves["train_loss"]), epochs):
-        with job.timed():
+        with job.timed(), seeding_globals(stream(trainer.seed, "dropout", epoch)):
             values = _means(trainer.run_epoch(epoch), epoch, rate)
             if validation and validation.is_due(epoch):
                 values |= {"val_epoch": epoch + 1, **validation.measure(epoch)}

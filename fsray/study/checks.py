@@ -1,8 +1,6 @@
-"""Reasons in an experiment's network or data to refuse it before anything is trained."""
+"""Reasons in an experiment's data to refuse it before anything is trained."""
 
-from functools import cache, lru_cache
-
-import torch
+from functools import lru_cache
 
 from fsray.config.errors import InputError, StageError, first_few
 from fsray.config.settings import Experiment, Pool
@@ -11,40 +9,9 @@ from fsray.data.health import inspect, unreadable, unreadable_error
 from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
 from fsray.data.variable_episodes import FEWEST_WAYS, VariableSampler
 from fsray.methods.startup import FEWEST_IMAGES
-from fsray.models.encoder import Architecture, Encoder
-from fsray.models.norms import norm_layers, use_batch_statistics
 from fsray.stages.designs import routine_of
-from fsray.stages.evaluate import FineAffineEvaluation
 from fsray.stages.recipes import method_of, sampler_of
-from fsray.stages.stage import Task
 from fsray.study.datasets import HOLDOUT, Datasets
-
-
-def check_network(experiment: Experiment, task: Task) -> None:
-    method, architecture = method_of(experiment), Architecture.of(experiment)
-    size = experiment.on_target.image_size
-    for side in (experiment.image_size, size):
-        if failure := _forward_failure(architecture, side, training=False):
-            raise InputError(f"{experiment.backbone} cannot run at image_size={side}: {failure}")
-    if experiment.measure == "activations" and not _has_batch_norm(architecture):
-        raise InputError(
-            f"measure=activations needs batch norm, and {experiment.backbone} has none."
-        )
-    if method.needs_batch_norm and not _has_batch_norm(architecture):
-        raise InputError(
-            f"method={experiment.method} works on batch norm layers, and {experiment.backbone} "
-            "has none."
-        )
-    stage = task.stage
-    if isinstance(stage, FineAffineEvaluation) and stage.fine_affine.statistics == "support":
-        support, batch_size = stage.sampler.ways * stage.sampler.shots, stage.head.batch_size
-        has_lone_image = (support - 1) % batch_size == 0
-        if has_lone_image and _forward_failure(architecture, size, training=True):
-            raise InputError(
-                f"fine_affine.statistics=support cannot normalise one image at 1×1, which "
-                f"{support} support images in batches of {batch_size} come to at "
-                f"image_size={size}. Change head.batch_size."
-            )
 
 
 def check_data(experiment: Experiment, datasets: Datasets) -> None:
@@ -196,21 +163,3 @@ def _drawing_failure(sampler: EpisodeSampler, target: Dataset, pool: Pool) -> st
     except StageError as error:
         return str(error)
     return None
-
-
-@cache
-def _forward_failure(architecture: Architecture, size: int, training: bool) -> str | None:
-    try:
-        encoder = Encoder(architecture)
-        if training:
-            use_batch_statistics(encoder)
-        with torch.no_grad():
-            encoder(torch.zeros(1, 3, size, size))
-    except (RuntimeError, ValueError, AssertionError) as error:
-        return str(error)
-    return None
-
-
-@cache
-def _has_batch_norm(architecture: Architecture) -> bool:
-    return bool(norm_layers(Encoder(architecture)))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from fsray.config.errors import InputError
-from fsray.config.settings import VARIABLE, Experiment
-from fsray.models.pretrained import is_pretrained
+from fsray.config.settings import NORMS, VARIABLE, Experiment
+from fsray.models.architecture import has_fixed_weights, starts_from_given_weights
 from fsray.stages.designs import training_ways
 from fsray.stages.recipes import METHODS, linear_head, method_of
 
@@ -38,17 +38,26 @@ def _to_the_episodes(experiment: Experiment, _: Sequence[str]) -> Iterator[str]:
 
 def _to_the_training(experiment: Experiment, domains: Sequence[str]) -> Iterator[str]:
     method, name = method_of(experiment), f"method={experiment.method}"
-    if is_pretrained(experiment.backbone) and experiment.norm != "bn":
+    if starts_from_given_weights(experiment) and experiment.norm != "bn":
+        if not domains:
+            yield (
+                f"norm={experiment.norm} needs base training, but {experiment.backbone} comes "
+                "with its γ and β already learned. Add --set norm=bn, or --set weights=scratch."
+            )
+        if experiment.norm not in NORMS:
+            yield (
+                f"norm={experiment.norm} has no place for the batch norms' weights of "
+                f"{experiment.backbone}. Add --set weights=scratch."
+            )
+    if has_fixed_weights(experiment) and method.design:
         yield (
-            f"norm={experiment.norm} needs base training, but {experiment.backbone} comes "
-            "with its γ and β already learned. Add --set norm=bn."
+            f"{name} trains its encoder on episodes, and {experiment.backbone} has fixed weights. "
+            "Add --set weights=tuned, or --set weights=scratch."
         )
-    if is_pretrained(experiment.backbone) and method.design:
-        yield f"{name} trains its encoder on episodes, and {experiment.backbone} has fixed weights."
     if experiment.method == "startup" and not domains:
         yield (
             "method=startup needs a teacher trained on a source, whose classes the student "
-            "learns too. It cannot go with source=none or a timm backbone."
+            "learns too. It cannot go with source=none or fixed weights."
         )
     if experiment.feature_wise != "none":
         perturbed = f"feature_wise={experiment.feature_wise} perturbs the episodic training"

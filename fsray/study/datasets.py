@@ -6,14 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from fsray.config.errors import InputError, first_few
+from fsray.config.parts import registered
 from fsray.config.settings import NO_SOURCE, Experiment
-from fsray.data.catalog import MissingDataError, locate, open_dataset
+from fsray.data.catalog import MissingDataError, locate, open_dataset, open_own_dataset
 from fsray.data.dataset import Dataset
 from fsray.data.health import without_unreadable
 from fsray.data.known import KNOWN
 from fsray.data.sampling import split_20_80
 from fsray.data.workspace import Workspace
-from fsray.models.pretrained import is_pretrained
+from fsray.models.architecture import has_fixed_weights
 from fsray.stages.designs import starts_pretrained
 from fsray.stages.recipes import method_of
 
@@ -44,7 +45,7 @@ class Datasets:
 
 
 def trains_on_source(experiment: Experiment) -> bool:
-    return experiment.source != NO_SOURCE and not is_pretrained(experiment.backbone)
+    return experiment.source != NO_SOURCE and not has_fixed_weights(experiment)
 
 
 def domain_names(source: str, data: Path) -> list[str]:
@@ -122,12 +123,18 @@ class Shelf:
     def _whole(self, name: str, experiment: Experiment) -> Dataset | None:
         skip, by_index = experiment.skip_unreadable, name in experiment.index_split.split("+")
 
+        own = registered("dataset").get(name)
+        settings = own.settings_in(experiment) if own else {}
+
         def open_whole() -> Dataset:
-            self._bring(name)
-            dataset = open_dataset(name, self._data, self._workspace, by_index)
+            if own:
+                dataset = open_own_dataset(own, settings, self._data, self._workspace, by_index)
+            else:
+                self._bring(name)
+                dataset = open_dataset(name, self._data, self._workspace, by_index)
             return without_unreadable(dataset, self._workspace) if skip else dataset
 
-        return self._once((name, skip, by_index), open_whole)
+        return self._once((name, skip, by_index, *settings.items()), open_whole)
 
     def _part(self, whole: Dataset, part: str, more_advice: str = "") -> Dataset | None:
         return self._once((whole, part), lambda: _split(whole, part, more_advice))

@@ -8,7 +8,7 @@ from functools import cache
 from os import PathLike
 from typing import Self
 
-from fsray.config.dotted import Value, experiment_from, flatten, parse_value
+from fsray.config.dotted import Value, default_settings, experiment_from, flatten, parse_value
 from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 
@@ -24,6 +24,7 @@ class Grid:
     axes: dict[str, list[Value]]
     links: dict[tuple[str, Value], Point] = field(default_factory=dict)  # by axis and value
     holes: tuple[Point, ...] = ()
+    centre: Point = field(default_factory=dict)  # a cell departs from it in one setting at most
     # What a search found, by the items of a cell's point.
     tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
 
@@ -34,7 +35,7 @@ class Grid:
         So does a mapping from each value to the settings that come with it. An axis that a later
         layer narrows stays an axis, so it keeps its column, and its values keep their settings.
         """
-        values = {key: [value] for key, value in flatten(Experiment()).items()}
+        values = {key: [value] for key, value in default_settings().items()}
         axes = dict.fromkeys(first)
         links: dict[tuple[str, Value], Point] = {}
         for layer in layers:
@@ -74,15 +75,25 @@ class Grid:
             raise InputError(f"No cell remains: the study leaves out {grid.spell_holes()}.")
         return grid
 
+    def around(self, centre: Point) -> Self:
+        """Only the cell with these values, and those that change one of them."""
+        grid = replace(self, centre=centre)
+        if not any(grid.points()):
+            raise InputError(f"No cell is within one change of {_spell(centre, ' with ')}.")
+        return grid
+
+    def spell_arms(self) -> Iterator[str]:
+        for arm in self.axes.get("arm", ()):
+            yield f"Arm {arm}: {_spell(self.links.get(('arm', arm), {}), ', ') or 'no change'}."
+
     def spell_holes(self) -> str:
-        return "; ".join(
-            " with ".join(f"{key}={value}" for key, value in hole.items()) for hole in self.holes
-        )
+        return "; ".join(_spell(hole, " with ") for hole in self.holes)
 
     def points(self) -> Iterator[Point]:
         for values in itertools.product(*self.axes.values()):
             point = dict(zip(self.axes, values, strict=True))
-            if not any(_matches(self.settings(point), hole) for hole in self.holes):
+            changes = sum(point.get(axis, value) != value for axis, value in self.centre.items())
+            if changes < 2 and not any(_matches(self.settings(point), hole) for hole in self.holes):
                 yield point
 
     def settings(self, point: Point) -> Point:
@@ -130,6 +141,10 @@ def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Val
         return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
 
     return read
+
+
+def _spell(point: Point, joint: str) -> str:
+    return joint.join(f"{key}={value}" for key, value in point.items())
 
 
 def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsray.config.errors import InputError
+from fsray.config.parts import forget_digests
 from fsray.config.settings import Aspect, Experiment
 from fsray.data.catalog import MissingDataError
 from fsray.data.decode import stored_side
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
-from fsray.models import pretrained
-from fsray.models.encoder import Architecture
+from fsray.models.architecture import Architecture, WeightsFile, starts_from_given_weights
+from fsray.models.hubs import published
 from fsray.stages.inputs import Images, InitialWeights, PackedFiles, PretrainedWeights
 from fsray.stages.recipes import Materials, method_of, settings_for
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
 from fsray.study.datasets import Datasets, Shelf, Wanted
+from fsray.study.own_checks import check_names, check_own_parts
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ class Inputs:
         bring: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.shelf, self._download = Shelf(data, workspace, bring), download
-        self._published: dict[str, Task] = {}
-        self._initial: dict[Hashable, Task] = {}
+        self._weights_by_request: dict[Hashable, Task] = {}
+        check_names()
+        forget_digests()
 
     @property
     def problems(self) -> list[InputError]:
@@ -60,6 +63,7 @@ class Inputs:
             materials = replace(like.materials, weights=self._weights(experiment))
         else:
             check_combination(experiment, self.shelf.domains(experiment))
+            check_own_parts(experiment)
             datasets = self.shelf.datasets(experiment, is_trial)
             materials = self._materials(experiment, datasets)
         target, fewest = datasets.target.dataset, experiment.min_class_size
@@ -84,27 +88,32 @@ class Inputs:
         )
 
     def _weights(self, experiment: Experiment) -> Task:
-        if not pretrained.is_pretrained(experiment.backbone):
-            start = experiment.backbone, experiment.model, experiment.seed
-            if start not in self._initial:
-                self._initial[start] = Task(settings_for(InitialWeights, experiment))
-            return self._initial[start]
-        architecture = Architecture.of(experiment)
-        if architecture.backbone not in self._published:
-            self._published[architecture.backbone] = self._published_weights(architecture)
-        return self._published[architecture.backbone]
-
-    def _published_weights(self, architecture: Architecture) -> Task:
-        backbone = architecture.backbone
-        file = pretrained.cached_weights(backbone)
-        if file is None and self._download:
-            file = pretrained.download_weights(backbone)
-        if file is None:
-            self.problems.append(
-                MissingDataError(f"The weights of {backbone} are yet to download.")
+        is_given = starts_from_given_weights(experiment)
+        name = experiment.backbone, experiment.model, experiment.norm, experiment.own
+        request = name, None if is_given else experiment.seed
+        if request not in self._weights_by_request:
+            self._weights_by_request[request] = Task(
+                self._given_weights(experiment)
+                if is_given
+                else settings_for(InitialWeights, experiment)
             )
+        return self._weights_by_request[request]
+
+    def _given_weights(self, experiment: Experiment) -> PretrainedWeights:
+        architecture, within = Architecture.of(experiment), None
+        if own := WeightsFile.named_by(experiment.backbone):
+            file: Path | None = own.path
+            within = own.within
+        elif not (file := (hub := published(architecture.backbone)).cached_weights()):
+            if self._download:
+                file = hub.download_weights()
+            else:
+                missing = f"The weights of {architecture.backbone} are yet to download."
+                self.problems.append(MissingDataError(missing))
         content = checksum(file) if file else "missing"
-        return Task(PretrainedWeights(architecture=architecture, content=content, file=file))
+        return PretrainedWeights(
+            architecture=architecture, content=content, within=within, file=file
+        )
 
 
 def _images(

@@ -8,17 +8,19 @@ from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, class_sizes
-from fsray.models.pretrained import is_pretrained
+from fsray.models.architecture import starts_from_given_weights
 from fsray.stages.designs import routine_of
 from fsray.stages.recipes import method_of
 from fsray.study.datasets import Datasets, trains_on_source
 
 
 def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
-    if is_pretrained(experiment.backbone):
+    if starts_from_given_weights(experiment) and trains_on_source(experiment):
+        yield f"Training starts from the weights of {experiment.backbone}, whatever the seed."
+    elif starts_from_given_weights(experiment):
         yield (
-            f"{experiment.backbone} has fixed, published weights: it does not use the source, "
-            "and its seeds measure episode noise only."
+            f"{experiment.backbone} has fixed weights: it does not use the source, and its seeds "
+            "measure episode noise only."
         )
     elif not trains_on_source(experiment):
         yield "With source=none the backbone is untrained, and the norms do not differ."

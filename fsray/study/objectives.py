@@ -103,9 +103,8 @@ def _objective(
                 "must stay unseen. Name another data set with --set search.scored_on=NAME."
             )
     space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
-    key = key_of(
-        [space, search.first, search.pruner, cell.experiment.model_dump(mode="json"), cell.task.key]
-    )
+    settings = cell.experiment.without_unused_parts().model_dump(mode="json")
+    key = key_of([space, search.first, search.pruner, settings, cell.task.key])
     return Objective(search, trial, cells, key, plan.problems)
 
 

@@ -13,17 +13,18 @@ from fsray.stages.recipes import Materials
 from fsray.stages.stage import Task
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
-from fsray.study import checks
+from fsray.study.checks import check_data
 from fsray.study.datasets import Datasets
 from fsray.study.grid import Grid, Point, experiment_reader
 from fsray.study.inputs import Chain, Inputs
+from fsray.study.network_checks import check_network
 from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {
-    *("source", "target", "backbone", "pool", "validation"),
+    *("source", "target", "backbone", "weights", "pool", "validation", "arm"),
     *("skip_unreadable", "index_split", "novel_classes"),
 }
 
@@ -98,11 +99,11 @@ def make_plan(
         # The seed bears on a check only where groups can keep an episode from being drawn.
         if kin not in checked or (target and target.groups is not None):
             checked.add(kin)
-            checks.check_network(experiment, chain.task)
+            check_network(experiment, chain.task)
             notes |= dict.fromkeys(notes_on(experiment, chain.datasets))
             warnings |= dict.fromkeys(warnings_on(chain.datasets))
             try:
-                checks.check_data(experiment, chain.datasets)
+                check_data(experiment, chain.datasets)
             except InputError as error:
                 refusals.append(str(error))
         compared = chains.task_if_any({**axes, **baseline}) if has_baseline else None
@@ -120,6 +121,7 @@ def make_plan(
 
     problems = [*map(str, inputs.problems), *refusals]
     notes |= dict.fromkeys(repeats.notes())
+    notes |= dict.fromkeys(grid.spell_arms())
     if grid.holes:
         notes[f"The study leaves out {grid.spell_holes()}."] = None
     problems = list(dict.fromkeys(problems))

@@ -1,16 +1,18 @@
 """MAML (Finn et al., 2017): a few gradient steps on the support set, on all learned weights."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call, grad
+from torch.func import grad
 
-from fsray.config.settings import Maml, Norm
+from fsray.config.settings import Maml
 from fsray.methods.learners.learner import Design, Learner, class_labels
 from fsray.models.encoder import Encoder
 from fsray.models.episode_statistics import SharedStatistics, drop_running_statistics
 from fsray.models.norms import freeze_disabled_affines
-from fsray.models.weights import learned_parameters
+from fsray.models.weights import call_with, learned_parameters
 
 
 class MamlLearner(Learner):
@@ -25,11 +27,7 @@ class MamlLearner(Learner):
     def forward(self, support: Tensor, query: Tensor) -> Tensor:
         network, images = nn.Sequential(self.encoder, self.head), support.flatten(0, 1)
         labels = class_labels(len(support), len(images), images.device)
-
-        def logits(weights: dict[str, Tensor], batch: Tensor) -> Tensor:
-            outputs: Tensor = functional_call(network, weights, batch)
-            return outputs
-
+        logits = partial(call_with, network)
         gradient = grad(lambda weights: F.cross_entropy(logits(weights, images), labels))
         weights = learned_parameters(network)
         for _ in range(self.settings.steps):
@@ -50,7 +48,7 @@ class MamlDesign(Design):
 
     name: str = "maml"
     ways: int
-    norm: Norm
+    norm: str
     maml: Maml
     transductive: bool
 

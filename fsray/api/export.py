@@ -1,0 +1,89 @@
+"""A study's trained encoder as a plain safetensors file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fsray.analysis.cells import CellResult
+from fsray.analysis.record_files import read_record
+from fsray.api.places import Places, refusing
+from fsray.config.dotted import parse_assignments
+from fsray.config.errors import InputError, unknown
+from fsray.config.paths import Location, absolute
+from fsray.models.architecture import ARCHITECTURE_KEY
+from fsray.models.encoder import ENCODER_FILE
+from fsray.store.disk import replacing
+from fsray.store.manifest import Manifest
+
+_NETWORK = "network."
+
+
+def export_encoder(
+    results: Location,
+    file: Location,
+    *,
+    where: Mapping[str, object] | Sequence[str] = (),
+    storage: Location | None = None,
+) -> Path:
+    """Write the encoder that some cells of a study were evaluated with.
+
+    Args:
+        results: The study's result folder, `OUT/NAME/PRESET`.
+        file: A new `.safetensors` file. It can be given as a `backbone`.
+        where: Settings that leave one encoder, such as `{"norm": "fn", "seed": 0}`.
+        storage: The study's store, if it is not `OUT/store`.
+    """
+    from safetensors.torch import load_file, save_file
+
+    folder, file = absolute(results), absolute(file)
+    if file.suffix != ".safetensors":
+        raise InputError(f"The file's name must end in .safetensors, and is {file.name}.")
+    if file.exists():
+        raise InputError(f"{file} exists already. Remove it, or choose another name.")
+    if not isinstance(where, Mapping):
+        where = parse_assignments([where] if isinstance(where, str) else where)
+    cell, stage = _chosen(read_record(folder).cells, where)
+
+    store = Places.of(None, folder.parent.parent, storage).store
+    artifact = store.find(stage.key)
+    if artifact is None or artifact.manifest.checksums != stage.checksums:
+        raise InputError(f"{store} does not have that encoder. --storage names the study's store.")
+    state = load_file(store.fetch(artifact) / ENCODER_FILE)
+    metadata = {
+        ARCHITECTURE_KEY: json.dumps(stage.settings["architecture"]),
+        "fsray.key": stage.key,
+        "image_size": str(cell.experiment.image_size),
+        **{name: json.dumps(state.pop(name).flatten().tolist()) for name in ("mean", "std")},
+    }
+    with refusing(f"Cannot write {file}", with_path=False), replacing(file) as draft:
+        save_file({name.removeprefix(_NETWORK): state[name] for name in state}, draft, metadata)
+    return file
+
+
+def _chosen(
+    cells: Sequence[CellResult], where: Mapping[str, object]
+) -> tuple[CellResult, Manifest]:
+    for key, value in where.items():
+        if key not in cells[0].settings:
+            raise unknown("setting", key, cells[0].settings)
+        present = dict.fromkeys(str(cell.settings[key]) for cell in cells)
+        if str(value) not in present:
+            raise unknown(key, str(value), present)
+        cells = [cell for cell in cells if str(cell.settings[key]) == str(value)]
+    finished = [cell for cell in cells if cell.status == "finished"]
+    if len(finished) < len(cells):
+        raise InputError(f"{len(cells) - len(finished)} of those cells are not finished.")
+    by_key = {_encoder_of(cell).key: cell for cell in finished}
+    if len(by_key) > 1:
+        axes = [axis for axis in cells[0].axes if len({c.axes[axis] for c in by_key.values()}) > 1]
+        raise InputError(
+            f"Those cells have {len(by_key)} encoders. Choose one with --where, by "
+            f"{', '.join(axes)}."
+        )
+    if cells[0].experiment.method == "maml":
+        raise InputError("MAML's encoder keeps no running statistics, and is of no use alone.")
+    return cells[0], _encoder_of(cells[0])
+
+
+def _encoder_of(cell: CellResult) -> Manifest:
+    return next(stage for stage in reversed(cell.stages) if ENCODER_FILE in stage.checksums)

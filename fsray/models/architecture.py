@@ -1,0 +1,162 @@
+"""What the setting `backbone` names: an architecture, and perhaps weights for it."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from fsray.config.errors import InputError, unknown
+from fsray.config.parts import Kind, Part, part_of, registered
+from fsray.config.paths import absolute
+from fsray.config.settings import Experiment, Settings, Shape, added
+from fsray.config.streams import seeding_globals, stream
+from fsray.models import hubs
+from fsray.models.backbones import BACKBONES
+from fsray.models.checkpoints import SUFFIXES, Checkpoint
+from fsray.models.norms import install_own_norm, reset_affines
+from fsray.models.weights import draw_weights
+
+ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
+
+_FILE = re.compile(
+    rf"(?:(?P<architecture>\w+|(?:{'|'.join(hubs.HUBS)}):[\w./-]+)@)?"
+    rf"(?P<path>.+(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:#(?P<within>[\w.]+))?",
+    re.IGNORECASE,
+)
+_RECOGNISED = (*BACKBONES, "torchvision:resnet34", "torchvision:resnet50")
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    """`[ARCHITECTURE@]PATH[#PREFIX]`."""
+
+    architecture: str
+    path: Path
+    within: str
+
+    @classmethod
+    def named_by(cls, backbone: str) -> Self | None:
+        if not (found := _FILE.fullmatch(backbone)):
+            return None
+        return cls(found["architecture"] or "", absolute(found["path"]), found["within"] or "")
+
+
+def is_pretrained(backbone: str) -> bool:
+    return hubs.is_published(backbone) or _FILE.fullmatch(backbone) is not None
+
+
+def has_fixed_weights(experiment: Experiment) -> bool:
+    return experiment.weights == "fixed" and is_pretrained(experiment.backbone)
+
+
+def starts_from_given_weights(experiment: Experiment) -> bool:
+    return experiment.weights != "scratch" and is_pretrained(experiment.backbone)
+
+
+class Architecture(Settings):
+    """Enough to build a network. Only a built-in one has a `shape`."""
+
+    backbone: str
+    shape: Shape | None
+    own_backbone: Part | None = added(None)
+    own_norm: Part | None = added(None)
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Architecture":
+        if file := WeightsFile.named_by(experiment.backbone):
+            architecture = _of_file(file, experiment)
+        else:
+            architecture = cls.named(experiment.backbone, experiment.model, experiment)
+        own_norm = part_of("norm", experiment.norm, experiment)
+        return architecture.model_copy(update={"own_norm": own_norm}) if own_norm else architecture
+
+    @classmethod
+    def named(cls, name: str, shape: Shape, experiment: Experiment) -> Self:
+        if name in BACKBONES:
+            return cls(backbone=name, shape=shape)
+        if hubs.is_published(name):
+            return cls(backbone=hubs.published(name).full_name, shape=None)
+        if own := part_of("backbone", name, experiment):
+            return cls(backbone=name, shape=None, own_backbone=own)
+        others = [*(f"{hub}:NAME" for hub in hubs.HUBS), "FILE.safetensors", "FILE.pth"]
+        raise unknown("backbone", name, [*BACKBONES, *registered("backbone"), *others])
+
+    @property
+    def pixel_statistics(self) -> hubs.Statistics:
+        is_published = hubs.is_published(self.backbone)
+        return (
+            hubs.published(self.backbone).statistics if is_published else hubs.IMAGENET_STATISTICS
+        )
+
+    def build(self, seed: int | None = None) -> nn.Module:
+        """With a seed, as training starts it: alike for every norm. Without, ready to be loaded."""
+        with seeding_globals(stream(seed or 0, "initial weights")):
+            if self.shape:
+                network = BACKBONES[self.backbone](self.shape)
+                if seed is not None:
+                    draw_weights(network, stream(seed, "initial weights"))
+            elif self.own_backbone:
+                network = self.own_backbone()
+            else:
+                network = hubs.published(self.backbone).network()
+                # timm starts some γ at 0, which would be another start than FN's.
+                reset_affines(network, ("weight", "bias"))
+            if self.own_norm:
+                install_own_norm(network, self.own_norm)
+        return network
+
+
+def _of_file(file: WeightsFile, experiment: Experiment) -> Architecture:
+    try:
+        status = file.path.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {file.path}: {error.strerror}.") from None
+    state = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    exported, shape = _clues(file, state)
+    if exported and not file.architecture:
+        return _fitting(file, state, (_as_exported(exported, file),))
+    names = (file.architecture,) if file.architecture else _RECOGNISED
+    return _fitting(file, state, tuple(Architecture.named(n, shape, experiment) for n in names))
+
+
+@lru_cache(maxsize=64)
+def _clues(file: WeightsFile, _state: object) -> tuple[str | None, Shape]:
+    """What an exported file says of itself, and the shape that its first convolution implies."""
+    checkpoint = Checkpoint.read(file.path)
+    shapes = (each.shape for each in checkpoint.tensors.values())
+    width, _, kernel, _ = next((s for s in shapes if len(s) == 4 and s[1] == 3), (64, 3, 7, 7))
+    shape = Shape(width=width, stem="large" if kernel == 7 else "small")
+    return checkpoint.metadata.get(ARCHITECTURE_KEY), shape
+
+
+@lru_cache(maxsize=64)
+def _fitting(file: WeightsFile, _state: object, options: tuple[Architecture, ...]) -> Architecture:
+    checkpoint, matches = Checkpoint.read(file.path), {}
+    for option in options:
+        matches[option] = checkpoint.match(option.build(), file.within)
+        if not matches[option].faults:
+            break
+    closest = min(matches, key=lambda option: matches[option].faults - matches[option].found)
+    advice = f", the closest that fsray knows. Name its own as in timm:NAME@{file.path.name}"
+    matches[closest].require_fit(closest.backbone + advice * (len(options) > 1))
+    return closest
+
+
+def _as_exported(text: str, file: WeightsFile) -> Architecture:
+    def part(kind: Kind, saved: dict[str, Any] | None) -> Part | None:
+        if saved and saved["name"] not in registered(kind):
+            raise InputError(f"{file.path} needs the {kind} {saved['name']!r} to be registered.")
+        return registered(kind)[saved["name"]].part(saved["settings"]) if saved else None
+
+    try:
+        saved = json.loads(text)
+        parts = {f"own_{k}": part(k, saved.get(f"own_{k}")) for k in ("backbone", "norm")}
+        return Architecture.model_validate(saved | parts)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file.path} has metadata that fsray cannot read: {error}") from None

@@ -1,0 +1,61 @@
+"""Decorators that make a function or class a value of `backbone`, `norm`, `method` or `target`.
+
+Its name is that value, unless the decorator is given another. Each parameter with a default becomes
+the setting `NAME.parameter`, checked against its annotation.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from fsray.config.parts import Kind, Registered, add_part
+
+__all__ = ["backbone", "dataset", "method", "norm"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Decorator:
+    def __init__(self, kind: Kind, doc: str) -> None:
+        self._kind, self.__doc__ = kind, doc
+
+    @overload
+    def __call__(self, function: F, /) -> F: ...
+
+    @overload
+    def __call__(self, name: str = "", /, *, transductive: bool = False) -> Callable[[F], F]: ...
+
+    def __call__(self, first: Any = "", /, *, transductive: bool = False) -> Any:
+        if transductive and self._kind != "method":
+            raise TypeError("Only a method can be transductive.")
+
+        def register(function: F) -> F:
+            name = first if first and isinstance(first, str) else function.__name__
+            add_part(Registered(self._kind, name, function, transductive))
+            return function
+
+        return register if isinstance(first, str) else register(first)
+
+
+backbone = _Decorator(
+    "backbone",
+    "`() -> nn.Module`, which maps normalised images [batch, 3, side, side] to [batch, d].",
+)
+norm = _Decorator(
+    "norm",
+    "`(channels) -> nn.Module`, which takes the place of each batch norm of the backbone.",
+)
+method = _Decorator(
+    "method",
+    """`(support, labels, query) -> logits [queries, ways]`, on one episode's features.
+
+    `(encoder, support, labels, query)` gets images instead, and a copy of the encoder to change.
+    Give `transductive=True` if a query's logits depend on the other queries.
+    """,
+)
+dataset = _Decorator(
+    "dataset",
+    """`()` or `(data)`, giving `(image, label)` or `(image, label, group)` for each image.
+
+    An image is a path, a PIL image or an array of bytes. `data` is the folder of `--data`.
+    """,
+)

@@ -1,0 +1,117 @@
+"""Nearest centroid, cosine, logistic regression and fine-tuning, against an episode at a time."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from helpers import CPU, accuracies, draw_episodes, run_without_ray, scramble_norms, small_encoder
+from plain_loops import fit_episode
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from fsray.config.settings import FineAffine, Finetune, Head
+from fsray.methods.convex_heads import centroid_logits, cosine_logits, logistic_logits
+from fsray.methods.fine_affine import can_share_passes
+from fsray.methods.finetune import tuned_logits
+from fsray.methods.linear_head import HeadDraws
+from fsray.models.architecture import Architecture
+from fsray.models.encoder import Encoder
+from fsray.models.norms import affines
+
+
+def features(shots, d, episodes=4, ways=5):
+    generator = torch.Generator().manual_seed(0)
+    means = torch.randn(episodes, ways, 1, d, generator=generator)
+    images = (means + 2 * torch.randn(episodes, ways, shots + 3, d, generator=generator)).relu()
+    return images[:, :, :shots], images[:, :, shots:].flatten(1, 2)
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+def test_centroids_rank_classes_by_distance(offset):
+    support, query = (each + offset for each in features(3, 16))
+    distances = torch.cdist(query.double(), support.double().mean(dim=2)).square()
+    expected = (-distances / 2).log_softmax(dim=2).float()
+    logits = centroid_logits(support, query)
+    torch.testing.assert_close(logits.log_softmax(dim=2), expected, atol=1e-3, rtol=0)
+
+
+def test_the_cosine_head_compares_with_each_class_mean():
+    support, query = features(3, 16)
+    cosines = F.cosine_similarity(query[:, :, None], support.mean(dim=2)[:, None], dim=3)
+    torch.testing.assert_close(cosine_logits(support, F.normalize(query, dim=2)), cosines)
+
+
+@pytest.mark.parametrize(
+    ("shots", "d", "c"),
+    [(1, 64, 1), (5, 64, 1), (20, 8, 1), (5, 64, 0.01), (20, 8, 10), (5, 16, 1000)],
+)
+def test_logistic_regression_finds_scikit_learns_optimum(shots, d, c):
+    support, query = (F.normalize(each, dim=-1) for each in features(shots, d))
+    chances = logistic_logits(support, query, c).softmax(dim=2)
+    for own, one, asked in zip(chances, support.double(), query.double(), strict=True):
+        model = LogisticRegression(C=c, tol=1e-12, max_iter=10_000)
+        model.fit(one.flatten(0, 1), np.arange(5).repeat(shots))
+        np.testing.assert_allclose(own, model.predict_proba(asked), atol=1e-3)
+
+
+def test_an_episodes_regression_does_not_depend_on_those_beside_it():
+    support, query = (F.normalize(each, dim=-1) for each in features(5, 32))
+    support[0] = support[0, 0, 0]  # one image throughout, which is solved at once
+    alone = torch.cat(
+        [logistic_logits(s[None], q[None], 1) for s, q in zip(support, query, strict=True)]
+    )
+    torch.testing.assert_close(logistic_logits(support, query, 1), alone)
+
+
+def transformer():
+    torch.manual_seed(0)
+    architecture = Architecture(backbone="timm:test_vit.r160_in1k", shape=None)
+    return Encoder(architecture, timm.create_model("test_vit", num_classes=0, img_size=32, depth=2))
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "whole"),
+    [
+        (lambda: scramble_norms(small_encoder()), Finetune(), True),
+        (lambda: scramble_norms(small_encoder()), Finetune(statistics="fixed", lr=0.001), True),
+        (transformer, FineAffine(lr=0.5), False),
+    ],
+)
+def test_tuning_follows_the_plain_loop_and_leaves_the_encoder(make, settings, whole):
+    encoder, head = make().double(), Head(epochs=2, lr=0.1)
+    images = torch.rand(90, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()
+    episodes = draw_episodes(np.arange(3).repeat(30), episodes=1)
+    support, query, before = images[episodes.support], images[episodes.query], encoder(images[:2])
+    draws = HeadDraws.of(episodes, before.shape[1], head.epochs, 0, CPU)
+    labels, learned = (
+        torch.from_numpy(episodes.support_labels),
+        nn.Module.parameters if whole else affines,
+    )
+    logits = tuned_logits(encoder, support, labels, query, draws, head, settings, learned)[0]
+
+    given = encoder, support[0], labels, query[0], draws.weights[0], draws.orders[0], head
+    torch.testing.assert_close(logits, fit_episode(*given, settings, whole))
+    assert not torch.allclose(logits, fit_episode(*given), atol=1e-3)
+    assert torch.equal(encoder(images[:2]), before)
+
+
+def test_only_known_batch_norms_share_passes():
+    class Doubling(nn.BatchNorm2d):
+        def forward(self, maps):
+            return 2 * super().forward(maps)
+
+    encoder = small_encoder()
+    assert can_share_passes(encoder)
+    encoder.network.stem[1] = Doubling(4)
+    assert not can_share_passes(encoder)
+    assert not can_share_passes(transformer())
+
+
+def test_the_heads_share_features_and_beat_chance(data, tmp_path):
+    methods = ["centroid", "cosine", "logistic", "finetune"]
+    settings = {"method": methods, "model.width": 8, "image_size": 20, "head.epochs": 20}
+    plan = run_without_ray(data, tmp_path, settings | {"head.lr": 0.1, "head.batch_size": 6})
+    assert plan.counts()["features"]["total"] == 1
+    assert len({cell.task.key for cell in plan.cells}) == 4
+    assert min(accuracies(plan, tmp_path)) > 50

@@ -1,0 +1,240 @@
+"""A user's weights file as the backbone, and a study's encoder as such a file."""
+
+import argparse
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from helpers import (
+    BRIEF,
+    TINY,
+    accuracies,
+    encoder_of,
+    fsray_command,
+    plan_for,
+    run_without_ray,
+    scramble_norms,
+    small_encoder,
+)
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from fsray import InputError, Study, export_encoder, register
+from fsray.models.checkpoints import load_checkpoint
+from fsray.models.hubs import published
+
+IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+class PapersBlock(nn.Module):
+    """With the attribute names of CloserLookFewShot's residual block."""
+
+    def __init__(self, before, after):
+        super().__init__()
+        stride = 1 if before == after else 2
+        self.C1, self.BN1 = (
+            nn.Conv2d(before, after, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(after),
+        )
+        self.C2, self.BN2 = nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after)
+        self.BN2.gamma, self.BN2.beta = (nn.Parameter(torch.ones(1, after, 1, 1)) for _ in "γβ")
+        self.shortcut = self.BNshortcut = nn.Identity()
+        if stride == 2:
+            self.shortcut = nn.Conv2d(before, after, 1, 2, bias=False)
+            self.BNshortcut = nn.BatchNorm2d(after)
+
+    def forward(self, maps):
+        branch = self.BN2(self.C2(self.BN1(self.C1(maps)).relu()))
+        return (branch + self.BNshortcut(self.shortcut(maps))).relu()
+
+
+class PapersConvBlock(nn.Module):
+    def __init__(self, before):
+        super().__init__()
+        self.C, self.BN = nn.Conv2d(before, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.trunk = nn.Sequential(self.C, self.BN, nn.ReLU(), nn.MaxPool2d(2))
+
+    def forward(self, maps):
+        return self.trunk(maps)
+
+
+def with_trunk(*layers):
+    network = nn.Sequential()
+    network.add_module("trunk", nn.Sequential(*layers, nn.Flatten()))
+    return scramble_norms(network).eval()
+
+
+def papers_resnet(widths):
+    stem = nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    blocks = map(PapersBlock, [4, *widths], widths)
+    return with_trunk(*stem, *blocks, nn.AdaptiveAvgPool2d(1))
+
+
+def torchvisions_resnet():
+    network = scramble_norms(torchvision.models.resnet18()).eval()
+    network.fc = nn.Identity()
+    return network
+
+
+def prefixed(prefix, state):
+    return {prefix + name: each for name, each in state.items()}
+
+
+def loaded(data, tmp_path, backbone):
+    plan = run_without_ray(data, tmp_path, {"backbone": str(backbone), "episodes": 1})
+    return encoder_of(plan, tmp_path, "weights").network
+
+
+@pytest.fixture
+def network():
+    return scramble_norms(small_encoder()).network
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: papers_resnet([4, 8, 16, 32]),
+        lambda: papers_resnet([4, 4, 8, 8, 16, 16, 32, 32]),
+        lambda: with_trunk(*map(PapersConvBlock, [3, 4, 4, 4])),
+        torchvisions_resnet,
+    ],
+)
+def test_other_authors_layouts_give_their_features(make, data, tmp_path):
+    theirs = make()
+    state = prefixed("feature.", theirs.state_dict()) | {"classifier.weight": torch.ones(3, 32)}
+    torch.save({"epoch": 399, "state": state}, tmp_path / "399.tar")
+    ours = loaded(data, tmp_path, tmp_path / "399.tar")
+    torch.testing.assert_close(ours(IMAGES), theirs(IMAGES), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state | {"fc.weight": torch.ones(2, 32)},
+        lambda state: {"state_dict": prefixed("module._orig_mod.backbone.", state)},
+        lambda state: {"model": state, "args": argparse.Namespace(lr=1), "best": np.float64(0.5)},
+        lambda state: {"model": state, "same": state, "opt": {"state": {0: {"m": torch.ones(1)}}}},
+        lambda state: {name: state[name] for name in state if "num_batches" not in name},
+    ],
+)
+def test_wrappers_and_prefixes_are_seen_through(wrap, network, data, tmp_path):
+    torch.save(wrap(network.state_dict()), tmp_path / "model.pth")
+    assert torch.equal(
+        loaded(data, tmp_path, tmp_path / "model.pth").stem[1].bias, network.stem[1].bias
+    )
+
+
+def test_a_file_without_any_affines_has_them_at_their_start(network, data, tmp_path):
+    state = {n: e for n, e in network.state_dict().items() if e.ndim != 1 or "running" in n}
+    save_file(state, tmp_path / "fn.safetensors")
+    layer = loaded(data, tmp_path, f"resnet10@{tmp_path}/fn.safetensors").stem[1]
+    assert (layer.weight.tolist(), layer.bias.tolist()) == ([1] * 4, [0] * 4)
+    assert torch.equal(layer.running_var, network.stem[1].running_var)
+
+
+def test_missing_unexpected_and_misshapen_tensors_are_listed(network, data, tmp_path):
+    state = network.state_dict() | {"extra.weight": torch.ones(1), "stem.1.bias": torch.ones(5)}
+    del state["blocks.1.norm2.weight"], state["blocks.3.conv1.weight"]
+    torch.save({"model": state}, tmp_path / "model.pt")
+    with pytest.raises(InputError) as refusal:
+        plan_for(data, tmp_path, {"backbone": str(tmp_path / "model.pt")})
+    first, *lists = str(refusal.value).splitlines()
+    assert "under model, does not fit resnet10" in first
+    assert lists == [
+        "Missing (2): blocks.1.norm2.weight, blocks.3.conv1.weight.",
+        "Unexpected (1): extra.weight.",
+        "Of another shape (1): stem.1.bias is [5], not [4].",
+    ]
+
+
+def test_of_two_networks_in_a_file_the_user_chooses(network, data, tmp_path):
+    file, other = tmp_path / "dino.pth", small_encoder(seed=1).network
+    torch.save({"student": other.state_dict(), "teacher": network.state_dict()}, file)
+    with pytest.raises(InputError, match=r"under student, teacher. Choose one, as in dino.pth#"):
+        plan_for(data, tmp_path, {"backbone": str(file)})
+    for name, expected in (("teacher", network), ("student", other)):
+        assert torch.equal(
+            loaded(data, tmp_path, f"{file}#{name}").stem[0].weight, expected.stem[0].weight
+        )
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda file, network: None, "No such file"),
+        (lambda file, network: file.write_text("<html>Sign in</html>"), "neither safetensors"),
+        (lambda file, network: file.write_bytes(b""), "neither safetensors"),
+        (lambda file, network: torch.save(network, file), "could run code"),
+        (lambda file, network: torch.save({"epoch": 1}, file), "no tensors"),
+        (lambda file, network: torch.save({"a": torch.ones(1)}, file), "does not fit"),
+        (
+            lambda file, network: torch.save(
+                network.state_dict() | {"stem.1.bias": torch.full([4], torch.nan)}, file
+            ),
+            "not finite: stem.1.bias",
+        ),
+    ],
+)
+def test_a_file_that_is_no_checkpoint_is_refused(write, message, network, data, tmp_path):
+    write(tmp_path / "model.pt", network)
+    with pytest.raises(InputError, match=message):
+        plan_for(data, tmp_path, {"backbone": str(tmp_path / "model.pt")})
+
+
+def test_weights_are_known_by_their_content(network, data, tmp_path):
+    def key(file):
+        return plan_for(data, tmp_path, {"backbone": str(file)}).cells[0].task.key
+
+    save_file(network.state_dict(), file := tmp_path / "model.safetensors")
+    first = key(file)
+    assert key(shutil.copy(file, tmp_path / "me@lab copy.safetensors")) == first
+    save_file(small_encoder(seed=1).network.state_dict(), file)
+    assert key(file) != first
+
+
+def test_dinov2_in_the_layout_of_transformers_fills_timms_network(tmp_path):
+    names = {
+        "cls_token": "embeddings.cls_token",
+        "pos_embed": "embeddings.position_embeddings",
+        "patch_embed.proj": "embeddings.patch_embeddings.projection",
+        "blocks": "encoder.layer",
+        "attn.proj": "attention.output.dense",
+        "ls1.gamma": "layer_scale1.lambda1",
+        "ls2.gamma": "layer_scale2.lambda1",
+        "norm.": "layernorm.",
+    }
+    source, target = (published("hf:facebook/dinov2-small").network() for _ in range(2))
+    theirs = {"embeddings.mask_token": torch.zeros(1, 384)}
+    for name, tensor in source.state_dict().items():
+        for ours, other in names.items():
+            name = name.replace(ours, other)
+        parts = ("query", "key", "value") if "qkv" in name else ("",)
+        for part, rows in zip(parts, tensor.chunk(len(parts)), strict=True):
+            theirs[name.replace("attn.qkv", f"attention.attention.{part}")] = rows.clone()
+    save_file(theirs, tmp_path / "model.safetensors")
+    load_checkpoint(target, tmp_path / "model.safetensors")
+    torch.testing.assert_close(target.state_dict(), source.state_dict())
+
+
+def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path):
+    @register.norm
+    def grouped(channels, groups: int = 1):
+        return nn.GroupNorm(groups, channels)
+
+    settings = TINY | BRIEF | {"norm": ["fn", "grouped"], "grouped.groups": 2, "shots": [1, 2]}
+    run_without_ray(data, tmp_path / "store", settings)
+    results = Study("trained", presets={"demo": settings}).run(data=data, out=tmp_path)
+    file = tmp_path / "fn.safetensors"
+    unclear = fsray_command("export", results.folder, file)
+    assert (unclear.exit_code, file.exists()) == (2, False)
+    assert "2 encoders. Choose one with --where, by norm." in unclear.stderr
+    assert fsray_command("export", results.folder, file, "--where", "norm=fn").exit_code == 0
+    small_encoder().network.load_state_dict(load_file(file))
+    with pytest.raises(InputError, match="exists already"):
+        export_encoder(results.folder, file, where={"norm": "grouped"})
+
+    own = export_encoder(results.folder, tmp_path / "own.safetensors", where={"norm": "grouped"})
+    again = run_without_ray(data, tmp_path / "b", {"backbone": [file, own], "shots": [1, 2]})
+    assert accuracies(again, tmp_path / "b") == results.cells["accuracy"].tolist()

@@ -1,0 +1,401 @@
+"""A user's own backbones, norms, methods and data sets."""
+
+import json
+import linecache
+import os
+import runpy
+import subprocess
+import sys
+import textwrap
+from typing import Annotated, Literal
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    BRIEF,
+    CPU,
+    TINY,
+    accuracies,
+    encoder_of,
+    fsray_command,
+    of_kind,
+    plan_for,
+    run_without_ray,
+    stop_halfway,
+)
+from pydantic import Field
+from torch import nn
+
+from fsray import InputError, load_runs, register
+from fsray.config.parts import REGISTRY
+from fsray.models.encoder import initial_encoder
+from fsray.models.norms import batch_norms
+from fsray.stages import job
+from fsray.stages.execute import Order, execute
+from fsray.store.store import Store
+
+HELPERS = """
+from torch import nn
+
+GAIN = 1.0
+
+
+class Scaled(nn.GroupNorm):
+    def forward(self, maps):
+        return GAIN * super().forward(maps)
+
+
+def distances(one, other):
+    return (one[:, None] - other).square().sum(dim=2)
+
+
+def unused():
+    return 0
+"""
+PARTS = '''
+import numpy as np
+import torch
+from torch import nn
+
+import beside
+from beside import Scaled
+from fsray import Range, Search, Study, register
+
+
+@register.backbone
+def shallow(width: int = 4):
+    layers = nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU(), nn.AdaptiveAvgPool2d(2)
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+@register.norm("gn")
+def group_norm(channels, groups: int = 2):
+    return Scaled(groups, channels)
+
+
+@register.method
+def nearest(support, labels, query, heat: float = 1.0):
+    """A vote."""
+    votes = (-heat * beside.distances(query, support)).softmax(dim=1)  # by distance
+    return votes @ torch.nn.functional.one_hot(labels).float()
+
+
+@register.dataset
+def noise(classes: int = 4):
+    for label in range(classes):
+        for _ in range(12):
+            yield np.random.randint(40 * label, 40 * label + 99, (8, 8, 3), np.uint8), label
+'''
+AXES = {"backbone": "shallow", "norm": ["bn", "gn"], "method": ["baseline", "nearest"]}
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch):
+    """Writes the two files with some text replaced, and runs them as a new process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def define(old="", new="", more=""):
+        assert old in HELPERS + PARTS
+        for name, text in (("beside.py", HELPERS), ("mine.py", PARTS + more)):
+            (tmp_path / name).write_text(text.replace(old, new))
+        sys.modules.pop("beside", None)
+        linecache.clearcache()
+        return runpy.run_path(str(tmp_path / "mine.py"), run_name="mine")
+
+    yield define
+    sys.modules.pop("beside", None)
+
+
+def keys(data, store):
+    plan = plan_for(data, store, AXES | {"target": "noise"})
+    return {f"{cell.axes['norm']} {cell.axes['method']}": cell.task.key for cell in plan.cells}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("# by distance", "# another remark\n\n", []),
+        ("A vote.", "Votes.", []),
+        ("return 0", "return 1", []),
+        ("import numpy as np\n", "import numpy as np\n\nEXTRA = 1\n", []),
+        ("for _ in range(12)", "for number in range(6 + 6)", []),
+        ("-heat *", "-2 * heat *", ["bn nearest", "gn nearest"]),
+        (".square()", ".abs()", ["bn nearest", "gn nearest"]),
+        ("heat: float = 1.0", "heat: float = 2.0", ["bn nearest", "gn nearest"]),
+        ("GAIN = 1.0", "GAIN = 0.5", ["gn baseline", "gn nearest"]),
+        ("GAIN * super", "GAIN + super", ["gn baseline", "gn nearest"]),
+        ("nn.ReLU()", "nn.GELU()", ["bn baseline", "bn nearest", "gn baseline", "gn nearest"]),
+        ("+ 99", "+ 98", ["bn baseline", "bn nearest", "gn baseline", "gn nearest"]),
+    ],
+)
+def test_an_edit_changes_the_keys_that_it_bears_on(old, new, changed, define, data, tmp_path):
+    define()
+    before = keys(data, tmp_path)
+    define(old, new)
+    after = keys(data, tmp_path)
+    assert [name for name in before if before[name] != after[name]] == changed
+
+
+def test_the_key_follows_the_code_that_runs_and_not_a_file_edited_since(define, data, tmp_path):
+    define(".square()", ".abs()")
+    edited = keys(data, tmp_path)
+    define()
+    (tmp_path / "beside.py").write_text(HELPERS.replace(".square()", ".abs()"))
+    assert keys(data, tmp_path)["bn nearest"] != edited["bn nearest"]
+
+
+def test_a_value_changed_after_registering_changes_the_key(define, data, tmp_path):
+    define()
+    before = keys(data, tmp_path)
+    sys.modules["beside"].GAIN = torch.tensor(2.0)
+    assert keys(data, tmp_path)["gn baseline"] != before["gn baseline"]
+
+
+def test_registering_leaves_other_keys_alone(define, data, tmp_path):
+    before = plan_for(data, tmp_path).cells[0]
+    define()
+    after = plan_for(data, tmp_path).cells[0]
+    assert after.task.key == before.task.key
+    assert after.experiment.without_unused_parts() == before.experiment
+
+
+def test_settings_are_typed_and_make_axes(data, tmp_path):
+    @register.method
+    def fixed(support, labels, query, way: Annotated[int, Field(ge=0)] = 0, by: Literal[1, 2] = 1):
+        return F.one_hot(torch.full([len(query)], way), 3) * by
+
+    plan = run_without_ray(
+        data, tmp_path, {"method": "fixed", "fixed.way": ["0", "2"], "fixed.by": "2"}
+    )
+    assert [dict(cell.task.stage.own_method.settings) for cell in plan.cells] == [
+        {"by": 2, "way": 0},
+        {"by": 2, "way": 2},
+    ]
+    for settings, message in [
+        ({"fixed.way": -1}, "fixed.way=-1: Input should be greater"),
+        ({"fixed.wy": 1}, "Did you mean 'fixed.way'"),
+        ({"fixed.by": 3}, "Choose from: 1, 2"),
+        ({"method": "fixd"}, "Did you mean 'fixed'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            plan_for(data, tmp_path, settings)
+
+
+def test_own_methods_meet_the_same_episodes_and_cannot_read_the_querys_order(data, tmp_path):
+    def means(support, labels, query):
+        centroids = torch.stack([support[labels == way].mean(0) for way in labels.unique()])
+        support.zero_()  # its own copy
+        return -torch.cdist(query, centroids)
+
+    register.method(means)
+
+    @register.method
+    def from_images(encoder, support, labels, query):
+        logits = means(encoder(support), labels, encoder(query))
+        nn.init.zeros_(next(encoder.parameters()))
+        return logits.detach().numpy()
+
+    @register.method(transductive=True)
+    def by_place(support, labels, query):
+        return F.one_hot(torch.arange(len(query)) * 3 // len(query))
+
+    methods = ["centroid", "means", "from_images", "by_place"]
+    plan = run_without_ray(data, tmp_path, {"method": methods, "episodes": 20})
+    built_in, on_features, on_images, guessed = accuracies(plan, tmp_path)
+    assert built_in == on_features == on_images
+    assert 20 < guessed < 47
+    marks = [
+        Store(tmp_path).get(cell.task.key).manifest.facts.get("transductive") for cell in plan.cells
+    ]
+    assert marks == [None, None, None, True]
+
+
+class Aliased(nn.Module):
+    """As the papers write theirs: each layer under two names, and `view` to flatten."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3, stride=4), nn.BatchNorm2d(4)
+        self.trunk = nn.Sequential(self.conv, self.norm, nn.ReLU(), nn.Dropout(0.3))
+
+    def forward(self, images):
+        return self.trunk(images).view(len(images), -1)
+
+
+def test_every_kind_of_method_runs_on_an_own_backbone_and_an_own_norm(data, tmp_path):
+    register.backbone("aliased")(Aliased)
+    register.norm("layer")(lambda channels: nn.GroupNorm(1, channels))
+    methods = ["fine_affine", "finetune", "startup", "maml", "matchingnet"]
+    settings = {"backbone": "aliased", "norm": ["fn", "layer"], "method": methods, "episodes": 2}
+    plan = run_without_ray(data, tmp_path, settings)
+    assert len(accuracies(plan, tmp_path)) == 10
+    settings |= {"norm": "layer", "method": "protonet", "feature_wise": "ft"}
+    assert not batch_norms(encoder_of(run_without_ray(data, tmp_path, settings), tmp_path, "adapt"))
+    with pytest.raises(InputError, match="statistics, and aliased with norm=layer has none"):
+        plan_for(data, tmp_path, {"backbone": "aliased", "norm": "layer", "method": "adabn"})
+
+
+@pytest.mark.parametrize("backbone", ["resnet10", "aliased"])
+def test_an_own_norm_starts_from_the_same_convolutions(backbone, data, tmp_path):
+    register.backbone("aliased")(Aliased)
+    register.norm("mixing")(lambda channels: nn.Conv2d(channels, channels, 1))
+    plan = plan_for(data, tmp_path, {"backbone": backbone, "norm": ["bn", "mixing"]})
+    plain, own = (
+        initial_encoder(task.stage.architecture, 7).state_dict()
+        for task in of_kind(plan, "pretrain")
+    )
+    assert all(torch.equal(own[name], each) for name, each in plain.items() if each.ndim == 4)
+
+
+def test_dropout_is_seeded_and_a_resumed_training_is_the_same(data, tmp_path, monkeypatch):
+    register.backbone("aliased")(Aliased)
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    whole = run_without_ray(data, tmp_path / "a", {"backbone": "aliased"})
+    (task,), store = of_kind(whole, "pretrain"), Store(tmp_path / "b")
+    execute(Order.of(task.parents["images"]), store, CPU)
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(task), store, CPU, progress=stop_halfway)
+    torch.manual_seed(1)
+    resumed = execute(Order.of(task), store, CPU).manifest
+    assert resumed.checksums == Store(tmp_path / "a").get(task.key).manifest.checksums
+
+
+def test_a_data_set_of_paths_equals_its_folder(data, tmp_path):
+    @register.dataset
+    def listed(data):
+        return [(path, path.parent.name) for path in sorted(data.glob("novel/*/*"))]
+
+    @register.dataset
+    def patients(data):
+        return [(path, label, int(path.stem) // 2) for path, label in listed(data)]
+
+    folder, same, grouped = plan_for(
+        data, tmp_path, {"target": ["novel", "listed", "patients"]}
+    ).cells
+    assert folder.task.key == same.task.key != grouped.task.key
+    assert grouped.datasets.target.dataset.groups.max() == 7
+
+
+FAULTS = [
+    ("backbone", "def part(width): ...", r"backbone 'part' takes \(width\).* needs a default"),
+    ("backbone", "def part(): return 3", "backbone 'part': It must give a torch.nn.Module"),
+    (
+        "backbone",
+        "def part(): return nn.Conv2d(3, 4, 3)",
+        r"\[batch, features\], and is \[3, 4, 14, 14\]",
+    ),
+    (
+        "backbone",
+        "def part(): return nn.Linear(5, 5)",
+        "backbone 'part' fails at image_size=16: RuntimeError",
+    ),
+    (
+        "backbone",
+        "def part(): return nn.Sequential(nn.BatchNorm2d(3, 1e-5, 0.1, True, False), nn.Flatten())",
+        "depend on chance or on the other images",
+    ),
+    (
+        "backbone",
+        """
+        class part(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = [nn.Linear(16, 2)]
+            def forward(self, images):
+                return self.layers[0](images).flatten(1)
+        """,
+        r"state_dict\(\) does not restore it",
+    ),
+    ("backbone", "def part(widths=(1, 2)): ...", r"default of widths is \(1, 2\)"),
+    ("backbone", "def part(width: int = 'wide'): ...", "default of part.width"),
+    ("backbone", "def conv4(): ...", "name of one that fsray has"),
+    ("norm", "def part(): ...", r"a norm takes \(channels\)"),
+    ("norm", "def part(c): return nn.MaxPool2d(2)", "norm 'part': Its output must have the shape"),
+    (
+        "norm",
+        "def part(c): return nn.GroupNorm(3, c)",
+        r"norm 'part' fails in resnet10: .*faulty.py, line 4",
+    ),
+    ("method", "def part(support, query): ...", r"a method takes \(support, labels, query\) or"),
+    (
+        "method",
+        "def part(s, y, q): return q[:, 0]",
+        r"method 'part' must give .*\[6, 3\], and gives \[6\]",
+    ),
+    ("method", "def part(s, y, q): return q[:, :3] / 0", "not finite"),
+    ("method", "def part(s, y, q): return q[:, :3] - q.mean()", r"transductive=True"),
+    ("method", "def head(s, y, q): ...", "name of one of fsray's settings"),
+    ("method", "def part(s, y, q):\n    import helpers", "Import it at the top"),
+    (
+        "method",
+        "def part(s, y, q): return LOCK\nLOCK = __import__('threading').Lock()",
+        "for the workers",
+    ),
+    ("dataset", "def part(): return []", "dataset 'part': It gives no images"),
+    (
+        "dataset",
+        "def part(): return [(torch.ones(3, 8, 8), 0)]",
+        "Image 0 is a Tensor of torch.float32",
+    ),
+    ("dataset", "def part(): return [('a.png', 0.5)]", "0.5 where a text or a whole number"),
+    ("dataset", "def part(): return [('gone.png', 0)]", "gone.png"),
+    ("dataset", "def part(): yield 1 / 0", "dataset 'part' fails: ZeroDivisionError"),
+]
+
+
+@pytest.mark.parametrize(("kind", "source", "message"), FAULTS, ids=range(len(FAULTS)))
+def test_a_faulty_part_is_refused_at_planning_by_name(kind, source, message, data, tmp_path):
+    head = f"import torch\nfrom torch import nn; from fsray import register\n@register.{kind}\n"
+    (tmp_path / "faulty.py").write_text(head + textwrap.dedent(source).strip())
+    runpy.run_path(str(tmp_path / "faulty.py"), run_name="faulty")
+    with pytest.raises(InputError, match=message):
+        plan_for(data, tmp_path, {"target" if kind == "dataset" else kind: "part"})
+
+
+def test_two_parts_cannot_share_a_name():
+    register.backbone("twice")(Aliased)
+    register.backbone("twice")(Aliased)
+    with pytest.raises(InputError, match="Two parts are named 'twice'"):
+        register.norm("twice")(lambda channels: nn.Identity())
+
+
+STUDY = f"""
+study = Study(
+    "mine",
+    presets={{"demo": {TINY | BRIEF | AXES | {"target": "noise"}}}},
+    search=Search({{"nearest.heat": Range(0.1, 2.0)}}, arm={{"method": "nearest", "norm": "gn"}},
+                  trials=2, scored_on="novel"),
+)
+if __name__ == "__main__":
+    import os
+    study.plan(data=os.environ["FSRAY_DATA"])
+    os.rename(beside.__file__, beside.__file__ + ".gone")  # as on a node that never had it
+    study.main()
+"""
+
+
+def test_parts_reach_the_workers_and_results_open_without_them(define, data, tmp_path):
+    define(more=STUDY)
+
+    def run():
+        command = [sys.executable, "-B", "mine.py", "--json", "--workers", "1"]
+        env = os.environ | {"FSRAY_DATA": str(data)}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr + done.stdout
+        return json.loads(done.stdout)
+
+    assert run()["cells"] == {"finished": 4, "failed": 0}
+    out = tmp_path / "fsray-out"
+    cells = pd.read_csv(out / "mine/demo/cells.csv")
+    here = run_without_ray(data, tmp_path / "here", AXES | {"target": "noise"})
+    np.testing.assert_allclose(cells["accuracy"][:3], accuracies(here, tmp_path / "here")[:3])
+
+    define("def unused", "def renamed", STUDY)
+    assert all(count["computed"] == 0 for count in run()["stages"].values())
+    REGISTRY.clear()
+    assert fsray_command("report", "--out", out).exit_code == 0
+    assert len(load_runs("mine", out=out)) == 4
