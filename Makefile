@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # `ray up` gives the nodes these versions.
 RECORD_VERSIONS := $(BIN)/python clusters/versions.py > clusters/versions.txt
 
-.PHONY: run test test-cluster test-rendering lint bench install
+.PHONY: run test test-cluster test-docs test-installed test-rendering lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/python studies/ablation_affines.py $(ARGS)
@@ -17,6 +17,13 @@ test: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	tests/cluster/run.sh $(VENV) $(ARGS)
 
+test-docs: $(INSTALLED)
+	$(BIN)/pytest -m docs --numprocesses 2 tests/test_docs.py $(ARGS)
+
+# Installs the wheel into a new environment, so it needs a package registry.
+test-installed: $(INSTALLED)
+	$(BIN)/pytest -m installed tests/test_installed.py $(ARGS)
+
 # Needs Chromium and pdflatex with booktabs.
 test-rendering: $(INSTALLED)
 	$(BIN)/pytest -m rendering $(ARGS)
@@ -27,7 +34,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Needs eurosat and cifar_fs, under FSRAY_DATA or ARGS='--data DIR'.
+# Needs cifar_fs, eurosat and crop_diseases, under FSRAY_DATA or ARGS='--data DIR'.
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -15,6 +15,7 @@ from benchmarks.rows import Row, run_and_report
 BENCHMARKS = [
     "episodes",
     "heads",
+    "convex_heads",
     "base_training",
     "fine_affine",
     "episodic_step",
