@@ -85,6 +85,10 @@ CHANGES = {
     "train.precision": ("bf16", FROM_PRETRAIN),
     "train.stream": (True, {"images", *FROM_PRETRAIN}),
     "fine_affine.statistics": ("support", {"evaluate"}),
+    "finetune.statistics": ("fixed", {"evaluate"}),
+    "head.batch_size": (3, {"evaluate"}),
+    "arm": ("ours", set()),
+    "weights": ("tuned", set()),  # a built-in backbone comes with none
     "startup.lr": (0.1, FROM_ADAPT),
     "episodic.ways": (2, FROM_ADAPT),
     "episodic.start": ("pretrained", {"pretrain", *FROM_ADAPT}),

@@ -26,6 +26,7 @@ def tuned_logits(
     learned: Learned,
 ) -> Tensor:
     """As `fine_affine_logits`, for one episode and whichever parameters are `learned`."""
+    assert len(support) == 1, "episodes would share the parameters that are learned"
     network = copy.deepcopy(encoder).eval().requires_grad_(False)
     for parameter in learned(network):
         parameter.requires_grad_()
@@ -47,7 +48,7 @@ def fit_with_heads(
     weights = draws.weights.to(support.dtype, copy=True).requires_grad_()
 
     def logits(images: Tensor) -> Tensor:
-        batch = images.flatten(0, 1).contiguous(memory_format=network.layout)
+        batch = images.flatten(0, 1).contiguous(memory_format=torch.channels_last)
         return head_logits(weights, network(batch).unflatten(0, images.shape[:2]))
 
     learned = [parameter for parameter in network.parameters() if parameter.requires_grad]

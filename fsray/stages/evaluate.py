@@ -100,11 +100,14 @@ class TuningEvaluation(SgdEvaluation, EncoderStage):
         look_up, is_shared = image_look_up(bank, pool, self.image_size), self.shares_passes(encoder)
         fit = fine_affine_logits if is_shared else partial(tuned_logits, learned=self.learned)
 
-        def logits(chunk: Episodes) -> Tensor:
+        def together(chunk: Episodes) -> Tensor:
             support, labels, draws = self.inputs(chunk, look_up, d, job.device)
             with seeding_globals(stream(self.sampler.seed, "tuning", int(chunk.numbers[0]))):
                 query = look_up(chunk.query)
                 return fit(encoder, support, labels, query, draws, self.head, self.tuning)
+
+        def logits(chunk: Episodes) -> Tensor:
+            return torch.cat(list(map(together, [chunk] if is_shared else chunk.chunks(1))))
 
         images = episodes.support.shape[1] + episodes.query.shape[1]
         chunk_size = min(
