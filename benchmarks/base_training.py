@@ -35,6 +35,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     steps = experiment.train.epochs * (len(folder) // batch_size)
 
     def loader(workers: int) -> Batches:
+        torch.manual_seed(experiment.seed)
         order = RandomSampler(folder, num_samples=steps * batch_size)
         pin = bench.device.type == "cuda"
         return iter(

@@ -219,7 +219,7 @@ def test_the_ui_serves_the_experiment_on_loopback(folder, monkeypatch):
     def ask_then_stop(process):
         with contextlib.suppress(OSError), direct.open(url, timeout=60) as reply:
             replies.append(reply.read().decode())
-            if opened.exists():
+            if opened.exists() and len(replies) > 5:  # sockets are looked at in every fifth poll
                 process.terminate()
 
     run = watch(["-m", "fsray", "ui", "--port", port], folder, ask_then_stop)
