@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import psutil
 from helpers import STUDY, as_options
 
+from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
-from fsray.tracking.ui import default_uri
 
 
 def heed_ctrl_c():

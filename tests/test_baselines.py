@@ -18,6 +18,7 @@ from fsray.methods.linear_head import HeadDraws
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.models.norms import affines
+from fsray.stages.flops import count_work
 
 
 def features(shots, d, episodes=4, ways=5):
@@ -115,3 +116,11 @@ def test_the_heads_share_features_and_beat_chance(data, tmp_path):
     assert plan.counts()["features"]["total"] == 1
     assert len({cell.task.key for cell in plan.cells}) == 4
     assert min(accuracies(plan, tmp_path)) > 50
+
+
+def test_a_transformers_flops_include_its_attention():
+    encoder = transformer()
+    d, tokens, hidden = 64, 1 + 2 * 2, encoder.network.blocks[0].mlp.fc1.out_features
+    block = tokens * (4 * d * d + 2 * d * hidden + 2 * tokens * d)
+    patches = (tokens - 1) * 3 * 16 * 16 * d
+    assert count_work(encoder, 32, forward_only=1).flops == 2 * (patches + 2 * block)

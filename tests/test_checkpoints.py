@@ -13,6 +13,7 @@ from helpers import (
     accuracies,
     encoder_of,
     fsray_command,
+    of_kind,
     plan_for,
     run_without_ray,
     scramble_norms,
@@ -22,6 +23,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fsray import InputError, Study, export_encoder, register
+from fsray.config.parts import REGISTRY
 from fsray.models.checkpoints import load_checkpoint
 from fsray.models.hubs import published
 
@@ -217,6 +219,15 @@ def test_dinov2_in_the_layout_of_transformers_fills_timms_network(tmp_path):
     load_checkpoint(target, tmp_path / "model.safetensors")
     torch.testing.assert_close(target.state_dict(), source.state_dict())
 
+    positions = target.pos_embed[:, 1:].unflatten(1, (37, 37)).permute(0, 3, 1, 2)
+    resized = nn.functional.interpolate(positions, size=2, mode="bicubic").flatten(2).mT
+    entering = []
+    target.blocks[0].register_forward_pre_hook(lambda _, tokens: entering.extend(tokens))
+    target.eval()(images := IMAGES[..., :28, :28])
+    torch.testing.assert_close(
+        entering[0][:, 1:], target.patch_embed(images).flatten(1, 2) + resized
+    )
+
 
 def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path):
     @register.norm
@@ -238,3 +249,14 @@ def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path
     own = export_encoder(results.folder, tmp_path / "own.safetensors", where={"norm": "grouped"})
     again = run_without_ray(data, tmp_path / "b", {"backbone": [file, own], "shots": [1, 2]})
     assert accuracies(again, tmp_path / "b") == results.cells["accuracy"].tolist()
+
+    from_scratch = {"backbone": own, "weights": "scratch", "norm": ["bn", "grouped"]}
+    trainings = of_kind(plan_for(data, tmp_path, from_scratch), "pretrain")
+    assert [bool(task.stage.architecture.own_norm) for task in trainings] == [False, True]
+    with pytest.raises(InputError, match="has the norm 'grouped'"):
+        plan_for(data, tmp_path, {"backbone": own, "weights": "tuned"})
+
+    assert not any("edited" in note for note in again.notes)
+    REGISTRY.clear()
+    register.norm("grouped")(lambda channels, groups=1: nn.GroupNorm(1, channels))
+    assert any("edited" in note for note in plan_for(data, tmp_path, {"backbone": own}).notes)

@@ -14,8 +14,8 @@ from fsray import Study
 from fsray.api import run
 from fsray.config.secrets import redact
 from fsray.store.store import Store
+from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
-from fsray.tracking.ui import default_uri
 
 
 @pytest.fixture

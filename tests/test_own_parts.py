@@ -29,7 +29,7 @@ from helpers import (
 from pydantic import Field
 from torch import nn
 
-from fsray import InputError, load_runs, register
+from fsray import InputError, StageError, load_runs, register
 from fsray.config.parts import REGISTRY
 from fsray.models.encoder import initial_encoder
 from fsray.models.norms import batch_norms
@@ -138,6 +138,38 @@ def test_an_edit_changes_the_keys_that_it_bears_on(old, new, changed, define, da
     define(old, new)
     after = keys(data, tmp_path)
     assert [name for name in before if before[name] != after[name]] == changed
+
+
+@pytest.mark.parametrize(
+    ("helper", "use"),
+    [
+        ("def one(): return 1", "getattr(beside, 'one')()"),
+        ("def one(): return 1", "{'a': beside}['a'].one()"),
+        ("def beside(): return 1", "beside.beside()"),
+        ("import pydantic\nclass Sizes(pydantic.BaseModel):\n  w: int = 1", "beside.Sizes().w"),
+        ("class One:\n  def __new__(cls): return 1", "beside.One()"),
+        ("def one(): ...\none.value = 1", "beside.one.value"),
+        ("import re\nONE = re.compile('1')", "int(beside.ONE.pattern)"),
+        ("import enum\nE = enum.Enum('E', 'a b c')\nS = {E.a, E.b, 1}", "len(beside.S)"),
+    ],
+)
+def test_an_edit_is_seen_however_the_code_is_reached(helper, use, define, data, tmp_path):
+    def key(helper):
+        more = f"@register.method\ndef odd(s, y, q): return q[:, :3] * {use}"
+        define("def unused():", f"{helper}\ndef unused():", more)
+        return plan_for(data, tmp_path, {"method": "odd"}).cells[0].task.key
+
+    assert key(helper) == key(helper) != key(helper.replace("1", "2"))
+
+
+def test_a_method_that_is_transductive_on_real_features_alone_fails_its_cell(data, tmp_path):
+    @register.method
+    def shy(support, labels, query):
+        return query[:, :3] - (query.mean(dim=0)[:3] if len(query) > 6 else 0)
+
+    plan_for(data, tmp_path, {"method": "shy"})
+    with pytest.raises(StageError, match="'shy', a query's logits depend on the other queries"):
+        run_without_ray(data, tmp_path, {"method": "shy"})
 
 
 def test_the_key_follows_the_code_that_runs_and_not_a_file_edited_since(define, data, tmp_path):
@@ -328,6 +360,8 @@ FAULTS = [
     ),
     ("method", "def part(s, y, q): return q[:, :3] / 0", "not finite"),
     ("method", "def part(s, y, q): return q[:, :3] - q.mean()", r"transductive=True"),
+    ("method", "def part(s, y, q): return eval('q')", "uses eval, which hides"),
+    ("method", "def part(s, y, q): rand()\nfrom numpy.random import rand", "could not seed it"),
     ("method", "def head(s, y, q): ...", "name of one of fsray's settings"),
     ("method", "def part(s, y, q):\n    import helpers", "Import it at the top"),
     (

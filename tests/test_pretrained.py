@@ -16,7 +16,7 @@ from fsray.cli.app import app
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.feature_wise import transformed_layers
-from fsray.models.norms import batch_norms
+from fsray.models.norms import batch_norms, use_batch_statistics
 from fsray.store.store import Store
 
 RESNET = "test_resnet.r160_in1k"
@@ -144,10 +144,10 @@ def test_a_published_architecture_trains_with_any_norm_and_transformation(name, 
 
 
 def test_no_gamma_starts_at_zero_and_the_transformation_follows_each_branch():
-    encoder = initial_encoder(Architecture(backbone="timm:resnet26.bt_in1k", shape=None), seed=0)
+    encoder = initial_encoder(Architecture(backbone="timm:resnet26d.bt_in1k", shape=None), seed=0)
     assert all((layer.weight == 1).all() for layer in batch_norms(encoder).values())
     names = [name.removeprefix("network.") for name in transformed_layers(encoder)]
-    assert names[:3] == ["layer1.0.bn3", "layer1.0.downsample.1", "layer1.1.bn3"]
+    assert names[:3] == ["layer1.0.bn3", "layer1.0.downsample.2", "layer1.1.bn3"]
     assert len(names) == 8 + 4
 
 
@@ -157,3 +157,9 @@ def test_tuned_weights_start_base_training(publish, data, tmp_path):
     plan = run_without_ray(data, tmp_path, settings)
     moved = encoder_of(plan, tmp_path, "pretrain").network.conv1[0].weight - start
     assert 0 < moved.abs().max() < 1e-3
+
+
+def test_statistics_move_at_the_protocols_rate_whatever_the_network_was_published_with():
+    network = torchvision.models.mnasnet0_5()
+    use_batch_statistics(network)
+    assert {layer.momentum for layer in batch_norms(network).values()} == {0.1}

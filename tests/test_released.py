@@ -9,8 +9,8 @@ from helpers import TINY, draw_episodes, plan_for
 
 from fsray import Study
 from fsray.presets import DEMO
+from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
-from fsray.tracking.ui import default_uri
 
 # Made by fsray: the manifests and episode results of `STORED`.
 FORMAT_1 = Path(__file__).parent / "stores" / "format1"

@@ -23,8 +23,8 @@ from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.engine.search import Quest, SearchSteering
 from fsray.store.store import Store
+from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
-from fsray.tracking.ui import default_uri
 
 SETTINGS = (
     TINY

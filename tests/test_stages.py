@@ -23,6 +23,7 @@ from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
 from fsray.methods.linear_head import HeadDraws
 from fsray.models.encoder import Encoder
+from fsray.models.norms import affines
 from fsray.stages import evaluate, job
 from fsray.stages.execute import Order, execute
 from fsray.stages.flops import count_work
@@ -152,7 +153,7 @@ def test_flops_match_a_count_by_hand():
     encoder = small_encoder("conv4")
     assert count_work(encoder, 16, forward_only=10).flops == 10 * (first + others)
     assert count_work(encoder, 16, trained=1).flops == 2 * first + 3 * others
-    affines_only = count_work(encoder, 16, trained=1, learned=evaluate._affines)
+    affines_only = count_work(encoder, 16, trained=1, learned=affines)
     assert affines_only.flops == first + 2 * others
 
 

@@ -11,6 +11,7 @@ from synthetic import make_record, rich_record, stage
 
 from fsray import Claim, InputError, load_runs
 from fsray.tracking import tracker as tracker_module
+from fsray.tracking.addresses import default_uri
 from fsray.tracking.reading import find_experiment
 from fsray.tracking.runs import (
     CURRENT_TAG,
@@ -23,7 +24,6 @@ from fsray.tracking.runs import (
     summary_record,
 )
 from fsray.tracking.tracker import MlflowClient, Tracker
-from fsray.tracking.ui import default_uri
 
 RECORD = RunRecord("key", "fn/5-shot", "FINISHED", {"norm": "fn"}, {}, {"accuracy": 70.1})
 

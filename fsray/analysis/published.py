@@ -14,7 +14,7 @@ from fsray.config.dotted import Value, flatten, parse_value
 from fsray.config.errors import InputError, unknown
 from fsray.config.paths import Location, absolute
 from fsray.config.settings import Experiment
-from fsray.data.layouts.sheet import read_text
+from fsray.data.delimited import read_text
 
 _SHIPPED = Path(__file__).parents[1] / "published"
 _FIGURE = re.compile(r"(\d+(?:\.\d+)?)(?:\s*(?:±|\+-)\s*(\d+(?:\.\d+)?))?")

@@ -1,7 +1,5 @@
 """Reads a table of accuracies, from fsray or not, as spreadsheets and scripts save it."""
 
-import csv
-import io
 import itertools
 import math
 import re
@@ -15,10 +13,8 @@ import pyarrow
 
 from fsray.config.dotted import Value
 from fsray.config.errors import InputError, first_few
-from fsray.data.layouts.sheet import read_text
+from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
 
-_SEPARATORS = ",\t;|"
-_MOST_TITLE_ROWS = 30
 _REQUIRED = {"seed", "accuracy"}
 _NO_RESULT = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}  # noqa: RUF001
 _NOT_DONE = {"failed", "unfinished", "error", "crashed", "killed", "running", "pending"}
@@ -82,24 +78,13 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_csv(path: Path) -> pd.DataFrame:
     content = read_text(path)
-    for separator in _SEPARATORS:
-        lines = _lines(path, content, separator)
-        for _, header in itertools.islice(lines, _MOST_TITLE_ROWS):
+    for separator in SEPARATORS:
+        lines = split_lines(path, content, separator)
+        for _, header in itertools.islice(lines, MOST_TITLE_ROWS):
             if set(map(plain_name, header)) >= _REQUIRED:
                 return _rows_under(path, header, lines)
     first = content.strip().partition("\n")[0].strip()[:200]
     raise InputError(f"{path} needs a header with `seed` and `accuracy`. It starts: {first!r}")
-
-
-def _lines(path: Path, content: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    file = io.StringIO(content.removesuffix("\x1a"), newline=None)
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-    try:
-        for fields in reader:
-            if any(stripped := [field.strip() for field in fields]):
-                yield reader.line_num, stripped
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}, cannot be read: {error}.") from None
 
 
 def _rows_under(

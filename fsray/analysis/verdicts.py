@@ -116,4 +116,5 @@ def met_same_episodes(one: CellResult, other: CellResult) -> bool:
 
 
 def _has_fixed_weights(cell: CellResult) -> bool:
-    return any(stage.kind == "weights" and "seed" not in stage.settings for stage in cell.stages)
+    is_given = any(each.kind == "weights" and "seed" not in each.settings for each in cell.stages)
+    return is_given and not cell.measures["train_flops"]

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from fsray.config.errors import InputError, cause_of
-from fsray.config.paths import Location, absolute, sqlite_url
+from fsray.config.paths import Location, absolute
 from fsray.data.workspace import Reporter, Workspace
 from fsray.store.files import is_address
 from fsray.store.store import Store
+from fsray.tracking.addresses import default_uri
 
 if TYPE_CHECKING:
     from fsray.api.remote_data import RemoteData
@@ -63,7 +64,7 @@ class Places:
         return self.data
 
     def tracking_uri(self, given: str | None) -> str:
-        return given_tracking_uri(given) or sqlite_url(self.out / "mlflow.db")
+        return given_tracking_uri(given) or default_uri(self.out)
 
     def create(self, with_store: bool = True) -> None:
         with refusing(f"Cannot write to {self.out}", with_path=False):

@@ -14,7 +14,7 @@ from fsray.analysis.results import written_files
 from fsray.data.workspace import fingerprint
 from fsray.store.disk import replacing
 from fsray.store.keys import key_of
-from fsray.tracking.database import database_state
+from fsray.tracking.addresses import database_state
 from fsray.tracking.link import Link
 
 _FILE = ".receipt"

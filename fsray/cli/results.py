@@ -13,7 +13,8 @@ from fsray.cli import display
 from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
 from fsray.config.errors import InputError
 from fsray.config.paths import absolute
-from fsray.tracking.ui import HOST, existing_uri, open_when_served, require_free, serve
+from fsray.tracking.addresses import existing_uri
+from fsray.tracking.ui import HOST, open_when_served, require_free, serve
 
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset's results.")]
 

@@ -5,18 +5,25 @@ enter by name alone, as torch does for fsray's own stages.
 """
 
 import ast
+import copyreg
 import dis
 import hashlib
 import inspect
 import linecache
+import logging
+import random
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
+from itertools import takewhile
+from operator import methodcaller
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from fsray.config.errors import InputError
 
@@ -26,6 +33,12 @@ _LIBRARIES = [
 ]
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+_METHODS = (FunctionType, staticmethod, classmethod)
+_WRAPPED = ("__func__", "fget", "fset", "func")
+_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+_HIDING_ATTRIBUTES = ("import_module", "__subclasses__")
+_HIDING = ("eval", "exec", "globals", "__import__", *_HIDING_ATTRIBUTES)
+_GLOBAL_GENERATORS = [vars(module)["shuffle"].__self__ for module in (random, np.random)]
 
 
 class Source:
@@ -38,31 +51,36 @@ class Source:
         self._seen: dict[int, tuple[int, object]] = {}  # holding them keeps their ids apart
         self.digest = hashlib.sha256(repr(self._describe(root)).encode()).hexdigest()
 
-    def _describe(self, value: Any, names: frozenset[str] = frozenset()) -> object:
-        """`names` are the attributes that the code around `value` mentions."""
+    def _describe(self, value: Any) -> object:
         if type(value) in _PLAIN:
             return value
         if type(value) in (tuple, list):
-            return type(value).__name__, [self._describe(each, names) for each in value]
+            return type(value).__name__, list(map(self._describe, value))
         if type(value) in (set, frozenset):
-            return "set", sorted(repr(self._describe(each)) for each in value)
-        if isinstance(value, ModuleType):
-            return self._module(value, names)
+            return "set", sorted(map(self._describe_apart, value))
         if id(value) in self._seen:
             return "again", self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
+        if isinstance(value, ModuleType):
+            return self._module(value)
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
             return self._class(value)
         return self._instance(value)
 
-    def _module(self, module: ModuleType, names: frozenset[str]) -> object:
+    def _describe_apart(self, value: object) -> str:
+        """Leaving no trace, for what comes in no fixed order."""
+        seen, text = self._seen.copy(), repr(self._describe(value))
+        self._seen = seen
+        return text
+
+    def _module(self, module: ModuleType) -> object:
+        """All of it, since it is passed around and any of its members may be used."""
         if not self._is_own(module.__name__):
             return module.__name__
-        self.modules.add(module)
-        members = {name: vars(module)[name] for name in sorted(names & vars(module).keys())}
-        return [(name, self._describe(each, names - {name})) for name, each in members.items()]
+        self._note(module.__name__)
+        return self._describe([e for e in sorted(vars(module).items()) if e[0][:2] != "__"])
 
     def _function(self, function: FunctionType) -> object:
         code, home = function.__code__, function.__globals__.get("__name__", "__main__")
@@ -70,46 +88,70 @@ class Source:
         if not self._is_own(home):  # perhaps a library's wrapper around the user's function
             return home, code.co_qualname, self._describe(closure)
         self._note(home)
-        steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
-        for step in steps:
+        reached = [each for part in _nested(code) for each in self._globals_of(part, function)]
+        held = [closure, function.__defaults__, function.__kwdefaults__, vars(function)]
+        return _text(code) or _bytecode(code), self._describe([reached, held])
+
+    def _globals_of(self, code: CodeType, function: FunctionType) -> Iterator[object]:
+        """Of the user's own modules, only the members that are named."""
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME" and self._is_own(step.argval or "__main__"):
                 raise InputError(
                     f"{function.__qualname__} imports {step.argval or 'a module'} as it runs, so "
                     "its code would not reach the workers. Import it at the top of the file."
                 )
-        names = frozenset(name for each in _nested(code) for name in each.co_names)
-        read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        reached = [(name, function.__globals__.get(name)) for name in sorted(read)]
-        defaults = [function.__defaults__, function.__kwdefaults__]
-        return _text(code) or _bytecode(code), self._describe([reached, closure, defaults], names)
+            is_global = step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            if step.argval in (
+                _HIDING if is_global else _HIDING_ATTRIBUTES * (step.opname in _DOTS)
+            ):
+                raise InputError(
+                    f"{function.__qualname__} uses {step.argval}, which hides what code it runs. "
+                    "Choose from a dictionary instead."
+                )
+            if is_global:
+                value = function.__globals__.get(step.argval)
+                for dot in takewhile(lambda each: each.opname in _DOTS, steps[at + 1 :]):
+                    if not (isinstance(value, ModuleType) and self._is_own(value.__name__)):
+                        break
+                    self._note(value.__name__)
+                    value = getattr(value, dot.argval, None)
+                yield value
 
     def _class(self, cls: type) -> object:
         if not self._is_own(cls.__module__):
-            return cls.__module__.partition(".")[0], cls.__qualname__
+            return cls.__module__, cls.__qualname__
         self._note(cls.__module__)
         members = [
             (name, each)
             for name, each in sorted(vars(cls).items())
-            if isinstance(each, FunctionType) or not name.startswith(("__", "_abc_"))
+            if isinstance(each, _METHODS) or not name.startswith(("__", "_abc_"))
         ]
-        return cls.__name__, self._describe([cls.__bases__, members])
+        fields = vars(cls).get("__pydantic_fields__", {})
+        defaults = [(name, each.default, each.default_factory) for name, each in fields.items()]
+        return cls.__name__, self._describe([cls.__bases__, members, defaults])
 
     def _instance(self, value: Any) -> object:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
             content = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             return str(value.dtype), list(value.shape), hashlib.sha256(content).hexdigest()
+        if isinstance(value, logging.Logger):  # whose name depends on how its file was started
+            return "logger"
         if type(value) in (dict, MappingProxyType):
             return "dict", self._describe(list(value.items()))
-        if isinstance(value, staticmethod | classmethod):
-            return self._describe(value.__func__)
-        if isinstance(value, property | cached_property):
-            return self._describe(getattr(value, "fget", None) or vars(value)["func"])
-        recipe = value.__reduce_ex__(4)  # how pickle would rebuild it
+        if isinstance(value, staticmethod | classmethod | property | cached_property):
+            return self._describe([getattr(value, name, None) for name in _WRAPPED])
+        if any(getattr(value, "__self__", None) is each for each in _GLOBAL_GENERATORS):
+            raise InputError(
+                f"{value.__name__} is imported by itself, so a worker could not seed it. Import "
+                f"its module, and write random.{value.__name__} or np.random.{value.__name__}."
+            )
+        # How pickle would rebuild it.
+        recipe = copyreg.dispatch_table.get(type(value), methodcaller("__reduce_ex__", 4))(value)
         if not isinstance(recipe, str):
             return self._describe([list(e) if isinstance(e, Iterator) else e for e in recipe])
-        home = getattr(value, "__module__", None) or "builtins"
-        if self._is_own(home):
+        if self._is_own(getattr(value, "__module__", None) or "builtins"):
             raise InputError(f"{recipe} cannot be sent to the workers. Remove its decorator.")
         return recipe
 

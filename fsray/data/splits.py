@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fsray.config.errors import InputError, first_few, nearest
 from fsray.data.dataset import Splits
+from fsray.data.delimited import read_text
 from fsray.data.layouts.listing import PARTS
-from fsray.data.layouts.sheet import read_text
 from fsray.data.layouts.tree import text
 
 

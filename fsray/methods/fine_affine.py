@@ -13,7 +13,13 @@ from fsray.config.settings import FineAffine, Head
 from fsray.methods.finetune import fit_with_heads
 from fsray.methods.linear_head import HeadDraws
 from fsray.models.encoder import Encoder
-from fsray.models.norms import BatchNorm, is_plain_batch_norm, norm_layers, replace_batch_norms
+from fsray.models.norms import (
+    MOMENTUM,
+    BatchNorm,
+    is_plain_batch_norm,
+    norm_layers,
+    replace_batch_norms,
+)
 from fsray.models.precision import unrounded
 
 
@@ -31,7 +37,7 @@ class EpisodeNorm(nn.Module):
         self.register_buffer("running_var", copies["running_var"])
         self.weight = nn.Parameter(copies.get("weight", torch.ones_like(self.running_mean)))
         self.bias = nn.Parameter(copies.get("bias", torch.zeros_like(self.running_mean)))
-        self.eps, self.momentum = layer.eps, layer.momentum or 0.1
+        self.eps = layer.eps
         self.activation = getattr(layer, "act", nn.Identity())  # timm fuses it into the norm
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -41,8 +47,8 @@ class EpisodeNorm(nn.Module):
             pixels = unrounded(maps).permute(0, 2, 3, 1).reshape(episodes, -1, maps.shape[1])
             variance, mean = torch.var_mean(pixels, dim=1, correction=0)
             unbiased = variance.detach() * pixels.shape[1] / (pixels.shape[1] - 1)
-            self.running_mean.lerp_(mean.detach(), self.momentum)
-            self.running_var.lerp_(unbiased, self.momentum)
+            self.running_mean.lerp_(mean.detach(), MOMENTUM)
+            self.running_var.lerp_(unbiased, MOMENTUM)
         scale = self.weight * (variance + self.eps).rsqrt()
         shift = self.bias - mean * scale
         # For each image, so that the result is no view and a ReLU can work on it in place.
@@ -75,8 +81,11 @@ def fine_affine_logits(
 
 
 def can_share_passes(encoder: Encoder) -> bool:
-    """Other norm layers, LayerNorm among them, are fitted an episode at a time."""
-    return all(
+    """Other norm layers, LayerNorm among them, are fitted an episode at a time.
+
+    So is a user's backbone, which need not keep a batch's images in their order.
+    """
+    return not encoder.has_own_code and all(
         is_plain_batch_norm(layer) or type(layer).__name__ == "BatchNormAct2d"
         for layer in norm_layers(encoder).values()
     )

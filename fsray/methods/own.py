@@ -1,6 +1,7 @@
 """One episode through a user's own method."""
 
 import copy
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -37,3 +38,17 @@ def own_logits(
             f"{list(expected)}, and gives {given}."
         )
     return torch.as_tensor(logits, device=query.device).detach().double()[order.argsort()]
+
+
+def require_inductive(name: str, logits: Callable[[Tensor], Tensor], query: Tensor) -> None:
+    """The first half of some queries, in order of class, must score alike without the second."""
+    half = len(query) // 2
+    skewed = torch.cat([query[:half], query[:1].expand_as(query[half:])])
+    first = logits(query)[:half]
+    gap = (logits(skewed)[:half] - first).abs().max()
+    # A GPU need not repeat itself, and a method that trains makes much of that.
+    if gap > 1e-4 * first.abs().max() and gap > 10 * (logits(query)[:half] - first).abs().max():
+        raise StageError(
+            f"In the method {name!r}, a query's logits depend on the other queries. If they are "
+            "meant to, write @register.method(transductive=True), and tables will mark its rows."
+        )

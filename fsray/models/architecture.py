@@ -17,7 +17,7 @@ from fsray.config.streams import seeding_globals, stream
 from fsray.models import hubs
 from fsray.models.backbones import BACKBONES
 from fsray.models.checkpoints import SUFFIXES, Checkpoint
-from fsray.models.norms import install_own_norm, reset_affines
+from fsray.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.models.weights import draw_weights
 
 ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
@@ -72,7 +72,9 @@ class Architecture(Settings):
         else:
             architecture = cls.named(experiment.backbone, experiment.model, experiment)
         own_norm = part_of("norm", experiment.norm, experiment)
-        return architecture.model_copy(update={"own_norm": own_norm}) if own_norm else architecture
+        if starts_from_given_weights(experiment) or own_norm == architecture.own_norm:
+            return architecture
+        return architecture.model_copy(update={"own_norm": own_norm})
 
     @classmethod
     def named(cls, name: str, shape: Shape, experiment: Experiment) -> Self:
@@ -105,17 +107,33 @@ class Architecture(Settings):
                 network = hubs.published(self.backbone).network()
                 # timm starts some γ at 0, which would be another start than FN's.
                 reset_affines(network, ("weight", "bias"))
+                reset_momentum(network)
             if self.own_norm:
                 install_own_norm(network, self.own_norm)
         return network
 
 
-def _of_file(file: WeightsFile, experiment: Experiment) -> Architecture:
+def edited_since_export(experiment: Experiment) -> list[str]:
+    """The names of the user's parts whose code is not what a file's weights were trained in."""
+    file, now = WeightsFile.named_by(experiment.backbone), Architecture.of(experiment).model_dump()
+    then = json.loads(_clues(file, _state_of(file))[0] or "{}") if file else {}
+    return [
+        then[part]["name"]
+        for part in ("own_backbone", "own_norm")
+        if part in then and part in now and then[part]["code"] != now[part]["code"]
+    ]
+
+
+def _state_of(file: WeightsFile) -> object:
     try:
         status = file.path.stat()
     except OSError as error:
         raise InputError(f"Cannot read the weights {file.path}: {error.strerror}.") from None
-    state = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _of_file(file: WeightsFile, experiment: Experiment) -> Architecture:
+    state = _state_of(file)
     exported, shape = _clues(file, state)
     if exported and not file.architecture:
         return _fitting(file, state, (_as_exported(exported, file),))

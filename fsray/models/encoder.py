@@ -26,9 +26,7 @@ class Encoder(nn.Module):
     def __init__(self, architecture: Architecture, network: nn.Module | None = None) -> None:
         super().__init__()
         self.network = architecture.build() if network is None else network
-        # Convolutions run fastest channels-last, but `view` in a user's code may not allow for it.
-        has_own_code = architecture.own_backbone or architecture.own_norm
-        self.layout = torch.contiguous_format if has_own_code else torch.channels_last
+        self.has_own_code = bool(architecture.own_backbone or architecture.own_norm)
         mean, std = architecture.pixel_statistics
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
@@ -43,13 +41,15 @@ class Encoder(nn.Module):
         return self._through(network.forward_features, images)
 
     def _through(self, layers: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        if self.layout == torch.contiguous_format:
+        if self.has_own_code:
             images = images.contiguous()
         with computing_in(self.precision, images.device):
             return unrounded(layers((images - self.mean) / self.std))
 
     def on(self, device: torch.device) -> Self:
-        return self.to(device, memory_format=self.layout)  # type: ignore[call-overload, no-any-return]
+        """Convolutions run fastest channels-last, which `view` in a user's code may not allow."""
+        layout = torch.contiguous_format if self.has_own_code else torch.channels_last
+        return self.to(device, memory_format=layout)  # type: ignore[call-overload, no-any-return]
 
     @torch.no_grad()
     def feature_size(self, image_size: int) -> int:

@@ -15,7 +15,6 @@ from fsray.models.norms import BatchNorm, OwnNorm, norm_layers
 
 BLOCKS = 4
 _SHARPNESS = 100  # so that θ is all but the standard deviation itself
-_STEM = re.compile(r"stem|^network\.bn1$")
 _SHORTCUT = re.compile("shortcut|downsample")
 
 
@@ -59,18 +58,16 @@ class FeatureWise(nn.Module):
 
 
 def transformed_layers(encoder: nn.Module) -> dict[str, BatchNorm | OwnNorm]:
-    """The last norm of each residual branch or shortcut, and each norm of a plain sequence."""
+    """As the paper has it: in a ResNet, the last norm of each branch and shortcut; else all."""
     layers = {n: e for n, e in norm_layers(encoder).items() if isinstance(e, BatchNorm | OwnNorm)}
-    last_in = {name.rpartition(".")[0]: name for name in layers if not _SHORTCUT.search(name)}
-
-    def is_transformed(name: str) -> bool:
-        parent = name.rpartition(".")[0]
-        if _STEM.search(name):
-            return False
-        is_plain = parent == "network" or isinstance(encoder.get_submodule(parent), nn.Sequential)
-        return is_plain or bool(_SHORTCUT.search(name)) or last_in[parent] == name
-
-    return {name: layer for name, layer in layers.items() if is_transformed(name)}
+    chosen: list[nn.Module] = []
+    for block in encoder.modules():
+        children = dict(block.named_children())
+        shortcuts = [each for name, each in children.items() if _SHORTCUT.search(name)]
+        branch = [e for e in children.values() if e in layers.values() and e not in shortcuts]
+        if len(branch) > 1 and any(map(_SHORTCUT.search, dir(block))):
+            chosen += [branch[-1], *(layer for each in shortcuts for layer in each.modules())]
+    return {name: layer for name, layer in layers.items() if layer in chosen or not chosen}
 
 
 def _transform(scale: Tensor, shift: Tensor, _: nn.Module, __: object, maps: Tensor) -> Tensor:

@@ -17,6 +17,11 @@ Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _WEIGHTS_FILE = "model.safetensors"
+_DINOV2 = {  # width and depth
+    "facebook/dinov2-small": (384, 12),
+    "facebook/dinov2-base": (768, 12),
+    "facebook/dinov2-large": (1024, 24),
+}
 
 
 class Published(ABC):
@@ -85,17 +90,15 @@ class _Timm(_OnHuggingFace):
 
 
 class _Dinov2(_OnHuggingFace):
-    """Meta's own files, in timm's implementation of the network."""
-
-    SIZES = {f"facebook/dinov2-{size}": size for size in ("small", "base", "large")}  # noqa: RUF012
-
     def __init__(self, name: str) -> None:
-        if name not in self.SIZES:
-            raise InputError(f"{unknown('hf: model', name, self.SIZES)} timm:NAME has others.")
+        if name not in _DINOV2:
+            raise InputError(f"{unknown('hf: model', name, _DINOV2)} timm:NAME has others.")
         self.repository, self.full_name = name, f"hf:{name}"
 
     def network(self, with_weights: Path | None = None) -> nn.Module:
-        network = _Timm(f"vit_{self.SIZES[self.repository]}_patch14_dinov2").network()
+        from fsray.models.dinov2 import Dinov2
+
+        network = Dinov2(*_DINOV2[self.repository])
         if with_weights:
             load_checkpoint(network, with_weights)
         return network

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+MOMENTUM = 0.1
 _DISABLED = {"bn_gamma": ("bias",), "bn_beta": ("weight",), "fn": ("weight", "bias")}
 
 
@@ -36,7 +37,8 @@ def norm_layers(network: nn.Module) -> dict[str, nn.Module]:
     """Of every kind. One that is part of another is not listed."""
     found: dict[str, nn.Module] = {}
     for name, layer in network.named_modules():
-        if isinstance(layer, _NORMS) and not (found and name.startswith(f"{[*found][-1]}.")):
+        is_norm = isinstance(layer, _NORMS) or type(layer).__module__ == "timm.layers.norm"
+        if is_norm and not (found and name.startswith(f"{[*found][-1]}.")):
             found[name] = layer
     return found
 
@@ -74,6 +76,12 @@ def reset_affines(network: nn.Module, names: Iterable[str]) -> None:
                 getattr(layer, name).fill_(name == "weight")
 
 
+def reset_momentum(network: nn.Module) -> None:
+    """At the 0.0003 of some published networks, statistics would hardly move in a whole AdaBN."""
+    for layer in batch_norms(network).values():
+        layer.momentum = MOMENTUM
+
+
 def freeze_disabled_affines(network: nn.Module, norm: str) -> None:
     """A disabled γ or β stays in place at 1 or 0, so all variants share one checkpoint layout."""
     disabled = _DISABLED.get(norm, ())
@@ -86,6 +94,6 @@ def freeze_disabled_affines(network: nn.Module, norm: str) -> None:
 
 def use_batch_statistics(network: nn.Module) -> None:
     """Put the norm layers in training mode, and nothing else such as dropout."""
-    network.eval()
+    reset_momentum(network.eval())
     for layer in norm_layers(network).values():
         layer.train()

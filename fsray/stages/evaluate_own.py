@@ -1,5 +1,7 @@
 """Evaluation with a user's own method, an episode at a time."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from fsray.config.streams import stream
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.device import upload
 from fsray.methods.learners.learner import LookUp
-from fsray.methods.own import own_logits
+from fsray.methods.own import own_logits, require_inductive
 from fsray.models.encoder import Encoder
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up, image_look_up
@@ -35,22 +37,17 @@ class OwnEvaluation(Evaluation):
         episodes, counter = self.sampler.draw(pool), WorkCounter(encoder)
         labels = upload(episodes.support_labels, job.device)
 
-        def logits(chunk: Episodes) -> Tensor:
-            rows = zip(chunk.support, chunk.query, chunk.numbers.tolist(), strict=True)
-            return torch.stack(
-                [
-                    own_logits(
-                        self.own_method,
-                        encoder,
-                        look_up(support),
-                        labels,
-                        look_up(query),
-                        stream(self.sampler.seed, "own method", number),
-                    )
-                    for support, query, number in rows
-                ]
-            )
+        def of_episode(episode: Episodes, query: Tensor) -> Tensor:
+            random = stream(self.sampler.seed, "own method", int(episode.numbers[0]))
+            support = look_up(episode.support[0])
+            return own_logits(self.own_method, encoder, support, labels, query, random)
 
+        def logits(chunk: Episodes) -> Tensor:
+            return torch.stack([of_episode(e, look_up(e.query[0])) for e in chunk.chunks(1)])
+
+        if not self.is_transductive:  # planning had only made-up inputs to try
+            first = partial(of_episode, episodes[:1])
+            require_inductive(self.own_method.name, first, look_up(episodes.query[0]))
         with counter.times(len(episodes)):
             logits(episodes[:1])
         return Predictor(episodes, logits, 1 if encoder else _EPISODES_PER_REPORT, counter.work)

@@ -8,10 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from fsray.models.encoder import Encoder
 from fsray.store.manifest import Work
+
+# torch counts attention on a GPU only. With each formula, how many tensors it takes.
+_CPU_ATTENTION: dict[object, tuple[Callable[..., int], int]] = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (sdpa_flop_count, 3),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        sdpa_backward_flop_count,
+        4,
+    ),
+}
 
 
 def count_work(
@@ -27,15 +36,15 @@ def count_work(
     network = copy.deepcopy(encoder).eval().requires_grad_(False)
     for parameter in learned(network) if trained else ():
         parameter.requires_grad_()
-    with FlopCounterMode(display=False) as counter, torch.enable_grad():
+    with _Flops() as counter, torch.enable_grad():  # type: ignore[no-untyped-call]
         features = network(network.mean.new_zeros(1, 3, size, size))
-        forward = counter.get_total_flops()
+        forward = counter.total
         if trained:
             features.sum().backward()
     return Work(
         images_forward=forward_only + trained,
         images_backward=trained,
-        flops=forward_only * forward + trained * counter.get_total_flops() + head_flops,
+        flops=forward_only * forward + trained * counter.total + head_flops,
     )
 
 
@@ -78,4 +87,7 @@ class _Flops(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if formula := flop_registry.get(func.overloadpacket):
             self.total += formula(*args, **kwargs or {}, out_val=result)
+        elif attention := _CPU_ATTENTION.get(func.overloadpacket):
+            count, tensors = attention
+            self.total += count(*(each.shape for each in args[:tensors]))
         return result

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fsray.config.errors import InputError
 from fsray.config.settings import NORMS, VARIABLE, Experiment
-from fsray.models.architecture import has_fixed_weights, starts_from_given_weights
+from fsray.models.architecture import Architecture, has_fixed_weights, starts_from_given_weights
 from fsray.stages.designs import training_ways
 from fsray.stages.recipes import METHODS, linear_head, method_of
 
@@ -49,6 +49,12 @@ def _to_the_training(experiment: Experiment, domains: Sequence[str]) -> Iterator
                 f"norm={experiment.norm} has no place for the batch norms' weights of "
                 f"{experiment.backbone}. Add --set weights=scratch."
             )
+    own_norm = Architecture.of(experiment).own_norm
+    if domains and own_norm and own_norm.name != experiment.norm:
+        yield (
+            f"{experiment.backbone} has the norm {own_norm.name!r}, so it cannot be trained on as "
+            f"norm={experiment.norm}. Use weights=fixed, or weights=scratch."
+        )
     if has_fixed_weights(experiment) and method.design:
         yield (
             f"{name} trains its encoder on episodes, and {experiment.backbone} has fixed weights. "

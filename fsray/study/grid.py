@@ -46,6 +46,8 @@ class Grid:
                     raise InputError(
                         f"Give the axis {key} as a list: a generator is good only once."
                     )
+                if isinstance(given, set | frozenset):
+                    raise InputError(f"Give the axis {key} as a list: a set has no first value.")
                 if isinstance(given, Iterable) and not isinstance(given, str):
                     values[key] = _parse_axis(key, given)
                     axes[key] = None

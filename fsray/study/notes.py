@@ -8,7 +8,9 @@ from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, class_sizes
-from fsray.models.architecture import starts_from_given_weights
+from fsray.models.architecture import Architecture, edited_since_export, starts_from_given_weights
+from fsray.models.feature_wise import transformed_layers
+from fsray.models.norms import norm_layers
 from fsray.stages.designs import routine_of
 from fsray.stages.recipes import method_of
 from fsray.study.datasets import Datasets, trains_on_source
@@ -24,6 +26,13 @@ def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
         )
     elif not trains_on_source(experiment):
         yield "With source=none the backbone is untrained, and the norms do not differ."
+    for name in edited_since_export(experiment) if starts_from_given_weights(experiment) else ():
+        yield f"{name} has been edited since {experiment.backbone} was exported with it."
+    if (
+        experiment.feature_wise != "none"
+        and not (architecture := Architecture.of(experiment)).shape
+    ):
+        yield f"In {experiment.backbone}, the transformation follows {_transformed(architecture)}."
     for source in filter(None, (each.dataset for each in datasets.sources)):
         which = "its training classes" if source.splits else "it has no class split"
         yield f"Source {source.name}: {_size(source)} ({which}). Layout: {source.layout}."
@@ -65,6 +74,13 @@ def warnings_on(datasets: Datasets) -> Iterator[str]:
                 f"Leak: {shared:,} images of {target.name} are also among those of "
                 f"{wanted.dataset.name} that choose the best epoch."
             )
+
+
+@lru_cache(maxsize=64)
+def _transformed(architecture: Architecture) -> str:
+    network = architecture.build()
+    layers = transformed_layers(network)
+    return f"{len(layers)} of {len(norm_layers(network))} norm layers: {first_few(layers)}"
 
 
 def _size(dataset: Dataset) -> str:

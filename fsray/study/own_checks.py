@@ -11,7 +11,7 @@ from fsray.config.settings import NORMS, Experiment
 from fsray.config.streams import seeding_globals, stream
 from fsray.data.catalog import BUILT_IN
 from fsray.data.known import KNOWN
-from fsray.methods.own import own_logits
+from fsray.methods.own import own_logits, require_inductive
 from fsray.models.architecture import Architecture
 from fsray.models.backbones import BACKBONES
 from fsray.models.encoder import Encoder, initial_encoder
@@ -92,10 +92,8 @@ def _check_method(
     registered, encoder = REGISTRY[part.name], initial_encoder(architecture, seed=0)
     reads_images = "encoder" in registered.inputs
     shape = (3, size, size) if reads_images else (encoder.feature_size(size),)
-    count = ways * _QUERIES
-    support, query, others = _made_up(ways * shots + 2 * count, *shape).split(
-        [ways * shots, count, count]
-    )
+    means, noise = _made_up(ways, 1, *shape), _made_up(ways, shots + _QUERIES, *shape).flip(0)
+    support, query = (e.flatten(0, 1) for e in means.lerp(noise, 0.3).split([shots, _QUERIES], 1))
     labels = torch.arange(ways).repeat_interleave(shots)
 
     def logits(query: Tensor) -> Tensor:
@@ -103,16 +101,10 @@ def _check_method(
         return own_logits(part, given, support, labels, query, stream(0, "check"))
 
     with registered.blamed(f"on a {ways}-way {shots}-shot episode"):
-        first = logits(query)
-        if not first.isfinite().all():
+        if not logits(query).isfinite().all():
             raise InputError("It gives logits that are not finite.")
-        if not transductive and not _are_close(
-            logits(torch.cat([query[:1], others[1:]]))[0], first[0]
-        ):
-            raise InputError(
-                "A query's logits depend on the other queries. If they are meant to, write "
-                "@register.method(transductive=True), and tables will mark its rows."
-            )
+        if not transductive:
+            require_inductive(part.name, logits, query)
 
 
 def _made_up(*shape: int) -> Tensor:

@@ -7,28 +7,15 @@ import sys
 import time
 import webbrowser
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 from urllib.parse import unquote
 
 from fsray.config.errors import InputError
-from fsray.config.paths import sqlite_url
-from fsray.tracking.postgres import with_driver
+from fsray.tracking.addresses import with_driver
 
 HOST = "127.0.0.1"  # the server has no authentication
 
 _PATIENCE_SECONDS = 120
-
-
-def default_uri(out: Path) -> str:
-    return sqlite_url(out / "mlflow.db")
-
-
-def existing_uri(out: Path) -> str:
-    """Opening a database that is not there would create it."""
-    if not (out / "mlflow.db").is_file():
-        raise InputError(f"{out} has no mlflow.db. Run a study first, or name its --out.")
-    return default_uri(out)
 
 
 def require_free(port: int) -> None:

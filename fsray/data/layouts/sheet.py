@@ -1,20 +1,13 @@
 """Finds the header and rows of a table of images, as spreadsheets save it."""
 
-import csv
-import io
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
-
 from fsray.config.errors import InputError
+from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
 from fsray.data.images import SUFFIXES
 from fsray.data.layouts import columns
-
-_SEPARATORS = ",\t;|"
-_MOST_TITLE_ROWS = 30
 
 
 class NoLabelsError(InputError):
@@ -42,25 +35,18 @@ class Sheet:
         return InputError(f"{self.path}, line {self.line_numbers[row]}, {problem}")
 
 
-def read_text(path: Path) -> str:
-    decoded = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
-    ).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text. Save it as UTF-8.")
-    return str(decoded)
-
-
 def is_file_name(field: str) -> bool:
     return field.lower().endswith(SUFFIXES)
 
 
 def read_sheet(path: Path) -> Sheet:
     content = read_text(path)
-    for separator in _SEPARATORS:
+    for separator in SEPARATORS:
         top = [
             fields
-            for _, fields in itertools.islice(_lines(path, content, separator), _MOST_TITLE_ROWS)
+            for _, fields in itertools.islice(
+                split_lines(path, content, separator), MOST_TITLE_ROWS
+            )
         ]
         if found := _find_header(top):
             break
@@ -69,36 +55,20 @@ def read_sheet(path: Path) -> Sheet:
 
     header, start = found
     # Joined files repeat their header.
-    lines = [line for line in list(_lines(path, content, separator))[start:] if line[1] != header]
+    lines = [
+        line for line in list(split_lines(path, content, separator))[start:] if line[1] != header
+    ]
     if not lines:
         raise NoLabelsError(f"{path} has a header and no rows.")
     if any("\n" in field for _, fields in lines for field in fields):
-        list(
-            _lines(path, content, separator, strict=True)
-        )  # an open quote swallows the rows after it
+        # An open quote swallows the rows after it.
+        list(split_lines(path, content, separator, strict=True))
     rows = [(fields + [""] * len(header))[: len(header)] for _, fields in lines]
     sheet = Sheet(path, header, rows, [number for number, _ in lines])
     for row, (_, fields) in enumerate(lines):
         if any(fields[len(header) :]):
             raise sheet.error(row, "has more fields than the header. Quote its text.")
     return sheet
-
-
-def _lines(
-    path: Path, content: str, separator: str, strict: bool = False
-) -> Iterator[tuple[int, list[str]]]:
-    """The number and fields of each line that is not blank."""
-    file, number = io.StringIO(content, newline=None), 1
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
-    try:
-        for fields in reader:
-            if any(stripped := [field.strip() for field in fields]):
-                yield number, stripped
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {number}, has a quote that is not closed ({error})."
-        ) from None
 
 
 def _find_header(top: list[list[str]]) -> tuple[list[str], int] | None:

@@ -1,0 +1,33 @@
+"""What can be told of an MLflow address without the seconds that importing MLflow takes."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from fsray.config.errors import InputError
+from fsray.config.paths import sqlite_file, sqlite_url
+from fsray.data.workspace import fingerprint
+
+
+def default_uri(out: Path) -> str:
+    return sqlite_url(out / "mlflow.db")
+
+
+def existing_uri(out: Path) -> str:
+    """Opening a database that is not there would create it."""
+    if not (out / "mlflow.db").is_file():
+        raise InputError(f"{out} has no mlflow.db. Run a study first, or name its --out.")
+    return default_uri(out)
+
+
+def with_driver(uri: str) -> str:
+    """For a plain PostgreSQL address, SQLAlchemy picks a driver that fsray does not install."""
+    return re.sub(r"^postgres(ql)?://", "postgresql+psycopg2://", uri)
+
+
+def database_state(uri: str) -> str | None:
+    """Changes with every write to an SQLite database. Of other places it cannot be known."""
+    with suppress(OSError):
+        if (file := sqlite_file(uri)) and not Path(f"{file}-wal").exists():
+            return fingerprint(str(file))
+    return None
