@@ -26,5 +26,5 @@ class Dinov2(VisionTransformer):
         assert self.pos_embed is not None
         assert self.cls_token is not None
         positions = resample_abs_pos_embed(self.pos_embed, list(x.shape[1:3]), antialias=False)
-        tokens: Tensor = torch.cat([self.cls_token.expand(len(x), -1, -1), x.flatten(1, 2)], dim=1)
-        return tokens + positions
+        tokens = torch.cat([self.cls_token.expand(len(x), -1, -1), x.flatten(1, 2)], dim=1)
+        return tokens.add(positions)
