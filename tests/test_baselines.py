@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from fsray.config.settings import FineAffine, Finetune, Head
-from fsray.methods.convex_heads import centroid_logits, cosine_logits, logistic_logits
+from fsray.methods.convex_heads import centroid_logits, class_means, cosine_logits, logistic_logits
 from fsray.methods.fine_affine import can_share_passes
 from fsray.methods.finetune import tuned_logits
 from fsray.methods.linear_head import HeadDraws
@@ -33,14 +33,23 @@ def test_centroids_rank_classes_by_distance(offset):
     support, query = (each + offset for each in features(3, 16))
     distances = torch.cdist(query.double(), support.double().mean(dim=2)).square()
     expected = (-distances / 2).log_softmax(dim=2).float()
-    logits = centroid_logits(support, query)
+    logits = centroid_logits(support.mean(dim=2), query)
     torch.testing.assert_close(logits.log_softmax(dim=2), expected, atol=1e-3, rtol=0)
 
 
 def test_the_cosine_head_compares_with_each_class_mean():
     support, query = features(3, 16)
-    cosines = F.cosine_similarity(query[:, :, None], support.mean(dim=2)[:, None], dim=3)
-    torch.testing.assert_close(cosine_logits(support, F.normalize(query, dim=2)), cosines)
+    means = support.mean(dim=2)
+    cosines = F.cosine_similarity(query[:, :, None], means[:, None], dim=3)
+    torch.testing.assert_close(cosine_logits(means, F.normalize(query, dim=2)), cosines)
+
+
+@pytest.mark.parametrize("shots", [1, 7])
+def test_class_means_are_those_of_the_gathered_features(shots):
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(30, 16, generator=generator)
+    support = torch.randint(30, (4, 5, shots), generator=generator)
+    torch.testing.assert_close(class_means(pool, support), pool[support].mean(dim=2))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ def reduced(self, *args, run=fsray.Study.run, set=(), **options):
 fsray.Study.run = reduced
 """
 # What stands for the reader's own, or needs what a test has not.
-ELSEWHERE = re.compile(r"s3://|postgresql://|path/to/|^fsray (serve|data get)|^fsray (ui|report) .*small")
+ELSEWHERE = re.compile(
+    r"s3://|postgresql://|path/to/|^fsray (serve|data get)|^fsray (ui|report) .*small"
+)
 
 
 def blocks(page, language):

@@ -1,5 +1,6 @@
 """Work on many images, on all cores and in bounded memory."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ def map_blocks(
     """
     import joblib  # slow to import, and `fsray --help` loads this module
 
+    # An idle process that ends just as work arrives is replaced, and nothing is lost.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
     starts = range(0, len(items), block_size)
     backend = "loky" if len(starts) > _BLOCKS_WORTH_PROCESSES else "threading"
     cores = allowed_cpus()

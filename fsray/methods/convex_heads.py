@@ -1,7 +1,7 @@
 """Heads with one right answer, for many episodes at once.
 
-Each takes support features [episodes, ways, shots, d] and queries [episodes, queries, d], and gives
-logits [episodes, queries, ways].
+Each takes class means [episodes, ways, d] or support features [episodes, ways, shots, d], and
+queries [episodes, queries, d], and gives logits [episodes, queries, ways].
 """
 
 import torch
@@ -15,9 +15,14 @@ _MOST_STEPS = 10_000
 _MOST_C_IN_FLOAT32 = 10
 
 
-def centroid_logits(support: Tensor, query: Tensor) -> Tensor:
+def class_means(features: Tensor, support: Tensor) -> Tensor:
+    """As `features[support].mean(dim=2)` for positions [episodes, ways, shots], with no copy."""
+    means = F.embedding_bag(support.flatten(0, 1), features, mode="sum").div_(support.shape[2])
+    return means.view(*support.shape[:2], -1)
+
+
+def centroid_logits(centroids: Tensor, query: Tensor) -> Tensor:
     """Minus half the squared distance to each class mean, but for a term that the classes share."""
-    centroids = support.mean(dim=2)
     # From the means' own centre, so that a large common offset costs no precision.
     centre = centroids.mean(dim=1, keepdim=True)
     centroids = centroids - centre
@@ -25,9 +30,9 @@ def centroid_logits(support: Tensor, query: Tensor) -> Tensor:
     return torch.baddbmm(-offsets, centroids, query.mT).mT
 
 
-def cosine_logits(support: Tensor, query: Tensor) -> Tensor:
+def cosine_logits(centroids: Tensor, query: Tensor) -> Tensor:
     """The cosine with each class mean, times the query's length."""
-    return (F.normalize(support.mean(dim=2), dim=2) @ query.mT).mT
+    return (F.normalize(centroids, dim=2) @ query.mT).mT
 
 
 def logistic_logits(support: Tensor, query: Tensor, c: float) -> Tensor:
@@ -55,7 +60,8 @@ def _fit_logistic(gram: Tensor, ways: int, c: float) -> tuple[Tensor, Tensor]:
     targets = (classes.repeat_interleave(count // ways) == classes[:, None]).to(gram.dtype)
     bound = gram / 2
     bound.diagonal(dim1=1, dim2=2).add_(1 / c)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(bound)).contiguous()
+    # Both are symmetric, and LAPACK takes and gives the transposed layout without reordering.
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(bound.mT, upper=True), upper=True).mT
 
     # Side by side: the mix, its product with the Gram matrix, and the bias.
     point = ahead = gram.new_zeros(episodes, ways, 2 * count + 1)

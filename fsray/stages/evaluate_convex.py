@@ -1,7 +1,6 @@
 """Evaluation by nearest centroid, cosine or logistic regression, on stored features."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 import torch.nn.functional as F
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from fsray.config.settings import Logistic
 from fsray.data.sampling import Episodes, EpisodeSampler
-from fsray.methods.convex_heads import centroid_logits, cosine_logits, logistic_logits
+from fsray.device import upload
+from fsray.methods.convex_heads import centroid_logits, class_means, cosine_logits, logistic_logits
 from fsray.stages.evaluation import (
     CACHED_FLOATS,
     Evaluation,
@@ -31,32 +31,41 @@ class ConvexEvaluation(Evaluation):
         return self.sampler.episodes * self.sampler.shots / 10
 
     def predicting(
-        self, job: Job, head: Callable[[Tensor, Tensor], Tensor], unit_length: bool = False
+        self, episodes: Episodes, logits: Callable[[Episodes], Tensor], chunk_size: int
     ) -> Predictor:
-        features, pool = load_features(job.inputs["features"].folder, job.device)
-        look_up = feature_look_up(F.normalize(features) if unit_length else features)
-        episodes, counter = self.sampler.draw(pool), WorkCounter()
-
-        def logits(chunk: Episodes) -> Tensor:
-            return head(look_up(chunk.support).unflatten(1, (chunk.ways, -1)), look_up(chunk.query))
-
+        counter = WorkCounter()
         with counter.times(len(episodes)):
             logits(episodes[:1])
-        floats = (episodes.support.shape[1] + episodes.query.shape[1]) * features.shape[1]
-        # A solver takes many small steps, which more episodes make worth their overhead.
-        room = CACHED_FLOATS * (4 if unit_length else 1)
-        return Predictor(episodes, logits, episodes_within(job, room, floats), counter.work)
+        return Predictor(episodes, logits, chunk_size, counter.work)
 
 
 class CentroidEvaluation(ConvexEvaluation):
     metric: Literal["euclidean", "cosine"]
 
     def predictor(self, job: Job) -> Predictor:
-        return self.predicting(job, cosine_logits if self.metric == "cosine" else centroid_logits)
+        features, pool = load_features(job.inputs["features"].folder, job.device)
+        episodes, look_up = self.sampler.draw(pool), feature_look_up(features)
+        head = cosine_logits if self.metric == "cosine" else centroid_logits
+
+        def logits(chunk: Episodes) -> Tensor:
+            support = upload(chunk.support.reshape(len(chunk), chunk.ways, -1), job.device)
+            return head(class_means(features, support), look_up(chunk.query))
+
+        floats = episodes.query.shape[1] * features.shape[1]
+        return self.predicting(episodes, logits, episodes_within(job, 2 * CACHED_FLOATS, floats))
 
 
 class LogisticEvaluation(ConvexEvaluation):
     logistic: Logistic
 
     def predictor(self, job: Job) -> Predictor:
-        return self.predicting(job, partial(logistic_logits, c=self.logistic.c), unit_length=True)
+        features, pool = load_features(job.inputs["features"].folder, job.device)
+        episodes, look_up = self.sampler.draw(pool), feature_look_up(F.normalize(features))
+
+        def logits(chunk: Episodes) -> Tensor:
+            support = look_up(chunk.support).unflatten(1, (chunk.ways, -1))
+            return logistic_logits(support, look_up(chunk.query), self.logistic.c)
+
+        floats = (episodes.support.shape[1] + episodes.query.shape[1]) * features.shape[1]
+        # A solver takes many small steps, which more episodes make worth their overhead.
+        return self.predicting(episodes, logits, episodes_within(job, 4 * CACHED_FLOATS, floats))
