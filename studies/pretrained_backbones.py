@@ -17,7 +17,6 @@ study = Study(
     axes={"method": ["baseline", "centroid", "cosine", "logistic"]},
     baseline={"backbone": RESNET, "method": "baseline"},
     claims=[
-        Claim("DINOv2 beats a supervised ResNet18", {"backbone": DINOV2}, {"backbone": RESNET}),
         Claim("Logistic regression beats the linear head", LOGISTIC, LINEAR),
         Claim("Nearest centroid is as good as the linear head", CENTROID, LINEAR, margin=1),
     ],

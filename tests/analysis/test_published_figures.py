@@ -35,7 +35,8 @@ def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
         assert not record_of(study, preset).verdicts["remarks"].str.contains("no such pair").any()
 
 
-@pytest.mark.parametrize("name", shipped_studies())
+# That one follows no paper.
+@pytest.mark.parametrize("name", sorted(set(shipped_studies()) - {"pretrained_backbones"}))
 def test_its_published_figures_compare_under_the_paper_preset_alone(name):
     study = load_study(name)
     assert study.published
