@@ -11,7 +11,7 @@ from benchmarks.rows import Check, Row, Target
 from fsray.presets import SMALL
 from fsray.study.plan import Cell
 
-SETTINGS = {"train.epochs": 18}  # which makes it a study of about 10 minutes on 2 cores
+# With the small preset, a study of about 10 minutes on 2 cores.
 METHODS, TARGETS, SHOTS = ["baseline", "adabn"], ["eurosat", "crop_diseases"], [1, 5, 20]
 AXES: dict[str, Sequence[object]] = {
     **{"norm": ["bn", "fn"], "method": METHODS, "target": TARGETS},
@@ -24,14 +24,14 @@ _CHECKED_EPISODES = 3
 def run(bench: Bench) -> Iterator[Row]:
     bench = bench.apart("grid")
     out, options = bench.scratch, ("--preset", "small", "--data", bench.data)
-    estimating, plan = time_study(SETTINGS | AXES, out / "plan", *options, "--plan", "--estimate")
-    seconds, _ = time_study(SETTINGS | AXES, out, *options)
+    estimating, plan = time_study(AXES, out / "plan", *options, "--plan", "--estimate")
+    seconds, _ = time_study(AXES, out, *options)
     stages, estimate = manifests(out), plan["estimate"]
     workers, compute = estimate["workers"], sum(each.seconds for each in stages)
 
     # One cell for each method and shot count. Norm and seed change no cost.
     sample = [
-        bench.cell(SMALL, SETTINGS, {"method": method, "shots": shots, "target": TARGETS[n % 2]})
+        bench.cell(SMALL, {"method": method, "shots": shots, "target": TARGETS[n % 2]})
         for n, (method, shots) in enumerate((m, k) for m in METHODS for k in SHOTS)
     ]
     checks = [_same_accuracy(bench, cell) for cell in sample]
