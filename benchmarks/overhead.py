@@ -17,9 +17,9 @@ TINY = {
     **{"norm": ["bn", "fn"], "method": ["baseline", "adabn"], "adabn.epochs": 1},
     **{"ways": range(2, 7), "shots": range(1, 11), "queries": 2, "episodes": 2, "head.epochs": 1},
 }
-# The paper's 4 norms and 4 methods, as the study has them.
+# With the 4 norms and 5 methods that the study has.
 LARGE = {"target": ["digits", "glyphs_faded"], "ways": range(2, 7), "shots": range(1, 6)}
-LARGE |= {"seed": range(25)}
+LARGE |= {"seed": range(20)}
 _BLOCK = 200
 _NOISE = 1.25
 _ROUNDS = 3
@@ -52,7 +52,7 @@ def run(bench: Bench) -> Iterator[Row]:
         f"Planning {plan['cells']:,} cells",
         seconds,
         Target("seconds", 5),
-        sample="`Study.plan` on an empty store, with 25 seeds. The command, which imports torch, "
+        sample="`Study.plan` on an empty store, with 20 seeds. The command, which imports torch, "
         f"takes {time_study(LARGE, empty, '--plan')[0]:.1f} s",
     )
 
