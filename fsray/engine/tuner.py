@@ -10,6 +10,7 @@ from unittest import mock
 
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from fsray.engine.resources import Resources
@@ -76,6 +77,22 @@ class _StageSearcher(Searcher):
 
     def get_state(self) -> dict[str, Any]:
         return {}
+
+
+class _LiveTrialScheduler(FIFOScheduler):
+    """Tune's own order, without its walk through every finished trial at each step."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._arrival: dict[str, int] = {}
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        self._arrival.setdefault(trial.trial_id, len(self._arrival))
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        live: set[Trial] = tune_controller.get_live_trials()
+        waiting = (trial for trial in live if trial.status == Trial.PENDING)  # none is ever paused
+        return min(waiting, key=lambda trial: self._arrival[trial.trial_id], default=None)
 
 
 class _StageStopper(tune.Stopper):
@@ -162,6 +179,7 @@ def run_trials(
             tune.with_resources(run_trial, shape),
             tune_config=tune.TuneConfig(
                 search_alg=_StageSearcher(feeder),
+                scheduler=_LiveTrialScheduler(),
                 num_samples=-1,
                 max_concurrent_trials=resources.workers,
                 reuse_actors=True,
