@@ -80,7 +80,7 @@ class _StageSearcher(Searcher):
 
 
 class _LiveTrialScheduler(FIFOScheduler):
-    """Tune's own order, without its walk through every finished trial at each step."""
+    """Oldest first, without Tune's walk through every finished trial at each step."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
