@@ -1,7 +1,9 @@
 """A plan: the cells of a grid, the stages that they need, and which of those the store has."""
 
+import gc
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -74,6 +76,18 @@ class Plan:
             store.withdraw(key)
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A plan keeps what it makes, and searching that for garbage takes a quarter of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def make_plan(
     grid: Grid,
     baseline: Mapping[str, Value],
