@@ -72,7 +72,9 @@ def node(address: str, folder: str) -> int:
         options.append(f"--address={address}")
 
     os.mkdir(folder, 0o700)  # noqa: PTH102
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # Ray's processes inherit this, and so outlive the study when Slurm ends the job. A study whose
+    # Ray went first would wait for it in native code, deaf to signals, until Slurm killed it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         _start_ray(options)
         sys.stdin.read()

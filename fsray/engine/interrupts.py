@@ -45,9 +45,11 @@ def raise_if_asked() -> None:
         raise KeyboardInterrupt
 
 
-def _on_signal(*_: object) -> None:
+def _on_signal(number: int, _: object) -> None:
+    # Schedulers and their wrappers each send SIGTERM. Only a second Ctrl-C cuts a stop short.
+    is_echo = number == signal.SIGTERM and _asked.is_set()
     _asked.set()
-    if not _held.is_set():
+    if not (is_echo or _held.is_set()):
         raise KeyboardInterrupt
 
 

@@ -105,7 +105,7 @@ def test_a_job_stays_inside_its_allocation(slurm, undisturbed, nodes):
     assert_only_the_other_ray_is_left(slurm)
 
 
-def test_a_cancelled_job_leaves_nothing_behind(slurm):
+def test_a_cancelled_job_writes_its_tables_and_leaves_nothing_behind(slurm):
     endless = [*options(0), "--set", "train.epochs=1000000", "--storage", "s3://lab/endless"]
     job, log = sbatch(slurm, 2, *endless, "--out", "/tmp/endless")
     wait_for(
@@ -116,6 +116,9 @@ def test_a_cancelled_job_leaves_nothing_behind(slurm):
         "a trial on the second node",
         log.read_text,
     )
-    slurm["laptop"].run(f"scancel {job}")
+    # Slurm signals a job's steps in no fixed order. The hard one is Ray's before the study's.
+    slurm["laptop"].run(f"scancel --signal=TERM {job}.0 && sleep 3 && scancel {job}")
     assert wait_for_end(slurm, job, log) == "CANCELLED"
+    assert "Interrupted. The same command runs what is missing." in log.read_text()
+    assert slurm["worker1"].path("/tmp/endless/ablation_affines/demo/table.md").exists()
     assert_only_the_other_ray_is_left(slurm)
