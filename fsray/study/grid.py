@@ -67,15 +67,17 @@ class Grid:
 
     def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
         """Without the cells that have all the values of a combination; `*` matches any text."""
-        holes = tuple(
-            hole
-            for hole in map(_parse_point, combinations)
-            if any(_matches(self.settings(point), hole) for point in self.points())
-        )
-        grid = replace(self, holes=holes)
+        grid = replace(self, holes=tuple(filter(self._has, map(_parse_point, combinations))))
         if not any(grid.points()):
             raise InputError(f"No cell remains: the study leaves out {grid.spell_holes()}.")
         return grid
+
+    def _has(self, combination: Point) -> bool:
+        # The first test only saves a walk through every cell.
+        return all(
+            any(_matches({key: each}, {key: value}) for each in self.values(key))
+            for key, value in combination.items()
+        ) and any(_matches(self.settings(point), combination) for point in self.points())
 
     def around(self, centre: Point) -> Self:
         """Only the cell with these values, and those that change one of them."""
