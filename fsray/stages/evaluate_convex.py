@@ -30,14 +30,6 @@ class ConvexEvaluation(Evaluation):
     def effort(self, images: int) -> float:
         return self.sampler.episodes * self.sampler.shots / 10
 
-    def predicting(
-        self, episodes: Episodes, logits: Callable[[Episodes], Tensor], chunk_size: int
-    ) -> Predictor:
-        counter = WorkCounter()
-        with counter.times(len(episodes)):
-            logits(episodes[:1])
-        return Predictor(episodes, logits, chunk_size, counter.work)
-
 
 class CentroidEvaluation(ConvexEvaluation):
     metric: Literal["euclidean", "cosine"]
@@ -52,7 +44,7 @@ class CentroidEvaluation(ConvexEvaluation):
             return head(class_means(features, support), look_up(chunk.query))
 
         floats = episodes.query.shape[1] * features.shape[1]
-        return self.predicting(episodes, logits, episodes_within(job, 2 * CACHED_FLOATS, floats))
+        return _predictor(episodes, logits, episodes_within(job, 2 * CACHED_FLOATS, floats))
 
 
 class LogisticEvaluation(ConvexEvaluation):
@@ -68,4 +60,13 @@ class LogisticEvaluation(ConvexEvaluation):
 
         floats = (episodes.support.shape[1] + episodes.query.shape[1]) * features.shape[1]
         # A solver takes many small steps, which more episodes make worth their overhead.
-        return self.predicting(episodes, logits, episodes_within(job, 4 * CACHED_FLOATS, floats))
+        return _predictor(episodes, logits, episodes_within(job, 4 * CACHED_FLOATS, floats))
+
+
+def _predictor(
+    episodes: Episodes, logits: Callable[[Episodes], Tensor], chunk_size: int
+) -> Predictor:
+    counter = WorkCounter()
+    with counter.times(len(episodes)):
+        logits(episodes[:1])
+    return Predictor(episodes, logits, chunk_size, counter.work)

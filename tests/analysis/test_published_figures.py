@@ -35,11 +35,10 @@ def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
         assert not record_of(study, preset).verdicts["remarks"].str.contains("no such pair").any()
 
 
-# That one follows no paper.
-@pytest.mark.parametrize("name", sorted(set(shipped_studies()) - {"pretrained_backbones"}))
+@pytest.mark.parametrize("name", shipped_studies())
 def test_its_published_figures_compare_under_the_paper_preset_alone(name):
     study = load_study(name)
-    assert study.published
+    assert bool(study.published) == (name != "pretrained_backbones")  # which follows no paper
     for preset in study.presets:
         record = record_of(study, preset, transductive=True)  # as the papers' learners are
         for table, source in zip(published_tables(record), record.heading.published, strict=True):
