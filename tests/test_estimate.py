@@ -3,11 +3,12 @@
 import json
 
 import pytest
-from helpers import BRIEF, TINY, as_options, fsray_command, plan_for, run_without_ray
+from helpers import BRIEF, CPU, TINY, as_options, fsray_command, plan_for, run_without_ray
 
 from fsray import InputError, Range, Search, Study
 from fsray.api import estimate
 from fsray.engine.schedule import effort_of
+from fsray.stages.execute import Order, execute
 from fsray.stages.recipes import METHODS
 from fsray.stages.timing import Timing
 from fsray.store.store import Store
@@ -46,6 +47,16 @@ def test_a_miniature_has_few_steps_of_the_same_size(data, tmp_path):
     train = small.stage.train
     assert (train.epochs, train.batch_size) == (1, 16)
     assert len(small.parents["images"].stage.dataset.items) == 4 * 16
+
+
+def test_a_student_scales_from_its_miniature_as_its_counted_work_does(data, tmp_path):
+    settings = {"method": "startup", "target": "digits", "startup.batch_size": 32}
+    (cell,) = run_without_ray(data, tmp_path, settings | {"startup.probe_steps": 12}).cells
+    (pair,) = {a.key: (a, b) for a, b in miniatures(cell) if a.stage.kind == "adapt"}.values()
+    for task in pair:
+        for each in task.lineage.values():
+            work = execute(Order.of(each), Store(tmp_path), CPU).manifest.work
+        assert effort_of(task) == pytest.approx(3 * work.images_backward)
 
 
 @pytest.mark.usefixtures("a_second_for_each_unit_of_effort")

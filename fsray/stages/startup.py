@@ -1,5 +1,6 @@
 """STARTUP's student, trained on the source and the unlabelled fifth of the target."""
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -32,8 +33,12 @@ class Student(EncoderStage):
     seed: int
 
     def effort(self, images: int) -> float:
-        probe = len(PROBED_RATES) * self.startup.probe_steps * self.startup.batch_size
-        return 9 * (images / 5 * self.startup.epochs + probe * (self.startup.lr == "probe"))
+        settings, batch_size = self.startup, self.startup.batch_size
+        unlabelled = images / 5 * (1 - settings.target_holdout)
+        steps = max(unlabelled // batch_size, 1)  # an epoch drops the rest
+        probing = len(PROBED_RATES) * math.ceil(settings.probe_steps / steps)
+        epochs = settings.epochs + probing * (settings.lr == "probe")
+        return 3 * epochs * steps * (batch_size + 2 * min(batch_size, unlabelled))
 
     def run(self, job: Job) -> Outcome:
         source, target = self.open_images(job, "source"), self.open_images(job)
