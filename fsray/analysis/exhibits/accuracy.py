@@ -73,7 +73,8 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
         training = ", and with 'train' that of base training," * ("train FLOPs" in costs)
         yield (
             f"Time and FLOPs: the cost of adaptation and evaluation{training} relative to the "
-            "baseline arm, averaged over targets and seeds."
+            "baseline arm, averaged over targets and seeds. Time also follows the machine's load "
+            "when each stage ran; FLOPs do not."
         )
     if any(
         flops in cell.metrics and time not in cell.metrics
