@@ -13,7 +13,7 @@ from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
 # Made by fsray: the manifests and episode results of `STORED`.
-FORMAT_1 = Path(__file__).parent / "stores" / "format1"
+FORMAT_1 = Path(__file__).parents[1] / "stores" / "format1"
 STORED = TINY | {
     "source": ["digits", "none"],
     "target": "stripes",

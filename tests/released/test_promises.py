@@ -1,0 +1,102 @@
+"""Programs and stores of b4abf3c keep working. Never record its pins again to pass a change."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import recording
+from helpers import fsray_command
+
+from fsray.config.dotted import default_settings
+
+PINS = Path(__file__).with_name("b4abf3c")
+
+
+def pinned(name):
+    return json.loads((PINS / f"{name}.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return recording.write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def out(tmp_path):
+    """The output folder of the stored study, as if it had been made here."""
+    with tarfile.open(PINS / "out.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with closing(sqlite3.connect(tmp_path / "out" / "mlflow.db")) as database, database:
+        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            moved = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+            database.execute(moved, (str(recording.MADE_IN), str(tmp_path)))
+    return tmp_path / "out"
+
+
+def records(out):
+    """MLflow's runs and Optuna's trials."""
+    queries = {
+        "mlflow.db": "SELECT run_uuid, lifecycle_stage FROM runs",
+        "optuna.db": "SELECT trial_id, state FROM trials",
+    }
+    found = {}
+    for name, query in queries.items():
+        with closing(sqlite3.connect(out / name)) as database:
+            found[name] = sorted(database.execute(query))
+    return found
+
+
+def is_in_order_within(old, new):
+    return [each for each in new if each in old] == old
+
+
+def test_the_keys_of_every_method_transformation_search_and_own_part(data, tmp_path):
+    assert recording.own_keys(data, tmp_path) == pinned("keys")
+
+
+@pytest.mark.parametrize("name", pinned("shipped"))
+def test_the_keys_of_a_shipped_study(name, tmp_path):
+    assert set(pinned("shipped")[name]) <= set(recording.shipped_keys(*name.split(), tmp_path))
+
+
+def test_settings_keep_their_defaults():
+    assert pinned("settings").items() <= default_settings().items()
+
+
+def test_flags_keep_their_defaults():
+    now = recording.flags()
+    for command, flags in pinned("flags").items():
+        assert flags.items() <= now[command].items(), command
+
+
+def test_public_names_keep_their_arguments_and_gain_only_optional_ones():
+    now = recording.public_names()
+    for name, old in pinned("names").items():
+        assert is_in_order_within(old, now[name]), name
+        by_position = [each for each in old if each[1] != "KEYWORD_ONLY"]
+        assert now[name][: len(by_position)] == by_position, name
+        assert all(each in old or each[2] != "required" for each in now[name]), name
+
+
+@pytest.mark.parametrize("preset", pinned("outputs"))
+def test_an_output_folder_is_reused_whole(preset, data, out):
+    before, stored = records(out), pd.read_csv(out / "stored" / preset / "cells.csv")
+    results, outputs = recording.outputs(recording.stored_study(), preset, data, out)
+    assert all(count["computed"] == 0 for count in results.summary["stages"].values())
+    assert records(out) == before
+    written = pd.read_csv(results.folder / "cells.csv")
+    pd.testing.assert_frame_equal(written[stored.columns], stored)
+    for name, old in pinned("outputs")[preset].items():
+        assert set(old) <= set(outputs[name]), name
+    assert is_in_order_within(list(stored), list(written))
+
+
+def test_an_output_folder_opens_without_its_study(out):
+    before = records(out)
+    for command in ("report", "status", "rebuild"):
+        assert fsray_command(command, "--out", out).exit_code == 0
+    assert records(out) == before
