@@ -16,8 +16,8 @@ from fsray.stages.execute import Order, execute
 from fsray.stages.job import Job
 from fsray.stages.stage import Task
 from fsray.store.store import Artifact, Store
+from fsray.study.chains import Inputs
 from fsray.study.grid import Grid
-from fsray.study.inputs import Inputs
 from fsray.study.plan import Cell, make_plan
 
 T = TypeVar("T")

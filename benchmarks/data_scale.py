@@ -21,7 +21,7 @@ from pathlib import Path
 from fsray.data.catalog import open_dataset
 from fsray.data.workspace import Workspace
 from fsray.stages.execute import Order, execute
-from fsray.stages.inputs import Images
+from fsray.stages.intake import Images
 from fsray.stages.stage import Task
 from fsray.store.store import Store
 

@@ -15,7 +15,7 @@ from benchmarks.rows import Check
 from fsray.data.sampling import EpisodePool, Episodes
 from fsray.methods.linear_head import HeadDraws
 from fsray.stages.recipes import sampler_of
-from fsray.store.episodes import read_accuracies
+from fsray.store.accuracies import read_accuracies
 from fsray.study.plan import Cell
 
 _QUERIES_PER_NEAR_TIE = 500  # rounding may tip one of so many

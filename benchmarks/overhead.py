@@ -8,8 +8,8 @@ from benchmarks.bench import Bench
 from benchmarks.command import manifests, time_fsray, time_study
 from benchmarks.rows import Check, Row, Target
 from fsray.api.tracked import load_runs
-from fsray.cli.studies import load_study
-from fsray.config.allocation import allowed_cpus
+from fsray.cli.study_files import load_study
+from fsray.host.allocation import allowed_cpus
 
 # 200 cells for each seed, whose stages take next to no time.
 TINY = {

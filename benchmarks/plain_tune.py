@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.data import Subset
 
 from benchmarks import plain_data, plain_loops
-from fsray.config.paths import sqlite_url
 from fsray.config.settings import Experiment
 from fsray.data.sampling import EpisodePool, split_20_80
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
+from fsray.host.paths import sqlite_url
 from fsray.methods.adabn import VIEWS
 from fsray.methods.trainer import fused_adam
 from fsray.models.architecture import Architecture

@@ -12,7 +12,7 @@ from typing import Literal
 import joblib
 import torch
 
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 
 _COLUMNS = ("Work", "Against", "fsray, s", "Other, s", "Ratio", "Target", "Met", "Sample", "Check")
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fsray import register
-from fsray.config.errors import InputError, StageError
+from fsray.errors import InputError, StageError
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results

@@ -7,7 +7,7 @@ the setting `NAME.parameter`, checked against its annotation.
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from fsray.config.parts import Kind, Registered, add_part
+from fsray.parts.registry import Kind, Registered, add_part
 
 __all__ = ["backbone", "dataset", "method", "norm"]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import S3_LOGIN, write_classes
 
-from fsray.config.parts import REGISTRY
+from fsray.parts.registry import REGISTRY
 
 GUARD = Path(__file__).parent / "guard"
 

@@ -11,15 +11,15 @@ from fsray.data.bank import ImageBank
 from fsray.data.catalog import open_dataset
 from fsray.data.sampling import EpisodePool, EpisodeSampler
 from fsray.data.workspace import Workspace
-from fsray.engine.run import run_here
+from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.norms import batch_norms
-from fsray.store.episodes import read_accuracies
+from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
+from fsray.study.chains import Inputs
 from fsray.study.grid import Grid
-from fsray.study.inputs import Inputs
 from fsray.study.plan import make_plan
 
 STUDY = Path(__file__).parents[1] / "studies" / "ablation_affines.py"

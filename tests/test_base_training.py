@@ -22,7 +22,6 @@ from torchvision import transforms
 from torchvision.transforms.functional import to_tensor
 
 from fsray.config.settings import Augment, Train
-from fsray.config.streams import stream
 from fsray.data import packed
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
@@ -33,6 +32,7 @@ from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.stages.pretrain import CLASSIFIER_FILE
 from fsray.store.store import Store
+from fsray.streams import stream
 
 AUGMENT = Augmenter(Augment(), 16)
 

@@ -23,9 +23,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fsray import InputError, Study, export_encoder, register
-from fsray.config.parts import REGISTRY
 from fsray.models.checkpoints import load_checkpoint
 from fsray.models.hubs import published
+from fsray.parts.registry import REGISTRY
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

@@ -4,7 +4,7 @@ import pytest
 from helpers import BRIEF, TINY, fsray_command, run_without_ray
 
 from fsray import Claim, InputError, Study
-from fsray.cli.studies import load_study
+from fsray.cli.study_files import load_study
 
 SMALLEST = TINY | BRIEF | {"seed": [0, 1]}
 AXES = {"norm": ["bn", "fn", "bn_beta"], "method": ["baseline", "adabn"], "head.lr": [0.01, 0.1]}

@@ -6,7 +6,6 @@ import torch
 from helpers import along_a_direction, random_bank, scramble_norms, small_encoder
 
 from fsray.config.settings import Augment, Gnn, Lft, Shape
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.episodic import Domain, EpisodicTrainer, Noise, Routine, score
@@ -18,6 +17,7 @@ from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.norms import batch_norms, freeze_disabled_affines
+from fsray.streams import stream
 
 FT = {"gamma": (0.3,) * 4, "beta": (0.5,) * 4}
 HEADS = [

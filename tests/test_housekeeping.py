@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 from helpers import fsray_command, run_without_ray
 from processes import free_port
-from test_released import ACCURACIES, FORMAT_1, RUN_KEYS, STORED, write_stripes
+from released.test_format_1 import ACCURACIES, FORMAT_1, RUN_KEYS, STORED, write_stripes
 
 from fsray import Study
-from fsray.api import run
-from fsray.config.secrets import redact
+from fsray.host.secrets import redact
+from fsray.running import whole_run
 from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
@@ -92,7 +92,7 @@ def test_without_an_outline_nothing_counts_as_unused(out):
 
 
 def test_an_mlflow_that_stays_down_costs_no_table(out, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(run, "_PAUSES_FOR_MLFLOW", (0,))
+    monkeypatch.setattr(whole_run, "_PAUSES_FOR_MLFLOW", (0,))
     results = Study("stored", presets={"demo": STORED}).run(
         data=write_stripes(tmp_path / "data"),
         out=out,

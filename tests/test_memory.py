@@ -8,7 +8,7 @@ import torch
 from helpers import CPU, of_kind, random_bank, run_without_ray
 
 from fsray import StageError
-from fsray.device import spare_bytes
+from fsray.host.device import spare_bytes
 from fsray.methods.chunks import in_chunks
 from fsray.methods.features import images_per_pass
 from fsray.models.encoder import Encoder

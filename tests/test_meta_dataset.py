@@ -14,7 +14,7 @@ from fsray.data.variable_episodes import VariableSampler
 from fsray.methods.adam_head import adam_head_logits, initial_weights, labels_by_episode
 from fsray.stages import evaluate
 from fsray.stages.features import load_features
-from fsray.store.episodes import read_accuracies
+from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
 
 VARIABLE = {"ways": "variable", "shots": "variable", "classifier": "adam", "queries": 10}

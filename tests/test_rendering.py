@@ -16,7 +16,7 @@ from fsray import Claim
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.latex import latex
 from fsray.analysis.results import write_results
-from fsray.cli.studies import load_study
+from fsray.cli.study_files import load_study
 
 pytestmark = pytest.mark.rendering
 

@@ -15,13 +15,13 @@ from optuna.trial import TrialState
 
 from fsray import InputError, Range, Search, Study
 from fsray.analysis.record_files import read_record
-from fsray.analysis.searches import Cost, SearchRecord, TrialRecord
-from fsray.api.places import Places
+from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord
 from fsray.engine.cluster import ray_for
 from fsray.engine.proposals import Ledger
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
-from fsray.engine.search import Quest, SearchSteering
+from fsray.engine.steering import Quest, SearchSteering
+from fsray.running.places import Places
 from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.store.files import open_files
 from fsray.tracking.snapshots import Snapshots
 from fsray.tracking.tracker import open_client

@@ -9,7 +9,7 @@ from helpers import STUDY
 from fsray import InputError, Study
 from fsray.config.dotted import experiment_from, flatten, parse_assignments
 from fsray.config.settings import Experiment
-from fsray.config.streams import stream
+from fsray.streams import stream
 from fsray.study.grid import Grid
 
 

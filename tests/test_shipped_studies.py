@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from fsray.api.places import Places
-from fsray.cli.studies import load_study, shipped_studies
+from fsray.cli.study_files import load_study, shipped_studies
+from fsray.running.places import Places
 
 PAPER_CELLS = {
     "ablation_affines": 1600,

@@ -27,7 +27,7 @@ from fsray.models.norms import affines
 from fsray.stages import evaluate, job
 from fsray.stages.execute import Order, execute
 from fsray.stages.flops import count_work
-from fsray.store.episodes import read_accuracies
+from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
 
 
@@ -172,6 +172,6 @@ def test_the_manifest_records_the_work_done(data, tmp_path):
 def test_stages_load_without_ray_optuna_and_mlflow():
     code = (
         "import sys; sys.modules.update(ray=None, optuna=None, mlflow=None, timm=None)\n"
-        "import fsray.stages.execute, fsray.api.planning; from fsray import evaluate"
+        "import fsray.stages.execute, fsray.running.planning; from fsray import evaluate"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

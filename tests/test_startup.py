@@ -8,11 +8,11 @@ from helpers import random_bank, scramble_norms, small_encoder
 from torch import nn
 
 from fsray.config.settings import Augment, Startup
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.methods import startup
 from fsray.methods.startup import StartupTrainer
 from fsray.models.norms import batch_norms
+from fsray.streams import stream
 
 AUGMENT = Augmenter(Augment(), 16)
 UNLABELLED = np.arange(3, 40, 2)

@@ -14,8 +14,8 @@ from fsray import InputError, StageError
 from fsray.store.cache import make_room
 from fsray.store.garbage import delete_garbage, find_garbage
 from fsray.store.keys import key_of
+from fsray.store.logbook import Logbook, read_runs
 from fsray.store.manifest import Provenance, Report, Work
-from fsray.store.runs import Logbook, read_runs
 from fsray.store.store import Store
 
 REPORT = Report(

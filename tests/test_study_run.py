@@ -11,7 +11,7 @@ import pytest
 from helpers import TINY, plan_for
 from processes import free_port, mlflow_runs, run_study, watch
 
-from fsray.cli.studies import load_study
+from fsray.cli.study_files import load_study
 from fsray.presets import DEMO
 
 METHODS = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]

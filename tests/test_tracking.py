@@ -13,7 +13,7 @@ from fsray import Claim, InputError, load_runs
 from fsray.tracking import tracker as tracker_module
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.reading import find_experiment
-from fsray.tracking.runs import (
+from fsray.tracking.run_records import (
     CURRENT_TAG,
     ERROR_TAG,
     KEY_TAG,

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from helpers import CPU, random_bank, scramble_norms, small_encoder
 
 from fsray.config.settings import AdaBN, Augment, Train
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.methods.adabn import adapt_statistics
 from fsray.methods.features import extract_features
 from fsray.methods.supervised import SupervisedTrainer
 from fsray.models.norms import batch_norms
+from fsray.streams import stream
 
 AUGMENT = Augmenter(Augment(), 16)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from fsray.analysis import wording
-from fsray.analysis.columns import NEVER_AXES, guess_axes
+from fsray.analysis.axis_guessing import NEVER_AXES, guess_axes
 from fsray.analysis.differences import STATISTICS, paired_differences
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.scores import as_value, place, plain_name, read_scores
 from fsray.analysis.table import Block, Table
 from fsray.config.dotted import Value
-from fsray.config.errors import InputError, unknown
+from fsray.errors import InputError, unknown
 
 _SUMMARIES = {"mean", "avg", "average", "median", "std", "sd", "total", "all"}
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from fsray.analysis.record import Heading
-from fsray.analysis.searches import SearchRecord
+from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
-from fsray.config.errors import DamageError
+from fsray.errors import DamageError
 from fsray.store.manifest import FORMAT
 from fsray.store.store import Store, require_known_format
 

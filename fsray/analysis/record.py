@@ -12,8 +12,8 @@ from fsray.analysis import effects
 from fsray.analysis.cells import CellResult, groups
 from fsray.analysis.differences import STATISTICS, paired_differences
 from fsray.analysis.frames import cell_frame, episode_frame
-from fsray.analysis.published import PublishedTable
-from fsray.analysis.searches import SearchRecord
+from fsray.analysis.published_tables import PublishedTable
+from fsray.analysis.search_records import SearchRecord
 from fsray.analysis.verdicts import judge, met_same_episodes
 from fsray.config.dotted import Value
 from fsray.store.manifest import Manifest

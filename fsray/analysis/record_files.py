@@ -13,9 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from fsray.analysis.cells import CellResult, Status
 from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.searches import SearchRecord
+from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.store.manifest import Manifest
 from fsray.study.grid import experiment_reader
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from fsray.analysis.exhibits import catalog
+from fsray.analysis.exhibits import lineup
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
 from fsray.analysis.exhibits.evidence import CLAIMS_RULE, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
@@ -31,7 +31,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     for claims in claims_table(record):
         add_table(claims)
     with house_style():
-        for make in catalog.EXHIBITS if with_figures else ():
+        for make in lineup.EXHIBITS if with_figures else ():
             try:
                 for exhibit in make(record):
                     if isinstance(exhibit, Chart):

@@ -14,7 +14,7 @@ from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import RECORD, read_record, record_files
 from fsray.analysis.table import Table, as_text
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.store.disk import replacing
 
 _PROGRESS = ".progress"  # the record of a run that has not ended, or was killed

@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow
 
 from fsray.config.dotted import Value
-from fsray.config.errors import InputError, first_few
 from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
+from fsray.errors import InputError, first_few
 
 _REQUIRED = {"seed", "accuracy"}
 _NO_RESULT = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}  # noqa: RUF001

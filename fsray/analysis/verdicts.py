@@ -8,7 +8,7 @@ import pandas as pd
 
 from fsray.analysis.cells import MEASURES, CellResult, groups, spell_all
 from fsray.analysis.inference import ALPHA, t_tests, why_untested
-from fsray.config.errors import InputError, first_few, unknown
+from fsray.errors import InputError, first_few, unknown
 from fsray.study.claims import Claim
 
 COLUMNS = (

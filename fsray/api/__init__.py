@@ -1,1 +1,1 @@
-"""What `fsray` exports: studies, and the evaluation of one backbone."""
+"""What a user calls, from Python or through a command."""

@@ -6,17 +6,17 @@ import pandas as pd
 import torch
 
 from fsray.analysis.record import Heading
-from fsray.api.collect import Collector
-from fsray.api.console import stderr_console, step_reporter
-from fsray.api.outlining import outline_of
-from fsray.api.places import DEFAULT_OUT, Places
-from fsray.api.progress import live_progress
-from fsray.config.paths import Location, path_or_name
 from fsray.config.settings import NO_SOURCE
+from fsray.engine.in_process import run_here, run_input_stages
 from fsray.engine.interrupts import interruptible
-from fsray.engine.run import run_here, run_input_stages
 from fsray.engine.schedule import Schedule
-from fsray.store.runs import Logbook
+from fsray.host.paths import Location, path_or_name
+from fsray.running.collect import Collector
+from fsray.running.console import stderr_console, step_reporter
+from fsray.running.outlining import outline_of
+from fsray.running.places import DEFAULT_OUT, Places
+from fsray.running.progress import live_progress
+from fsray.store.logbook import Logbook
 from fsray.study.grid import Grid
 from fsray.study.plan import make_plan
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fsray.analysis.cells import CellResult
 from fsray.analysis.record_files import read_record
-from fsray.api.places import Places, refusing
 from fsray.config.dotted import parse_assignments
-from fsray.config.errors import InputError, unknown
-from fsray.config.paths import Location, absolute
+from fsray.errors import InputError, unknown
+from fsray.host.paths import Location, absolute
 from fsray.models.architecture import ARCHITECTURE_KEY
 from fsray.models.encoder import ENCODER_FILE
+from fsray.running.places import Places, refusing
 from fsray.store.disk import replacing
 from fsray.store.manifest import Manifest
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from fsray.analysis.outline import Outline, load_outline
 from fsray.analysis.results import Results, write_results
-from fsray.api.collect import Collector, done_stages
-from fsray.api.mirror import log_runs, log_summary
-from fsray.api.places import Places
-from fsray.config.errors import InputError, StageError, unknown
+from fsray.errors import InputError, StageError, unknown
+from fsray.running.collect import Collector, done_stages
+from fsray.running.mirror import log_runs, log_summary
+from fsray.running.places import Places
 from fsray.store.garbage import Garbage, delete_garbage, find_garbage
+from fsray.store.logbook import Run, read_runs
 from fsray.store.manifest import KINDS
-from fsray.store.runs import Run, read_runs
 from fsray.store.store import Store
 from fsray.tracking.link import Link
 

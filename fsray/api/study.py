@@ -7,12 +7,13 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fsray.api.console import stderr_console, step_reporter
-from fsray.api.places import DEFAULT_OUT, Places
-from fsray.config.dotted import Value, parse_assignments, parse_value
-from fsray.config.errors import InputError, unknown
-from fsray.config.paths import Location
+from fsray.config.dotted import Value, parse_assignments
 from fsray.data.workspace import Reporter
+from fsray.errors import InputError, unknown
+from fsray.host.paths import Location
+from fsray.parts.values import parse_value
+from fsray.running.console import stderr_console, step_reporter
+from fsray.running.places import DEFAULT_OUT, Places
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES, Grid
 from fsray.study.search import Search, choose_search, is_search_key
@@ -20,7 +21,7 @@ from fsray.study.search import Search, choose_search, is_search_key
 if TYPE_CHECKING:
     from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
-    from fsray.api.planning import Planner
+    from fsray.running.planning import Planner
 
 # A mapping such as {"shots": [1, 5]}, or texts as on the command line, such as ["shots=1,5"].
 Overrides = Mapping[str, object] | Sequence[str]
@@ -88,10 +89,10 @@ class Study:
         unfinished, raises nothing and shows in the results. A search that cannot end raises
         `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
         """
-        from fsray.api.datasets import download_for
-        from fsray.api.run import run_study
+        from fsray.api.fetch_and_check import download_for
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
+        from fsray.running.whole_run import run_study
         from fsray.tracking.link import Link
 
         grid, console = self._grid(preset, set), stderr_console(progress)
@@ -145,8 +146,8 @@ class Study:
             "problems": plan.problems,
         }
         if estimate:
-            from fsray.api.estimate import estimate_cost
             from fsray.engine.resources import Machine, Request
+            from fsray.running.estimate import estimate_cost
 
             request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
             work["estimate"] = estimate_cost(planner, plan, request.on_machine(Machine.here()))
@@ -154,7 +155,7 @@ class Study:
 
     def main(self, args: Sequence[str] | None = None) -> NoReturn:
         """Run as the command line says, and exit."""
-        from fsray.cli.run import run_as_script
+        from fsray.cli.run_command import run_as_script
 
         run_as_script(self, args)
 
@@ -187,7 +188,7 @@ class Study:
     def _planner(
         self, preset: str, overrides: Overrides, places: Places, report: Reporter, for_run: bool
     ) -> "Planner":
-        from fsray.api.planning import Planner
+        from fsray.running.planning import Planner
 
         layers = self._layers(preset, overrides)
         search = choose_search(self.search, {k: v for layer in layers for k, v in layer.items()})
@@ -206,7 +207,7 @@ class Study:
         return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
 
     def _heading(self, preset: str, grid: Grid) -> "Heading":
-        from fsray.analysis.published import read_published
+        from fsray.analysis.published_tables import read_published
         from fsray.analysis.record import Heading
         from fsray.analysis.verdicts import check_claims
 

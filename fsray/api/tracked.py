@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from fsray.api.places import DEFAULT_OUT, given_tracking_uri
-from fsray.config.paths import Location, absolute
+from fsray.host.paths import Location, absolute
+from fsray.running.places import DEFAULT_OUT, given_tracking_uri
 from fsray.tracking.addresses import existing_uri
 from fsray.tracking.reading import cell_runs, find_experiment
 

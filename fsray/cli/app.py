@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from fsray.api.places import DEFAULT_OUT
-from fsray.cli import display, results, serve, store
-from fsray.cli.data import data_app
+from fsray.cli import display, result_commands, serve, store_commands
+from fsray.cli.data_commands import data_app
 from fsray.cli.options import Data, Json, Out, new_app, plain_errors
-from fsray.cli.run import run_as_script
-from fsray.cli.studies import load_study, shipped_studies, write_new_study
-from fsray.config.dotted import parse_value
-from fsray.config.errors import InputError
+from fsray.cli.run_command import run_as_script
+from fsray.cli.study_files import load_study, shipped_studies, write_new_study
+from fsray.errors import InputError
+from fsray.parts.values import parse_value
+from fsray.running.places import DEFAULT_OUT
 
 app = new_app()
 app.add_typer(data_app, name="data")
@@ -107,8 +107,8 @@ def evaluate(
 
 
 for command in (
-    *(results.compare, results.report, results.ui, results.export),
-    *(store.status, store.gc, store.rebuild, serve.serve),
+    *(result_commands.compare, result_commands.report, result_commands.ui, result_commands.export),
+    *(store_commands.status, store_commands.gc, store_commands.rebuild, serve.serve),
 ):
     app.command()(command)
 

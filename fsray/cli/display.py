@@ -14,9 +14,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from fsray.api.console import duration
-from fsray.api.places import DEFAULT_OUT
-from fsray.config.secrets import redact
+from fsray.host.secrets import redact
+from fsray.running.console import duration
+from fsray.running.places import DEFAULT_OUT
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results

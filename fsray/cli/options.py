@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fsray.config.errors import InputError, StageError, cause_of
+from fsray.errors import InputError, StageError, cause_of
 
 INCOMPLETE = 1
 REFUSED = 2

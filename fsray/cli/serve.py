@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from fsray.api.places import DEFAULT_OUT, Places, refusing
 from fsray.cli.options import Storage, plain_errors
-from fsray.config.errors import InputError
-from fsray.config.secrets import redact
+from fsray.errors import InputError
+from fsray.host.secrets import redact
+from fsray.running.places import DEFAULT_OUT, Places, refusing
 from fsray.tracking.ui import require_free
 
 

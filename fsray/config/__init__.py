@@ -1,1 +1,1 @@
-"""Frozen, validated settings, named random streams and the errors that users meet."""
+"""The settings of a cell: frozen, validated, and known by their dotted names."""

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from fsray.config.errors import InputError
 from fsray.data.workspace import Reporter
+from fsray.errors import InputError
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_FILES = 5_000_000

@@ -16,7 +16,7 @@ from fsray.config.settings import Augment
 from fsray.data.bank import ImageBank, as_images, centre_offset
 from fsray.data.dataset import Indices
 from fsray.data.packed import PackedImages
-from fsray.device import upload
+from fsray.host.device import upload
 
 _ASPECT_LIMIT = 4 / 3
 _CROP_ATTEMPTS = 10

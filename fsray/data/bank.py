@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fsray.data.dataset import Dataset, Indices
 from fsray.data.packed import PACKED_FILE, PackedImages
-from fsray.device import spare_bytes, upload
+from fsray.host.device import spare_bytes, upload
 
 # A trial needs much of its memory for activations, and may open several data sets.
 _RESIDENT_SHARE_OF_SPARE_MEMORY = 0.4

@@ -8,11 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fsray.config.errors import InputError, first_few, nearest
-from fsray.config.parts import Registered
-from fsray.config.paths import absolute
 from fsray.config.settings import Value
-from fsray.config.streams import seeding_globals, stream
 from fsray.data import archives
 from fsray.data.dataset import Dataset, Splits
 from fsray.data.digits import digit_dataset
@@ -22,9 +18,13 @@ from fsray.data.known import KNOWN, Known
 from fsray.data.layouts.detect import LAYOUTS, list_file, list_folder
 from fsray.data.layouts.listing import Entry, Listing
 from fsray.data.layouts.tree import Tree, text
-from fsray.data.own import own_items
+from fsray.data.own_dataset import own_items
 from fsray.data.splits import index_rule, read_split_files
 from fsray.data.workspace import Workspace, fingerprint
+from fsray.errors import InputError, first_few, nearest
+from fsray.host.paths import absolute
+from fsray.parts.registry import Registered
+from fsray.streams import seeding_globals, stream
 
 BUILT_IN: dict[str, Callable[[str], Dataset]] = {
     "digits": digit_dataset,

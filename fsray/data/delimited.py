@@ -7,7 +7,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 
 SEPARATORS = ",\t;|"
 MOST_TITLE_ROWS = 30

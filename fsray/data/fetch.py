@@ -12,12 +12,12 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
-from fsray.config.errors import InputError
 from fsray.data import archives
 from fsray.data.known import KNOWN, Download, SplitOrigin
 from fsray.data.layouts.listing import PARTS, reading
 from fsray.data.transfer import download
 from fsray.data.workspace import Reporter
+from fsray.errors import InputError
 
 _PARTS = ("train", "val", "test")
 

@@ -16,8 +16,8 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from fsray.config.streams import stream
 from fsray.data.dataset import Dataset, Item
+from fsray.streams import stream
 
 _DRAWING_VERSION = 1  # raise it with any change to the pixels
 _SIDE = 32

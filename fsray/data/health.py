@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from fsray.config.errors import InputError, first_few
 from fsray.data.dataset import BUILT_IN_LAYOUT, Dataset, Item
 from fsray.data.workspace import Workspace
+from fsray.errors import InputError, first_few
 
 _SCAN_VERSION = 1  # raise it when an image that was unreadable becomes readable, or the reverse
 _NEARLY_BLACK = 16  # the brightest that 12-bit pixels get when they are saved as 16-bit

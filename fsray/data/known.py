@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fsray.data.layouts import arrays, published
-from fsray.data.layouts.published import Reader, folders_under
+from fsray.data.layouts import arrays, known_layouts
+from fsray.data.layouts.known_layouts import Reader, folders_under
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ KNOWN = {
         images=60_000,
         terms="non-commercial",
         origin=_IMAGENET,
-        readers=(arrays.mini_imagenet_caches, published.mini_imagenet_lists),
+        readers=(arrays.mini_imagenet_caches, known_layouts.mini_imagenet_lists),
         folders=("miniImagenet", "mini-imagenet", "mini_imagenet_full_size"),
         split=SplitOrigin(
             f"{_GITHUB}/twitter-research/meta-learning-lstm/0cffa24/data/miniImagenet/{{part}}.csv",
@@ -80,7 +80,7 @@ KNOWN = {
         images=50_000,
         terms="non-commercial",
         origin=_IMAGENET,
-        readers=(published.imagenet_validation, folders_under("val")),
+        readers=(known_layouts.imagenet_validation, folders_under("val")),
         folders=("imagenet",),
     ),
     "cifar_fs": Known(
@@ -128,7 +128,7 @@ KNOWN = {
         terms="CC BY-NC",
         origin="challenge.isic-archive.com/data (2018, task 3: training input and ground truth)",
         folders=("ISIC", "ISIC2018"),
-        readers=(published.folders_by_file_name(),),
+        readers=(known_layouts.folders_by_file_name(),),
     ),
     "chestx": Known(
         classes=7,
@@ -136,7 +136,7 @@ KNOWN = {
         terms="attribution",
         origin="Kaggle's nih-chest-xrays/data",
         folders=("chestX", "ChestX"),
-        readers=(published.folders_by_file_name(published.CHESTX_EDIT),),
+        readers=(known_layouts.folders_by_file_name(known_layouts.CHESTX_EDIT),),
     ),
     "cub": Known(
         classes=200,
@@ -170,7 +170,7 @@ KNOWN = {
         images=73_000,
         terms="non-commercial",
         origin="data.csail.mit.edu/places/places365",
-        readers=(published.places,),
+        readers=(known_layouts.places,),
         folders=("places365_standard",),
         downloads=(
             Download("http://data.csail.mit.edu/places/places365/places365standard_easyformat.tar"),
@@ -182,7 +182,7 @@ KNOWN = {
         images=None,
         terms="non-commercial",
         origin="iNaturalist 2018 (visipedia/inat_comp)",
-        readers=(published.plantae,),
+        readers=(known_layouts.plantae,),
         folders=("train_val2018",),
         downloads=(
             Download(
@@ -237,7 +237,7 @@ KNOWN = {
         images=89_760,
         terms="non-commercial",
         origin="labs.gbif.org/fgvcx/2018",
-        readers=(published.fungi,),
+        readers=(known_layouts.fungi,),
         downloads=(
             Download("https://labs.gbif.org/fgvcx/2018/fungi_train_val.tgz"),
             Download("https://labs.gbif.org/fgvcx/2018/train_val_annotations.tgz"),

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from fsray.config.allocation import allowed_cpus
+from fsray.host.allocation import allowed_cpus
 
 T = TypeVar("T")
 R = TypeVar("R")

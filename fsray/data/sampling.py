@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from fsray.config.errors import StageError
 from fsray.config.settings import Pool, Settings
-from fsray.config.streams import stream
 from fsray.data.dataset import Dataset, Indices
+from fsray.errors import StageError
+from fsray.streams import stream
 
 POOL_WORDS: dict[Pool, str] = {
     "labelled80": "its labelled 80%",

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fsray.config.errors import InputError, first_few, nearest
 from fsray.data.dataset import Splits
 from fsray.data.delimited import read_text
 from fsray.data.layouts.listing import PARTS
 from fsray.data.layouts.tree import text
+from fsray.errors import InputError, first_few, nearest
 
 
 def index_rule(classes: Sequence[str]) -> Splits:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import requests
 
-from fsray.config.errors import InputError
 from fsray.data.workspace import Reporter
+from fsray.errors import InputError
 
 _ATTEMPTS = 4
 _PAUSE_SECONDS = 1.0

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import PositiveInt
 
 from fsray.config.settings import Settings
-from fsray.config.streams import stream
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, EpisodePool, Episodes
+from fsray.streams import stream
 
 FEWEST_WAYS, MOST_WAYS = 5, 50
 MOST_SUPPORT = 500

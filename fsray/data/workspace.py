@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from fsray.config.errors import InputError
 from fsray.data.parallel import map_blocks
+from fsray.errors import InputError
 
 T = TypeVar("T")
 

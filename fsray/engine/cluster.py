@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from fsray.config.errors import InputError
-from fsray.config.secrets import redact
 from fsray.engine.interrupts import raise_if_asked, uninterrupted
 from fsray.engine.resources import Resources
+from fsray.errors import InputError
+from fsray.host.secrets import redact
 
 _ENVIRONMENT = {
     # Binds every listener to 127.0.0.1, and skips the socket towards a public resolver.

@@ -16,11 +16,11 @@ import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from fsray.analysis.searches import Cost, State, TrialRecord
-from fsray.config.paths import sqlite_url
-from fsray.config.streams import stream
+from fsray.analysis.search_records import Cost, State, TrialRecord
 from fsray.engine.search_copies import load_trials, save_trials
+from fsray.host.paths import sqlite_url
 from fsray.store.files import Files
+from fsray.streams import stream
 from fsray.study.grid import Point
 from fsray.study.search import Dimension, Range, Search
 

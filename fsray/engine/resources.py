@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from fsray.config.allocation import allowed_cpus, allowed_memory
-from fsray.config.errors import InputError
+from fsray.errors import InputError
+from fsray.host.allocation import allowed_cpus, allowed_memory
 
 _BYTES_PER_WORKER = 1.5 * 2**30
 _MOST_WORKERS = 4096  # on a cluster; its nodes set the real limit

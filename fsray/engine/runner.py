@@ -11,12 +11,12 @@ from typing import Self
 
 import torch
 
-from fsray.config.errors import InputError, StageError
 from fsray.engine.capacity import Capacity, cpus_of_this_node
 from fsray.engine.cluster import joined, ray_for
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
+from fsray.errors import InputError, StageError
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Observer
 from fsray.store.store import Store

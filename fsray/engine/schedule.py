@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from fsray.config.secrets import redact
+from fsray.host.secrets import redact
 from fsray.stages.encoding import EncoderStage
-from fsray.stages.inputs import image_count
+from fsray.stages.intake import image_count
 from fsray.stages.job import Observation
 from fsray.stages.stage import Task
 

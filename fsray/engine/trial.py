@@ -14,9 +14,9 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 
-from fsray.config.errors import DivergenceError, StageError
-from fsray.config.secrets import redact
 from fsray.engine.resources import Resources
+from fsray.errors import DivergenceError, StageError
+from fsray.host.secrets import redact
 
 # Takes a device name, a function to report the share done to, and one for observations.
 Work = Callable[[str, Callable[[float], None], Callable[[Any], None]], object]

@@ -3,13 +3,13 @@
 import torch
 
 from fsray.config.settings import AdaBN
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import full_batches
 from fsray.models.encoder import Encoder
 from fsray.models.norms import use_batch_statistics
+from fsray.streams import stream
 
 VIEWS = 2
 

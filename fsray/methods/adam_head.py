@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsray.config.settings import AdamHead
-from fsray.config.streams import stream
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, Episodes
 from fsray.methods.linear_head import with_bias
 from fsray.methods.trainer import fused_adam
 from fsray.models.weights import default_uniform
+from fsray.streams import stream
 
 
 def labels_by_episode(episodes: Episodes) -> Indices:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from fsray.config.errors import StageError
+from fsray.errors import StageError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsray.config.errors import StageError
+from fsray.errors import StageError
 
 _TOLERANCE = 1e-4
 _MOST_STEPS = 10_000

@@ -11,18 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.config.settings import Lft, Pool, Settings
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods.features import Charge, extract_features
 from fsray.methods.learners.learner import Learner, LookUp, class_labels, episode_logits
 from fsray.methods.lft import Classify, look_ahead
 from fsray.methods.trainer import Steps, Trainer, fused_adam, percent_correct, stack_steps
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.weights import learned_parameters
+from fsray.streams import stream
 
 
 class Noise(Settings):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
-from fsray.device import spare_bytes
+from fsray.host.device import spare_bytes
 from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.models.encoder import Encoder
 

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsray.config.settings import Head
-from fsray.config.streams import stream
 from fsray.data.sampling import Episodes
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods.replay import replay
 from fsray.models.weights import default_uniform
+from fsray.streams import stream
 
 _STEPS_WORTH_A_GRAPH = 1000
 

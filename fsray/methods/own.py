@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsray.config.errors import StageError
-from fsray.config.parts import Part
-from fsray.config.streams import seeding_globals
-from fsray.device import upload
+from fsray.errors import StageError
+from fsray.host.device import upload
 from fsray.models.encoder import Encoder
+from fsray.parts.registry import Part
+from fsray.streams import seeding_globals
 
 
 def own_logits(

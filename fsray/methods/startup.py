@@ -11,19 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.config.errors import DivergenceError
 from fsray.config.settings import Startup
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import full_batches
-from fsray.device import upload
+from fsray.errors import DivergenceError
+from fsray.host.device import upload
 from fsray.methods.features import extract_features
 from fsray.methods.trainer import Steps, Trainer, stack_steps
 from fsray.models.encoder import Encoder
 from fsray.models.norms import freeze_disabled_affines
 from fsray.models.weights import draw_weights, learned_parameters
+from fsray.streams import stream
 
 PROBED_RATES = (0.1, 0.05, 0.03, 0.01, 0.005, 0.003, 0.001)
 FEWEST_IMAGES = 4  # two to train on and two to validate on

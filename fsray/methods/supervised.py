@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fsray.config.settings import Train
-from fsray.config.streams import stream
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import full_batches
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods.features import extract_features
 from fsray.methods.trainer import Steps, Trainer, fused_adam, percent_correct, stack_steps
 from fsray.models.classifiers import initial_classifier
@@ -18,6 +17,7 @@ from fsray.models.encoder import Encoder
 from fsray.models.norms import freeze_disabled_affines
 from fsray.models.precision import computing_in
 from fsray.models.weights import learned_parameters
+from fsray.streams import stream
 
 _MOMENTUM = 0.9
 _DECAY = 0.1

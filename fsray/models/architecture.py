@@ -9,16 +9,16 @@ from typing import Any, Self
 
 from torch import nn
 
-from fsray.config.errors import InputError, unknown
-from fsray.config.parts import Kind, Part, part_of, registered
-from fsray.config.paths import absolute
 from fsray.config.settings import Experiment, Settings, Shape, added
-from fsray.config.streams import seeding_globals, stream
+from fsray.errors import InputError, unknown
+from fsray.host.paths import absolute
 from fsray.models import hubs
 from fsray.models.backbones import BACKBONES
 from fsray.models.checkpoints import SUFFIXES, Checkpoint
 from fsray.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.models.weights import draw_weights
+from fsray.parts.registry import Kind, Part, part_of, registered
+from fsray.streams import seeding_globals, stream
 
 ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
 

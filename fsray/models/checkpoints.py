@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from fsray.config.errors import InputError, first_few
+from fsray.errors import InputError, first_few
 from fsray.models.norms import batch_norms
 from fsray.models.renaming import RENAMINGS
 

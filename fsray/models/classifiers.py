@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.config.streams import stream
 from fsray.models.weights import default_uniform
+from fsray.streams import stream
 
 _COSINE_SCALE = 10
 _LENGTH_FLOOR = 1e-5

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.models.norms import BatchNorm, OwnNorm, norm_layers
 
 BLOCKS = 4

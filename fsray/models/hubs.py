@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsray.config.errors import InputError, nearest, unknown
+from fsray.errors import InputError, nearest, unknown
 from fsray.models.checkpoints import load_checkpoint
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]

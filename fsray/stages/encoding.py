@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from fsray.config.errors import DivergenceError
 from fsray.config.settings import Precision
 from fsray.data.bank import ImageBank
+from fsray.errors import DivergenceError
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.stages.job import Job

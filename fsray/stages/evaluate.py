@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fsray.config.settings import AdamHead, FineAffine, Finetune, Head, Pool
-from fsray.config.streams import seeding_globals, stream
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods import adam_head
 from fsray.methods.features import images_per_pass
 from fsray.methods.fine_affine import can_share_passes, fine_affine_logits
@@ -34,6 +33,7 @@ from fsray.stages.features import load_features
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.store.manifest import Work
+from fsray.streams import seeding_globals, stream
 
 
 class SgdEvaluation(Evaluation):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsray.config.settings import Logistic
 from fsray.data.sampling import Episodes, EpisodeSampler
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods.convex_heads import centroid_logits, class_means, cosine_logits, logistic_logits
 from fsray.stages.evaluation import (
     CACHED_FLOATS,

@@ -5,19 +5,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fsray.config.parts import Part
 from fsray.config.settings import Pool
-from fsray.config.streams import stream
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
-from fsray.device import upload
+from fsray.host.device import upload
 from fsray.methods.learners.learner import LookUp
 from fsray.methods.own import own_logits, require_inductive
 from fsray.models.encoder import Encoder
+from fsray.parts.registry import Part
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.evaluation import Evaluation, Predictor, feature_look_up, image_look_up
 from fsray.stages.features import load_features
 from fsray.stages.flops import WorkCounter
 from fsray.stages.job import Job
+from fsray.streams import stream
 
 _EPISODES_PER_REPORT = 10
 

@@ -11,13 +11,13 @@ from fsray.config.settings import Precision
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool, Episodes
-from fsray.device import spare_bytes, upload
+from fsray.host.device import spare_bytes, upload
 from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.methods.learners.learner import LookUp
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, Stage
-from fsray.store.episodes import write_accuracies
+from fsray.store.accuracies import write_accuracies
 from fsray.store.manifest import Work
 
 # The most that a chunk of episodes holds in features or images on a CPU.

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fsray.config.errors import StageError
+from fsray.errors import StageError
 from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
 from fsray.stages.stage import Stage, Task

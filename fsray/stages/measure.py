@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fsray.config.settings import Pool
-from fsray.config.streams import stream
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool
@@ -18,6 +17,7 @@ from fsray.stages.episodic import source_role
 from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
+from fsray.streams import stream
 
 _PERPLEXITY = 30
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
-from fsray.config.errors import unknown
-from fsray.config.parts import registered
 from fsray.config.settings import VARIABLE, Experiment, Settings
 from fsray.data.sampling import EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
+from fsray.errors import unknown
 from fsray.methods.learners.gnn import GnnDesign
 from fsray.methods.learners.learner import Design
 from fsray.methods.learners.maml import MamlDesign
@@ -17,6 +16,7 @@ from fsray.methods.learners.matchingnet import MatchingNet
 from fsray.methods.learners.protonet import ProtoNet
 from fsray.methods.learners.relationnet import RelationNet
 from fsray.models.architecture import Architecture, starts_from_given_weights
+from fsray.parts.registry import registered
 from fsray.stages.adapt import AdaptStatistics
 from fsray.stages.designs import noise_of, routine_of, starts_pretrained
 from fsray.stages.episodic import EpisodicTraining, source_role

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fsray.config.errors import DivergenceError
-from fsray.config.streams import seeding_globals, stream
+from fsray.errors import DivergenceError
 from fsray.methods.trainer import Steps, Trainer
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job, Observation
+from fsray.streams import seeding_globals, stream
 
 Curves = dict[str, list[float]]
 _BEST = "best:"

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from fsray.config.paths import absolute
+from fsray.host.paths import absolute
 
 _RESERVE = 0.2  # of the disk
 _IDLE_SECONDS = 3600  # a stage opens its inputs long before this

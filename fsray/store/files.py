@@ -8,9 +8,9 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import TypeVar
 
-from fsray.config.errors import InputError
-from fsray.config.paths import Location, absolute
-from fsray.config.secrets import redact
+from fsray.errors import InputError
+from fsray.host.paths import Location, absolute
+from fsray.host.secrets import redact
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsray.store.accuracies import EPISODES_FILE
 from fsray.store.disk import DiskFiles
-from fsray.store.episodes import EPISODES_FILE
 from fsray.store.files import Entry
 from fsray.store.store import Artifact, Store
 

@@ -17,8 +17,8 @@ from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from fsray.config.errors import InputError
-from fsray.config.secrets import redact
+from fsray.errors import InputError
+from fsray.host.secrets import redact
 from fsray.store.disk import replacing
 from fsray.store.files import Entry, Files, R, T
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fsray.config.errors import DamageError, InputError
-from fsray.config.paths import Location
+from fsray.errors import DamageError, InputError
+from fsray.host.paths import Location
 from fsray.store.cache import cache_folder, make_room
 from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
-from fsray.config.dotted import parse_value
-from fsray.config.errors import InputError
+from fsray.errors import InputError
+from fsray.parts.values import parse_value
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from fsray.config.errors import InputError
 from fsray.config.settings import NORMS, VARIABLE, Experiment
+from fsray.errors import InputError
 from fsray.models.architecture import Architecture, has_fixed_weights, starts_from_given_weights
 from fsray.stages.designs import training_ways
 from fsray.stages.recipes import METHODS, linear_head, method_of

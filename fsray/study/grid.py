@@ -8,9 +8,10 @@ from functools import cache
 from os import PathLike
 from typing import Self
 
-from fsray.config.dotted import Value, default_settings, experiment_from, flatten, parse_value
-from fsray.config.errors import InputError
+from fsray.config.dotted import Value, experiment_from, flatten
 from fsray.config.settings import Experiment
+from fsray.errors import InputError
+from fsray.parts.values import default_settings, parse_value
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")

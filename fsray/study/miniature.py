@@ -10,7 +10,7 @@ from fsray.config.dotted import Value, experiment_from, flatten
 from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
 from fsray.stages.designs import routine_of
-from fsray.stages.inputs import Images
+from fsray.stages.intake import Images
 from fsray.stages.recipes import Materials, method_of
 from fsray.stages.stage import Task
 from fsray.study.plan import Cell

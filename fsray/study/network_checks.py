@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from fsray.config.errors import InputError
 from fsray.config.settings import NORMS, Experiment
+from fsray.errors import InputError
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import transformed_layers

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from fsray.config.errors import first_few
 from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, class_sizes
+from fsray.errors import first_few
 from fsray.models.architecture import Architecture, edited_since_export, starts_from_given_weights
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import norm_layers
 from fsray.stages.designs import routine_of
 from fsray.stages.recipes import method_of
-from fsray.study.datasets import Datasets, trains_on_source
+from fsray.study.shelf import Datasets, trains_on_source
 
 
 def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from fsray.config.dotted import experiment_from
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.stages.recipes import method_of
 from fsray.store.keys import key_of
 from fsray.store.store import Store
+from fsray.study.chains import Inputs
 from fsray.study.grid import Grid, Point
-from fsray.study.inputs import Inputs
 from fsray.study.notes import shared_images
 from fsray.study.plan import Plan, make_plan
 from fsray.study.search import Range, Search

@@ -5,18 +5,18 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from fsray.config.errors import InputError
-from fsray.config.parts import REGISTRY, Part, part_of
 from fsray.config.settings import NORMS, Experiment
-from fsray.config.streams import seeding_globals, stream
 from fsray.data.catalog import BUILT_IN
 from fsray.data.known import KNOWN
+from fsray.errors import InputError
 from fsray.methods.own import own_logits, require_inductive
 from fsray.models.architecture import Architecture
 from fsray.models.backbones import BACKBONES
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.norms import batch_norms
+from fsray.parts.registry import REGISTRY, Part, part_of
 from fsray.stages.recipes import METHODS
+from fsray.streams import seeding_globals, stream
 
 _TAKEN = {"backbone": BACKBONES, "norm": NORMS, "method": METHODS, "dataset": BUILT_IN | KNOWN}
 _QUERIES = 2  # of each class

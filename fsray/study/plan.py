@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fsray.config.dotted import Value
-from fsray.config.errors import InputError
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
+from fsray.errors import InputError
 from fsray.stages.recipes import Materials
 from fsray.stages.stage import Task
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
-from fsray.study.checks import check_data
-from fsray.study.datasets import Datasets
+from fsray.study.chains import Chain, Inputs
+from fsray.study.data_checks import check_data
 from fsray.study.grid import Grid, Point, experiment_reader
-from fsray.study.inputs import Chain, Inputs
 from fsray.study.network_checks import check_network
 from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
+from fsray.study.shelf import Datasets
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {

@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from fsray.config.dotted import Value, parse_value
-from fsray.config.errors import InputError, unknown
+from fsray.config.dotted import Value
+from fsray.errors import InputError, unknown
+from fsray.parts.values import parse_value
 from fsray.study.grid import Point
 
 Pruner = Literal["median", "halving", "none"]

@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fsray.config.errors import InputError
-from fsray.config.paths import sqlite_file, sqlite_url
 from fsray.data.workspace import fingerprint
+from fsray.errors import InputError
+from fsray.host.paths import sqlite_file, sqlite_url
 
 
 def default_uri(out: Path) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from fsray.config.errors import InputError
-from fsray.config.secrets import redact
+from fsray.errors import InputError
+from fsray.host.secrets import redact
 
 if TYPE_CHECKING:
     from fsray.tracking.tracker import Tracker

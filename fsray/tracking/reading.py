@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 import pandas as pd
 from mlflow.entities import Experiment, Run
 
-from fsray.config.dotted import Value, parse_value
-from fsray.config.errors import InputError, unknown
-from fsray.config.secrets import redact
-from fsray.tracking.runs import CURRENT_TAG
+from fsray.config.dotted import Value
+from fsray.errors import InputError, unknown
+from fsray.host.secrets import redact
+from fsray.parts.values import parse_value
+from fsray.tracking.run_records import CURRENT_TAG
 from fsray.tracking.tracker import open_client, search_all
 
 

@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from fsray.config.errors import InputError, StageError, cause_of
-from fsray.config.paths import sqlite_url
+from fsray.errors import InputError, StageError, cause_of
+from fsray.host.paths import sqlite_url
 from fsray.store.files import Files, is_address
 from fsray.tracking.snapshots import Snapshots
 from fsray.tracking.ui import HOST, server_command, server_environment

@@ -10,7 +10,7 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.store.disk import replacing
 from fsray.store.files import Files
 

@@ -21,9 +21,16 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
-from fsray.config.paths import sqlite_file, sqlite_url
+from fsray.host.paths import sqlite_file, sqlite_url
 from fsray.tracking.addresses import database_state, with_driver
-from fsray.tracking.runs import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, SETTINGS_TAG, RunRecord
+from fsray.tracking.run_records import (
+    CURRENT_TAG,
+    ERROR_TAG,
+    KEY_TAG,
+    KIND_TAG,
+    SETTINGS_TAG,
+    RunRecord,
+)
 
 # It prints a traceback beside each error that it raises, and fsray reports those itself.
 logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 from urllib.parse import unquote
 
-from fsray.config.errors import InputError
+from fsray.errors import InputError
 from fsray.tracking.addresses import with_driver
 
 HOST = "127.0.0.1"  # the server has no authentication

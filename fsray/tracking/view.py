@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from fsray.analysis.record import Heading
 from fsray.analysis.table import escape_markdown
-from fsray.tracking.runs import CURRENT_TAG
+from fsray.tracking.run_records import CURRENT_TAG
 
 _VIEW_KEY = "fsray"
 _VIEW_TAG = f"mlflow.sharedViewState.{_VIEW_KEY}"

@@ -5,10 +5,10 @@ import pytest
 
 from fsray import InputError, Study
 from fsray.analysis.cells import CellResult
-from fsray.analysis.exhibits.published import published_tables
-from fsray.analysis.published import meaning, read_published, shipped_tables
+from fsray.analysis.exhibits.beside_published import published_tables
+from fsray.analysis.published_tables import meaning, read_published, shipped_tables
 from fsray.analysis.record import StudyRecord
-from fsray.cli.studies import load_study, shipped_studies
+from fsray.cli.study_files import load_study, shipped_studies
 from fsray.config.dotted import experiment_from
 
 

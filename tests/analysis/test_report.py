@@ -13,7 +13,7 @@ from synthetic import AXES, fn_gains, make_cells, make_record, rich_record
 from typer.testing import CliRunner
 
 from fsray import Claim
-from fsray.analysis.exhibits import activations, catalog, costs, curves, forest, shots
+from fsray.analysis.exhibits import activations, costs, curves, forest, lineup, shots
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.latex import escape, latex
 from fsray.analysis.record_files import read_record
@@ -33,7 +33,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(catalog, "EXHIBITS", [costs.cost_table])
+    monkeypatch.setattr(lineup, "EXHIBITS", [costs.cost_table])
 
 
 def report(*arguments):
@@ -213,7 +213,7 @@ def test_a_listed_function_adds_its_table_and_a_broken_one_costs_no_other(tmp_pa
     def count(record):
         yield Table("Count", "", [Block("", ["n"], [[str(len(record.cells))]], 0)], [], "count")
 
-    monkeypatch.setattr(catalog, "EXHIBITS", [broken, count])
+    monkeypatch.setattr(lineup, "EXHIBITS", [broken, count])
     with pytest.warns(UserWarning, match="The report lacks broken"):
         write_results(make_record(), tmp_path)
     assert "The report lacks broken: ZeroDivisionError" in (tmp_path / "report.html").read_text()

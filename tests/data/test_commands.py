@@ -16,7 +16,7 @@ from helpers import read, write_classes, write_image
 from PIL import Image
 from typer.testing import CliRunner
 
-from fsray.api.datasets import download_for
+from fsray.api.fetch_and_check import download_for
 from fsray.cli.app import app
 from fsray.data import transfer
 from fsray.data.fetch import split_digest

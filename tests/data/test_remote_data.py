@@ -4,7 +4,7 @@ import pytest
 from helpers import read, write_classes
 
 from fsray import InputError
-from fsray.api.remote_data import RemoteData
+from fsray.running.remote_data import RemoteData
 from fsray.store.files import open_files
 
 

@@ -146,7 +146,7 @@ def _plain(default):
 
 
 def record(folder):
-    from fsray.config.dotted import default_settings
+    from fsray.parts.values import default_settings
 
     scratch = Path(tempfile.mkdtemp())
     pins = {"settings": default_settings(), "names": public_names(), "flags": flags()}

@@ -11,7 +11,7 @@ import pytest
 import recording
 from helpers import fsray_command
 
-from fsray.config.dotted import default_settings
+from fsray.parts.values import default_settings
 
 PINS = Path(__file__).with_name("b4abf3c")
 

@@ -12,7 +12,7 @@ from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
-from fsray.config.errors import first_few
+from fsray.errors import first_few
 
 # Each cost, and its ratio to the baseline arm's.
 _COSTS = {

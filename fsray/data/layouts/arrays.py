@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.config.errors import InputError
 from fsray.data.layouts.label_lists import part_of
 from fsray.data.layouts.listing import Entry, Listing, reading
 from fsray.data.layouts.tree import Tree
 from fsray.data.workspace import Workspace
+from fsray.errors import InputError
 
 QUICKDRAW_PER_CLASS = 1000  # of 50 million; an episode uses 500 at the most
 

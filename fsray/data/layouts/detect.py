@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fsray.config.errors import InputError, first_few
 from fsray.data.archives import is_archive
-from fsray.data.layouts import arrays, published
+from fsray.data.layouts import arrays, known_layouts
 from fsray.data.layouts.folders import class_folders
 from fsray.data.layouts.label_lists import closer_look_lists, label_tables, part_of
 from fsray.data.layouts.label_table import LabelTable, read_label_table
@@ -17,6 +16,7 @@ from fsray.data.layouts.parquet import parquet_files
 from fsray.data.layouts.sheet import NoLabelsError
 from fsray.data.layouts.tree import Tree
 from fsray.data.workspace import Workspace
+from fsray.errors import InputError, first_few
 
 LAYOUTS = (
     "one folder of images for each class, a CSV or TSV of paths and labels, "
@@ -25,11 +25,17 @@ LAYOUTS = (
 
 # Their files are unmistakable, so they are recognised under any name.
 _SIGNED = (
-    *(published.chestx, published.isic, published.cars, published.flowers, published.aircraft),
     *(
-        published.cub,
-        published.mscoco,
-        published.omniglot,
+        known_layouts.chestx,
+        known_layouts.isic,
+        known_layouts.cars,
+        known_layouts.flowers,
+        known_layouts.aircraft,
+    ),
+    *(
+        known_layouts.cub,
+        known_layouts.mscoco,
+        known_layouts.omniglot,
         arrays.cifar_100,
         arrays.mini_imagenet_caches,
     ),
@@ -40,11 +46,11 @@ _FEW = 10  # pictures that illustrate a data set's description, and are not its 
 
 def list_file(path: Path, workspace: Workspace) -> Listing:
     """One label file. The images that it names may be anywhere under its folder."""
-    if re.fullmatch(published.CHESTX_TABLE, path.name):
-        return published.chestx_table(Tree(path.parent), path)
-    if re.fullmatch(published.ISIC_TABLE, path.name):
+    if re.fullmatch(known_layouts.CHESTX_TABLE, path.name):
+        return known_layouts.chestx_table(Tree(path.parent), path)
+    if re.fullmatch(known_layouts.ISIC_TABLE, path.name):
         root = path.parents[1] if path.parent.name == path.stem else path.parent
-        return published.isic_table(Tree(root), path)
+        return known_layouts.isic_table(Tree(root), path)
     match path.suffix.lower():
         case ".csv" | ".tsv" | ".txt":
             return label_tables(Tree(path.parent), [read_label_table(path)])
@@ -55,7 +61,9 @@ def list_file(path: Path, workspace: Workspace) -> Listing:
     raise InputError(f"{path} is not a data set that fsray reads. Expected {LAYOUTS}.")
 
 
-def list_folder(tree: Tree, readers: Sequence[published.Reader], workspace: Workspace) -> Listing:
+def list_folder(
+    tree: Tree, readers: Sequence[known_layouts.Reader], workspace: Workspace
+) -> Listing:
     for read in (*readers, *_SIGNED):
         if listing := read(tree, workspace):
             return listing

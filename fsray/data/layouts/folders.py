@@ -1,8 +1,8 @@
 """Class folders, at any depth and with or without train, val and test folders."""
 
-from fsray.config.errors import InputError, first_few
 from fsray.data.layouts.listing import Entry, Listing, part_named
 from fsray.data.layouts.tree import SIDE_FILES, Parts, Tree, text
+from fsray.errors import InputError, first_few
 
 
 def class_folders(tree: Tree) -> Listing:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from fsray.config.errors import InputError, first_few
 from fsray.data.layouts.label_table import LabelTable
 from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, part_named, reading
 from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.tree import Tree, text
+from fsray.errors import InputError, first_few
 
 
 def part_of(path: Path) -> str:

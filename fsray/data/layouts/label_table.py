@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.config.errors import first_few
-from fsray.data.layouts import columns
+from fsray.data.layouts import column_roles
 from fsray.data.layouts.listing import part_named
 from fsray.data.layouts.sheet import NoLabelsError, Sheet, is_file_name, read_sheet
 from fsray.data.layouts.tree import text
+from fsray.errors import first_few
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
     sheet = read_sheet(path)
     header, blank = sheet.header, [""] * len(sheet.rows)
     image = _image_column(sheet)
-    groups = columns.matching(header, columns.GROUP) if grouped else []
+    groups = column_roles.matching(header, column_roles.GROUP) if grouped else []
     group = groups[0] if groups else None
     part = next(
         (
             i
-            for i in columns.matching(header, columns.PART)
+            for i in column_roles.matching(header, column_roles.PART)
             if any(map(part_named, sheet.column(i)))
         ),
         None,
@@ -41,10 +41,12 @@ def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
         i for i in range(len(header)) if i not in (image, group, part) and any(sheet.column(i))
     ]
 
-    named = [index for index in columns.matching(header, columns.LABEL) if index in others]
+    named = [
+        index for index in column_roles.matching(header, column_roles.LABEL) if index in others
+    ]
     if candidates := named or (others if len(others) == 1 else []):
         labels = sheet.filled_column(candidates[0])
-        columns.require_agreement([(header[i], sheet.column(i)) for i in candidates], path)
+        column_roles.require_agreement([(header[i], sheet.column(i)) for i in candidates], path)
         description = f"labels from {header[candidates[0]] or 'its other column'!r}"
     else:
         labels, description = _one_hot_labels(sheet, others), "one-hot labels"
@@ -68,7 +70,7 @@ def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
 
 
 def _image_column(sheet: Sheet) -> int:
-    named = columns.matching(sheet.header, columns.IMAGE)
+    named = column_roles.matching(sheet.header, column_roles.IMAGE)
     with_files = [index for index, field in enumerate(sheet.rows[0]) if is_file_name(field)]
     return ([index for index in named if index in with_files] or with_files or named)[0]
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fsray.config.errors import InputError
 from fsray.data.dataset import Splits
 from fsray.data.images import Edit
+from fsray.errors import InputError
 
 # What train, validation and test parts are called in folder names, file names and tables.
 PARTS = {

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fsray.config.errors import InputError
 from fsray.data.layouts.listing import part_named
 from fsray.data.layouts.tree import Parts, Tree, text
+from fsray.errors import InputError
 
 # How a path was moved: the beginning that was written, and the one that it has here. None if not.
 Move = tuple[Parts, Parts] | None

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fsray.config.errors import InputError, first_few
-from fsray.data.layouts import columns
+from fsray.data.layouts import column_roles
 from fsray.data.layouts.label_lists import part_of
 from fsray.data.layouts.listing import Entry, Listing, part_named, reading
 from fsray.data.workspace import Workspace
+from fsray.errors import InputError, first_few
 
 _ROWS_AT_A_TIME = 64
 _INDEX = "index.json"
@@ -43,17 +43,21 @@ def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         schema = file.schema_arrow
         images = [field.name for field in schema if "binary" in str(field.type)]
-        label_columns = [schema.names[i] for i in columns.matching(schema.names, columns.LABEL)]
+        label_columns = [
+            schema.names[i] for i in column_roles.matching(schema.names, column_roles.LABEL)
+        ]
         if not images or not label_columns:
             raise InputError(
                 f"{path} needs a column of images and one named 'label', "
                 f"and has: {', '.join(schema.names)}."
             )
-        image = images[(columns.matching(images, columns.IMAGE) or [0])[0]]
-        group = [schema.names[i] for i in columns.matching(schema.names, columns.GROUP)[:1]]
-        part = [schema.names[i] for i in columns.matching(schema.names, columns.PART)[:1]]
+        image = images[(column_roles.matching(images, column_roles.IMAGE) or [0])[0]]
+        group = [
+            schema.names[i] for i in column_roles.matching(schema.names, column_roles.GROUP)[:1]
+        ]
+        part = [schema.names[i] for i in column_roles.matching(schema.names, column_roles.PART)[:1]]
         values = file.read([*label_columns, *group, *part]).to_pydict()
-        columns.require_agreement([(name, values[name]) for name in label_columns], path)
+        column_roles.require_agreement([(name, values[name]) for name in label_columns], path)
         if group and None in values[group[0]]:
             raise InputError(f"{path} has rows without a {group[0]!r}.")
 

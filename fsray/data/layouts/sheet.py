@@ -4,10 +4,10 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.config.errors import InputError
 from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
 from fsray.data.images import SUFFIXES
-from fsray.data.layouts import columns
+from fsray.data.layouts import column_roles
+from fsray.errors import InputError
 
 
 class NoLabelsError(InputError):
@@ -76,8 +76,8 @@ def _find_header(top: list[list[str]]) -> tuple[list[str], int] | None:
     wide = [position for position, fields in enumerate(top) if sum(map(bool, fields)) > 1]
     first_file = next((at for at in wide if any(map(is_file_name, top[at]))), len(top))
     above = [at for at in wide if at < first_file]
-    with_image = [at for at in above if columns.matching(top[at], columns.IMAGE)]
-    with_label = [at for at in with_image if columns.matching(top[at], columns.LABEL)]
+    with_image = [at for at in above if column_roles.matching(top[at], column_roles.IMAGE)]
+    with_label = [at for at in with_image if column_roles.matching(top[at], column_roles.LABEL)]
     if with_image:
         position = with_label[0] if with_label else with_image[-1 if first_file < len(top) else 0]
         return top[position], position + 1

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fsray.config.errors import InputError
 from fsray.data.images import SUFFIXES, looks_like_image
+from fsray.errors import InputError
 
 Parts = tuple[str, ...]
 

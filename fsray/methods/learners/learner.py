@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fsray.config.settings import Settings
-from fsray.config.streams import stream
 from fsray.data.dataset import Indices
 from fsray.data.sampling import Episodes
 from fsray.models.encoder import Encoder
 from fsray.models.weights import draw_weights
+from fsray.streams import stream
 
 Reads = Literal["features", "maps", "images"]
 # From positions in a pool, in any shape, to the features or images at those positions.

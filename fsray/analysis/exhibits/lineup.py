@@ -1,0 +1,38 @@
+"""What the report shows after the verdicts and the table, in order."""
+
+from collections.abc import Callable, Iterable
+
+from fsray.analysis.exhibits import (
+    activations,
+    beside_published,
+    costs,
+    curves,
+    evidence,
+    feature_wise,
+    search_outcomes,
+    shots,
+)
+from fsray.analysis.exhibits.drawing import Chart
+from fsray.analysis.exhibits.forest import forest_plot
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Table
+
+# One that has nothing to show of a study yields nothing. A chart is saved as figures/NAME.pdf and
+# .png, and a table as tables/NAME.md, .csv and .tex.
+EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
+    activations.sparsity_table,
+    search_outcomes.search_table,
+    forest_plot,
+    evidence.differences_table,
+    search_outcomes.search_charts,
+    search_outcomes.trials_table,
+    beside_published.published_tables,
+    evidence.effects_table,
+    shots.accuracy_by_shots,
+    costs.accuracy_against_cost,
+    costs.cost_table,
+    activations.distributions,
+    feature_wise.theta_by_layer,
+    feature_wise.domain_maps,
+    curves.training_curves,
+]

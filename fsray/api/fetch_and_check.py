@@ -1,0 +1,97 @@
+"""Getting and checking data sets, ahead of a study or on their own."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from fsray.config.settings import Experiment
+from fsray.data import health
+from fsray.data.catalog import locate, open_dataset, split_folder
+from fsray.data.contact_sheet import write_contact_sheet
+from fsray.data.dataset import Dataset
+from fsray.data.fetch import fetch_images, fetch_split
+from fsray.data.known import KNOWN
+from fsray.data.sampling import class_sizes
+from fsray.data.workspace import Workspace
+from fsray.errors import unknown
+from fsray.study.grid import Grid
+
+
+def get_dataset(name: str, data: Path, workspace: Workspace, with_split: bool = True) -> Dataset:
+    """Fetch what is missing of a published data set, and nothing that is there."""
+    if name not in KNOWN:
+        raise unknown("data set", name, KNOWN)
+    if locate(name, data) is None:
+        fetch_images(name, data, workspace.report)
+    dataset, known = open_dataset(name, data, workspace), KNOWN[name]
+    # The published split does not fit a subset of the classes.
+    if with_split and known.split and not dataset.splits and len(dataset.classes) == known.classes:
+        fetch_split(name, split_folder(name, Path(dataset.location), data))
+        return open_dataset(name, data, workspace)
+    return dataset
+
+
+def download_for(grid: Grid, data: Path, workspace: Workspace) -> None:
+    """Get a grid's published data sets, with the class splits that it uses."""
+    # These import torch, which a check does without.
+    from fsray.models.architecture import is_pretrained
+    from fsray.study.shelf import domain_names
+
+    trains = any(not is_pretrained(str(backbone)) for backbone in grid.values("backbone"))
+    trains |= grid.values("weights") != ["fixed"]
+    by_class = any(str(pool).endswith("_classes") for pool in grid.values("pool"))
+    needs_split = dict.fromkeys(grid.values("target"), by_class)
+    for source in grid.values("source") if trains else ():
+        needs_split |= dict.fromkeys(domain_names(str(source), data), True)
+    for name, with_split in needs_split.items():
+        if name in KNOWN:
+            get_dataset(str(name), data, workspace, with_split)
+
+
+def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> dict[str, Any]:
+    """Everything that a study would refuse or warn about, with the files named."""
+    dataset = open_dataset(name, data, workspace)
+    findings = health.scan(dataset, workspace)
+    unreadable = health.unreadable(dataset.items, findings)
+    problems = [
+        *(f"Unreadable: {each}" for each in unreadable),
+        *(
+            f"Duplicates {reach}: {each}"
+            for reach, sets in health.duplicates(dataset).items()
+            for each in sets
+        ),
+        *(
+            f"Of one colour, or nearly black: {item.name}"
+            for item, each in zip(dataset.items, findings, strict=True)
+            if each.is_blank
+        ),
+        *dataset.warnings,
+        *health.suspect_labels(dataset),
+    ]
+    if dataset.split_is_due:
+        problems.append("Its published class split is absent; `fsray data get` fetches it.")
+
+    sheet = (
+        sheets
+        / f"{re.sub(r'[^0-9A-Za-z_-]', '_', Path(dataset.location).name)}-{dataset.digest[:12]}.png"
+    )
+    if not sheet.exists():
+        write_contact_sheet(dataset, sheet)
+    sides = sorted(min(finding.size) for finding in findings if not finding.problem)
+    queries, counts = Experiment().queries, class_sizes(dataset, "all")
+    return {
+        "location": dataset.location,
+        "layout": dataset.layout,
+        "images": len(dataset.items),
+        "classes": dict(counts),
+        "splits": {part: len(classes) for part, classes in dataset.splits.items()},
+        "groups": None if dataset.groups is None else int(dataset.groups.max()) + 1,
+        "native_size": sides[len(sides) // 2] if sides else None,
+        "max_shots": {
+            "labelled80": max(min(class_sizes(dataset, "labelled80").values()) - queries, 0),
+            "all": max(min(counts.values()) - queries, 0),
+        },
+        "unreadable": len(unreadable),
+        "problems": problems,
+        "contact_sheet": str(sheet),
+    }

@@ -1,0 +1,140 @@
+"""`fsray data list | get | check`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fsray.cli import display
+from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
+from fsray.host.paths import path_or_name
+from fsray.running.console import stderr_console, step_reporter
+from fsray.running.places import DEFAULT_OUT, Places
+
+data_app = new_app()
+
+_MOST_CLASSES_SHOWN = 50
+_MOST_PROBLEMS_SHOWN = 20
+
+
+@data_app.callback(no_args_is_help=True)
+def describe() -> None:
+    """List, download and check data sets."""
+
+
+@data_app.command("list")
+def list_datasets(data: Data = None, as_json: Json = False) -> None:
+    """List the published data sets: whether each is here, its size and its terms."""
+    from fsray.data.catalog import BUILT_IN, locate
+    from fsray.data.known import KNOWN
+
+    with plain_errors():
+        folder = Places.of(data, DEFAULT_OUT, None).data_folder("`fsray data list`")
+    rows: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "present": locate(name, folder) is not None,
+            "downloadable": known.is_downloadable,
+            "classes": known.classes,
+            "images": known.images,
+            "terms": known.terms,
+            "origin": known.origin,
+        }
+        for name, known in KNOWN.items()
+    ]
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    lines = [
+        [
+            row["name"],
+            "present"
+            if row["present"]
+            else "can download"
+            if row["downloadable"]
+            else "get by hand",
+            row["terms"],
+            f"{row['classes']:,}",
+            f"{row['images']:,}" if row["images"] else "",
+        ]
+        for row in rows
+    ]
+    display.show_rows(["name", "status", "terms", "classes", "images"], lines, label_columns=3)
+    typer.echo(f"Looked in {folder}. Sizes are the published ones; terms are as commonly stated.")
+    typer.echo(f"Built in: {', '.join(BUILT_IN)}.")
+
+
+@data_app.command()
+def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
+    """Download a data set and its class split, or say where to get it."""
+    from fsray.api.fetch_and_check import get_dataset
+    from fsray.data.known import KNOWN
+
+    with plain_errors():
+        places = Places.of(data, out, None)
+        folder = places.data_folder("`fsray data get`")
+        dataset = get_dataset(name, folder, places.workspace(step_reporter(stderr_console())))
+    known, images, classes = KNOWN[name], len(dataset.items), len(dataset.classes)
+    typer.echo(
+        f"{name}: {images:,} images in {classes:,} classes at {dataset.location}. "
+        f"Terms: {known.terms}."
+    )
+    if (images, classes) != (known.images or images, known.classes):
+        published = f"{known.images:,} images in " if known.images else ""
+        typer.echo(f"The published data set has {published}{known.classes:,} classes.")
+
+
+@data_app.command()
+def check(
+    path: Annotated[
+        str, typer.Argument(help="A folder, archive or label file, or a data set's name.")
+    ],
+    data: Data = None,
+    out: Out = Path(DEFAULT_OUT),
+    as_json: Json = False,
+) -> None:
+    """Show how fsray reads a data set, and what is wrong with it."""
+    from fsray.api.fetch_and_check import check_dataset
+
+    with plain_errors():
+        places = Places.of(data, out, None)
+        places.create(with_store=False)
+        name = path_or_name(path)
+        workspace = places.workspace(step_reporter(stderr_console()))
+        if places.remote_data:
+            places.remote_data.bring(name, workspace.report, download=True)
+        found = check_dataset(name, places.data, workspace, places.out / "contact-sheets")
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    else:
+        _show_check(found)
+    if found["unreadable"]:
+        raise typer.Exit(INCOMPLETE)
+
+
+def _show_check(found: dict[str, Any]) -> None:
+    classes, problems, shots = found["classes"], found["problems"], found["max_shots"]
+    size = f", about {found['native_size']} px" if found["native_size"] else ""
+    groups = f", in {found['groups']:,} groups" if found["groups"] else ""
+    splits = ", ".join(f"{count} {part}" for part, count in found["splits"].items())
+    typer.echo(
+        f"{found['location']}\n"
+        f"Layout: {found['layout']}\n"
+        f"{found['images']:,} images in {len(classes):,} classes{groups}{size}\n"
+        f"Class split: {splits or 'none'}\n"
+        f"Most shots with 15 queries: {shots['labelled80']} from the labelled 80%, "
+        f"{shots['all']} from all images"
+        f"{', if the groups allow' if groups else ''}\n"
+    )
+    smallest = sorted(classes, key=classes.get)[:_MOST_CLASSES_SHOWN]
+    heading = "class" if len(smallest) == len(classes) else f"the {len(smallest)} smallest classes"
+    display.show_rows(
+        [heading, "images"], [[name, f"{classes[name]:,}"] for name in sorted(smallest)], 1
+    )
+    typer.echo("Problems:" if problems else "No problems found.")
+    for problem in problems[:_MOST_PROBLEMS_SHOWN]:
+        typer.echo(f"- {problem}")
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        typer.echo(f"... and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more; --json lists them all.")
+    typer.echo(f"Contact sheet: {found['contact_sheet']}")

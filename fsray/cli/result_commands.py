@@ -1,0 +1,138 @@
+"""The commands for results that exist: `compare`, `report`, `export` and `ui`."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fsray.cli import display
+from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
+from fsray.errors import InputError
+from fsray.host.paths import absolute
+from fsray.running.places import DEFAULT_OUT, given_tracking_uri
+from fsray.tracking.addresses import existing_uri
+from fsray.tracking.ui import HOST, open_when_served, require_free, serve
+
+Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset's results.")]
+
+
+def compare(
+    file: Annotated[Path, typer.Argument(help="CSV or Parquet with seed, accuracy and axes.")],
+    by: Annotated[str, typer.Option(metavar="AXIS[,AXIS...]", help="The column of the arms.")],
+    baseline: Annotated[
+        str, typer.Option(metavar="V[,V...]", help="The arm to compare the others with.")
+    ],
+    axes: Annotated[
+        str | None,
+        typer.Option(metavar="AXIS[,AXIS...]", help="The other axes. Default: found in the file."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Test each arm of a table against a baseline, paired by seed."""
+    with plain_errors():
+        from fsray.analysis.compare import compare_file
+
+        comparison = compare_file(
+            absolute(file),
+            by.split(","),
+            baseline.split(",") if "," in by else [baseline],
+            None if axes is None else [axis for axis in axes.split(",") if axis],
+        )
+    if not as_json:
+        display.show_blocks(comparison.table(baseline))
+        return
+    rows = [
+        {
+            name: None if isinstance(v, float) and not math.isfinite(v) else v
+            for name, v in row.items()
+        }
+        for row in comparison.differences.to_dict("records")
+    ]
+    typer.echo(json.dumps(rows, indent=2))
+    for caution in comparison.cautions():
+        typer.echo(caution, err=True)
+
+
+def report(
+    study: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME|FOLDER]", help="Default: every study under --out."),
+    ] = None,
+    preset: Preset = None,
+    out: Out = Path(DEFAULT_OUT),
+) -> None:
+    """Write the report, tables and figures again, from the result files alone."""
+    with plain_errors():
+        from fsray.analysis.results import result_folders, rewrite_results
+
+        named = absolute(out) / Path(study or "").name.removesuffix(".py")
+        places = [absolute(study), named] if study else [named]
+        folders = next(filter(None, (result_folders(place, preset) for place in places)), None)
+        if not folders:
+            which = f" of the {preset} preset" if preset else ""
+            where = " or ".join(map(str, dict.fromkeys(places)))
+            raise InputError(f"There are no results{which} in {where}. Name their folder or --out.")
+        refusals = []
+        for folder in folders:
+            try:
+                results = rewrite_results(folder)
+            except InputError as error:
+                refusals.append(str(error))
+                continue
+            finished = results.summary["cells"]["finished"]
+            typer.echo(
+                f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished"
+            )
+            display.show_files(results)
+        if refusals:
+            raise InputError("\n".join(refusals))
+
+
+def export(
+    results: Annotated[Path, typer.Argument(metavar="FOLDER", help="OUT/NAME/PRESET.")],
+    file: Annotated[Path, typer.Argument(help="A new .safetensors file.")],
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=V", help="Settings that leave one encoder.")
+    ] = None,
+    storage: Storage = None,
+) -> None:
+    """Write a study's trained encoder as plain safetensors."""
+    with plain_errors():
+        from fsray.api.export import export_encoder
+
+        typer.echo(f"Wrote {export_encoder(results, file, where=where or (), storage=storage)}.")
+
+
+def ui(
+    study: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Default: the one that ran last.")
+    ] = None,
+    preset: Preset = None,
+    out: Out = Path(DEFAULT_OUT),
+    tracking_uri: TrackingUri = None,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open the page once it is served.")] = True,
+) -> None:
+    """Serve the MLflow UI on this machine only, and open it on a study."""
+    with plain_errors():
+        uri = given_tracking_uri(tracking_uri) or existing_uri(absolute(out))
+        is_served = uri.startswith(("http://", "https://"))
+        if not is_served:
+            require_free(port)
+        from fsray.tracking.reading import find_experiment
+        from fsray.tracking.view import page_of
+
+        found = find_experiment(uri, study and Path(study).name.removesuffix(".py"), preset)
+    page = page_of(found.experiment_id, found.tags) if found else ""
+    if is_served:
+        typer.echo(f"MLflow is served already:\n{re.sub('//[^/]*@', '//', uri).rstrip('/')}/{page}")
+        return
+    url = f"http://{HOST}:{port}/{page}"
+    typer.echo(f"Starting the MLflow UI (Ctrl-C stops it){f' on {found.name}' if found else ''}:")
+    typer.echo(url)
+    if browser:
+        open_when_served(url, port)
+    serve(uri, port)

@@ -1,0 +1,117 @@
+"""The commands that need a store and nothing else: `status`, `gc` and `rebuild`."""
+
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from fsray.cli import display
+from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
+from fsray.running.console import duration
+from fsray.running.places import DEFAULT_OUT, Places
+
+Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: every study.")]
+Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset.")]
+
+_MOST_ERRORS_SHOWN = 3
+
+
+def status(
+    study: Name = None,
+    preset: Preset = None,
+    out: Out = Path(DEFAULT_OUT),
+    storage: Storage = None,
+    as_json: Json = False,
+) -> None:
+    """Show how far each study has come, and whether it is still running."""
+    with plain_errors():
+        from fsray.api.housekeeping import status_of
+
+        rows = status_of(Places.of(".", out, storage), _name(study), preset)
+    typer.echo(json.dumps(rows, indent=2) if as_json else "\n\n".join(map(_describe, rows)))
+
+
+def gc(
+    kinds: Annotated[
+        str,
+        typer.Option(
+            "--kind", metavar="KIND[,KIND...]", help="Also these stages' files, such as features."
+        ),
+    ] = "",
+    unused: Annotated[
+        bool, typer.Option("--unused", help="Also what no study's last run needs, weights too.")
+    ] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete what is shown.")] = False,
+    out: Out = Path(DEFAULT_OUT),
+    storage: Storage = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the store can do without. Episode results always stay."""
+    with plain_errors():
+        from fsray.api.housekeeping import collect_garbage
+
+        places = Places.of(".", out, storage)
+        garbage = collect_garbage(places, kinds.replace(",", " ").split(), unused, delete)
+    if as_json:
+        typer.echo(json.dumps({"deleted": delete, "files": list(map(vars, garbage))}, indent=2))
+        return
+    if not garbage:
+        typer.echo(f"Nothing to delete in {places.store}.")
+        return
+    files, sizes = Counter(each.reason for each in garbage), Counter[str]()
+    for each in garbage:
+        sizes[each.reason] += each.size
+    rows = [[reason, f"{files[reason]:,}", decimal(size)] for reason, size in sizes.most_common()]
+    display.show_rows(["what", "files", "size"], rows, label_columns=1)
+    total = f"{decimal(sizes.total())} from {places.store}"
+    typer.echo(f"Deleted {total}." if delete else f"Add --delete to delete these {total}.")
+
+
+def rebuild(
+    study: Name = None,
+    preset: Preset = None,
+    out: Out = Path(DEFAULT_OUT),
+    storage: Storage = None,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Write the tables, the report and the MLflow runs again, from the store alone."""
+    with plain_errors():
+        from fsray.api.housekeeping import rebuild
+
+        for results in rebuild(Places.of(".", out, storage), _name(study), preset, tracking_uri):
+            finished = results.summary["cells"]["finished"]
+            typer.echo(
+                f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished"
+            )
+            display.show_files(results)
+
+
+def _name(study: str | None) -> str | None:
+    return study and Path(study).name.removesuffix(".py")
+
+
+def _describe(row: dict[str, Any]) -> str:
+    took, where = duration(row["seen_at"] - row["started_at"]), f"on {row['host']}"
+    if row["state"] == "running":
+        story = f"running for {took}, as process {row['pid']} {where}"
+    else:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["seen_at"]))
+        story = f"{row['state']} at {when}, after {took} {where}"
+    lines = [f"{row['study']}, {row['preset']} preset: {story}"]
+    if cells := row["cells"]:
+        failed = f", {cells['failed']:,} failed" if cells["failed"] else ""
+        lines.append(f"{cells['finished']:,} of {cells['total']:,} cells finished{failed}")
+        stages = (f"{kind} {n['done']:,}/{n['total']:,}" for kind, n in row["stages"].items())
+        lines.append(", ".join(stages))
+    else:
+        lines.append("Its cells are not known yet: a search comes first.")
+    if row["state"] == "running":
+        lines += filter(None, [row["progress"]])
+    lines += [f"Error: {error}" for error in row["errors"][:_MOST_ERRORS_SHOWN]]
+    if row["state"] not in ("running", "finished"):
+        lines.append("The same command runs what is missing.")
+    return "\n  ".join(lines)

@@ -1,0 +1,48 @@
+"""Finds a study by its name or its file, and writes a new one."""
+
+import re
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from fsray.api.study import Study
+from fsray.errors import InputError, unknown
+from fsray.running.places import refusing
+
+
+def shipped_studies() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel has the studies inside the package; a checkout has them beside it.
+    folder = package / "studies" if (package / "studies").is_dir() else package.parent / "studies"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def write_new_study(name: str) -> Path:
+    """`name` may have a folder before it, and .py after it."""
+    path = Path(name.removesuffix(".py") + ".py")
+    if not re.fullmatch(r"[A-Za-z_][\w-]*", path.stem, re.ASCII):
+        raise InputError(f"{path.stem!r} cannot name a study: use letters, digits, _ and - only.")
+    if not path.exists() and find_spec(path.stem):
+        raise InputError(f"{path.name} would hide the module {path.stem}. Choose another name.")
+    template = Path(__file__).with_name("new_study.py.txt").read_text(encoding="utf-8")
+    with refusing(f"Cannot write {path}", with_path=False):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(template.replace("NAME", path.stem))
+    return path
+
+
+def load_study(name_or_file: str) -> Study:
+    shipped = shipped_studies()
+    path = shipped.get(name_or_file, Path(name_or_file))
+    if not path.is_file():
+        if path.suffix == ".py":
+            raise InputError(f"There is no study file at {path.resolve()}.")
+        raise unknown("study", name_or_file, shipped)
+    sys.path.insert(0, str(path.resolve().parent))  # as `python FILE` does
+    defined = runpy.run_path(str(path), run_name=path.stem)
+    studies = {id(value): value for value in defined.values() if isinstance(value, Study)}
+    if len(studies) != 1:
+        raise InputError(f"{path} must define one Study, and defines {len(studies)}.")
+    return studies.popitem()[1]

@@ -1,0 +1,322 @@
+"""The official layouts of published data sets, with their label filters and crops.
+
+Each reader returns None unless it finds its data set's own files.
+"""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from fsray.data.images import Edit
+from fsray.data.layouts.folders import class_folders
+from fsray.data.layouts.label_lists import label_tables
+from fsray.data.layouts.label_table import read_label_table
+from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, reading
+from fsray.data.layouts.locator import Locator
+from fsray.data.layouts.tree import Tree, text
+from fsray.data.workspace import Workspace
+from fsray.errors import InputError
+from fsray.streams import stream
+
+Reader = Callable[[Tree, Workspace], Listing | None]
+
+ISIC_TABLE = r"ISIC2018_Task3_Training_GroundTruth\.csv"
+CHESTX_TABLE = r"Data_Entry_2017.*\.csv"
+CHESTX_EDIT = Edit(side=256)
+
+_CHESTX_FINDINGS = {
+    "Atelectasis",
+    "Cardiomegaly",
+    "Effusion",
+    "Infiltration",
+    "Mass",
+    "Nodule",
+    "Pneumothorax",
+}
+_OMNIGLOT_VALIDATION = {
+    "Alphabet_of_the_Magi",
+    "Blackfoot_(Canadian_Aboriginal_Syllabics)",
+    "Inuktitut_(Canadian_Aboriginal_Syllabics)",
+    "Ojibwe_(Canadian_Aboriginal_Syllabics)",
+    "Tagalog",
+}
+_COCO_BOX_SCALE = 1.2
+
+
+def folders_under(*names: str) -> Reader:
+    """Class folders in one part of a download, whose other parts the protocol does not use."""
+
+    def read(tree: Tree, _: Workspace) -> Listing | None:
+        inner = tree.within(*names)
+        if inner:
+            return replace(class_folders(inner), layout=f"class folders under {inner.root.name}/")
+        if names[0] in PARTS and (other := tree.within(*PARTS)):
+            raise InputError(
+                f"{tree.root} has no {names[0]}/ folder of images, only {other.root.name}/."
+            )
+        return None
+
+    return read
+
+
+def folders_by_file_name(edit: Edit | None = None) -> Reader:
+    """ISIC or ChestX sorted into class folders, in the order that their 20/80 split needs."""
+
+    def read(tree: Tree, _: Workspace) -> Listing | None:
+        if len(tree.images) < 2 or tree.first(r".*\.[ct]sv"):
+            return None
+        listing = class_folders(tree)
+        entries = [replace(entry, edit=edit) for entry in listing.entries]
+        return replace(listing, entries=sorted(entries, key=_file_name))
+
+    return read
+
+
+def isic(tree: Tree, _: Workspace) -> Listing | None:
+    table = tree.first(ISIC_TABLE)
+    return isic_table(tree, table) if table else None
+
+
+def isic_table(tree: Tree, table: Path) -> Listing:
+    entries = label_tables(tree, [read_label_table(table, grouped=False)]).entries
+    return Listing("ISIC 2018's ground truth", sorted(entries, key=_file_name))
+
+
+def chestx(tree: Tree, _: Workspace) -> Listing | None:
+    table = tree.first(CHESTX_TABLE)
+    return chestx_table(tree, table) if table else None
+
+
+def chestx_table(tree: Tree, table: Path) -> Listing:
+    rows, images = read_label_table(table, grouped=False), Locator(tree, table.parent)
+    entries = [
+        Entry(label, images.find(image), edit=CHESTX_EDIT)
+        for image, label in zip(rows.images, rows.labels, strict=True)
+        if label in _CHESTX_FINDINGS
+    ]
+    layout = (
+        f"ChestX-ray's {table.name}; {len(entries):,} of {len(rows.labels):,} images "
+        f"have just one of the 7 findings"
+    )
+    return Listing(layout, sorted(entries, key=_file_name))
+
+
+def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
+    """The three CSV lists, beside a flat folder of images or beside ImageNet's class folders."""
+    tables = tree.named(r"(train|val|test)\.csv")
+    if not tables:
+        return None
+    listing = label_tables(tree, [read_label_table(each, grouped=False) for each in tables])
+    folders = {folder[-1]: folder for folder in reversed(tree.images) if folder}
+    if Path(listing.entries[0].path).is_file() or listing.entries[0].label not in folders:
+        return listing
+    sizes = {label: len(tree.images[folder]) for label, folder in folders.items()}
+    if sizes == Counter(entry.label for entry in listing.entries):
+        return class_folders(tree)  # miniImageNet's own folders, with ImageNet's file names
+    # A listed name ends in a position, from 1, in the numerically sorted class folder.
+    entries = []
+    for label, listed in groupby(listing.entries, key=lambda entry: entry.label):
+        folder = folders.get(label, ())
+        files = sorted(
+            tree.images.get(folder, []), key=lambda name: list(map(int, re.findall(r"\d+", name)))
+        )
+        for entry in listed:
+            position = int(Path(entry.path).stem[-5:])
+            if not 1 <= position <= len(files):
+                raise InputError(
+                    f"miniImageNet lists image {position} of {label}, "
+                    f"and {tree.root} has {len(files)}."
+                )
+            entries.append(replace(entry, path=tree.path(folder, files[position - 1])))
+    return Listing("miniImageNet's lists over ImageNet's class folders", by_class(entries))
+
+
+def imagenet_validation(tree: Tree, _: Workspace) -> Listing | None:
+    solution = tree.first(r"LOC_val_solution\.csv")
+    if solution is None:
+        if "val" not in tree.root.name and not tree.within("val"):
+            raise InputError(f"{tree.root} has no val/ folder with ImageNet's validation images.")
+        return None
+    images = Locator(tree.within("val") or tree)
+    with reading(solution), solution.open(newline="", encoding="utf-8-sig") as file:
+        entries = [
+            Entry(row["PredictionString"].split()[0], images.find(row["ImageId"]))
+            for row in csv.DictReader(file)
+        ]
+    return Listing(
+        "ImageNet's validation images, labelled by LOC_val_solution.csv", by_class(entries)
+    )
+
+
+def omniglot(tree: Tree, _: Workspace) -> Listing | None:
+    entries, edit = [], Edit(invert=True)
+    for name, part in (("images_background", "train"), ("images_evaluation", "test")):
+        inner = tree.within(name)
+        if inner is None:
+            continue
+        for folder, files in inner.images.items():
+            label = "/".join(map(text, folder[-2:]))
+            own_part = "val" if label.partition("/")[0] in _OMNIGLOT_VALIDATION else part
+            entries += [
+                Entry(label, inner.path(folder, file), own_part, edit=edit) for file in files
+            ]
+    if not entries:
+        return None
+    return Listing("Omniglot's alphabets, inverted", by_class(entries), has_alphabets=True)
+
+
+def cub(tree: Tree, _: Workspace) -> Listing | None:
+    labels = tree.first(r"image_class_labels\.txt")
+    if labels is None or not labels.with_name("images.txt").is_file():
+        return None
+    images = Locator(tree, labels.parent)
+    names, files = _by_id(tree.require("classes.txt")), _by_id(labels.with_name("images.txt"))
+    with reading(labels):
+        entries = [
+            Entry(names[label], images.find(f"images/{files[image]}"))
+            for image, label in _by_id(labels).items()
+        ]
+    return Listing("CUB's lists of images and classes", by_class(entries))
+
+
+def places(tree: Tree, workspace: Workspace) -> Listing | None:
+    listing = folders_under("train")(tree, workspace)
+    if listing is None:
+        return None
+    classes = groupby(listing.entries, key=lambda entry: entry.label)
+    entries = [entry for _, images in classes for entry in list(images)[:200]]
+    return replace(
+        listing, layout=f"{listing.layout}, the first 200 images of each", entries=entries
+    )
+
+
+def plantae(tree: Tree, _: Workspace) -> Listing:
+    listing = class_folders(tree.within("Plantae") or tree)
+    sizes = Counter(entry.label for entry in listing.entries)
+    largest = sorted(sizes, key=lambda label: (sizes[label], label))[-200:]
+    entries = []
+    for label, images in groupby(listing.entries, key=lambda entry: entry.label):
+        if label in largest:
+            kept = set(stream(0, f"plantae {label}").permutation(sizes[label])[:600].tolist())
+            entries += [entry for position, entry in enumerate(images) if position in kept]
+    layout = "class folders; the 200 largest, with at most 600 images each"
+    return Listing(layout, entries, listing.warnings, class_order=largest)
+
+
+def cars(tree: Tree, _: Workspace) -> Listing | None:
+    annotations = tree.first(r"cars_train_annos\.mat")
+    if annotations is None:
+        return None
+    images = Locator(tree.within("cars_train") or tree)
+    with reading(annotations):
+        names = list(map(str, _matlab(tree.require("cars_meta.mat"))["class_names"]))
+        entries = [
+            Entry(names[row["class"] - 1], images.find(row["fname"]))
+            for row in _matlab(annotations)["annotations"]
+        ]
+    return Listing("Stanford Cars' training images", by_class(entries), class_order=names)
+
+
+def flowers(tree: Tree, _: Workspace) -> Listing | None:
+    labels = tree.first(r"imagelabels\.mat")
+    if labels is None:
+        return None
+    images = Locator(tree.within("jpg") or tree)
+    with reading(labels):
+        entries = [
+            Entry(f"{label:03}", images.find(f"image_{number:05}.jpg"))
+            for number, label in enumerate(_matlab(labels)["labels"], 1)
+        ]
+    return Listing("VGG Flower's imagelabels.mat", by_class(entries))
+
+
+def aircraft(tree: Tree, _: Workspace) -> Listing | None:
+    boxes = tree.first(r"images_box\.txt")
+    if boxes is None:
+        return None
+    variants = _by_id(tree.require("images_variant_trainval.txt"))
+    variants |= _by_id(tree.require("images_variant_test.txt"))
+    box_of, images, entries = _by_id(boxes), Locator(tree, boxes.parent), []
+    with reading(boxes):
+        for name, variant in variants.items():
+            left, top, right, bottom = map(int, box_of[name].split())
+            path = images.find(f"images/{name}.jpg")
+            entries.append(Entry(variant, path, edit=Edit((left, top, right, bottom))))
+    return Listing("FGVC-Aircraft's variants, cropped to their boxes", by_class(entries))
+
+
+def fungi(tree: Tree, _: Workspace) -> Listing | None:
+    train = tree.first(r"train\.json")
+    if train is None:
+        return None
+    images, entries = Locator(tree, train.parent), []
+    for path in (train, tree.require("val.json")):
+        with reading(path):
+            for label, category, image, _annotation in _annotations(path):
+                entries.append(Entry(f"{category:04}.{label}", images.find(image["file_name"])))
+    return Listing("FGVCx Fungi's train.json and val.json", by_class(entries))
+
+
+def mscoco(tree: Tree, _: Workspace) -> Listing | None:
+    path = tree.first(r"instances_train2017\.json")
+    if path is None:
+        return None
+    images, entries, empty = Locator(tree.within("train2017") or tree), [], 0
+    with reading(path):
+        for label, _category, image, annotation in _annotations(path):
+            x, y, width, height = annotation["bbox"]
+            left, right = _enlarged(x, width, image["width"])
+            top, bottom = _enlarged(y, height, image["height"])
+            if left < right and top < bottom:
+                file = images.find(f"{image['id']:012}.jpg")
+                entries.append(Entry(label, file, edit=Edit((left, top, right, bottom))))
+            else:
+                empty += 1
+    warnings = [f"left out {empty:,} boxes that hold no pixel."] if empty else []
+    return Listing("MSCOCO's instances, a crop for each", by_class(entries), warnings)
+
+
+def _enlarged(start: float, length: float, limit: int) -> tuple[int, int]:
+    margin = length * (_COCO_BOX_SCALE - 1) / 2
+    return round(max(start - margin, 0)), round(min(start + length + margin, limit))
+
+
+def _annotations(path: Path) -> list[tuple[str, int, dict[str, Any], dict[str, Any]]]:
+    """Of a file in COCO's form: each annotation with its category's name and id, and its image."""
+
+    def without_outline(fields: dict[str, Any]) -> dict[str, Any]:
+        fields.pop("segmentation", None)  # these would take gigabytes
+        return fields
+
+    content = json.loads(path.read_bytes(), object_hook=without_outline)
+    names = {category["id"]: category["name"].strip() for category in content["categories"]}
+    images = {image["id"]: image for image in content["images"]}
+    return [
+        (names[each["category_id"]], each["category_id"], images[each["image_id"]], each)
+        for each in content["annotations"]
+    ]
+
+
+def _by_id(path: Path) -> dict[str, str]:
+    """A text file whose lines are an id, a space and a value."""
+    with reading(path):
+        lines = filter(None, map(str.strip, path.read_text(encoding="utf-8-sig").splitlines()))
+        return dict(line.split(maxsplit=1) for line in lines)
+
+
+def _matlab(path: Path) -> dict[str, Any]:
+    from scipy.io import loadmat  # slow to import, and only two data sets need it
+
+    content: dict[str, Any] = loadmat(path, simplify_cells=True)
+    return content
+
+
+def _file_name(entry: Entry) -> str:
+    """STARTUP's 20/80 split orders ISIC and ChestX by this alone."""
+    return entry.path.rpartition("/")[2]

@@ -1,0 +1,70 @@
+"""A data set that a user's function gives. Like any other, it is known by its content."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fsray.data.dataset import Item
+from fsray.data.images import to_rgb
+from fsray.data.layouts.listing import Entry
+from fsray.errors import InputError
+from fsray.host.paths import absolute
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryImage(Item):
+    size: tuple[int, int]
+    pixels: bytes
+
+    def read(self) -> Image.Image:
+        return Image.frombytes("RGB", self.size, self.pixels)
+
+
+def own_items(
+    rows: Iterable[Any], read_files: Callable[[Sequence[Entry]], Sequence[Item]]
+) -> tuple[Item, ...]:
+    """In the order that they come within a class, which the 20/80 split and episodes go by."""
+    given = [_entry(number, row) for number, row in enumerate(rows)]
+    if not given:
+        raise InputError("It gives no images.")
+    if len({bool(each.group) for each in given}) > 1:
+        raise InputError("It gives a group for some images, and none for others.")
+    files = iter(read_files([each for each in given if isinstance(each, Entry)]))
+    items = [next(files) if isinstance(each, Entry) else each for each in given]
+    return tuple(sorted(items, key=lambda item: item.label))
+
+
+def _entry(number: int, row: Any) -> Entry | MemoryImage:
+    if not isinstance(row, tuple | list) or len(row) not in (2, 3):
+        raise InputError(f"Item {number} is not (image, label) or (image, label, group).")
+    image, label, group = row[0], _name(number, row[1]), "".join(_name(number, e) for e in row[2:])
+    if isinstance(image, str | os.PathLike):
+        return Entry(label, str(absolute(image)), group=group)
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and _is_picture(image.shape):
+        image = Image.fromarray(image)
+    if not isinstance(image, Image.Image):
+        form = f" of {image.dtype}, {list(image.shape)}" if hasattr(image, "shape") else ""
+        raise InputError(
+            f"Image {number} is a {type(image).__name__}{form}. Give a path, a PIL image, or a "
+            "NumPy array of uint8 as [height, width] or [height, width, 3]."
+        )
+    pixels = to_rgb(image).tobytes()
+    digest = hashlib.sha256(str(image.size).encode() + pixels).hexdigest()
+    return MemoryImage(label, f"image {number}", digest, image.size, pixels, group=group)
+
+
+def _is_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 or shape[2:] in ((3,), (4,))
+
+
+def _name(number: int, value: Any) -> str:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(value, str | Integral) or value == "":
+        raise InputError(f"Item {number} has {value!r} where a text or a whole number belongs.")
+    return str(value)

@@ -1,0 +1,36 @@
+"""Runs stages in this process, without Ray."""
+
+from collections.abc import Callable
+
+import torch
+
+from fsray.engine.schedule import Schedule
+from fsray.host.allocation import allowed_cpus
+from fsray.stages.execute import Order, execute
+from fsray.stages.stage import Task
+from fsray.store.store import Store
+
+
+def run_input_stages(schedule: Schedule, store: Store, tick: Callable[[], None]) -> None:
+    """Decode before any trial: an unreadable image is refused, and workers need no data."""
+    while schedule.driver_goes_next and (task := schedule.take()):
+        _run_in_driver(task, schedule, store, "cpu", tick)
+
+
+def run_here(schedule: Schedule, store: Store, device: str, tick: Callable[[], None]) -> None:
+    """Run every stage, one after another."""
+    while task := schedule.take():
+        _run_in_driver(task, schedule, store, device, tick)
+
+
+def _run_in_driver(
+    task: Task, schedule: Schedule, store: Store, device: str, tick: Callable[[], None]
+) -> None:
+    def advance(share: float) -> None:
+        schedule.advance(task.key, share)
+        tick()
+
+    if torch.get_num_threads() > allowed_cpus():
+        torch.set_num_threads(allowed_cpus())
+    execute(Order.of(task), store, torch.device(device), progress=advance)
+    schedule.finish(task.key)

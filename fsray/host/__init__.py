@@ -1,0 +1,1 @@
+"""The machine that fsray runs on: its cores, memory, devices, paths and credentials."""

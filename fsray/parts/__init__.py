@@ -1,0 +1,1 @@
+"""The one registry of parts: their kinds, their settings and the digests of their source."""

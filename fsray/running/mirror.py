@@ -1,0 +1,104 @@
+"""Keeps MLflow and the record up to date from threads, so that Tune's loop never waits."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.results import written_files
+from fsray.analysis.search_records import SearchRecord
+from fsray.running.collect import Collector
+from fsray.tracking.link import Link
+from fsray.tracking.run_records import RunRecord, cell_record, stage_record, summary_record
+from fsray.tracking.search_runs import search_runs
+from fsray.tracking.view import experiment_tags
+
+if TYPE_CHECKING:
+    from fsray.tracking.tracker import Tracker
+
+_INTERVAL_SECONDS = 5.0
+_SAVING_SHARE = 0.02  # of the time, since each save rewrites every episode
+
+
+def log_runs(link: Link, collector: Collector, stop: threading.Event | None = None) -> bool:
+    """Bring MLflow in line with what is done so far, or as far as it gets before `stop`."""
+    outline = collector.outline
+
+    def records(tracker: "Tracker") -> Iterator[RunRecord]:
+        yield from search_runs(outline.searches, lambda key: tracker.run_ids[key])
+        for stage, identity in collector.shared_stages():
+            yield stage_record(stage, identity)
+        yield from (cell_record(each) for each in collector.cells() if each.status != "unfinished")
+
+    def log(tracker: "Tracker") -> None:
+        tracker.describe(experiment_tags(outline.heading, outline.axes))
+        tracker.log(takewhile(lambda _: not (stop and stop.is_set()), records(tracker)))
+
+    return link.write(log)
+
+
+def log_searches_soon(link: Link, searches: Sequence[SearchRecord]) -> None:
+    """Skipped while MLflow is busy or hanging, since a later pass catches up."""
+
+    def log(tracker: "Tracker") -> None:
+        tracker.log(search_runs(searches, lambda key: tracker.run_ids[key]))
+
+    if not link.is_busy:
+        threading.Thread(target=link.write, args=[log], name="fsray-mlflow", daemon=True).start()
+
+
+def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:
+    """With the files of its result folder, if it has one."""
+    files = written_files(folder) if folder else []
+    named = {file.relative_to(folder).as_posix(): file for file in files if folder}
+    return link.write(lambda tracker: tracker.log([summary_record(record, named)]))
+
+
+@contextmanager
+def mirroring(
+    link: Link,
+    collector: Collector,
+    settled: Callable[[], int],
+    save_progress: Callable[[], None],
+) -> Iterator[None]:
+    """Each has its own thread, since MLflow may hang. What they miss is made up after the run."""
+    stop = threading.Event()
+
+    def save() -> None:
+        saved, due = -1, 0.0
+        while not stop.wait(_INTERVAL_SECONDS):
+            if (now := settled()) != saved and (start := time.monotonic()) >= due:
+                with suppress(Exception):
+                    save_progress()
+                    saved, due = now, start + (time.monotonic() - start) / _SAVING_SHARE
+
+    def log() -> None:
+        logged = -1
+        while not stop.wait(_INTERVAL_SECONDS):
+            if (now := settled()) != logged and log_runs(link, collector, stop):
+                logged = now
+
+    saver = threading.Thread(target=save, name="fsray-record", daemon=True)
+    saver.start()
+    threading.Thread(target=log, name="fsray-mlflow", daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        saver.join()
+
+
+def briefly(action: Callable[[threading.Event], object], seconds: float) -> bool:
+    """Give an action only so long, then ask it to stop. Says whether it ended by itself."""
+    stop = threading.Event()
+    thread = threading.Thread(target=action, args=[stop], name="fsray-mlflow", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    is_done = not thread.is_alive()
+    stop.set()
+    thread.join(1)  # for the run that it is writing
+    return is_done

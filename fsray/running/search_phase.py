@@ -1,0 +1,158 @@
+"""A study's searches from start to end, ahead of its cells."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+from rich.console import Console
+
+from fsray.analysis.cells import spell_all
+from fsray.analysis.search_records import SearchRecord, spell_point
+from fsray.config.dotted import experiment_from
+from fsray.data.sampling import POOL_WORDS
+from fsray.engine.runner import Runner
+from fsray.engine.schedule import Schedule
+from fsray.engine.steering import Quest, SearchSteering
+from fsray.errors import StageError
+from fsray.running.mirror import log_searches_soon
+from fsray.running.progress import live_progress
+from fsray.store.logbook import Logbook
+from fsray.store.store import Store
+from fsray.study.chains import Inputs
+from fsray.study.grid import Point
+from fsray.study.objectives import Objective
+from fsray.study.search import Range
+from fsray.tracking.link import Link
+
+# Optuna loads on first use, so that a study without a search can be planned without it.
+if TYPE_CHECKING:
+    from fsray.engine.proposals import Ledger
+
+_LEDGER_FILE = "optuna.db"
+
+
+@dataclass(frozen=True)
+class Searches:
+    objectives: Sequence[Objective]
+    inputs: Inputs
+    store: Store
+    out: Path
+
+    def records(self) -> list[SearchRecord]:
+        """As far as they have come. This creates nothing."""
+        return [
+            SearchRecord(
+                each.key,
+                _name(each),
+                _scored_on(each),
+                each.cells,
+                [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
+                self._ledger.settled(_optuna_name(each), each.search),
+                each.settings,
+            )
+            for each in self.objectives
+        ]
+
+    def best_points(self) -> dict[str, Point]:
+        """By key, of the searches that have spent their budget."""
+        return {
+            record.key: record.best.point
+            for record, each in zip(self.records(), self.objectives, strict=True)
+            if record.best and len(record.trials) == each.search.trials
+        }
+
+    def are_done(self) -> bool:
+        return len(self.best_points()) == len(self.objectives)
+
+    def counts(self) -> list[dict[str, object]]:
+        return [
+            {"name": record.name, "scored_on": record.scored_on}
+            | {"trials": each.search.trials, "done": len(record.trials)}
+            for record, each in zip(self.records(), self.objectives, strict=True)
+        ]
+
+    def run(self, runner: Runner, link: Link, console: Console, logbook: Logbook) -> None:
+        """Raises `StageError` unless every search ends with a best point."""
+        schedule = Schedule({})
+        runner.prepare()
+        # Another run would take this one's open trials for those of a killed run.
+        with (
+            FileLock(self.out / f".{_LEDGER_FILE}.lock"),
+            live_progress(schedule, runner.workers, console, logbook) as tick,
+        ):
+            announce = self._announcer(console)
+
+            def on_settled() -> None:
+                records = self.records()
+                announce(records)
+                log_searches_soon(link, records)
+
+            steering = SearchSteering(
+                self._quests(), schedule, self.store, runner.workers, on_settled
+            )
+            steering.refill()
+            runner.run(schedule, tick, steering)
+        if steering.faults:
+            raise StageError(f"The search stopped. {steering.faults[0]} The same command goes on.")
+        for record in self.records():
+            if not record.best:
+                cause = next((trial.error for trial in record.trials if trial.error), "")
+                raise StageError(f"No trial of {record.name} came to a score. {cause}")
+        if not self.are_done():
+            raise StageError("The search ended before its budget. The same command goes on.")
+
+    @cached_property
+    def _ledger(self) -> "Ledger":
+        from fsray.engine.proposals import Ledger
+
+        return Ledger(self.out / _LEDGER_FILE, self.store.files)
+
+    def _quests(self) -> list[Quest]:
+        return [
+            Quest(
+                self._ledger.proposals(_optuna_name(each), each.search),
+                partial(each.plan, inputs=self.inputs, store=self.store),
+            )
+            for each in self.objectives
+        ]
+
+    def _announcer(self, console: Console) -> Callable[[Sequence[SearchRecord]], None]:
+        told = set()
+        for record, each in zip(self.records(), self.objectives, strict=True):
+            told |= {(record.key, trial.number) for trial in record.trials}
+            done = f"{len(record.trials)} of {each.search.trials} trials done"
+            console.print(f"{record.name}: {done}, scored on {record.scored_on}", soft_wrap=True)
+
+        def announce(records: Sequence[SearchRecord]) -> None:
+            for record, trial in ((each, trial) for each in records for trial in each.trials):
+                if (record.key, trial.number) not in told:
+                    told.add((record.key, trial.number))
+                    outcome = trial.state if trial.score is None else f"{trial.score:.2f}"
+                    line = f"{record.name}/trial-{trial.number}: {spell_point(trial.point)}"
+                    console.print(f"{line}: {outcome}", soft_wrap=True)
+
+        return announce
+
+
+def _name(objective: Objective) -> str:
+    first, *others = objective.cells
+    shared = {
+        axis: value
+        for axis, value in first.items()
+        if axis not in ("seed", *objective.search.arm)
+        and all(other[axis] == value for other in others)
+    }
+    return f"search/{spell_all(shared)}".rstrip("/")
+
+
+def _optuna_name(objective: Objective) -> str:
+    """Without the study's name or its targets, since neither changes a search."""
+    return f"{objective.settings['method']} {objective.key[:16]}"
+
+
+def _scored_on(objective: Objective) -> str:
+    trial = experiment_from(objective.settings)
+    return f"{trial.target} ({POOL_WORDS[trial.pool]})"

@@ -1,0 +1,143 @@
+"""A run from start to end: plan, decode, schedule, log and write the results."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+
+from fsray.analysis.outline import save_outline
+from fsray.analysis.record import Heading, StudyRecord
+from fsray.analysis.results import Results, write_progress, write_results, write_summary
+from fsray.engine.in_process import run_input_stages
+from fsray.engine.interrupts import interruptible
+from fsray.engine.runner import Runner
+from fsray.engine.schedule import Schedule
+from fsray.running.collect import Collector
+from fsray.running.console import stderr_console
+from fsray.running.mirror import briefly, log_runs, log_summary, mirroring
+from fsray.running.outlining import outline_of
+from fsray.running.places import Places
+from fsray.running.planning import Planner
+from fsray.running.progress import live_progress
+from fsray.running.receipt import Receipt, read_receipt, write_receipt
+from fsray.store.logbook import Logbook
+from fsray.study.plan import Plan
+from fsray.tracking.link import Link
+
+_LOGGING_SECONDS_AFTER_A_STOP = 3.0
+_PAUSES_FOR_MLFLOW = (0, 2, 8)
+
+
+def run_study(
+    heading: Heading,
+    make_planner: Callable[[], Planner],
+    places: Places,
+    runner: Runner,
+    link: Link,
+    console: Console,
+) -> Results:
+    start, store = time.monotonic(), places.store
+    say = partial(console.print, soft_wrap=True)
+    folder = places.out / heading.study / heading.preset
+    places.create()
+    with interruptible():
+        planner = make_planner()
+        plan = planner.plan()
+        plan.prepare(store)
+    with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
+        if not planner.searches.are_done():
+            link.open()
+            planner.searches.run(runner, link, console, logbook)
+            plan = planner.plan()
+            plan.prepare(store)
+        schedule = Schedule(plan.pending)
+        runner.prepare(schedule)
+        say(_announcement(heading, plan, runner, schedule))
+        outline = outline_of(plan, heading, planner.searches.records())
+        logbook.note(outline=(digest := save_outline(outline, store)))
+        logbook.save()
+        collector = Collector(outline, store, schedule.is_due, schedule.errors)
+
+        def record(interrupted: bool) -> StudyRecord:
+            seconds = time.monotonic() - start
+            return collector.record(link.run_ids, schedule.tasks, interrupted, seconds)
+
+        def save_progress() -> None:
+            """What `fsray report` finds while this runs, or after it is killed."""
+            logbook.note(errors=dict(schedule.errors))
+            write_progress(record(interrupted=True), folder)
+
+        receipt = None if plan.pending else read_receipt(folder, [digest, *collector.attempts()])
+        if receipt and _is_logged(receipt, link, collector):
+            results = write_summary(record(interrupted=False), folder)
+            write_receipt(folder, [digest, *collector.attempts()], link)
+            return results
+
+        interrupted = False
+        with live_progress(schedule, runner.workers, console, logbook) as tick:
+            run_input_stages(schedule, store, tick)
+            for warning in collector.warnings() if schedule.trials else ():
+                say(warning)
+            link.open()
+            try:
+                with mirroring(link, collector, lambda: schedule.settled, save_progress):
+                    runner.run(schedule, tick)
+            except KeyboardInterrupt:
+                interrupted = True
+        runner.close()
+
+        logbook.note(errors=dict(schedule.errors))
+        results = _conclude(collector, link, lambda: record(interrupted), folder, interrupted)
+        if interrupted or not results.finished:
+            logbook.note(state="interrupted" if interrupted else "failed")
+        elif not link.trouble:
+            write_receipt(folder, [digest, *collector.attempts()], link)
+        return results
+
+
+def _is_logged(receipt: Receipt, link: Link, collector: Collector) -> bool:
+    """Whether MLflow has the very runs that the files name."""
+    if receipt.covers(link):
+        link.run_ids = receipt.run_ids
+        return True
+    return log_runs(link, collector) and receipt.run_ids.items() <= link.run_ids.items()
+
+
+def _conclude(
+    collector: Collector,
+    link: Link,
+    record: Callable[[], StudyRecord],
+    folder: Path,
+    interrupted: bool,
+) -> Results:
+    """Trouble with MLflow must not cost the user the tables, nor hold up a stop."""
+    if interrupted:
+        is_logged = briefly(partial(log_runs, link, collector), _LOGGING_SECONDS_AFTER_A_STOP)
+        is_logged &= not link.trouble
+    else:
+        is_logged = any(_catch_up(link, collector, pause) for pause in _PAUSES_FOR_MLFLOW)
+    final = record()
+    results = write_results(final, folder, with_figures=not interrupted)
+    if not (is_logged and (interrupted or log_summary(link, final, folder))):
+        cause = f" Cause: {link.trouble}" if link.trouble else ""
+        warning = f"MLflow is missing some runs; the same command adds them later.{cause}"
+        stderr_console().print(warning, soft_wrap=True)
+    return results
+
+
+def _catch_up(link: Link, collector: Collector, pause: float) -> bool:
+    time.sleep(pause)
+    return link.write(lambda tracker: tracker.reconcile()) and log_runs(link, collector)
+
+
+def _announcement(heading: Heading, plan: Plan, runner: Runner, schedule: Schedule) -> str:
+    cached = len(plan.tasks) - len(plan.pending)
+    text = f"{heading.title}: {len(plan.cells):,} cells in {len(plan.tasks):,} stages"
+    text += f", {cached:,} cached"
+    if plan.damaged:
+        text += f", {len(plan.damaged)} damaged or cleared in the store"
+    if schedule.trials:
+        text += f"; workers: {min(runner.workers(), schedule.trials)} ({runner.device})"
+    return text

@@ -1,0 +1,121 @@
+"""The store's note on each command that has worked on it, and on whether it still does."""
+
+import json
+import os
+import platform
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import psutil
+from pydantic import Field
+
+from fsray.errors import InputError
+from fsray.host.secrets import redact
+from fsray.store.manifest import FORMAT, Record
+from fsray.store.store import Store, require_known_format
+
+State = Literal["running", "finished", "failed", "interrupted", "killed"]
+
+_HEARTBEAT_SECONDS = 5.0
+_SILENCE_SECONDS = 90.0  # allows for clocks that differ, and for a store that is slow to answer
+
+
+class Run(Record):
+    format: int = FORMAT
+    study: str  # empty for `fsray evaluate`
+    preset: str
+    host: str
+    pid: int
+    pid_space: str
+    started_at: float
+    seen_at: float
+    state: State = "running"
+    outline: str = ""  # the digest of its outline, once its cells are known
+    progress: str = ""
+    errors: dict[str, str] = Field(default_factory=dict)  # by the key of a stage
+    error: str = ""  # what ended the command itself
+
+    @property
+    def is_alive(self) -> bool:
+        if self.pid_space and self.pid_space == _pid_space():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(self.pid)
+                is_same = process.create_time() <= self.started_at + 1
+                return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
+            return False
+        return time.time() - self.seen_at < _SILENCE_SECONDS
+
+
+class Logbook:
+    """Keeps this command's note fresh from a thread. Failing to is no reason to stop working."""
+
+    def __init__(self, store: Store, study: str = "", preset: str = "") -> None:
+        now = time.time()
+        self._store, self._name = store, f"runs/{int(now)}-{uuid.uuid4().hex[:8]}.json"
+        self._fields: dict[str, Any] = {
+            **{"study": study, "preset": preset, "started_at": now},
+            **{"host": platform.node(), "pid": os.getpid(), "pid_space": _pid_space()},
+        }
+        self._ended = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="fsray-heartbeat", daemon=True)
+        self._writing = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.save()
+        self._heart.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self._ended.set()
+        if isinstance(error, KeyboardInterrupt):
+            self.note(state="interrupted")
+        elif error:
+            self.note(state="failed", error=redact(str(error)))
+        else:
+            self._fields.setdefault("state", "finished")
+        self.save()
+
+    def note(self, **fields: Any) -> None:
+        """Fields of `Run`, saved with the next heartbeat."""
+        self._fields = self._fields | fields
+
+    def save(self) -> None:
+        with self._writing, suppress(OSError):
+            run = Run(**self._fields, seen_at=time.time())
+            self._store.files.write(self._name, run.model_dump_json(indent=1).encode())
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            self.save()
+
+
+def read_runs(store: Store) -> list[Run]:
+    """Oldest first. One that never ended, and shows no life, was killed."""
+
+    def read(name: str) -> Run | None:
+        try:
+            fields = json.loads(store.files.read(name) or b"")
+            require_known_format(fields["format"], f"{store}/{name}")
+            run = Run.model_validate(fields)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            return None
+        is_lost = run.state == "running" and not run.is_alive
+        return run.model_copy(update={"state": "killed"}) if is_lost else run
+
+    names = [entry.name for entry in store.files.list("runs") if entry.name.endswith(".json")]
+    return sorted(filter(None, store.files.map(read, names)), key=lambda run: run.started_at)
+
+
+def _pid_space() -> str:
+    """The same for two processes only if a process id means the same to both."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    return ""

@@ -1,0 +1,125 @@
+"""From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fsray.config.settings import Aspect, Experiment
+from fsray.data.catalog import MissingDataError
+from fsray.data.decode import stored_side
+from fsray.data.sampling import class_sizes
+from fsray.data.workspace import Workspace
+from fsray.errors import InputError
+from fsray.models.architecture import Architecture, WeightsFile, starts_from_given_weights
+from fsray.models.hubs import published
+from fsray.parts.registry import forget_digests
+from fsray.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
+from fsray.stages.recipes import Materials, method_of, settings_for
+from fsray.stages.stage import Task
+from fsray.store.keys import checksum
+from fsray.study.combinations import check_combination
+from fsray.study.own_checks import check_names, check_own_parts
+from fsray.study.shelf import Datasets, Shelf, Wanted
+
+
+@dataclass(frozen=True)
+class Chain:
+    """An experiment's `evaluate` task, those that measure its encoder, and the data they read."""
+
+    task: Task
+    measures: list[Task]
+    datasets: Datasets
+    materials: Materials
+
+
+class Inputs:
+    """What is missing gets a stand-in key, so a study can be planned before it has data."""
+
+    def __init__(
+        self,
+        data: Path,
+        workspace: Workspace,
+        download: bool,
+        bring: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.shelf, self._download = Shelf(data, workspace, bring), download
+        self._weights_by_request: dict[Hashable, Task] = {}
+        check_names()
+        forget_digests()
+
+    @property
+    def problems(self) -> list[InputError]:
+        return self.shelf.problems
+
+    def chain(
+        self, experiment: Experiment, is_trial: bool = False, like: Chain | None = None
+    ) -> Chain:
+        """Refuses a combination of settings that has no meaning.
+
+        `like` is the experiment's chain under another seed, whose data need not be found again.
+        """
+        if like:
+            datasets = like.datasets
+            materials = replace(like.materials, weights=self._weights(experiment))
+        else:
+            check_combination(experiment, self.shelf.domains(experiment))
+            check_own_parts(experiment)
+            datasets = self.shelf.datasets(experiment, is_trial)
+            materials = self._materials(experiment, datasets)
+        target, fewest = datasets.target.dataset, experiment.min_class_size
+        if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
+            # It leaves nothing out here, so the results without it hold.
+            experiment = experiment.model_copy(update={"min_class_size": 0})
+        return Chain(*method_of(experiment).tasks(experiment, materials), datasets, materials)
+
+    def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
+        target = datasets.target.dataset
+        validation, classes = datasets.validation, datasets.validation_classes
+        return Materials(
+            weights=self._weights(experiment),
+            sources=[
+                _images(experiment, source, packed=experiment.train.stream)
+                for source in datasets.sources
+            ],
+            validation=_images(experiment, validation, "keep") if validation else None,
+            validation_classes=_images(experiment, classes) if classes else None,
+            target=_images(experiment.on_target, datasets.target, experiment.target_aspect),
+            alphabets=target.alphabets if target else (),
+        )
+
+    def _weights(self, experiment: Experiment) -> Task:
+        is_given = starts_from_given_weights(experiment)
+        name = experiment.backbone, experiment.model, experiment.norm, experiment.own
+        request = name, None if is_given else experiment.seed
+        if request not in self._weights_by_request:
+            self._weights_by_request[request] = Task(
+                self._given_weights(experiment)
+                if is_given
+                else settings_for(InitialWeights, experiment)
+            )
+        return self._weights_by_request[request]
+
+    def _given_weights(self, experiment: Experiment) -> PretrainedWeights:
+        architecture, within = Architecture.of(experiment), None
+        if own := WeightsFile.named_by(experiment.backbone):
+            file: Path | None = own.path
+            within = own.within
+        elif not (file := (hub := published(architecture.backbone)).cached_weights()):
+            if self._download:
+                file = hub.download_weights()
+            else:
+                missing = f"The weights of {architecture.backbone} are yet to download."
+                self.problems.append(MissingDataError(missing))
+        content = checksum(file) if file else "missing"
+        return PretrainedWeights(
+            architecture=architecture, content=content, within=within, file=file
+        )
+
+
+def _images(
+    experiment: Experiment, wanted: Wanted, aspect: Aspect = "squash", packed: bool = False
+) -> Task:
+    side, dataset = stored_side(experiment.image_size, experiment.zoom), wanted.dataset
+    content = dataset.digest if dataset else f"missing {wanted.stand_in}"
+    stage = PackedFiles if packed else Images
+    return Task(stage(content=content, side=side, aspect=aspect, dataset=dataset))

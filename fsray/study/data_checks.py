@@ -1,0 +1,165 @@
+"""Reasons in an experiment's data to refuse it before anything is trained."""
+
+from functools import lru_cache
+
+from fsray.config.settings import Experiment, Pool
+from fsray.data.dataset import Dataset
+from fsray.data.health import inspect, unreadable, unreadable_error
+from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
+from fsray.data.variable_episodes import FEWEST_WAYS, VariableSampler
+from fsray.errors import InputError, StageError, first_few
+from fsray.methods.startup import FEWEST_IMAGES
+from fsray.stages.designs import routine_of
+from fsray.stages.recipes import method_of, sampler_of
+from fsray.study.shelf import HOLDOUT, Datasets
+
+
+def check_data(experiment: Experiment, datasets: Datasets) -> None:
+    target = datasets.target.dataset
+    for dataset in filter(None, (*datasets.seen, target)):
+        if missing := _unopened(dataset):
+            raise unreadable_error(dataset, missing)
+    _check_sources(experiment, datasets)
+    if target:
+        _check_apart(experiment, datasets, target)
+        _check_target(experiment, target)
+
+
+def _check_sources(experiment: Experiment, datasets: Datasets) -> None:
+    sources = [each.dataset for each in datasets.sources if each.dataset]
+    for source in sources:
+        if len(source.classes) < 2:
+            raise InputError(f"Base training needs 2 classes or more, and {source.name} has 1.")
+        if experiment.method == "startup" and len(source.items) < FEWEST_IMAGES:
+            raise InputError(f"STARTUP needs {FEWEST_IMAGES} images or more of {source.name}.")
+    if len({source.location for source in sources}) < len(sources):
+        raise InputError(f"source={experiment.source} names one data set twice.")
+    validation = datasets.validation and datasets.validation.dataset
+    if validation and sources and _have_common_images(sources[0], validation):
+        raise InputError(
+            f"validation={experiment.validation} has images that base training uses. "
+            f"validation={HOLDOUT} sets a fifth of them aside."
+        )
+    if method_of(experiment).design:
+        for source in sources:
+            _check_training_episodes(experiment, source, "training")
+        if datasets.validation_classes and datasets.validation_classes.dataset:
+            _check_training_episodes(experiment, datasets.validation_classes.dataset, "validation")
+
+
+def _check_training_episodes(experiment: Experiment, dataset: Dataset, part: str) -> None:
+    sampler = routine_of(experiment).sampler.model_copy(update={"episodes": 100, "seed": 0})
+    large = sum(size >= sampler.min_class_size for size in class_sizes(dataset, "all").values())
+    if large < sampler.ways:
+        raise InputError(
+            f"Too few {part} classes in {dataset.name}: {sampler.ways}-way episodes of "
+            f"{sampler.shots} shots and episodic.queries={sampler.queries} need {sampler.ways} "
+            f"classes of {sampler.min_class_size} images, and it has {large}."
+        )
+    if dataset.groups is not None and (failure := _drawing_failure(sampler, dataset, "all")):
+        raise InputError(f"Too few groups in the {part} classes of {dataset.name}. {failure}")
+
+
+def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) -> None:
+    sources = [each.dataset for each in datasets.sources if each.dataset]
+    if len(datasets.sources) > 1 and any(each.location == target.location for each in sources):
+        raise InputError(
+            f"The target {target.name} is among the seen domains of source={experiment.source}, "
+            "so it is not unseen."
+        )
+    for seen in datasets.seen:
+        if not _have_common_images(seen, target):
+            continue
+        if seen in sources:
+            raise InputError(
+                f"{experiment.target} is both source and target, so episodes would test on "
+                "training images. With a class split, --set pool=test_classes keeps them apart."
+            )
+        if experiment.pool != "val_classes" and datasets.validation_classes is not datasets.target:
+            raise InputError(
+                f"Episodes of {experiment.target} would test on images that chose the training's "
+                "best epoch. With a class split, --set pool=test_classes keeps them apart."
+            )
+
+
+def _check_target(experiment: Experiment, target: Dataset) -> None:
+    where = f"{target.name} ({POOL_WORDS[experiment.pool]})"
+    sampler = sampler_of(experiment, target.alphabets)
+    if isinstance(sampler, VariableSampler):
+        _check_variable_episodes(sampler, target, experiment.pool, where)
+    else:
+        _check_episodes(sampler, target, experiment.pool, where)
+    unlabelled = len(target.items) - sum(class_sizes(target, "labelled80").values())
+    fewest = FEWEST_IMAGES if experiment.method == "startup" else 2
+    if method_of(experiment).adapt and unlabelled < fewest:
+        raise InputError(
+            f"method={experiment.method} could take no step on {target.name}: it needs {fewest} "
+            f"unlabelled images, and 20% of {len(target.items)} is {unlabelled}."
+        )
+
+
+def _check_episodes(sampler: EpisodeSampler, target: Dataset, pool: Pool, where: str) -> None:
+    sizes = class_sizes(target, pool)
+    kept = {name: size for name, size in sizes.items() if size >= sampler.min_class_size}
+    if len(kept) < sampler.ways:
+        floor = f" of {sampler.min_class_size} images or more" if kept != sizes else ""
+        raise InputError(
+            f"Too few classes in {where}: it has {len(kept)}{floor}, and ways={sampler.ways} "
+            f"needs {sampler.ways}. Found: {first_few(map(repr, sizes))}."
+        )
+    needed = sampler.shots + sampler.queries
+    if small := [f"{name!r} has {size}" for name, size in kept.items() if size < needed]:
+        advice = f"--set min_class_size={needed} leaves such classes out"
+        if len(kept) - len(small) < sampler.ways:
+            advice += ", but too few would remain"
+        raise InputError(
+            f"Too few images in {where}: {sampler.shots} shots and {sampler.queries} "
+            f"queries need {needed} a class, but {first_few(small, 3)}. "
+            f"Lower shots or queries. {advice}."
+        )
+    if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
+        raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
+
+
+@lru_cache(maxsize=256)
+def _check_variable_episodes(
+    sampler: VariableSampler, target: Dataset, pool: Pool, where: str
+) -> None:
+    if target.groups is not None:
+        raise InputError(
+            f"{target.name} has groups, and Meta-Dataset's sampler cannot keep them to one side "
+            "of an episode. Give ways and shots as numbers."
+        )
+    sizes = class_sizes(target, pool)
+    if lone := [name for name, size in sizes.items() if sampler.min_class_size <= size < 2]:
+        raise InputError(
+            f"Too few images in {where}: a class needs a support image and a query, and "
+            f"{first_few(map(repr, lone), 3)} cannot give both. --set min_class_size=2 leaves "
+            "such classes out."
+        )
+    if not sampler.families(EpisodePool.of(target.labels, None, pool)):
+        within = " in one alphabet" if sampler.alphabets else ""
+        raise InputError(
+            f"Too few classes in {where}: episodes of variable size need {FEWEST_WAYS}{within}."
+        )
+
+
+@lru_cache(maxsize=64)
+def _have_common_images(first: Dataset, second: Dataset) -> bool:
+    names = {item.name for item in first.items} if first.location == second.location else set()
+    return not names.isdisjoint(item.name for item in second.items)
+
+
+@lru_cache(maxsize=64)
+def _unopened(dataset: Dataset) -> list[str]:
+    items = [item for item in dataset.items if not item.digest]
+    return unreadable(items, (inspect(item)[1] for item in items))
+
+
+@lru_cache(maxsize=256)
+def _drawing_failure(sampler: EpisodeSampler, target: Dataset, pool: Pool) -> str | None:
+    try:
+        sampler.draw(EpisodePool.of(target.labels, target.groups, pool))
+    except StageError as error:
+        return str(error)
+    return None
