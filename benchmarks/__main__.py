@@ -17,6 +17,7 @@ BENCHMARKS = [
     "heads",
     "convex_heads",
     "base_training",
+    "own_training",
     "fine_affine",
     "episodic_step",
     "grid",

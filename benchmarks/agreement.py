@@ -14,12 +14,12 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.made_images import write_images
 from benchmarks.rows import Check, Row
 from fsray.config.settings import Precision
+from fsray.methods.method import distinct_methods
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.stages.encoding import EncoderStage
-from fsray.stages.evaluation import Evaluation
+from fsray.stages.evaluate import Evaluation
 from fsray.stages.features import load_features
 from fsray.stages.pretrain import Pretrain
-from fsray.stages.recipes import METHODS
 from fsray.stages.stage import Task
 from fsray.store.store import Artifact
 
@@ -52,7 +52,7 @@ _SETTINGS = {
 }
 _TWO_DOMAINS = {"source": "first+second", "method": "protonet"}
 VARIANTS: list[Settings] = [
-    *({"method": name} for name in METHODS),
+    *({"method": name} for name in distinct_methods()),
     *({"method": name, "transductive": True} for name in ("maml", "relationnet", "gnn")),
     *(_TWO_DOMAINS | {"feature_wise": name} for name in ("ft", "lft")),
     {"method": "fine_affine", "fine_affine.statistics": "support"},

@@ -13,7 +13,7 @@ from benchmarks.plain_data import episode_loader, evaluation_transform, image_fo
 from benchmarks.plain_loops import Start
 from benchmarks.rows import Check
 from fsray.data.sampling import EpisodePool, Episodes
-from fsray.methods.linear_head import HeadDraws
+from fsray.methods.heads.linear import HeadDraws
 from fsray.stages.recipes import sampler_of
 from fsray.store.accuracies import read_accuracies
 from fsray.study.plan import Cell

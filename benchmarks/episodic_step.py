@@ -10,10 +10,10 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.plain_data import image_folder, to_device, training_transform, worker_counts
 from benchmarks.plain_protonet import EasyFsl, Episode, Peer
 from benchmarks.rows import Check, Row, Target
-from fsray.methods.learners.protonet import ProtoNet
-from fsray.methods.trainer import fused_adam, percent_correct
+from fsray.methods.episodic.protonet import ProtoNet
+from fsray.methods.loops.on_episodes import Routine
+from fsray.methods.loops.trainer import fused_adam, percent_correct
 from fsray.presets import SMALL
-from fsray.stages.designs import routine_of
 
 _PROTONET = {"method": "protonet", "episodic.epochs": 1, "episodic.validation_episodes": 0}
 _CHECKED_EPISODES = 10
@@ -27,7 +27,7 @@ def compare(bench: Bench, settings: Settings, kind: type[Peer]) -> Row:
     cell = bench.cell(settings, _PROTONET)
     task, experiment = cell.task.parents["head"], cell.experiment
     folder = image_folder(cell.datasets.sources[0].dataset, training_transform(experiment))
-    routine = routine_of(experiment)
+    routine = Routine.of(experiment, ProtoNet())
 
     def train(steps: int, workers: int) -> tuple[float, float]:
         peer = kind(bench.encoder(cell, task.parents["encoder"]).train(), routine.sampler)
@@ -43,7 +43,7 @@ def compare(bench: Bench, settings: Settings, kind: type[Peer]) -> Row:
     workers = min(theirs, key=theirs.__getitem__)
 
     trained = kind(bench.encoder(cell, task), routine.sampler)
-    learner = ProtoNet().learner(bench.encoder(cell, task), experiment.image_size, experiment.seed)
+    learner = ProtoNet().model(bench.encoder(cell, task), experiment.image_size, experiment.seed)
     alike = []
     with torch.no_grad():
         for episode in trained.episodes(folder, _CHECKED_EPISODES, 0):

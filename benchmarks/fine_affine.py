@@ -7,6 +7,8 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.episode_sample import EpisodeSample
 from benchmarks.plain_loops import fine_affine_episode
 from benchmarks.rows import Row, Target
+from fsray.methods.heads.fine_affine import FineAffine
+from fsray.methods.method import method_of
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -18,7 +20,9 @@ def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Ro
     experiment, sample = cell.experiment, EpisodeSample.of(bench, cell, sampled)
     seconds, _ = bench.time_stage(cell.task)
     encoder, images = bench.encoder(cell, cell.task.parents["encoder"]), sample.load_images()
-    recipe = experiment.head, experiment.fine_affine
+    step = method_of(experiment).head.step
+    assert isinstance(step, FineAffine)
+    recipe = experiment.head, step
     loop, check = sample.time_loop(
         lambda n, labels, start: fine_affine_episode(encoder, images[n], labels, start, *recipe),
         encoder.feature_size(experiment.image_size),

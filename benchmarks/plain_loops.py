@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.plain_data import to_device
-from fsray.config.settings import FineAffine, Head
+from fsray.config.settings import HeadSgd
+from fsray.methods.heads.fine_affine import FineAffine
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 
@@ -22,7 +23,7 @@ class Start:
     orders: Tensor  # [epochs, support]
 
     @classmethod
-    def random(cls, d: int, ways: int, support: int, head: Head) -> "Start":
+    def random(cls, d: int, ways: int, support: int, head: HeadSgd) -> "Start":
         weights = torch.empty(d + 1, ways).uniform_(-(d**-0.5), d**-0.5)
         return cls(weights, torch.rand(head.epochs, support).argsort(dim=1))
 
@@ -54,7 +55,7 @@ def adabn_epoch(encoder: nn.Module, batches: Batches) -> None:
 
 
 def head_episode(
-    support: Tensor, labels: Tensor, query: Tensor, start: Start, head: Head
+    support: Tensor, labels: Tensor, query: Tensor, start: Start, head: HeadSgd
 ) -> Tensor:
     """Query logits from features."""
     layer = _fit(lambda batch: support[batch], labels, start, head)
@@ -64,7 +65,7 @@ def head_episode(
 
 
 def frozen_episode(
-    encoder: nn.Module, images: Tensor, labels: Tensor, start: Start, head: Head
+    encoder: nn.Module, images: Tensor, labels: Tensor, start: Start, head: HeadSgd
 ) -> Tensor:
     """Query logits from the support images and then the queries. Each is encoded once."""
     with torch.no_grad():
@@ -79,7 +80,7 @@ def fine_affine_episode(
     images: Tensor,
     labels: Tensor,
     start: Start,
-    head: Head,
+    head: HeadSgd,
     settings: FineAffine,
 ) -> Tensor:
     """As `frozen_episode`, but γ and β are fitted with the head."""
@@ -97,7 +98,7 @@ def _fit(
     features_of: Callable[[Tensor], Tensor],
     labels: Tensor,
     start: Start,
-    head: Head,
+    head: HeadSgd,
     *others: torch.optim.Optimizer,
 ) -> nn.Linear:
     layer = nn.Linear(len(start.weights) - 1, start.weights.shape[1], device=labels.device)

@@ -18,10 +18,11 @@ from fsray.data.sampling import EpisodePool, split_20_80
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
 from fsray.host.paths import sqlite_url
-from fsray.methods.adabn import VIEWS
-from fsray.methods.trainer import fused_adam
+from fsray.methods.adaptation.adabn import VIEWS
+from fsray.methods.loops.trainer import fused_adam
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import initial_encoder
+from fsray.parts.registry import built_in
 from fsray.stages.recipes import sampler_of
 from fsray.study.plan import Cell
 
@@ -91,8 +92,9 @@ def _trial(config: dict[str, int], inputs: list[tuple[Experiment, Any, Any, Any]
 
     if experiment.method == "adabn":
         unlabelled = Subset(augmented, split_20_80(len(target), None)[0].tolist())
-        loader = plain_data.shuffled_loader(unlabelled, experiment.adabn.batch_size)
-        with standing_for(VIEWS * experiment.adabn.epochs):
+        adabn = built_in()["adabn"].settings_in(experiment.of_parts)
+        loader = plain_data.shuffled_loader(unlabelled, int(adabn["batch_size"]))
+        with standing_for(VIEWS * int(adabn["epochs"])):
             plain_loops.adabn_epoch(encoder, loader)
 
     pool = EpisodePool.of(np.array(target.targets), None, experiment.pool)

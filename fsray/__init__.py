@@ -11,21 +11,31 @@ from fsray.errors import InputError, StageError
 
 if TYPE_CHECKING:
     from fsray.analysis.results import Results
+    from fsray.api.check import check_steps
     from fsray.api.evaluate import evaluate
     from fsray.api.export import export_encoder
     from fsray.api.study import Study
     from fsray.api.tracked import load_runs
+    from fsray.methods.steps.adaptation import Adaptation
+    from fsray.methods.steps.head import Head
+    from fsray.methods.steps.learner import Learner
+    from fsray.methods.steps.training import Training
     from fsray.study.claims import Claim
     from fsray.study.search import Range, Search
 
 __all__ = [
+    "Adaptation",
     "Claim",
+    "Head",
     "InputError",
+    "Learner",
     "Range",
     "Results",
     "Search",
     "StageError",
     "Study",
+    "Training",
+    "check_steps",
     "evaluate",
     "export_encoder",
     "load_runs",
@@ -34,11 +44,16 @@ __all__ = [
 
 # Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
 _HOMES = {
+    "Adaptation": "methods.steps.adaptation",
     "Claim": "study.claims",
+    "Head": "methods.steps.head",
+    "Learner": "methods.steps.learner",
     "Range": "study.search",
     "Results": "analysis.results",
     "Search": "study.search",
     "Study": "api.study",
+    "Training": "methods.steps.training",
+    "check_steps": "api.check",
     "evaluate": "api.evaluate",
     "export_encoder": "api.export",
     "load_runs": "api.tracked",

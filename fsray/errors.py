@@ -20,6 +20,10 @@ class DamageError(StageError):
     """A stored file no longer has its checksum."""
 
 
+class Stopped(BaseException):
+    """A search has ended a stage early. A step's own `except Exception` must not catch this."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -1,15 +1,17 @@
-"""Decorators that make a function or class a value of `backbone`, `norm`, `method` or `target`.
+"""Decorators that make a function or class a step of a method, a backbone, a norm or a data set.
 
-Its name is that value, unless the decorator is given another. Each parameter with a default becomes
-the setting `NAME.parameter`, checked against its annotation.
+Its name is then a value of `method`, `backbone`, `norm` or `target`, unless the decorator is given
+another. Each parameter with a default becomes the setting `NAME.parameter`, checked against its
+annotation.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from fsray.parts.registry import Kind, Registered, add_part
+from fsray.parts.declaration import Kind, Registered
+from fsray.parts.registry import add_part
 
-__all__ = ["backbone", "dataset", "method", "norm"]
+__all__ = ["adaptation", "backbone", "dataset", "head", "method", "norm", "training"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,8 +27,8 @@ class _Decorator:
     def __call__(self, name: str = "", /, *, transductive: bool = False) -> Callable[[F], F]: ...
 
     def __call__(self, first: Any = "", /, *, transductive: bool = False) -> Any:
-        if transductive and self._kind != "method":
-            raise TypeError("Only a method can be transductive.")
+        if transductive and self._kind != "head":
+            raise TypeError("Only a head can be transductive.")
 
         def register(function: F) -> F:
             name = first if first and isinstance(first, str) else function.__name__
@@ -44,8 +46,23 @@ norm = _Decorator(
     "norm",
     "`(channels) -> nn.Module`, which takes the place of each batch norm of the backbone.",
 )
-method = _Decorator(
-    "method",
+training = _Decorator(
+    "training",
+    """`(model, images, labels) -> loss`, on one batch of the source's augmented images.
+
+    Or a class derived from `fsray.Training`, or from `fsray.Learner` to train on episodes.
+    """,
+)
+adaptation = _Decorator(
+    "adaptation",
+    """`(encoder, batches)`, which changes its encoder on the target's unlabelled images.
+
+    `(encoder, batches, source)` also gets the labelled source. Or a class derived from
+    `fsray.Adaptation`.
+    """,
+)
+head = method = _Decorator(
+    "head",
     """`(support, labels, query) -> logits [queries, ways]`, on one episode's features.
 
     `(encoder, support, labels, query)` gets images instead, and a copy of the encoder to change.

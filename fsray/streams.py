@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+NUMPY_GLOBAL: np.random.RandomState = vars(np.random)["shuffle"].__self__
+
 
 def stream(seed: int, name: str, *position: int) -> np.random.RandomState:
     """The generator for one purpose, and optionally for one epoch or episode of it.

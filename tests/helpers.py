@@ -13,6 +13,9 @@ from fsray.data.sampling import EpisodePool, EpisodeSampler
 from fsray.data.workspace import Workspace
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
+from fsray.methods.loops.batches import Batches
+from fsray.methods.loops.on_target import TargetScene
+from fsray.methods.method import distinct_methods
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.norms import batch_norms
@@ -24,6 +27,7 @@ from fsray.study.plan import make_plan
 
 STUDY = Path(__file__).parents[1] / "studies" / "ablation_affines.py"
 CPU = torch.device("cpu")
+METHODS = distinct_methods()
 FITTED = ["baseline", "fine_affine", "adabn", "adabn_fine_affine"]
 S3_LOGIN = {"AWS_ACCESS_KEY_ID": "an-access-key", "AWS_SECRET_ACCESS_KEY": "a-secret-key"}
 
@@ -110,6 +114,11 @@ def scramble_norms(encoder):
 def draw_episodes(labels, groups=None, **settings):
     defaults = {"ways": 3, "shots": 2, "queries": 4, "episodes": 5, "min_class_size": 0, "seed": 0}
     return EpisodeSampler(**defaults | settings).draw(EpisodePool.of(labels, groups, "all"))
+
+
+def adapter_for(step, encoder, bank, unlabelled, augment):
+    batches = Batches(bank, unlabelled, augment, step.batch_size, 0)
+    return step.trainer(TargetScene(encoder, batches, None, None, 0))
 
 
 def plan_for(data, store, settings=(), baseline=(), timed_alone=False):

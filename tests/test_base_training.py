@@ -21,11 +21,12 @@ from safetensors.torch import load_file
 from torchvision import transforms
 from torchvision.transforms.functional import to_tensor
 
+from fsray import Training
 from fsray.config.settings import Augment, Train
 from fsray.data import packed
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
-from fsray.methods.supervised import SupervisedTrainer
+from fsray.methods.loops.on_batches import BatchTrainer
 from fsray.models.classifiers import CosineClassifier
 from fsray.models.encoder import Encoder
 from fsray.stages import job
@@ -38,7 +39,9 @@ AUGMENT = Augmenter(Augment(), 16)
 
 
 def trainer_for(**settings):
-    return SupervisedTrainer(small_encoder(), random_bank(), AUGMENT, Train(**settings), "bn", 0)
+    return BatchTrainer(
+        Training(), small_encoder(), random_bank(), AUGMENT, Train(**settings), "bn", 0
+    )
 
 
 def bank_of(task, root):

@@ -10,15 +10,16 @@ from plain_loops import fit_episode
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from fsray.config.settings import FineAffine, Finetune, Head
-from fsray.methods.convex_heads import centroid_logits, class_means, cosine_logits, logistic_logits
-from fsray.methods.fine_affine import can_share_passes
-from fsray.methods.finetune import tuned_logits
-from fsray.methods.linear_head import HeadDraws
+from fsray.config.settings import HeadSgd
+from fsray.methods.flops import count_work
+from fsray.methods.heads.centroid import Centroid, class_means
+from fsray.methods.heads.cosine import Cosine
+from fsray.methods.heads.fine_affine import FineAffine
+from fsray.methods.heads.finetune import Finetune
+from fsray.methods.heads.linear import HeadDraws
+from fsray.methods.heads.logistic import logistic_logits
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
-from fsray.models.norms import affines
-from fsray.stages.flops import count_work
 
 
 def features(shots, d, episodes=4, ways=5):
@@ -33,7 +34,7 @@ def test_centroids_rank_classes_by_distance(offset):
     support, query = (each + offset for each in features(3, 16))
     distances = torch.cdist(query.double(), support.double().mean(dim=2)).square()
     expected = (-distances / 2).log_softmax(dim=2).float()
-    logits = centroid_logits(support.mean(dim=2), query)
+    logits = Centroid().logits(support.mean(dim=2), query)
     torch.testing.assert_close(logits.log_softmax(dim=2), expected, atol=1e-3, rtol=0)
 
 
@@ -41,7 +42,7 @@ def test_the_cosine_head_compares_with_each_class_mean():
     support, query = features(3, 16)
     means = support.mean(dim=2)
     cosines = F.cosine_similarity(query[:, :, None], means[:, None], dim=3)
-    torch.testing.assert_close(cosine_logits(means, F.normalize(query, dim=2)), cosines)
+    torch.testing.assert_close(Cosine().logits(means, F.normalize(query, dim=2)), cosines)
 
 
 @pytest.mark.parametrize("shots", [1, 7])
@@ -80,25 +81,35 @@ def transformer():
     return Encoder(architecture, timm.create_model("test_vit", num_classes=0, img_size=32, depth=2))
 
 
+SGD = HeadSgd(epochs=2, lr=0.1)
+
+
 @pytest.mark.parametrize(
     ("make", "settings", "whole"),
     [
-        (lambda: scramble_norms(small_encoder()), Finetune(), True),
-        (lambda: scramble_norms(small_encoder()), Finetune(statistics="fixed", lr=0.001), True),
-        (transformer, FineAffine(lr=0.5), False),
+        (
+            lambda: scramble_norms(small_encoder()),
+            Finetune(
+                head=SGD,
+            ),
+            True,
+        ),
+        (
+            lambda: scramble_norms(small_encoder()),
+            Finetune(head=SGD, statistics="fixed", lr=0.001),
+            True,
+        ),
+        (transformer, FineAffine(head=SGD, lr=0.5), False),
     ],
 )
 def test_tuning_follows_the_plain_loop_and_leaves_the_encoder(make, settings, whole):
-    encoder, head = make().double(), Head(epochs=2, lr=0.1)
+    encoder, head = make().double(), SGD
     images = torch.rand(90, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()
     episodes = draw_episodes(np.arange(3).repeat(30), episodes=1)
     support, query, before = images[episodes.support], images[episodes.query], encoder(images[:2])
     draws = HeadDraws.of(episodes, before.shape[1], head.epochs, 0, CPU)
-    labels, learned = (
-        torch.from_numpy(episodes.support_labels),
-        nn.Module.parameters if whole else affines,
-    )
-    logits = tuned_logits(encoder, support, labels, query, draws, head, settings, learned)[0]
+    labels = torch.from_numpy(episodes.support_labels)
+    logits = settings.logits(encoder, support, labels, query, draws)[0]
 
     given = encoder, support[0], labels, query[0], draws.weights[0], draws.orders[0], head
     torch.testing.assert_close(logits, fit_episode(*given, settings, whole))
@@ -112,10 +123,10 @@ def test_only_known_batch_norms_share_passes():
             return 2 * super().forward(maps)
 
     encoder = small_encoder()
-    assert can_share_passes(encoder)
+    assert FineAffine(head=SGD).shares_passes(encoder)
     encoder.network.stem[1] = Doubling(4)
-    assert not can_share_passes(encoder)
-    assert not can_share_passes(transformer())
+    assert not FineAffine(head=SGD).shares_passes(encoder)
+    assert not FineAffine(head=SGD).shares_passes(transformer())
 
 
 def test_the_heads_share_features_and_beat_chance(data, tmp_path):

@@ -6,12 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CPU
+from helpers import CPU, METHODS
 
 from benchmarks import agreement
 from benchmarks.bench import Bench
 from benchmarks.rows import Check, Row, Target, run_and_report
-from fsray.stages.recipes import METHODS
 
 ROOT = Path(__file__).parents[1]
 

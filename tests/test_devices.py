@@ -5,36 +5,27 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import draw_episodes, random_bank, small_encoder
+from helpers import adapter_for, draw_episodes, random_bank, small_encoder
 
-from fsray.config.settings import (
-    AdaBN,
-    AdamHead,
-    Augment,
-    FineAffine,
-    Gnn,
-    Head,
-    Lft,
-    Maml,
-    Startup,
-    Train,
-)
+from fsray import Training
+from fsray.config.settings import Augment, HeadSgd, Train
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
-from fsray.methods.adabn import adapt_statistics
-from fsray.methods.adam_head import adam_head_logits
-from fsray.methods.episodic import Domain, EpisodicTrainer, Noise, Routine
+from fsray.methods.adaptation.adabn import AdaBN
+from fsray.methods.adaptation.startup import Startup, StartupTrainer
+from fsray.methods.episodic.gnn import Gnn
+from fsray.methods.episodic.lft import Lft, Noise
+from fsray.methods.episodic.maml import Maml
+from fsray.methods.episodic.matchingnet import MatchingNet
+from fsray.methods.episodic.protonet import ProtoNet
+from fsray.methods.episodic.relationnet import RelationNet
 from fsray.methods.features import extract_features
-from fsray.methods.fine_affine import fine_affine_logits
-from fsray.methods.learners.gnn import GnnDesign
-from fsray.methods.learners.maml import MamlDesign
-from fsray.methods.learners.matchingnet import MatchingNet
-from fsray.methods.learners.protonet import ProtoNet
-from fsray.methods.learners.relationnet import RelationNet
-from fsray.methods.linear_head import HeadDraws, linear_head_logits
-from fsray.methods.startup import StartupTrainer
-from fsray.methods.supervised import SupervisedTrainer
-from fsray.stages.flops import count_work
+from fsray.methods.flops import count_work
+from fsray.methods.heads.adam_head import AdamHead, adam_head_logits
+from fsray.methods.heads.fine_affine import FineAffine
+from fsray.methods.heads.linear import HeadDraws, linear_head_logits
+from fsray.methods.loops.on_batches import BatchTrainer
+from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine
 
 META = torch.device("meta")
 AUGMENT = Augmenter(Augment(), 16)
@@ -49,14 +40,16 @@ def bank(request):
 
 
 def test_base_training_stays_on_the_device(bank):
-    trainer = SupervisedTrainer(small_encoder(), bank, AUGMENT, Train(batch_size=20), "bn_beta", 0)
+    trainer = BatchTrainer(
+        Training(), small_encoder(), bank, AUGMENT, Train(batch_size=20), "bn_beta", 0
+    )
     losses, accuracies = trainer.run_epoch(0).values()
     assert (losses.device, accuracies.device, losses.shape) == (META, META, (2,))
 
 
 def test_adabn_features_and_flop_counts_stay_on_the_device(bank):
     encoder = small_encoder().on(META)
-    adapt_statistics(encoder, bank, np.arange(8), AUGMENT, AdaBN(), 0, 0)
+    adapter_for(AdaBN(), encoder, bank, np.arange(8), AUGMENT).run_epoch(0)
     features = extract_features(encoder, bank, np.arange(40), 16)
     assert (features.device, features.shape) == (META, (40, 32))
     assert count_work(encoder, 16, trained=1) == count_work(small_encoder(), 16, trained=1)
@@ -64,14 +57,14 @@ def test_adabn_features_and_flop_counts_stay_on_the_device(bank):
 
 @pytest.mark.parametrize("statistics", [None, "fixed", "support"])
 def test_heads_stay_on_the_device(statistics):
-    episodes, head = draw_episodes(np.arange(40) % 4), Head(epochs=1)
+    episodes, head = draw_episodes(np.arange(40) % 4), HeadSgd(epochs=1)
     draws = HeadDraws.of(episodes, 32, head.epochs, 0, META)
     labels = torch.from_numpy(episodes.support_labels).to(META)
     shape = (3, 16, 16) if statistics else (32,)
     support, query = (torch.empty(5, count, *shape, device=META) for count in (6, 12))
     if statistics:
-        encoder, settings = small_encoder().on(META), FineAffine(statistics=statistics)
-        logits = fine_affine_logits(encoder, support, labels, query, draws, head, settings)
+        encoder, settings = small_encoder().on(META), FineAffine(head=head, statistics=statistics)
+        logits = settings.logits(encoder, support, labels, query, draws)
     else:
         logits = linear_head_logits(support, labels, query, draws, head)
     assert (logits.device, logits.shape) == (META, (5, 12, 3))
@@ -83,23 +76,25 @@ def test_heads_stay_on_the_device(statistics):
         ProtoNet(),
         MatchingNet(),
         RelationNet(transductive=False),
-        GnnDesign(ways=3, gnn=Gnn(width=4), transductive=False),
-        GnnDesign(ways=3, gnn=Gnn(width=4), transductive=True),
-        MamlDesign(ways=3, norm="bn", maml=Maml(steps=1), transductive=False),
+        Gnn(ways=3, width=4, transductive=False),
+        Gnn(ways=3, width=4, transductive=True),
+        Maml(ways=3, norm="bn", steps=1, transductive=False),
     ],
-    ids=lambda design: design.name,
+    ids=lambda design: type(design).__name__,
 )
 def test_episodic_training_stays_on_the_device(design):
-    learner = design.learner(small_encoder("conv4").on(META), 16, 0)
+    learner = design.model(small_encoder("conv4").on(META), 16, 0)
     sampler = EpisodeSampler(ways=3, shots=1, queries=1, episodes=1, min_class_size=0, seed=0)
     noise = (
-        Noise(gamma=(0.3,) * 4, beta=(0.5,) * 4, lft=Lft()) if design.name == "protonet" else None
+        Noise(gamma=(0.3,) * 4, beta=(0.5,) * 4, lft=Lft())
+        if isinstance(design, ProtoNet)
+        else None
     )
     domains, routine = (
         [Domain.of(random_bank(device=META))] * 2,
         Routine(sampler=sampler, steps=1, lr=1),
     )
-    steps = EpisodicTrainer(learner, domains, AUGMENT, routine, noise).run_epoch(0)
+    steps = EpisodicTrainer(design, learner, domains, AUGMENT, routine, noise).run_epoch(0)
     assert {values.device for values in steps.values()} == {META}
 
 

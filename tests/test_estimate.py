@@ -3,13 +3,12 @@
 import json
 
 import pytest
-from helpers import BRIEF, CPU, TINY, as_options, fsray_command, plan_for, run_without_ray
+from helpers import BRIEF, CPU, METHODS, TINY, as_options, fsray_command, plan_for, run_without_ray
 
 from fsray import InputError, Range, Search, Study
 from fsray.engine.schedule import effort_of
 from fsray.running import estimate
 from fsray.stages.execute import Order, execute
-from fsray.stages.recipes import METHODS
 from fsray.stages.timing import Timing
 from fsray.store.store import Store
 from fsray.study.miniature import miniatures

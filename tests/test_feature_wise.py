@@ -5,14 +5,15 @@ import pytest
 import torch
 from helpers import along_a_direction, random_bank, scramble_norms, small_encoder
 
-from fsray.config.settings import Augment, Gnn, Lft, Shape
+from fsray.config.settings import Augment, Shape
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
-from fsray.methods.episodic import Domain, EpisodicTrainer, Noise, Routine, score
-from fsray.methods.learners.gnn import GnnDesign
-from fsray.methods.learners.matchingnet import MatchingNet
-from fsray.methods.learners.protonet import ProtoNet
-from fsray.methods.learners.relationnet import RelationNet
+from fsray.methods.episodic.gnn import Gnn
+from fsray.methods.episodic.lft import Lft, Noise
+from fsray.methods.episodic.matchingnet import MatchingNet
+from fsray.methods.episodic.protonet import ProtoNet
+from fsray.methods.episodic.relationnet import RelationNet
+from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine, score
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import FeatureWise
@@ -24,8 +25,8 @@ HEADS = [
     MatchingNet(),
     RelationNet(transductive=False),
     RelationNet(transductive=True),
-    GnnDesign(ways=3, gnn=Gnn(width=4), transductive=False),
-    GnnDesign(ways=3, gnn=Gnn(width=4), transductive=True),
+    Gnn(ways=3, width=4, transductive=False),
+    Gnn(ways=3, width=4, transductive=True),
 ]
 
 
@@ -39,7 +40,8 @@ def trainer_for(design, lft=None, norm="bn", noise=FT, steps=3):
     freeze_disabled_affines(encoder, norm)
     sampler = EpisodeSampler(ways=3, shots=2, queries=2, episodes=1, min_class_size=0, seed=0)
     return EpisodicTrainer(
-        design.learner(encoder, 16, 0),
+        design,
+        design.model(encoder, 16, 0),
         [Domain.of(random_bank(count=count)) for count in (20, 30, 40)],
         DoubleAugmenter(Augment(), 16),
         Routine(sampler=sampler, steps=steps, lr=1e-3),
@@ -84,10 +86,10 @@ def test_theta_is_the_deviation_of_one_draw_for_the_whole_batch_and_only_while_a
     assert torch.equal(norm(maps), plain)
 
 
-@pytest.mark.parametrize("design", HEADS, ids=str)
+@pytest.mark.parametrize("design", HEADS, ids=lambda design: type(design).__name__)
 def test_lfts_gradient_matches_finite_differences_of_algorithm_1(design, monkeypatch):
     monkeypatch.setattr(
-        "fsray.methods.learners.gnn._PAIRS_PER_PASS", 60
+        "fsray.methods.episodic.gnn._PAIRS_PER_PASS", 60
     )  # so that there are chunks
     trainer = trainer_for(design, Lft(inner_lr=0.01))
     for layer in batch_norms(trainer.learner).values():
@@ -100,9 +102,9 @@ def test_lfts_gradient_matches_finite_differences_of_algorithm_1(design, monkeyp
     def unseen_loss():
         stepped = copy.deepcopy(learner).train()
         with layers.applied(stepped.encoder, stream(0, "noise", 0)):
-            score(stepped, *seen)[0].backward(inputs=list(stepped.parameters()))
+            score(design, stepped, *seen)[0].backward(inputs=list(stepped.parameters()))
         torch.optim.SGD(stepped.parameters(), lr=0.01).step()
-        return score(stepped.eval(), *unseen)[0]
+        return score(design, stepped.eval(), *unseen)[0]
 
     trainer.step(0, 0)
     for theta, trained in zip(layers.parameters(), trainer.theta, strict=True):

@@ -11,9 +11,9 @@ from helpers import CPU, draw_episodes, scramble_norms, small_encoder
 from plain_loops import fit_episode
 from torch import nn
 
-from fsray.config.settings import FineAffine, Head
-from fsray.methods.fine_affine import fine_affine_logits
-from fsray.methods.linear_head import HeadDraws, linear_head_logits
+from fsray.config.settings import HeadSgd
+from fsray.methods.heads.fine_affine import FineAffine
+from fsray.methods.heads.linear import HeadDraws, linear_head_logits
 
 LABELS = np.arange(6).repeat(30)
 
@@ -37,10 +37,10 @@ def loop(encoder, support, labels, query, draws, head, fine_affine=None):
 @pytest.mark.parametrize(
     ("head", "shots"),
     [
-        (Head(), 1),
-        (Head(epochs=20), 5),
-        (Head(epochs=5, batch_size=64, lr=0.1, dampening=0, weight_decay=0.1), 5),
-        (Head(epochs=5, batch_size=1, momentum=0), 2),
+        (HeadSgd(), 1),
+        (HeadSgd(epochs=20), 5),
+        (HeadSgd(epochs=5, batch_size=64, lr=0.1, dampening=0, weight_decay=0.1), 5),
+        (HeadSgd(epochs=5, batch_size=1, momentum=0), 2),
     ],
 )
 def test_the_gram_head_follows_the_plain_loop(head, shots):
@@ -51,9 +51,9 @@ def test_the_gram_head_follows_the_plain_loop(head, shots):
 
 
 def test_the_gram_head_stays_close_in_float32_over_the_whole_recipe():
-    inputs = prepare([512], 512, Head(), torch.float32, ways=5, shots=5)
-    expected = loop(nn.Identity(), *inputs, Head())
-    torch.testing.assert_close(linear_head_logits(*inputs, Head()), expected, atol=1e-3, rtol=0)
+    inputs = prepare([512], 512, HeadSgd(), torch.float32, ways=5, shots=5)
+    expected = loop(nn.Identity(), *inputs, HeadSgd())
+    torch.testing.assert_close(linear_head_logits(*inputs, HeadSgd()), expected, atol=1e-3, rtol=0)
 
 
 def test_heads_start_as_torchs_and_do_not_depend_on_their_chunk():
@@ -69,6 +69,7 @@ def encoder_named(backbone):
     if backbone == "fused norm and activation":
         torch.manual_seed(0)
         encoder = timm.create_model("test_efficientnet", num_classes=0).eval()
+        encoder.has_own_code = False
     else:
         encoder = small_encoder(backbone)
     return scramble_norms(encoder).double()
@@ -77,12 +78,12 @@ def encoder_named(backbone):
 @pytest.mark.parametrize("statistics", ["fixed", "support"])
 @pytest.mark.parametrize("backbone", ["resnet10", "conv4", "fused norm and activation"])
 def test_fine_affine_follows_the_plain_loop_and_leaves_the_encoder_alone(backbone, statistics):
-    encoder, head = encoder_named(backbone), Head(epochs=2)
-    settings = FineAffine(lr=0.02, statistics=statistics)
+    encoder, head = encoder_named(backbone), HeadSgd(epochs=2)
+    settings = FineAffine(head=head, lr=0.02, statistics=statistics)
     d = encoder(torch.zeros(1, 3, 40, 40).double()).shape[1]
     inputs, before = prepare([3, 40, 40], d, head), copy.deepcopy(encoder.state_dict())
 
-    logits = fine_affine_logits(encoder, *inputs, head, settings)
+    logits = settings.logits(encoder, *inputs)
     torch.testing.assert_close(logits, loop(encoder, *inputs, head, settings))
     torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
     assert F.l1_loss(logits, loop(encoder, *inputs, head)) > 1e-4  # the affines did move
@@ -90,10 +91,10 @@ def test_fine_affine_follows_the_plain_loop_and_leaves_the_encoder_alone(backbon
 
 @pytest.mark.parametrize("statistics", ["fixed", "support"])
 def test_a_query_depends_on_no_other_query_and_no_other_episode(statistics):
-    encoder, head = encoder_named("resnet10"), Head(epochs=2)
-    settings = FineAffine(statistics=statistics)
+    encoder, head = encoder_named("resnet10"), HeadSgd(epochs=2)
+    settings = FineAffine(head=head, statistics=statistics)
     support, labels, query, draws = prepare([3, 32, 32], 32, head)
-    before = fine_affine_logits(encoder, support, labels, query, draws, head, settings)
+    before = settings.logits(encoder, support, labels, query, draws)
     support[1:], query[1:], query[0, 1:] = 0.3, 0.5, 0.7
-    after = fine_affine_logits(encoder, support, labels, query, draws, head, settings)
+    after = settings.logits(encoder, support, labels, query, draws)
     torch.testing.assert_close(after[0, 0], before[0, 0])

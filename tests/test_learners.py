@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from helpers import along_a_direction, scramble_norms, small_encoder
 from torch import nn
 
-from fsray.config.settings import Gnn, Maml
-from fsray.methods.episodic import score
-from fsray.methods.learners import gnn
-from fsray.methods.learners.gnn import GnnDesign
-from fsray.methods.learners.maml import MamlDesign
-from fsray.methods.learners.matchingnet import MatchingNet
-from fsray.methods.learners.protonet import Prototypes
-from fsray.methods.learners.relationnet import RelationNet
+from fsray import Learner
+from fsray.methods.episodic import gnn
+from fsray.methods.episodic.gnn import Gnn
+from fsray.methods.episodic.maml import Maml
+from fsray.methods.episodic.matchingnet import MatchingNet
+from fsray.methods.episodic.protonet import Prototypes
+from fsray.methods.episodic.relationnet import RelationNet
+from fsray.methods.loops.on_episodes import score
 from fsray.models.norms import batch_norms
 from fsray.models.weights import learned_parameters
 
@@ -55,7 +55,7 @@ def through(layers, batch, reference):
     [
         (MatchingNet(), [512], 5_251_072 + 2 * 4 * 512 * (512 + 1)),
         (RelationNet(transductive=False), [512, 7, 7], 7_085_073),
-        (GnnDesign(ways=5, gnn=Gnn(), transductive=False), [512], 401_914),
+        (Gnn(ways=5, transductive=False), [512], 401_914),
     ],
 )
 def test_heads_have_the_published_size(design, shape, parameters):
@@ -66,7 +66,7 @@ def test_heads_have_the_published_size(design, shape, parameters):
 
 def test_protonets_loss_worked_out_on_paper():
     support = torch.tensor([[[0.0, 0], [2, 0]], [[0, 1], [0, 3]]])  # means (1, 0) and (0, 2)
-    loss, accuracy = score(Prototypes(), support, torch.tensor([[1.0, 1], [2, 1]]))
+    loss, accuracy = score(Learner(), Prototypes(), support, torch.tensor([[1.0, 1], [2, 1]]))
     first, second = math.log(1 + math.exp(1 - 2)), math.log(1 + math.exp(5 - 2))
     assert (loss.item(), accuracy.item()) == pytest.approx(((first + second) / 2, 50))
 
@@ -90,7 +90,7 @@ def test_matchingnet_matches_torchs_own_lstms():
     by_class = attention @ F.one_hot(torch.arange(6) // 2).double() + 1e-6
     torch.testing.assert_close(head(support, query), by_class.log())
     loss = -by_class[range(6), torch.arange(6) // 2].log().mean()
-    assert score(head, support, query)[0].item() == pytest.approx(loss.item(), abs=1e-5)
+    assert score(Learner(), head, support, query)[0].item() == pytest.approx(loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("transductive", [False, True])
@@ -135,7 +135,7 @@ def plain_graph_layer(layer, nodes, reference, distinct):
 @pytest.mark.parametrize("transductive", [False, True])
 def test_the_gnn_matches_whole_graphs(transductive, monkeypatch):
     monkeypatch.setattr(gnn, "_PAIRS_PER_PASS", 80)  # so that there are chunks
-    head = head_of(GnnDesign(ways=3, gnn=Gnn(width=4), transductive=transductive), 5)
+    head = head_of(Gnn(ways=3, width=4, transductive=transductive), 5)
     support, query = episode(5)
     features = torch.cat([support.flatten(0, 1), query])
     embedded, _ = through(head.embed, features, features if transductive else features[:6])
@@ -154,9 +154,9 @@ def test_the_gnn_matches_whole_graphs(transductive, monkeypatch):
 
 def test_the_gnn_trains_in_chunks_with_the_same_gradient_and_keeps_none_of_them(monkeypatch):
     def gradients_and_kept():
-        head, kept = head_of(GnnDesign(ways=3, gnn=Gnn(width=4), transductive=False), 5), []
+        head, kept = head_of(Gnn(ways=3, width=4, transductive=False), 5), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-            loss, _ = score(head, *episode(5, queries=6))
+            loss, _ = score(Learner(), head, *episode(5, queries=6))
         return torch.autograd.grad(loss, list(head.parameters())), sum(map(torch.numel, kept))
 
     whole, kept_whole = gradients_and_kept()
@@ -167,9 +167,10 @@ def test_the_gnn_trains_in_chunks_with_the_same_gradient_and_keeps_none_of_them(
 
 
 def maml(norm="bn", transductive=False, **settings):
-    settings = Maml(**{"steps": 2, "lr": 0.05} | settings)
-    design = MamlDesign(ways=3, norm=norm, maml=settings, transductive=transductive)
-    return design.learner(scramble_norms(small_encoder()), 16, 0).double()
+    design = Maml(
+        ways=3, norm=norm, transductive=transductive, **{"steps": 2, "lr": 0.05} | settings
+    )
+    return design.model(scramble_norms(small_encoder()), 16, 0).double()
 
 
 def fine_tuned(learner, support, norm):
@@ -207,9 +208,11 @@ def test_maml_matches_plain_fine_tuning_and_keeps_nothing(norm, transductive):
 def test_mamls_gradient_matches_finite_differences(transductive):
     learner, (support, query) = maml(transductive=transductive), episode(3, 16, 16)
     weights = list(learned_parameters(learner).values())
-    score(learner, support, query)[0].backward()
+    score(Learner(), learner, support, query)[0].backward()
     with torch.no_grad():
-        exact, estimate = along_a_direction(weights, lambda: score(learner, support, query)[0])
+        exact, estimate = along_a_direction(
+            weights, lambda: score(Learner(), learner, support, query)[0]
+        )
     assert exact == pytest.approx(estimate, rel=1e-5)
 
 
@@ -217,7 +220,7 @@ def test_first_order_maml_has_the_gradient_at_the_adapted_weights():
     learner, (support, query) = maml(transductive=True, first_order=True), episode(3, 16, 16)
     network = fine_tuned(learner, support, "bn")
     F.cross_entropy(network(query), torch.arange(6) // 2).backward()
-    score(learner, support, query)[0].backward()
+    score(Learner(), learner, support, query)[0].backward()
     torch.testing.assert_close(
         *([each.grad for each in m.parameters()] for m in (learner, network))
     )

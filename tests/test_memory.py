@@ -11,8 +11,9 @@ from fsray import StageError
 from fsray.host.device import spare_bytes
 from fsray.methods.chunks import in_chunks
 from fsray.methods.features import images_per_pass
+from fsray.methods.loops.predicting import Predictor
 from fsray.models.encoder import Encoder
-from fsray.stages import evaluation, job
+from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
 
@@ -58,7 +59,7 @@ def limit_episodes(monkeypatch, task, most, run_out):
             result = whole.logits(chunk)  # so that a failed try has done all that it could
             return run_out() if len(chunk) > most else result
 
-        return evaluation.Predictor(whole.episodes, logits, whole.chunk_size, whole.work)
+        return Predictor(whole.episodes, logits, whole.chunk_size, whole.work)
 
     monkeypatch.setattr(type(task.stage), "predictor", predictor)
 

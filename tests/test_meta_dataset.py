@@ -7,12 +7,16 @@ import torch.nn.functional as F
 from helpers import draw_episodes, plan_for, run_without_ray, write_image
 from torch import nn
 
-from fsray.config.settings import AdamHead
 from fsray.data import variable_episodes
 from fsray.data.sampling import EpisodePool
 from fsray.data.variable_episodes import VariableSampler
-from fsray.methods.adam_head import adam_head_logits, initial_weights, labels_by_episode
-from fsray.stages import evaluate
+from fsray.methods.heads import adam_head
+from fsray.methods.heads.adam_head import (
+    AdamHead,
+    adam_head_logits,
+    initial_weights,
+    labels_by_episode,
+)
 from fsray.stages.features import load_features
 from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
@@ -125,14 +129,14 @@ def test_the_adam_head_matches_an_episode_at_a_time(variable):
 
 
 def test_a_cell_reports_each_episodes_accuracy_under_its_own_number(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "CACHED_FLOATS", 4000)
+    monkeypatch.setattr(adam_head, "CACHED_FLOATS", 4000)
     task, store = run_without_ray(data, tmp_path, VARIABLE).cells[0].task, Store(tmp_path)
     features, pool = load_features(store.get(task.parents["features"].key).folder, "cpu")
     episodes = task.stage.sampler.draw(pool)
     weights = initial_weights(episodes, 32, 0)[np.argsort(episodes.numbers)]
     expected = []
     for own, (support, labels, query, truth) in zip(weights, unpadded(episodes), strict=True):
-        logits = plain_logits(features[support], labels, features[query], own, task.stage.adam_head)
+        logits = plain_logits(features[support], labels, features[query], own, task.stage.step.step)
         expected.append(100 * (logits.argmax(1).numpy() == truth).mean())
     assert episodes.numbers.tolist() != list(range(6))
     np.testing.assert_allclose(read_accuracies(store.get(task.key).folder), expected)

@@ -5,21 +5,20 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
+from helpers import CPU, METHODS, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
 from safetensors.torch import load_file
 
 from fsray import InputError, StageError
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
-from fsray.methods.episodic import Domain, validate
-from fsray.methods.startup import StartupTrainer
+from fsray.methods.adaptation.startup import StartupTrainer
+from fsray.methods.loops.on_episodes import Domain, validate
 from fsray.models.encoder import Encoder
 from fsray.stages import job
-from fsray.stages.episodic import HEAD_FILE
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Job
 from fsray.stages.pretrain import CLASSIFIER_FILE
-from fsray.stages.recipes import METHODS
+from fsray.stages.train_episodes import HEAD_FILE
 from fsray.store.store import Store
 
 VALIDATED = {"source": "parted", "episodic.validation_episodes": 2, "episodic.epochs": 4}
@@ -135,7 +134,7 @@ def test_the_stored_learner_is_the_best_on_the_validation_classes(data, store):
     assert kept == np.argmax(curve) + 1 < 6
     assert task.parents["validation"].stage.dataset.classes == ["class4", "class5", "class6"]
 
-    learner = stage.design.learner(Encoder.load(stage.architecture, stored.folder, CPU), 16, 1)
+    learner = stage.step.step.model(Encoder.load(stage.architecture, stored.folder, CPU), 16, 1)
     learner.head.load_state_dict(load_file(stored.folder / HEAD_FILE))
     domain = Domain.of(ImageBank.open(store.get(task.parents["validation"].key).folder, CPU))
     assert validate(learner, domain, stage.validation_sampler, 16, kept - 1) == max(curve)

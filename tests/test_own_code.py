@@ -21,6 +21,7 @@ from helpers import (
 )
 
 from fsray import load_runs
+from fsray.config.format_1 import spelled
 from fsray.parts.registry import REGISTRY
 
 HELPERS = """
@@ -168,7 +169,7 @@ def test_registering_leaves_other_keys_alone(define, data, tmp_path):
     define()
     after = plan_for(data, tmp_path).cells[0]
     assert after.task.key == before.task.key
-    assert after.experiment.without_unused_parts() == before.experiment
+    assert spelled(after.experiment) == spelled(before.experiment)
 
 
 STUDY = f"""

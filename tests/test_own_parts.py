@@ -35,7 +35,7 @@ def test_settings_are_typed_and_make_axes(data, tmp_path):
     plan = run_without_ray(
         data, tmp_path, {"method": "fixed", "fixed.way": ["0", "2"], "fixed.by": "2"}
     )
-    assert [dict(cell.task.stage.own_method.settings) for cell in plan.cells] == [
+    assert [dict(cell.task.stage.step.settings) for cell in plan.cells] == [
         {"by": 2, "way": 0},
         {"by": 2, "way": 2},
     ]
@@ -186,7 +186,6 @@ FAULTS = [
     ),
     ("backbone", "def part(widths=(1, 2)): ...", r"default of widths is \(1, 2\)"),
     ("backbone", "def part(width: int = 'wide'): ...", "default of part.width"),
-    ("backbone", "def conv4(): ...", "name of one that fsray has"),
     ("norm", "def part(): ...", r"a norm takes \(channels\)"),
     ("norm", "def part(c): return nn.MaxPool2d(2)", "norm 'part': Its output must have the shape"),
     (
@@ -194,11 +193,11 @@ FAULTS = [
         "def part(c): return nn.GroupNorm(3, c)",
         r"norm 'part' fails in resnet10: .*faulty.py, line 4",
     ),
-    ("method", "def part(support, query): ...", r"a method takes \(support, labels, query\) or"),
+    ("method", "def part(support, query): ...", r"a head takes \(support, labels, query\) or"),
     (
         "method",
         "def part(s, y, q): return q[:, 0]",
-        r"method 'part' must give .*\[6, 3\], and gives \[6\]",
+        r"head 'part' must give .*\[6, 3\], and gives \[6\]",
     ),
     ("method", "def part(s, y, q): return q[:, :3] / 0", "not finite"),
     ("method", "def part(s, y, q): return q[:, :3] - q.mean()", r"transductive=True"),

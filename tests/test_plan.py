@@ -2,14 +2,21 @@ import json
 import shutil
 
 import pytest
-from helpers import BRIEF, TINY, as_options, fsray_command, plan_for, run_without_ray, write_classes
+from helpers import (
+    BRIEF,
+    METHODS,
+    TINY,
+    as_options,
+    fsray_command,
+    plan_for,
+    run_without_ray,
+    write_classes,
+)
 from typer.testing import CliRunner
 
 from fsray.cli.app import app
-from fsray.config.dotted import flatten
-from fsray.config.settings import Experiment
+from fsray.parts.values import default_settings
 from fsray.stages import stage
-from fsray.stages.recipes import METHODS
 
 
 def fsray_run(*options):
@@ -104,14 +111,14 @@ GROUPS = {
     "maml": {"adapt", "evaluate"},
 }
 TESTED_ELSEWHERE = {
-    *("method", "feature_wise", "classifier", "measure", "pool"),
+    *("method", "training", "adaptation", "head", "feature_wise", "classifier", "measure", "pool"),
     *("skip_unreadable", "index_split", "novel_classes", "target_size"),
 }
 
 
-@pytest.mark.parametrize("key", sorted(flatten(Experiment()).keys() - TESTED_ELSEWHERE))
+@pytest.mark.parametrize("key", sorted(default_settings().keys() - TESTED_ELSEWHERE))
 def test_a_setting_changes_the_keys_of_the_stages_it_bears_on_and_no_others(key, data, tmp_path):
-    value = (flatten(Experiment()) | TINY | BRIEF)[key]
+    value = (default_settings() | TINY | BRIEF)[key]
     if key in CHANGES:
         value, expected = CHANGES[key]
     else:
@@ -148,7 +155,7 @@ def test_keys_follow_content_and_code_but_not_names_or_places(data, tmp_path, mo
     key = plan_for(data, tmp_path).cells[0].task.key
     copy = shutil.copytree(data / "novel", tmp_path / "renamed")
     assert plan_for(data, tmp_path, {"target": copy}).cells[0].task.key == key
-    monkeypatch.setitem(stage.CODE_VERSIONS, "fine_affine", 2)
+    monkeypatch.setitem(stage.CODE_VERSIONS, "learners", 2)
     assert plan_for(data, tmp_path).cells[0].task.key == key
     monkeypatch.setitem(stage.CODE_VERSIONS, "augment", 2)
     assert plan_for(data, tmp_path).cells[0].task.key != key

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from helpers import CPU, run_without_ray, scramble_norms, small_encoder
+from helpers import CPU, METHODS, run_without_ray, scramble_norms, small_encoder
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsray.stages.recipes import METHODS
 from fsray.store.store import Store
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ from helpers import STUDY
 
 from fsray import InputError, Study
 from fsray.config.dotted import experiment_from, flatten, parse_assignments
-from fsray.config.settings import Experiment
+from fsray.parts.values import default_settings
 from fsray.streams import stream
 from fsray.study.grid import Grid
 
@@ -93,7 +93,7 @@ def test_streams_differ_by_seed_name_and_position():
 def test_the_manual_lists_every_setting_with_its_default():
     manual = (STUDY.parents[1] / "docs" / "studies.md").read_text()
     listed = dict(re.findall(r"^\| `([a-z0-9_.]+)` \| `([^`]+)` \|", manual, re.MULTILINE))
-    assert listed == {key: str(value).lower() for key, value in flatten(Experiment()).items()}
+    assert listed == {key: str(value).lower() for key, value in default_settings().items()}
 
 
 LINKED = {"backbone": {"resnet18": {"source": "big", "train.epochs": 9}, "conv4": {}}}

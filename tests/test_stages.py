@@ -21,22 +21,21 @@ from torchvision import transforms
 from fsray import StageError
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
-from fsray.methods.linear_head import HeadDraws
+from fsray.methods.flops import count_work
+from fsray.methods.heads import finetune, linear
+from fsray.methods.heads.linear import HeadDraws
 from fsray.models.encoder import Encoder
 from fsray.models.norms import affines
-from fsray.stages import evaluate, job
+from fsray.stages import job
 from fsray.stages.execute import Order, execute
-from fsray.stages.flops import count_work
 from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
 
 
 @pytest.mark.parametrize("method", FITTED)
 def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        evaluate, "CHUNK_FLOATS", 2000 if method in ("baseline", "adabn") else 10**6
-    )  # so that there are chunks
-    monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 16)
+    monkeypatch.setattr(linear, "CHUNK_FLOATS", 2000)  # so that there are chunks
+    monkeypatch.setattr(finetune, "images_per_pass", lambda *_: 16)
     monkeypatch.setattr("fsray.methods.features.images_per_pass", lambda *_: 2)
     settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
@@ -49,7 +48,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
     images = torch.stack([transforms.Compose(steps)(Image.open(file)) for file in files])
     episodes = draw_episodes(np.array([file.parent.name for file in files]), episodes=6)
     draws, head = HeadDraws.of(episodes, 32, 3, 0, CPU), experiment.head
-    fine_affine = experiment.fine_affine if "fine_affine" in method else None
+    fine_affine = task.stage.step.step if "fine_affine" in method else None
     expected = []
     for i in range(6):
         support, query = images[episodes.support[i]], images[episodes.query[i]]
@@ -115,7 +114,7 @@ def test_a_diverged_stage_fails_and_is_not_stored(data, tmp_path, settings, kind
 
 def test_interrupted_episodes_go_on_where_they_were(data, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(evaluate, "images_per_pass", lambda *_: 4)
+    monkeypatch.setattr(finetune, "images_per_pass", lambda *_: 4)
     task, store = (
         run_without_ray(data, tmp_path, {"method": "fine_affine"}).cells[0].task,
         Store(tmp_path),

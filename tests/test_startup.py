@@ -7,10 +7,10 @@ import torch
 from helpers import random_bank, scramble_norms, small_encoder
 from torch import nn
 
-from fsray.config.settings import Augment, Startup
+from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
-from fsray.methods import startup
-from fsray.methods.startup import StartupTrainer
+from fsray.methods.adaptation import startup
+from fsray.methods.adaptation.startup import Startup, StartupTrainer
 from fsray.models.norms import batch_norms
 from fsray.streams import stream
 
@@ -92,7 +92,7 @@ def test_the_probe_starts_each_rate_afresh_and_passes_over_one_that_diverges(mon
     monkeypatch.setattr(startup, "PROBED_RATES", (1e30, 0.1, 0.01, 0.001))
     trainer = trainer_for()
     initial = copy.deepcopy(trainer.model.state_dict())
-    losses = trainer.probe()
+    losses = trainer.prepare()
     assert math.isnan(losses.pop(1e30))
     for lr, loss in losses.items():
         alone = trainer_for(lr=lr)

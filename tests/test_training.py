@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, random_bank, scramble_norms, small_encoder
+from helpers import CPU, adapter_for, random_bank, scramble_norms, small_encoder
 
-from fsray.config.settings import AdaBN, Augment, Train
+from fsray import Training
+from fsray.config.settings import Augment, Train
 from fsray.data.augment import Augmenter
-from fsray.methods.adabn import adapt_statistics
+from fsray.methods.adaptation.adabn import AdaBN
 from fsray.methods.features import extract_features
-from fsray.methods.supervised import SupervisedTrainer
+from fsray.methods.loops.on_batches import BatchTrainer
 from fsray.models.norms import batch_norms
 from fsray.streams import stream
 
@@ -18,7 +19,9 @@ AUGMENT = Augmenter(Augment(), 16)
 
 
 def trainer_for(norm):
-    return SupervisedTrainer(small_encoder(), random_bank(), AUGMENT, Train(batch_size=16), norm, 0)
+    return BatchTrainer(
+        Training(), small_encoder(), random_bank(), AUGMENT, Train(batch_size=16), norm, 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,14 +67,15 @@ def test_training_goes_on_from_the_checkpoint_of_an_unfused_adam():
 def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
     encoder, bank, unlabelled = scramble_norms(small_encoder()), random_bank(), np.arange(5, 15)
     before, reference = copy.deepcopy(encoder), copy.deepcopy(encoder).train()
+    adapter = adapter_for(AdaBN(batch_size=4), encoder, bank, unlabelled, AUGMENT)
     for epoch in range(2):
-        passes = adapt_statistics(encoder, bank, unlabelled, AUGMENT, AdaBN(batch_size=4), 0, epoch)
+        adapter.run_epoch(epoch)
         order = stream(0, "adabn order", epoch).permutation(unlabelled)
         views = stream(0, "adabn augmentation", epoch)
         for batch in (order[:4], order[:4], order[4:8], order[4:8]):
             reference(AUGMENT(bank, batch, views))
 
-    assert passes == 16
+    assert adapter.scene.batches.tally.images == 2 * 16
     torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
     assert all(map(torch.equal, encoder.parameters(), before.parameters()))
     for name, layer in batch_norms(encoder).items():

@@ -8,9 +8,14 @@ import pandas as pd
 from fsray.analysis.cells import MEASURES
 from fsray.analysis.scores import plain_name
 from fsray.config.dotted import flatten
-from fsray.config.settings import Experiment
+from fsray.config.format_1 import GROUPS
+from fsray.config.settings import STEP_AXES, Experiment
 
-_SURE_AXES = {*flatten(Experiment()), "dataset", "domain", "shot", "way"} - {"arm", "weights"}
+_SURE_AXES = {
+    *(flatten(Experiment()).keys() - {"arm", "weights", *STEP_AXES}),
+    *(f"{group}.{name}" for group, names in GROUPS.items() for name in names),
+    *("dataset", "domain", "shot", "way"),
+}
 NEVER_AXES = {*MEASURES, "seed", "episode", "status", "run_id", "device", "error", "transductive"}
 _COST = re.compile(
     r"(?<![a-z])(seconds|secs?|ms|minutes|hours|(run)?time|duration|elapsed|flops)\W*s?\W*$"

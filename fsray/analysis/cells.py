@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsray.config.dotted import Value, flatten
+from fsray.config.format_1 import spelled_for_a_run
 from fsray.config.settings import Experiment
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
@@ -30,9 +31,6 @@ METRICS = (
 ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
-
-_FIRST_METHODS = ("baseline", "fine_affine", "adabn", "adabn_fine_affine")
-_LATER_GROUPS = {"startup", "episodic", "gnn"}
 
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
@@ -58,15 +56,8 @@ class CellResult:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """The settings that name its MLflow run.
-
-        The presets give values to settings of later methods. Those stay out for the first
-        methods, unless they are axes, so that the runs of their cells are found again.
-        """
-        later = _LATER_GROUPS if self.experiment.method in _FIRST_METHODS else set()
-        unused = later - {axis.partition(".")[0] for axis in self.axes}
-        experiment = self.experiment.without_unused_parts(self.axes)
-        return experiment.model_dump(mode="json", exclude=unused)
+        """The settings that name its MLflow run."""
+        return spelled_for_a_run(self.experiment, list(self.axes))
 
     @property
     def name(self) -> str:

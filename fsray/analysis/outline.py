@@ -5,6 +5,8 @@ A run leaves its outline in the store, so results can be read with no study file
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
@@ -44,6 +46,7 @@ class Outline:
 
 
 _JSON = TypeAdapter(Outline)
+_SEARCHES = TypeAdapter(list[SearchRecord])
 
 
 def save_outline(outline: Outline, store: Store) -> str:
@@ -65,3 +68,12 @@ def load_outline(digest: str, store: Store) -> Outline:
     fields = json.loads(content)
     require_known_format(fields["format"], f"{store}/{name}")
     return _JSON.validate_python(fields)
+
+
+def stored_searches(store: Store) -> Iterator[SearchRecord]:
+    """Of every outline that can be read, in a fixed order."""
+    for name in sorted(entry.name for entry in store.files.list("outlines")):
+        with suppress(ValueError, KeyError, TypeError):
+            yield from _SEARCHES.validate_python(
+                json.loads(store.files.read(name) or b"")["searches"]
+            )

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.analysis.cells import MEASURES
-from fsray.config.dotted import Value, flatten
-from fsray.config.settings import Experiment
+from fsray.config.dotted import Value
 from fsray.data.delimited import read_text
 from fsray.errors import InputError, unknown
 from fsray.host.paths import Location, absolute
-from fsray.parts.values import parse_value
+from fsray.parts.values import built_in_settings, parse_value
 
 _SHIPPED = Path(__file__).parents[1] / "published"
 _FIGURE = re.compile(r"(\d+(?:\.\d+)?)(?:\s*(?:±|\+-)\s*(\d+(?:\.\d+)?))?")
@@ -68,7 +67,7 @@ def meaning(column: str) -> tuple[str | None, str]:
 def _row(fields: dict[str, str]) -> PublishedRow:
     if None in fields:
         raise InputError("It has more fields than the header.")
-    known = flatten(Experiment()).keys()
+    known = built_in_settings()
     settings = {key: parse_value(key, text.strip()) for key, text in fields.items() if key in known}
     figures = {column: _figure(text) for column, text in fields.items() if column not in known}
     return PublishedRow(settings, figures)

@@ -10,6 +10,7 @@ import pandas as pd
 from fsray.analysis.cells import CellResult, groups, spell, spell_all
 from fsray.analysis.inference import ALPHA, MOST_SEEDS, POWER, why_untested
 
+_METHOD_AXES = ("method", "head", "training", "adaptation")
 ABSENT = "\N{EN DASH}"
 TRANSDUCTIVE = "†"
 TRANSDUCTIVE_NOTE = (
@@ -107,15 +108,15 @@ def labels(cells: Sequence[CellResult], axes: Sequence[str]) -> list[str]:
     """The label columns of a row. A table with no such column marks its block's title."""
     texts = [str(cells[0].settings[axis]) for axis in axes]
     if texts:
-        texts[axes.index("method") if "method" in axes else -1] += mark(cells)
+        texts[next((axes.index(each) for each in _METHOD_AXES if each in axes), -1)] += mark(cells)
     return texts
 
 
 def arm_name(cells: Sequence[CellResult], axes: Iterable[str]) -> str:
     """Cells that span several methods, as those of one norm do, are marked only if all are."""
     first = cells[0].settings
-    name = spell_all({axis: first[axis] for axis in axes}) or str(first["method"])
-    return name + min(map(mark, groups(cells, ["method"]).values()))
+    name = spell_all({axis: first[axis] for axis in axes}) or cells[0].experiment.method_name
+    return name + min(map(mark, groups(cells, _METHOD_AXES).values()))
 
 
 def mark(cells: Iterable[CellResult]) -> str:

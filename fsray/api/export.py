@@ -11,6 +11,7 @@ from fsray.errors import InputError, unknown
 from fsray.host.paths import Location, absolute
 from fsray.models.architecture import ARCHITECTURE_KEY
 from fsray.models.encoder import ENCODER_FILE
+from fsray.parts.registry import built_in
 from fsray.running.places import Places, refusing
 from fsray.store.disk import replacing
 from fsray.store.manifest import Manifest
@@ -80,9 +81,14 @@ def _chosen(
             f"Those cells have {len(by_key)} encoders. Choose one with --where, by "
             f"{', '.join(axes)}."
         )
-    if cells[0].experiment.method == "maml":
-        raise InputError("MAML's encoder keeps no running statistics, and is of no use alone.")
-    return cells[0], _encoder_of(cells[0])
+    stage = _encoder_of(cells[0])
+    design = stage.settings.get("design", {})
+    learner = None if "own_training" in design else built_in().get(design.get("name"))
+    if learner and not getattr(learner.function, "keeps_statistics", True):
+        raise InputError(
+            f"The encoder of {learner.name} keeps no running statistics, and is of no use alone."
+        )
+    return cells[0], stage
 
 
 def _encoder_of(cell: CellResult) -> Manifest:

@@ -14,6 +14,7 @@ from fsray.data.known import KNOWN
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
 from fsray.errors import unknown
+from fsray.parts.registry import registered
 from fsray.study.grid import Grid
 
 
@@ -44,7 +45,7 @@ def download_for(grid: Grid, data: Path, workspace: Workspace) -> None:
     for source in grid.values("source") if trains else ():
         needs_split |= dict.fromkeys(domain_names(str(source), data), True)
     for name, with_split in needs_split.items():
-        if name in KNOWN:
+        if name in KNOWN and name not in registered("dataset"):
             get_dataset(str(name), data, workspace, with_split)
 
 

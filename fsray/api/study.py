@@ -8,9 +8,11 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.config.dotted import Value, parse_assignments
+from fsray.config.settings import STEP_AXES
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError, unknown
 from fsray.host.paths import Location
+from fsray.parts.registry import REGISTRY, built_in
 from fsray.parts.values import parse_value
 from fsray.running.console import stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
 Overrides = Mapping[str, object] | Sequence[str]
 
 _PROTOCOL_PRESET = "paper"
-# Inductive by default here, but not as they were published.
-_TRANSDUCTIVE = {"maml", "relationnet", "gnn"}
 
 
 @dataclass(frozen=True)
@@ -82,25 +82,30 @@ class Study:
         gpus_per_trial: float | None = None,
         progress: bool = True,
         address: str | None = None,
+        in_process: bool = False,
     ) -> "Results":
         """Compute what the store lacks, write the result files and log to MLflow.
 
         Raises `InputError` before anything is trained. A cell that fails, or that Ctrl-C leaves
         unfinished, raises nothing and shows in the results. A search that cannot end raises
         `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
+
+        With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
         """
         from fsray.api.fetch_and_check import download_for
+        from fsray.engine.debugging import InProcessRunner
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
         from fsray.running.whole_run import run_study
         from fsray.tracking.link import Link
 
-        grid, console = self._grid(preset, set), stderr_console(progress)
+        # A live bar would draw over a debugger's prompt.
+        grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
         heading = self._heading(preset, grid)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
-        runner = Runner(request, address, places.store, say)
+        runner = (InProcessRunner if in_process else Runner)(request, address, places.store, say)
         if download:
             download_for(grid, places.data_folder("--download"), places.workspace(report))
         return run_study(
@@ -235,7 +240,7 @@ class Study:
                 if axis not in STANDING_AXES
             )
             ours = grid.settings(point)
-            form = {"transductive": ours["transductive"] or ours["method"] in _TRANSDUCTIVE}
+            form = {"transductive": ours["transductive"] or _has_two_forms(ours)}
             if is_new or ours != protocol.settings(shared) | form:
                 return False
         return True
@@ -243,12 +248,20 @@ class Study:
     def _protocol_note(self, grid: Grid) -> str:
         """The study's own `settings` count as departures: the defaults are the protocol."""
         published = self.presets.get(_PROTOCOL_PRESET)
-        form = {} if _TRANSDUCTIVE.isdisjoint(grid.values("method")) else {"transductive": True}
+        named = ({key: value} for key in ("method", *STEP_AXES) for value in grid.values(key))
+        form = {"transductive": True} if any(map(_has_two_forms, named)) else {}
         protocol = Grid.of(_of_cells(published or {}), self.axes, form)
         departures = grid.departures_from(protocol, ignore=() if published else STANDING_AXES)
         if not departures:
             return "The settings are those of the published protocol."
         return f"Not the published protocol, whose values are in brackets: {'; '.join(departures)}."
+
+
+def _has_two_forms(settings: Mapping[str, Value]) -> bool:
+    """Whether a step is inductive by default here, but not as it was published."""
+    words = (word for key in ("method", *STEP_AXES) for word in str(settings.get(key)).split("+"))
+    parts = (built_in().get(word) for word in words if word not in REGISTRY)
+    return any("transductive" in part.borrowed for part in parts if part)
 
 
 def _of_cells(layer: Mapping[str, object]) -> dict[str, object]:

@@ -1,17 +1,16 @@
 """The `fsray` command."""
 
 import json
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fsray.cli import display, result_commands, serve, store_commands
+from fsray.cli import display, result_commands, serve, step_commands, store_commands
 from fsray.cli.data_commands import data_app
-from fsray.cli.options import Data, Json, Out, new_app, plain_errors
+from fsray.cli.options import Data, Json, Out, keeping_stdout_clear, new_app, plain_errors
 from fsray.cli.run_command import run_as_script
-from fsray.cli.study_files import load_study, shipped_studies, write_new_study
+from fsray.cli.study_files import load_study
 from fsray.errors import InputError
 from fsray.parts.values import parse_value
 from fsray.running.places import DEFAULT_OUT
@@ -34,33 +33,23 @@ def run(context: typer.Context, study: Annotated[str, typer.Argument(metavar="NA
     if study == "--help":
         typer.echo(context.get_help())
         return
-    with plain_errors():
+    with plain_errors(), keeping_stdout_clear("--json" in context.args):
         if study.startswith("-"):
             raise InputError("Name the study first: fsray run NAME|FILE [options].")
         loaded = load_study(study)
     run_as_script(loaded, context.args, f"fsray run {study}")
 
 
-@app.command("list")
-def list_studies() -> None:
-    """List the studies that come with fsray."""
-    rows = [[name, load_study(name).question] for name in shipped_studies()]
-    display.show_rows(["study", "question"], rows, label_columns=2)
-
-
-@app.command()
-def new(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
-    """Write NAME.py, a working study to start from."""
-    with plain_errors():
-        path = write_new_study(name)
-    typer.echo(f"Wrote {path}. Run it with: python {shlex.quote(str(path))}")
+app.command("list")(step_commands.list_studies_and_steps)
+app.command()(step_commands.new)
+app.command()(step_commands.check)
 
 
 @app.command()
 def evaluate(
     images: Annotated[str, typer.Argument(help="A data set's path or name.")],
     backbone: Annotated[str, typer.Option(help="timm:NAME, torchvision:NAME, hf:NAME or a file.")],
-    method: Annotated[str, typer.Option(help="Or centroid, cosine, logistic...")] = "baseline",
+    method: Annotated[str, typer.Option(help="A head that `fsray list` names.")] = "baseline",
     image_size: int = 224,
     shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
     ways: int = 5,

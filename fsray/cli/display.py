@@ -1,10 +1,11 @@
 """Plans and results on standard output."""
 
+import itertools
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,30 @@ def show_files(results: "Results") -> None:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     console.print(f"Report: {shown / 'report.html'}", soft_wrap=True)
     console.print(f"Files:  {shown}/ (table.tex, figures/, cells.csv and more)", soft_wrap=True)
+
+
+def show_steps(steps: Sequence[Mapping[str, Any]]) -> None:
+    console = _console()
+    console.print("A method is up to one step of each kind, joined by +, such as adabn+logistic.")
+    for kind, of_kind in itertools.groupby(steps, key=lambda step: step["kind"]):
+        console.print(f"\n{kind.capitalize()}s", style="bold")
+        for step in of_kind:
+            settings = ", ".join(f"{key}={value}" for key, value in step["settings"].items())
+            lines = [f"  {step['name']:<13} {'(yours) ' * step['own']}{step['summary']}".rstrip()]
+            lines += [
+                f"Sees: {'; '.join(step['sees'])}",
+                *[f"Settings: {settings}"] * bool(settings),
+            ]
+            console.print(f"\n{'':<16}".join(lines), soft_wrap=True)
+
+
+def show_promises(rows: Sequence[Mapping[Any, Any]]) -> None:
+    console = _console()
+    for step, own in itertools.groupby(rows, key=lambda row: row["step"]):
+        console.print(step, style="bold")
+        for row in own:
+            line = f"  {'kept' if row['kept'] else 'BROKEN':<7}{row['promise']}"
+            console.print(line + f": {row['fault']}" * (not row["kept"]), soft_wrap=True)
 
 
 def show_rows(

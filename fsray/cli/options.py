@@ -2,8 +2,9 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -39,6 +40,11 @@ def new_app() -> typer.Typer:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def keeping_stdout_clear(as_json: bool) -> AbstractContextManager[object]:
+    """A user's part may print."""
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()
 
 
 @contextmanager

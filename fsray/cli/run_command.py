@@ -16,6 +16,7 @@ from fsray.cli.options import (
     Out,
     Storage,
     TrackingUri,
+    keeping_stdout_clear,
     new_app,
     plain_errors,
 )
@@ -64,24 +65,32 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
                 help="A Ray cluster to join. Default: FSRAY_ADDRESS, or a private Ray.",
             ),
         ] = None,
+        in_process: Annotated[
+            bool,
+            typer.Option(
+                "--in-process", help="Run without Ray, so that print and breakpoint() work."
+            ),
+        ] = False,
         storage: Storage = None,
         tracking_uri: TrackingUri = None,
     ) -> None:
-        with plain_errors():
-            common: dict[str, Any] = {
-                **{"set": assignments or (), "data": data, "out": out, "storage": storage},
-                **{"cpus_per_trial": cpus_per_trial, "gpus_per_trial": gpus_per_trial},
-                "workers": workers,
-            }
-            if plan or estimate:
+        common: dict[str, Any] = {
+            **{"set": assignments or (), "data": data, "out": out, "storage": storage},
+            **{"cpus_per_trial": cpus_per_trial, "gpus_per_trial": gpus_per_trial},
+            "workers": workers,
+        }
+        if plan or estimate:
+            with plain_errors(), keeping_stdout_clear(as_json):
                 work = study.plan(preset, **common, estimate=estimate)
-                if as_json:
-                    typer.echo(json.dumps(work, indent=2))
-                else:
-                    display.show_plan(study.name, work)
-                return
+            if as_json:
+                typer.echo(json.dumps(work, indent=2))
+            else:
+                display.show_plan(study.name, work)
+            return
+        with plain_errors(), keeping_stdout_clear(as_json):
+            where: dict[str, Any] = {"address": address, "in_process": in_process}
             results = study.run(
-                preset, **common, download=download, tracking_uri=tracking_uri, address=address
+                preset, **common, **where, download=download, tracking_uri=tracking_uri
             )
         if as_json:
             typer.echo(json.dumps(results.summary, indent=2))

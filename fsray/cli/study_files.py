@@ -5,6 +5,7 @@ import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from fsray.api.study import Study
 from fsray.errors import InputError, unknown
@@ -18,14 +19,15 @@ def shipped_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def write_new_study(name: str) -> Path:
+def write_new_study(name: str, kind: str) -> Path:
     """`name` may have a folder before it, and .py after it."""
     path = Path(name.removesuffix(".py") + ".py")
     if not re.fullmatch(r"[A-Za-z_][\w-]*", path.stem, re.ASCII):
         raise InputError(f"{path.stem!r} cannot name a study: use letters, digits, _ and - only.")
     if not path.exists() and find_spec(path.stem):
         raise InputError(f"{path.name} would hide the module {path.stem}. Choose another name.")
-    template = Path(__file__).with_name("new_study.py.txt").read_text(encoding="utf-8")
+    templates = Path(__file__).with_name("templates")
+    template = (templates / f"{kind}.py.txt").read_text(encoding="utf-8")
     with refusing(f"Cannot write {path}", with_path=False):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
@@ -33,7 +35,8 @@ def write_new_study(name: str) -> Path:
     return path
 
 
-def load_study(name_or_file: str) -> Study:
+def run_file(name_or_file: str) -> dict[str, Any]:
+    """What a study's file defines. Its parts register as it runs."""
     shipped = shipped_studies()
     path = shipped.get(name_or_file, Path(name_or_file))
     if not path.is_file():
@@ -41,8 +44,12 @@ def load_study(name_or_file: str) -> Study:
             raise InputError(f"There is no study file at {path.resolve()}.")
         raise unknown("study", name_or_file, shipped)
     sys.path.insert(0, str(path.resolve().parent))  # as `python FILE` does
-    defined = runpy.run_path(str(path), run_name=path.stem)
+    return runpy.run_path(str(path), run_name=path.stem)
+
+
+def load_study(name_or_file: str) -> Study:
+    defined = run_file(name_or_file)
     studies = {id(value): value for value in defined.values() if isinstance(value, Study)}
     if len(studies) != 1:
-        raise InputError(f"{path} must define one Study, and defines {len(studies)}.")
+        raise InputError(f"{name_or_file} must define one Study, and defines {len(studies)}.")
     return studies.popitem()[1]

@@ -3,33 +3,54 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from fsray.config.settings import Experiment, Settings
 from fsray.config.settings import Value as Value
 from fsray.errors import InputError
 
+GROUPS = {name: type(value) for name, value in Experiment() if isinstance(value, Settings)}
 
-def flatten(settings: Settings) -> dict[str, Value]:
-    flat: dict[str, Value] = {}
-    for name, value in settings:
-        if isinstance(value, Settings):
-            flat |= {f"{name}.{inner}": leaf for inner, leaf in flatten(value).items()}
-        elif name == "own":
-            flat.update(value)
-        else:
-            flat[name] = value
-    return flat
+
+def _places() -> dict[str, tuple[str, str]]:
+    places: dict[str, tuple[str, str]] = {}
+    for name in Experiment.model_fields:
+        if name in GROUPS:
+            places |= {f"{name}.{inner}": (name, inner) for inner in GROUPS[name].model_fields}
+        elif name != "of_parts":
+            places[name.removesuffix("_step")] = "", name
+    return places
+
+
+_PLACES = _places()  # by dotted name: the group, if any, and the field
+
+
+def flatten(experiment: Experiment) -> dict[str, Value]:
+    return {
+        key: getattr(getattr(experiment, group) if group else experiment, name)
+        for key, (group, name) in _PLACES.items()
+    } | dict(experiment.of_parts)
 
 
 def experiment_from(flat: Mapping[str, Value]) -> Experiment:
-    """A user's parts need not be registered, since results are read without their study's file."""
-    nested: dict[str, Any] = {"own": []}
+    """No part need be registered, since results are read without torch or their study's file."""
+    nested: dict[str, Any] = {}
+    of_parts = []
     for key, value in flat.items():
-        group, _, name = key.rpartition(".")
-        if group and group not in Experiment.model_fields:
-            nested["own"] = sorted([*nested["own"], (key, value)])
-        else:
+        if key in _PLACES or "." not in key:
+            group, name = _PLACES.get(key, ("", key))
             (nested.setdefault(group, {}) if group else nested)[name] = value
-    return Experiment.model_validate(nested)
+        else:
+            of_parts.append((key, value))
+    return Experiment.model_validate(nested | {"of_parts": sorted(of_parts)})
+
+
+def general_field(key: str) -> FieldInfo | None:
+    """None for a part's setting, and for an unknown one."""
+    if key not in _PLACES:
+        return None
+    group, name = _PLACES[key]
+    return GROUPS.get(group, Experiment).model_fields[name]
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str | list[str]]:

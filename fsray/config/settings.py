@@ -1,11 +1,9 @@
-"""Everything that can change a result. The defaults are the affines paper's protocol.
+"""The settings that no single step owns. The defaults are the affines paper's protocol.
 
 These models are hashed into stage keys. A field added after the first release must therefore be
 declared with `added`, so that it stays out of the key while it means the old behaviour.
 """
 
-import re
-from collections.abc import Container
 from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import (
@@ -31,10 +29,13 @@ Name = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NormBatch = Annotated[int, Field(ge=2)]  # batch statistics need two images
 Share = Annotated[float, Field(gt=0, lt=1)]
-BlockTheta = NonNegativeFloat | Literal["same"]
 
 NORMS = ("bn", "bn_gamma", "bn_beta", "fn")
 NO_SOURCE = "none"
+NO_ADAPTATION = "none"
+_NO_STEPS = "baseline"
+AUTO = "auto"  # of a step's axis: as `method` has it
+STEP_AXES = ("training", "adaptation", "head")
 VARIABLE: Final = "variable"
 
 
@@ -78,25 +79,6 @@ class Train(Settings):
     stream: bool = added(False)
 
 
-class AdaBN(Settings):
-    """Passes over the unlabelled fifth of the target."""
-
-    epochs: PositiveInt = 10
-    batch_size: NormBatch = 256
-
-
-class Startup(Settings):
-    """The student's training, on the source and the unlabelled fifth of the target."""
-
-    epochs: PositiveInt = 1000
-    batch_size: NormBatch = 256
-    lr: PositiveFloat | Literal["probe"] = "probe"
-    probe_steps: PositiveInt = 50
-    temperature: PositiveFloat = 1.0
-    source_holdout: Share = 0.05
-    target_holdout: Share = 0.1
-
-
 class Episodic(Settings):
     """Training on episodes of the source, with Adam."""
 
@@ -109,51 +91,7 @@ class Episodic(Settings):
     start: Literal["auto", "scratch", "pretrained"] = "auto"
 
 
-class Maml(Settings):
-    """The inner loop, and the episodes behind each outer update."""
-
-    steps: PositiveInt = 5
-    lr: PositiveFloat = 0.01
-    tasks: PositiveInt = 4
-    first_order: bool = False
-
-
-class Gnn(Settings):
-    width: Annotated[int, Field(ge=2)] = 96
-    vote: NonNegativeFloat = 0.0
-
-
-class Ft(Settings):
-    """θγ and θβ of the feature-wise transformation: for the whole encoder, or for one block."""
-
-    gamma: NonNegativeFloat = 0.3
-    beta: NonNegativeFloat = 0.5
-    gamma_1: BlockTheta = "same"
-    gamma_2: BlockTheta = "same"
-    gamma_3: BlockTheta = "same"
-    gamma_4: BlockTheta = "same"
-    beta_1: BlockTheta = "same"
-    beta_2: BlockTheta = "same"
-    beta_3: BlockTheta = "same"
-    beta_4: BlockTheta = "same"
-
-
-class Lft(Settings):
-    """Adam for θ, and the plain gradient step that its gradient passes through."""
-
-    lr: PositiveFloat = 1e-3
-    weight_decay: NonNegativeFloat = 1e-8
-    inner_lr: PositiveFloat = 1e-3
-
-
-class AdamHead(Settings):
-    """Meta-Dataset's classifier: full-batch Adam on features of unit length."""
-
-    steps: PositiveInt = 199
-    lr: PositiveFloat = 0.01
-
-
-class Head(Settings):
+class HeadSgd(Settings):
     """SGD for the linear classifier of each episode."""
 
     epochs: PositiveInt = 100
@@ -164,25 +102,6 @@ class Head(Settings):
     weight_decay: Annotated[float, Field(ge=0)] = 1e-3
 
 
-class FineAffine(Settings):
-    """Plain SGD for γ and β, in step with the head."""
-
-    lr: PositiveFloat = 0.01
-    statistics: Literal["fixed", "support"] = "fixed"
-
-
-class Finetune(FineAffine):
-    """The same for the whole encoder, whose norm layers are in training mode."""
-
-    statistics: Literal["fixed", "support"] = "support"
-
-
-class Logistic(Settings):
-    """The weight of the loss against the penalty, as scikit-learn's C."""
-
-    c: Annotated[float, Field(gt=0, le=1000)] = 1.0
-
-
 class Experiment(Settings):
     """The settings of one cell."""
 
@@ -190,7 +109,10 @@ class Experiment(Settings):
     target: Name = "eurosat"
     backbone: Name = "resnet10"
     norm: Name = "bn"
-    method: Name = "baseline"
+    method: Name = _NO_STEPS
+    training: Name = added(AUTO)
+    adaptation: Name = added(AUTO)
+    head_step: Name = added(AUTO)  # users write `head`, which here is the group `head.*`
     seed: NonNegativeInt = 0
     arm: Name = added("none")
     weights: Literal["fixed", "tuned", "scratch"] = added("fixed")
@@ -219,26 +141,21 @@ class Experiment(Settings):
     model: Shape = Shape()
     augment: Augment = Augment()
     train: Train = Train()
-    adabn: AdaBN = AdaBN()
-    head: Head = Head()
-    fine_affine: FineAffine = FineAffine()
-    adam_head: AdamHead = added(AdamHead())
-    startup: Startup = added(Startup())
+    head: HeadSgd = HeadSgd()
     episodic: Episodic = added(Episodic())
-    maml: Maml = added(Maml())
-    gnn: Gnn = added(Gnn())
-    ft: Ft = added(Ft())
-    lft: Lft = added(Lft())
-    finetune: Finetune = added(Finetune())
-    logistic: Logistic = added(Logistic())
-    own: tuple[tuple[str, Value], ...] = added(())  # of the user's parts, by their dotted names
+    of_parts: tuple[tuple[str, Value], ...] = added(())  # their settings, by dotted name
 
-    def without_unused_parts(self, axes: Container[str] = ()) -> "Experiment":
-        """So that registering a part changes nothing for the cells that do not use it."""
-        names = (self.backbone, self.norm, self.method, self.source, self.target, self.validation)
-        used = {word for name in names for word in re.split("[+@]", name)}
-        own = tuple(each for each in self.own if each[0] in axes or each[0].split(".")[0] in used)
-        return self if own == self.own else self.model_copy(update={"own": own})
+    @property
+    def named_steps(self) -> list[str]:
+        """The words of `method` and of the steps' own axes."""
+        given = (each for each in (self.training, self.adaptation, self.head_step) if each != AUTO)
+        return [word.strip() for text in (self.method, *given) for word in text.split("+")]
+
+    @property
+    def method_name(self) -> str:
+        """With the steps that axes of their own add."""
+        words = [each for each in dict.fromkeys(self.named_steps) if each != NO_ADAPTATION]
+        return "+".join(each for each in words if each != _NO_STEPS) or self.method
 
     @property
     def on_target(self) -> "Experiment":

@@ -23,7 +23,7 @@ from fsray.data.splits import index_rule, read_split_files
 from fsray.data.workspace import Workspace, fingerprint
 from fsray.errors import InputError, first_few, nearest
 from fsray.host.paths import absolute
-from fsray.parts.registry import Registered
+from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
 
 BUILT_IN: dict[str, Callable[[str], Dataset]] = {

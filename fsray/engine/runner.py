@@ -11,6 +11,7 @@ from typing import Self
 
 import torch
 
+from fsray.engine.attempts import attempt
 from fsray.engine.capacity import Capacity, cpus_of_this_node
 from fsray.engine.cluster import joined, ray_for
 from fsray.engine.interrupts import raise_if_asked
@@ -19,6 +20,7 @@ from fsray.engine.schedule import Schedule, Steering
 from fsray.errors import InputError, StageError
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Observer
+from fsray.store import logs
 from fsray.store.store import Store
 
 _RECOUNT_SECONDS = 2.0
@@ -87,7 +89,13 @@ class Runner:
             tick,
             steering,
             self.workers,
+            self._last_words,
         )
+
+    def _last_words(self, key: str) -> str:
+        """Of a stage whose worker died."""
+        has_log = logs.keys_with_logs(self._store, [key])
+        return f" Its output: {logs.address(self._store, key)}" if has_log else ""
 
     def _chosen(self) -> Resources:
         if self._resources is None:
@@ -135,15 +143,19 @@ def _execute_in_worker(
     sharing = resources.sharing
     if resources.on_cluster:
         sharing = min(sharing, _node_cpus() // resources.cpus_per_trial)
-    try:
-        execute(order, store, torch.device(device), sharing, progress, observe, resources.alone)
-    except FileNotFoundError:
-        if store.exists():
-            raise
-        raise StageError(
-            f"A worker finds no store at {store}. On a cluster, --storage must be an s3:// address "
-            "or a folder that every node has."
-        ) from None
+
+    def work() -> None:
+        try:
+            execute(order, store, torch.device(device), sharing, progress, observe, resources.alone)
+        except FileNotFoundError:
+            if store.exists():
+                raise
+            raise StageError(
+                f"A worker finds no store at {store}. On a cluster, --storage must be an s3:// "
+                "address or a folder that every node has."
+            ) from None
+
+    attempt(work, store, order.key, is_watched=False)
 
 
 _node_cpus = cache(cpus_of_this_node)

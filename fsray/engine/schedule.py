@@ -13,6 +13,8 @@ from fsray.stages.intake import image_count
 from fsray.stages.job import Observation
 from fsray.stages.stage import Task
 
+PRUNED = "The search pruned it."
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -136,15 +138,15 @@ class Schedule:
         )
 
     def _seconds_spent_and_left(self) -> tuple[float, float]:
-        """Each class of stage goes at its own pace so far, or else at the pace of all."""
-        seconds: dict[type, float] = defaultdict(float)
-        done: dict[type, float] = defaultdict(float)
-        left: dict[type, float] = defaultdict(float)
+        """Each family of stages goes at its own pace so far, or else at the pace of all."""
+        seconds: dict[str, float] = defaultdict(float)
+        done: dict[str, float] = defaultdict(float)
+        left: dict[str, float] = defaultdict(float)
         for key, task in self.tasks.items():
             if task.stage.runs_in_driver or key in self.errors:
                 continue
             share, took = self._reached.get(key, (0, 0))
-            group = type(task.stage)
+            group = task.stage.family
             left[group] += self._effort[key] * (1 - share)
             if share:
                 done[group] += self._effort[key] * share

@@ -15,7 +15,7 @@ import ray
 from ray import cloudpickle, tune
 
 from fsray.engine.resources import Resources
-from fsray.errors import DivergenceError, StageError
+from fsray.errors import DivergenceError, StageError, Stopped
 from fsray.host.secrets import redact
 
 # Takes a device name, a function to report the share done to, and one for observations.
@@ -48,10 +48,10 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
         nonlocal last_report
         if time.monotonic() - last_report >= _REPORT_INTERVAL_SECONDS:
             last_report = time.monotonic()
-            tune.report({"share": share})
+            _report({"share": share})
 
     def observe(observation: Any) -> None:
-        tune.report({"observation": vars(observation)})
+        _report({"observation": vars(observation)})
 
     outcome = _attempt(parcel, report, observe)
     if torch.cuda.is_initialized():
@@ -62,6 +62,13 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
     return outcome
 
 
+def _report(result: dict[str, Any]) -> None:
+    try:
+        tune.report(result)
+    except SystemExit:  # how Tune ends a stopped trial; a step's own exit is a failure
+        raise Stopped from None
+
+
 def _attempt(
     parcel: Parcel, report: Callable[[float], None], observe: Callable[[Any], None]
 ) -> dict[str, Any] | None:
@@ -70,7 +77,7 @@ def _attempt(
 
     try:
         cloudpickle.loads(parcel.packed)("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
-    except SystemExit:  # how `tune.report` ends a stopped trial
+    except Stopped:
         return None
     except torch.AcceleratorError:
         raise  # the CUDA context is lost, so this worker must be replaced

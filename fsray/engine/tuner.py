@@ -14,7 +14,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from fsray.engine.resources import Resources
-from fsray.engine.schedule import Schedule, Steering
+from fsray.engine.schedule import PRUNED, Schedule, Steering
 from fsray.engine.trial import Parcel, Work, run_trial
 from fsray.stages.job import Observation
 from fsray.stages.stage import Task
@@ -41,8 +41,9 @@ class _Feeder:
         tick: Callable[[], None],
         steering: Steering | None,
         workers: Callable[[], int],
+        last_words: Callable[[str], str],
     ) -> None:
-        self.workers = workers
+        self.workers, self.last_words = workers, last_words
         self.schedule, self.pack, self.tick, self.steering = schedule, pack, tick, steering
         self.keys: dict[str, str] = {}  # by trial id
 
@@ -128,7 +129,7 @@ class _StageCallback(tune.Callback):
     ) -> None:
         key, schedule = self._feeder.keys[trial.trial_id], self._feeder.schedule
         if key in schedule.stopped:
-            self._fail(trial, "The search pruned it.")
+            self._fail(trial, PRUNED)
         elif error := trial.last_result["error"]:
             schedule.diverged.update([key] if trial.last_result.get("diverged") else [])
             self._fail(trial, error)
@@ -139,6 +140,7 @@ class _StageCallback(tune.Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         cause = str(trial.get_error() or "no cause given").strip().splitlines()[-1]
+        cause += self._feeder.last_words(self._feeder.keys[trial.trial_id])
         self._fail(trial, f"The worker was lost {trial.num_failures} times: {cause}")
 
     def _fail(self, trial: Trial, error: str) -> None:
@@ -153,6 +155,7 @@ def run_trials(
     tick: Callable[[], None],
     steering: Steering | None = None,
     workers: Callable[[], int] | None = None,
+    last_words: Callable[[str], str] = lambda _: "",
 ) -> None:
     """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps.
 
@@ -164,6 +167,7 @@ def run_trials(
         tick,
         steering,
         workers or (lambda: resources.workers),
+        last_words,
     )
     retries = _RETRIES_ON_A_CLUSTER if resources.on_cluster else 1
     shape = {"cpu": resources.cpus_per_trial, "gpu": resources.gpus_per_trial}

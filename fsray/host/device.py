@@ -1,5 +1,7 @@
-"""Copies to a device, and how much of its memory a trial may plan for."""
+"""Copies to a device, and the memory and threads that a trial may use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,17 @@ def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Their number changes the rounding."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def spare_bytes(device: torch.device, sharing: int) -> int:

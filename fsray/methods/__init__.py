@@ -1,1 +1,1 @@
-"""The learning methods, as plain functions of tensors and settings."""
+"""A method is a training, an adaptation and a head. No code but a step's own asks for its name."""

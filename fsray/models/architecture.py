@@ -17,7 +17,9 @@ from fsray.models.backbones import BACKBONES
 from fsray.models.checkpoints import SUFFIXES, Checkpoint
 from fsray.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.models.weights import draw_weights
-from fsray.parts.registry import Kind, Part, part_of, registered
+from fsray.parts.code import Part
+from fsray.parts.declaration import Kind
+from fsray.parts.registry import part_of, part_with, registered
 from fsray.streams import seeding_globals, stream
 
 ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
@@ -78,12 +80,12 @@ class Architecture(Settings):
 
     @classmethod
     def named(cls, name: str, shape: Shape, experiment: Experiment) -> Self:
+        if own := part_of("backbone", name, experiment):
+            return cls(backbone=name, shape=None, own_backbone=own)
         if name in BACKBONES:
             return cls(backbone=name, shape=shape)
         if hubs.is_published(name):
             return cls(backbone=hubs.published(name).full_name, shape=None)
-        if own := part_of("backbone", name, experiment):
-            return cls(backbone=name, shape=None, own_backbone=own)
         others = [*(f"{hub}:NAME" for hub in hubs.HUBS), "FILE.safetensors", "FILE.pth"]
         raise unknown("backbone", name, [*BACKBONES, *registered("backbone"), *others])
 
@@ -168,7 +170,7 @@ def _as_exported(text: str, file: WeightsFile) -> Architecture:
     def part(kind: Kind, saved: dict[str, Any] | None) -> Part | None:
         if saved and saved["name"] not in registered(kind):
             raise InputError(f"{file.path} needs the {kind} {saved['name']!r} to be registered.")
-        return registered(kind)[saved["name"]].part(saved["settings"]) if saved else None
+        return part_with(registered(kind)[saved["name"]], saved["settings"]) if saved else None
 
     try:
         saved = json.loads(text)

@@ -62,6 +62,10 @@ class ResNet(nn.Module):
                 self.blocks.append(ResidualBlock(channels_in, channels, stride))
                 channels_in = channels
 
+    def block_ends(self) -> list[nn.Module]:
+        per_stage = len(self.blocks) // 4
+        return list(self.blocks)[per_stage - 1 :: per_stage]
+
     def forward_features(self, images: Tensor) -> Tensor:
         maps: Tensor = self.blocks(self.stem(images))
         return maps
@@ -81,6 +85,9 @@ class Conv4(nn.Sequential):
             self.append(nn.ReLU(inplace=True))
             self.append(nn.MaxPool2d(2))
         self.append(nn.Flatten())
+
+    def block_ends(self) -> list[nn.Module]:
+        return [layer for layer in self if isinstance(layer, nn.MaxPool2d)]
 
     def forward_features(self, images: Tensor) -> Tensor:
         for layer in list(self)[:-2]:

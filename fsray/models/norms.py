@@ -82,14 +82,29 @@ def reset_momentum(network: nn.Module) -> None:
         layer.momentum = MOMENTUM
 
 
+def _disabled(network: nn.Module, norm: str) -> tuple[str, ...]:
+    """A user's norm may have the name of a built-in one."""
+    is_own = any(isinstance(layer, OwnNorm) for layer in network.modules())
+    return () if is_own else _DISABLED.get(norm, ())
+
+
 def freeze_disabled_affines(network: nn.Module, norm: str) -> None:
     """A disabled γ or β stays in place at 1 or 0, so all variants share one checkpoint layout."""
-    disabled = _DISABLED.get(norm, ())
+    disabled = _disabled(network, norm)
     reset_affines(network, disabled)
     for layer in batch_norms(network).values():
         for name, parameter in layer.named_parameters(recurse=False):
             if name in disabled:
                 parameter.requires_grad_(False)
+
+
+def has_learned_disabled_affines(network: nn.Module, norm: str) -> bool:
+    layers = [layer for layer in batch_norms(network).values() if layer.affine]
+    return any(
+        (getattr(layer, name) != (name == "weight")).any()
+        for name in _disabled(network, norm)
+        for layer in layers
+    )
 
 
 def use_batch_statistics(network: nn.Module) -> None:

@@ -13,24 +13,19 @@ import linecache
 import logging
 import random
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from itertools import takewhile
 from operator import methodcaller
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from fsray.errors import InputError
+from fsray.parts.origins import is_installed
 
-_LIBRARIES = [
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-]
 # Of fsray's public classes. Moving one must not change the digest of a part that uses it.
 _FIRST_HOMES = {InputError.__module__: "fsray.config.errors"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
@@ -168,20 +163,14 @@ class Source:
         module = sys.modules.get(package)
         spec = getattr(module, "__spec__", None) if module else find_spec(package)
         if spec is None:  # a study's file, which was run and not imported
-            return not module or not _is_installed(getattr(module, "__file__", None))
+            return not module or not is_installed(getattr(module, "__file__", None))
         places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
-        return not all(map(_is_installed, places))
+        return not all(map(is_installed, places))
 
 
 def _has_source(root: Any) -> bool:
     """False for a class of torch's, say, that is registered as it is."""
     return root.__module__.partition(".")[0] not in ("torch", "torchvision", "timm", "functools")
-
-
-def _is_installed(file: str | None) -> bool:
-    path = Path(file or _LIBRARIES[0])
-    is_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return is_package or any(map(path.is_relative_to, _LIBRARIES))
 
 
 def _contents(cell: CellType) -> list[object]:

@@ -6,15 +6,22 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from fsray.config.dotted import flatten
-from fsray.config.settings import NORMS, Experiment, Settings, Value
+from fsray.config.dotted import flatten, general_field
+from fsray.config.settings import NORMS, Experiment, Value
 from fsray.errors import InputError, unknown
-from fsray.parts.registry import REGISTRY, own_defaults, registered
+from fsray.parts.registry import REGISTRY, built_in, registered
 
 
 def default_settings() -> dict[str, Value]:
-    """fsray's, and those of the user's own parts."""
-    return flatten(Experiment()) | own_defaults()
+    parts = (built_in() | REGISTRY).values()
+    return flatten(Experiment()) | {k: v for each in parts for k, v in each.defaults.items()}
+
+
+def built_in_settings() -> list[str]:
+    """Those that the published protocol has a value for."""
+    return [
+        key for key in default_settings() if "." not in key or key.split(".")[0] not in REGISTRY
+    ]
 
 
 def parse_value(key: str, value: object) -> Value:
@@ -36,14 +43,14 @@ def parse_value(key: str, value: object) -> Value:
 
 
 def _field(key: str) -> FieldInfo:
-    known = default_settings()
-    if key not in known:
-        raise unknown("setting", key, known)
-    group, _, name = key.rpartition(".")
-    if group in REGISTRY:
-        return REGISTRY[group].model.model_fields[key]
-    owner: type[Settings] = type(getattr(Experiment(), group)) if group else Experiment
-    return owner.model_fields[name]
+    """Presets may set what belongs to a built-in step that a user's part has replaced."""
+    if field := general_field(key):
+        return field
+    group = key.partition(".")[0]
+    for part in filter(None, (REGISTRY.get(group), built_in().get(group))):
+        if key in part.model.model_fields:
+            return part.model.model_fields[key]
+    raise unknown("setting", key, default_settings())
 
 
 @cache

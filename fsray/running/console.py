@@ -1,6 +1,7 @@
 """Messages on standard error."""
 
 import time
+from typing import Any
 
 from rich.console import Console
 
@@ -9,9 +10,12 @@ from fsray.data.workspace import Reporter
 _QUIET_SECONDS = 3.0
 
 
-def stderr_console(shown: bool = True) -> Console:
+def stderr_console(shown: bool = True, redrawn: bool = True) -> Console:
     """Users' names are printed as they are, never read as markup."""
-    return Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
+    plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+    return Console(
+        stderr=True, quiet=not shown, force_interactive=None if redrawn else False, **plain
+    )
 
 
 def step_reporter(console: Console) -> Reporter:

@@ -37,8 +37,8 @@ class _Due:
     def likeness(self) -> str:
         """Stages that are alike take the same time for the same effort."""
         experiment, stage = self.cell.experiment, self.task.stage
-        settings = _without_free(stage.model_dump(mode="json"))
-        return key_of([type(stage).__name__, settings, experiment.backbone, experiment.model.width])
+        settings = _without_free(stage.keyed_settings)
+        return key_of([stage.family, settings, experiment.backbone, experiment.model.width])
 
 
 def estimate_cost(planner: Planner, plan: Plan, resources: Resources) -> dict[str, Any]:

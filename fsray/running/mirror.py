@@ -55,7 +55,7 @@ def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:
     """With the files of its result folder, if it has one."""
     files = written_files(folder) if folder else []
     named = {file.relative_to(folder).as_posix(): file for file in files if folder}
-    return link.write(lambda tracker: tracker.log([summary_record(record, named)]))
+    return link.write(lambda tracker: tracker.log([summary_record(record, named, tracker.run_key)]))
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from fsray.analysis.outline import Outline, OutlineCell, OutlineStage
 from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
-from fsray.stages.adapt import AdaptStatistics
-from fsray.stages.episodic import EpisodicTraining
+from fsray.methods.method import is_default_training
+from fsray.stages.adapt import Adapt
 from fsray.stages.intake import Images
-from fsray.stages.stage import Task
-from fsray.stages.startup import Student
+from fsray.stages.stage import StepStage, Task
+from fsray.stages.train_episodes import EpisodicTraining
 from fsray.study.plan import Plan
 
 
@@ -38,16 +38,15 @@ def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> di
         return {"data": task.stage.dataset.name}
     if kind == "weights":
         return {"backbone": settings["backbone"]}
-    if kind == "pretrain":
-        return {name: settings[name] for name in (*model, "seed")}
     lineage = [each.stage for each in task.lineage.values()]
-    names = [*model]
-    if any(isinstance(stage, EpisodicTraining) for stage in lineage):
-        names += ["method", "feature_wise", "source", "shots"]
-    elif any(isinstance(stage, Student) for stage in lineage):
-        names += ["method"]
-    if "images" in task.parents:
+    is_episodic = any(isinstance(stage, EpisodicTraining) for stage in lineage)
+    names = [*model, "method", *("feature_wise", "source", "shots") * is_episodic]
+    if "images" in task.parents and kind != "pretrain":
         names += ["source" if getattr(task.stage, "domain", "") == "source" else "target"]
-    adapted = kind != "adapt" and any(isinstance(stage, AdaptStatistics) for stage in lineage)
-    identity = {name: settings[name] for name in (*names, "seed")}
+    # Methods share a stage, so it is named by the steps that have led to it.
+    steps = (stage.step for stage in lineage if isinstance(stage, StepStage))
+    method = "+".join(step.name for step in steps if not is_default_training(step))
+    values = {**settings, "method": method}
+    identity = {name: values[name] for name in (*names, "seed") if values[name] != ""}
+    adapted = kind != "adapt" and any(isinstance(stage, Adapt) for stage in lineage)
     return identity | ({"adapted": True} if adapted else {})

@@ -26,7 +26,7 @@ class Planner:
     @cached_property
     def searches(self) -> Searches:
         objectives = objectives_of(self.search, self.grid, self.inputs, self.places.store)
-        return Searches(objectives, self.inputs, self.places.store, self.places.out)
+        return Searches(objectives, self.inputs, self.places.store, self.places.out).continued()
 
     def plan(self) -> Plan:
         """Until a search is done, a stand-in point lets its cells be checked and counted."""

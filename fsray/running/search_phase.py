@@ -1,8 +1,8 @@
 """A study's searches from start to end, ahead of its cells."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from filelock import FileLock
 from rich.console import Console
 
 from fsray.analysis.cells import spell_all
+from fsray.analysis.outline import stored_searches
 from fsray.analysis.search_records import SearchRecord, spell_point
 from fsray.config.dotted import experiment_from
 from fsray.data.sampling import POOL_WORDS
@@ -55,6 +56,27 @@ class Searches:
             )
             for each in self.objectives
         ]
+
+    def continued(self) -> "Searches":
+        """A search that has not begun takes over one that differs only in what no trial reads."""
+
+        @cache
+        def earlier() -> list[SearchRecord]:
+            return list(stored_searches(self.store))
+
+        def has_begun(objective: Objective) -> bool:
+            return bool(self._ledger.settled(_optuna_name(objective), objective.search))
+
+        def continued(objective: Objective) -> Objective:
+            for old in () if has_begun(objective) else earlier():
+                renamed = replace(objective, key=old.key)
+                if objective.continues(
+                    old.key, old.settings, self.inputs, self.store
+                ) and has_begun(renamed):
+                    return renamed
+            return objective
+
+        return replace(self, objectives=list(map(continued, self.objectives)))
 
     def best_points(self) -> dict[str, Point]:
         """By key, of the searches that have spent their budget."""

@@ -22,6 +22,7 @@ from fsray.running.places import Places
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
+from fsray.store import logs
 from fsray.store.logbook import Logbook
 from fsray.study.plan import Plan
 from fsray.tracking.link import Link
@@ -49,6 +50,8 @@ def run_study(
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()
+            # It names the searches' settings, by which a later run may have to find them.
+            save_outline(outline_of(plan, heading, planner.searches.records()), store)
             planner.searches.run(runner, link, console, logbook)
             plan = planner.plan()
             plan.prepare(store)
@@ -87,6 +90,9 @@ def run_study(
             except KeyboardInterrupt:
                 interrupted = True
         runner.close()
+        if printed := logs.keys_with_logs(store, schedule.finished):
+            first = logs.address(store, printed[0])
+            say(f"{len(printed):,} stages printed something. Each has a log, such as {first}")
 
         logbook.note(errors=dict(schedule.errors))
         results = _conclude(collector, link, lambda: record(interrupted), folder, interrupted)

@@ -1,40 +1,76 @@
-"""Adaptation to the unlabelled fifth of the target."""
+"""An adaptation to the unlabelled fifth of the target."""
 
-from fsray.config.settings import AdaBN, Augment
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from pydantic import Field
+from safetensors.torch import load_file
+from torch import nn
+
+from fsray.config.settings import Augment, added
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import split_20_80
-from fsray.methods.adabn import VIEWS, adapt_statistics
-from fsray.stages.encoding import EncoderStage, require_finite
-from fsray.stages.flops import count_work
+from fsray.methods.loops.batches import Batches, SourceBatches
+from fsray.methods.loops.on_target import TargetScene
+from fsray.stages.encoding import EncoderStage, require_disabled_affines
+from fsray.stages.fitting import fit, kept_epoch
 from fsray.stages.job import Job
-from fsray.stages.stage import Outcome
+from fsray.stages.pretrain import CLASSIFIER_FILE
+from fsray.stages.stage import Outcome, StepStage
 
 
-class AdaptStatistics(EncoderStage):
-    """Gives the encoder after AdaBN."""
+class Adapt(StepStage, EncoderStage):
+    """Gives the encoder of the last epoch, or of the best by the step's own validation."""
 
     kind = "adapt"
-    uses = ("encoder", "augment", "sampling", "adabn")
+    uses = ("encoder", "augment", "sampling")
 
     augment: Augment
-    adabn: AdaBN
     seed: int
+    norm: str | None = added(None)  # for a step that learns weights
+    lent_batch_size: int = added(0)  # for a step that has none of its own
+    with_classifier: bool = Field(default=False, exclude=True)  # follows from its parent's kind
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.step.step.batch_size or self.lent_batch_size)
+
+    @property
+    def needs(self) -> Mapping[str, str]:
+        return {"encoder": CLASSIFIER_FILE} if self.with_classifier else {}
 
     def effort(self, images: int) -> float:
-        return VIEWS * images / 5 * self.adabn.epochs
+        return float(self.step.step.effort(images, self.batch_size))
 
     def run(self, job: Job) -> Outcome:
-        bank, encoder = self.open_images(job), self.load_encoder(job)
+        scene, step = self._scene(job), self.step.new(self.seed)
+        with job.timed():
+            trainer = step.trainer(scene)
+        curves = fit(job, trainer, step.epochs, trainer.validation)
+        require_disabled_affines(scene.encoder, self.norm or "bn")
+        scene.encoder.save(job.folder)
+        work = trainer.work(curves, lambda: self.step.new(self.seed).trainer(self._scene(job)))
+        kept = {"kept_epoch": epoch} if (epoch := kept_epoch(curves)) else {}
+        return Outcome(work, trainer.facts() | kept, curves)
+
+    def _scene(self, job: Job) -> TargetScene:
+        bank, source = self.open_images(job), None
         unlabelled, _ = split_20_80(len(bank), bank.groups)
-        augment = Augmenter(self.augment, self.image_size)
-        passes = 0
-        for epoch in range(self.adabn.epochs):
-            with job.timed():
-                passes += adapt_statistics(
-                    encoder, bank, unlabelled, augment, self.adabn, self.seed, epoch
-                )
-            job.progress((epoch + 1) / self.adabn.epochs)
-        require_finite(encoder.buffers(), "The adapted statistics")
-        encoder.save(job.folder)
-        facts = {"batch_size": min(self.adabn.batch_size, len(unlabelled))}
-        return Outcome(count_work(encoder, self.image_size, forward_only=passes), facts)
+        bank = replace(bank, labels=np.zeros_like(bank.labels))
+        passes = Augmenter(self.augment, self.image_size), self.batch_size, self.seed
+        if "source" in job.inputs:
+            source = SourceBatches(self.open_images(job, "source"), *passes, self._classifier(job))
+        batches = Batches(bank, unlabelled, *passes)
+        return TargetScene(self.load_encoder(job), batches, source, self.norm, self.seed)
+
+    def _classifier(self, job: Job) -> nn.Linear | None:
+        if not self.with_classifier:
+            return None
+        weights = load_file(job.inputs["encoder"].folder / CLASSIFIER_FILE)
+        if weights.keys() != {"weight", "bias"}:
+            return None
+        classes, features = weights["weight"].shape
+        layer = nn.Linear(features, classes, device=job.device)
+        layer.load_state_dict(weights)
+        return layer

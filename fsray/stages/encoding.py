@@ -6,9 +6,10 @@ from torch import Tensor
 
 from fsray.config.settings import Precision
 from fsray.data.bank import ImageBank
-from fsray.errors import DivergenceError
+from fsray.errors import DivergenceError, StageError
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
+from fsray.models.norms import has_learned_disabled_affines
 from fsray.stages.job import Job
 from fsray.stages.stage import Stage
 
@@ -25,6 +26,14 @@ class EncoderStage(Stage):
         encoder = Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)
         encoder.precision = self.precision
         return encoder
+
+
+def require_disabled_affines(encoder: Encoder, norm: str) -> None:
+    if has_learned_disabled_affines(encoder, norm):
+        raise StageError(
+            f"It changed a γ or β that norm={norm} disables. Leave alone the parameters that "
+            "come with requires_grad off."
+        )
 
 
 def require_finite(tensors: Iterable[Tensor], what: str) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from fsray.config.settings import Pool
 from fsray.data.sampling import EpisodePool
 from fsray.methods.features import extract_features
+from fsray.methods.flops import count_work
 from fsray.stages.encoding import EncoderStage, require_finite
-from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
 

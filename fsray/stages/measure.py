@@ -12,11 +12,11 @@ from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool
 from fsray.methods.activations import record_activations
 from fsray.methods.features import extract_features
+from fsray.methods.flops import count_work
 from fsray.stages.encoding import EncoderStage, require_finite
-from fsray.stages.episodic import source_role
-from fsray.stages.flops import count_work
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
+from fsray.stages.train_episodes import source_role
 from fsray.streams import stream
 
 _PERPLEXITY = 30

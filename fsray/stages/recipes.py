@@ -1,6 +1,6 @@
-"""The stages that each method needs, and what each of them reads."""
+"""The stages that a cell needs, from what its method's steps declare."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -8,33 +8,21 @@ from typing import TypeVar
 from fsray.config.settings import VARIABLE, Experiment, Settings
 from fsray.data.sampling import EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
-from fsray.errors import unknown
-from fsray.methods.learners.gnn import GnnDesign
-from fsray.methods.learners.learner import Design
-from fsray.methods.learners.maml import MamlDesign
-from fsray.methods.learners.matchingnet import MatchingNet
-from fsray.methods.learners.protonet import ProtoNet
-from fsray.methods.learners.relationnet import RelationNet
+from fsray.methods.choice import Choice
+from fsray.methods.episodic.lft import noise_of
+from fsray.methods.loops.on_episodes import Routine
+from fsray.methods.method import Method, default_training, method_of
+from fsray.methods.steps.adaptation import Adaptation
+from fsray.methods.steps.learner import Learner
+from fsray.methods.steps.step import Step
 from fsray.models.architecture import Architecture, starts_from_given_weights
-from fsray.parts.registry import registered
-from fsray.stages.adapt import AdaptStatistics
-from fsray.stages.designs import noise_of, routine_of, starts_pretrained
-from fsray.stages.episodic import EpisodicTraining, source_role
-from fsray.stages.evaluate import (
-    AdamHeadEvaluation,
-    FineAffineEvaluation,
-    FinetuneEvaluation,
-    LinearHeadEvaluation,
-)
-from fsray.stages.evaluate_convex import CentroidEvaluation, LogisticEvaluation
-from fsray.stages.evaluate_learner import ImageEvaluation, MetricEvaluation
-from fsray.stages.evaluate_own import OwnFeatureEvaluation, OwnImageEvaluation
-from fsray.stages.evaluation import Evaluation
+from fsray.stages.adapt import Adapt
+from fsray.stages.evaluate import FeatureEvaluation, ImageEvaluation
 from fsray.stages.features import Features
 from fsray.stages.measure import MeasureActivations, MeasureDomains
 from fsray.stages.pretrain import Pretrain
-from fsray.stages.stage import Stage, Task
-from fsray.stages.startup import Student
+from fsray.stages.stage import Task
+from fsray.stages.train_episodes import EpisodicTraining, source_role
 
 S = TypeVar("S", bound=Settings)
 
@@ -55,8 +43,25 @@ class Materials:
         return {source_role(position): task for position, task in enumerate(self.sources)}
 
 
-# From an experiment, the task that gives its encoder so far, and its materials.
-Step = Callable[[Experiment, Task, Materials], Task]
+def tasks_of(experiment: Experiment, materials: Materials) -> tuple[Task, list[Task]]:
+    """The `evaluate` task, and those that measure the encoder that it meets."""
+    method, on_target = method_of(experiment), experiment.on_target
+    if not materials.sources:
+        trained = materials.weights
+    elif method.learner:
+        trained = _on_episodes(experiment, materials, method.learner)
+    else:
+        trained = _on_batches(experiment, materials, method.training)
+    encoder = (
+        _adapted(on_target, materials, method.adaptation, trained) if method.adaptation else trained
+    )
+    evaluation = _evaluated(on_target, materials, method, encoder, trained)
+    return evaluation, _measures(experiment, encoder, materials)
+
+
+def starts_pretrained(experiment: Experiment, learner: Learner) -> bool:
+    start = experiment.episodic.start
+    return learner.warm_start if start == "auto" else start == "pretrained"
 
 
 def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
@@ -65,8 +70,6 @@ def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
     def value(name: str) -> object:
         if name == "architecture":
             return Architecture.of(experiment)
-        if name == "sampler":
-            return settings_for(EpisodeSampler, experiment)
         return getattr(experiment, name)
 
     return model.model_validate(
@@ -76,26 +79,29 @@ def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
 
 @cache
 def _derived(model: type[Settings]) -> list[str]:
-    known = {"architecture", "sampler", *Experiment.model_fields}
+    known = {"architecture", *Experiment.model_fields}
     return [name for name in model.model_fields if name in known]
 
 
-def pretrain(experiment: Experiment, materials: Materials, cosine: bool = False) -> Task:
+def _on_batches(
+    experiment: Experiment, materials: Materials, step: Choice[Step], cosine: bool = False
+) -> Task:
     validation = {"validation": materials.validation} if materials.validation else {}
     start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
-    stage = settings_for(Pretrain, experiment, cosine=cosine)
+    stage = settings_for(Pretrain, experiment, step=step, cosine=cosine)
     return Task(stage, {"images": materials.sources[0], **validation, **start})
 
 
-def episodic_training(experiment: Experiment, materials: Materials, design: Design) -> Task:
+def _on_episodes(experiment: Experiment, materials: Materials, learner: Choice[Learner]) -> Task:
     start = materials.weights
-    if starts_pretrained(experiment, type(design)):
-        start = pretrain(experiment, materials, design.cosine)
+    if starts_pretrained(experiment, learner.step):
+        base = default_training(experiment)
+        start = _on_batches(experiment, materials, base, learner.step.cosine_start)
     stage = settings_for(
         EpisodicTraining,
         experiment,
-        design=design,
-        routine=routine_of(experiment),
+        step=learner,
+        routine=Routine.of(experiment, learner.step),
         epochs=experiment.episodic.epochs,
         validation_episodes=experiment.episodic.validation_episodes,
         noise=noise_of(experiment),
@@ -106,52 +112,35 @@ def episodic_training(experiment: Experiment, materials: Materials, design: Desi
     return Task(stage, {"encoder": start, **materials.sources_by_role, **validation})
 
 
-def startup(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    parents = {"encoder": encoder, "source": materials.sources[0], "images": materials.target}
-    return Task(settings_for(Student, experiment), parents)
-
-
-def linear_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    parents = {"features": features(experiment, encoder, materials)}
-    if experiment.classifier == "sgd":
-        return Task(settings_for(LinearHeadEvaluation, experiment), parents)
-    sampler = sampler_of(experiment, materials.alphabets)
-    return Task(settings_for(AdamHeadEvaluation, experiment, sampler=sampler), parents)
-
-
-def on_features(stage: type[Evaluation], **given: object) -> Step:
-    def step(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-        parents = {"features": features(experiment, encoder, materials)}
-        return Task(settings_for(stage, experiment, **given), parents)
-
-    return step
-
-
-def on_images(stage: type[Stage], **given: object) -> Step:
-    def step(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-        parents = {"encoder": encoder, "images": materials.target}
-        return Task(settings_for(stage, experiment, **given), parents)
-
-    return step
-
-
-adabn, features = on_images(AdaptStatistics), on_images(Features)
-fine_affine = on_images(FineAffineEvaluation)
-
-
-def learned_head(experiment: Experiment, encoder: Task, materials: Materials) -> Task:
-    design = design_of(experiment)
-    head = {"head": encoder} if materials.sources else {}
-    if design.reads != "features":
-        stage = settings_for(ImageEvaluation, experiment, design=design)
-        return Task(stage, {"encoder": encoder, "images": materials.target, **head})
-    encoded = features(experiment, encoder, materials)
-    return Task(
-        settings_for(MetricEvaluation, experiment, design=design), {"features": encoded, **head}
+def _adapted(
+    experiment: Experiment, materials: Materials, adaptation: Choice[Adaptation], encoder: Task
+) -> Task:
+    step = adaptation.step
+    stage = settings_for(
+        Adapt,
+        experiment,
+        step=adaptation,
+        norm=experiment.norm if step.learns_weights else None,
+        lent_batch_size=0 if step.batch_size else experiment.train.batch_size,
+        with_classifier=step.sees_source and isinstance(encoder.stage, Pretrain),
     )
+    source = {"source": materials.sources[0]} if step.sees_source else {}
+    return Task(stage, {"encoder": encoder, **source, "images": materials.target})
 
 
-def measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
+def _evaluated(
+    experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
+) -> Task:
+    given = {"step": method.head, "sampler": sampler_of(experiment, materials.alphabets)}
+    head = {"head": trained} if materials.sources and method.has_learned_head else {}
+    on_target = {"encoder": encoder, "images": materials.target}
+    if method.head.step.sees_images:
+        return Task(settings_for(ImageEvaluation, experiment, **given), on_target | head)
+    features = Task(settings_for(Features, experiment), on_target)
+    return Task(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
+
+
+def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
     on_target = {"encoder": encoder, "images": materials.target}
     if experiment.measure == "domains":
         stage = settings_for(MeasureDomains, experiment, domains=len(materials.sources))
@@ -163,62 +152,6 @@ def measures(experiment: Experiment, encoder: Task, materials: Materials) -> lis
         *(Task(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
         Task(settings_for(MeasureActivations, experiment.on_target, domain="target"), on_target),
     ]
-
-
-@dataclass(frozen=True)
-class Method:
-    evaluate: Step
-    adapt: Step | None = None  # on the unlabelled fifth of the target
-    design: type[Design] | None = None  # if it is trained on episodes
-
-    def tasks(self, experiment: Experiment, materials: Materials) -> tuple[Task, list[Task]]:
-        """The `evaluate` task, and those that measure the encoder that it meets."""
-        if not materials.sources:
-            encoder = materials.weights
-        elif self.design:
-            encoder = episodic_training(experiment, materials, design_of(experiment))
-        else:
-            encoder = pretrain(experiment, materials)
-        if self.adapt:
-            encoder = self.adapt(experiment.on_target, encoder, materials)
-        evaluation = self.evaluate(experiment.on_target, encoder, materials)
-        return evaluation, measures(experiment, encoder, materials)
-
-
-METHODS = {
-    "baseline": Method(linear_head),
-    "fine_affine": Method(fine_affine),
-    "adabn": Method(linear_head, adapt=adabn),
-    "adabn_fine_affine": Method(fine_affine, adapt=adabn),
-    "startup": Method(linear_head, adapt=startup),
-    "centroid": Method(on_features(CentroidEvaluation, metric="euclidean")),
-    "cosine": Method(on_features(CentroidEvaluation, metric="cosine")),
-    "logistic": Method(on_features(LogisticEvaluation)),
-    "finetune": Method(on_images(FinetuneEvaluation)),
-    "protonet": Method(learned_head, design=ProtoNet),
-    "maml": Method(learned_head, design=MamlDesign),
-    "matchingnet": Method(learned_head, design=MatchingNet),
-    "relationnet": Method(learned_head, design=RelationNet),
-    "gnn": Method(learned_head, design=GnnDesign),
-}
-
-
-def method_of(experiment: Experiment) -> Method:
-    if experiment.method in METHODS:
-        return METHODS[experiment.method]
-    if not (own := registered("method").get(experiment.method)):
-        raise unknown("method", experiment.method, [*METHODS, *registered("method")])
-    part = own.part(own.settings_in(experiment))
-    given = {"own_method": part, "declared_transductive": own.transductive}
-    if "encoder" in own.inputs:
-        return Method(on_images(OwnImageEvaluation, **given))
-    return Method(on_features(OwnFeatureEvaluation, **given))
-
-
-def design_of(experiment: Experiment) -> Design:
-    design = method_of(experiment).design
-    assert design, f"{experiment.method} is not trained on episodes"
-    return settings_for(design, experiment)
 
 
 def sampler_of(

@@ -6,33 +6,31 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+from pydantic import Field, InstanceOf
+
 from fsray.config.settings import Settings
+from fsray.methods.choice import Choice
 from fsray.stages.job import Job
 from fsray.store.keys import key_of
 from fsray.store.manifest import Work
 
-# Raise a number when a change alters what that code computes. The stages that use it, and
-# those after them, get new keys; all other stored work stays valid.
+# Of the code that steps share; a step's own is its `version`. Raise a number when a change alters
+# what that code computes. The stages that use it, and those after them, get new keys; all other
+# stored work stays valid.
 CODE_VERSIONS = {
     "decode": 1,
+    "pack": 1,
     "encoder": 1,
     "augment": 1,
     "sampling": 1,
-    "supervised": 1,
-    "adabn": 1,
+    "variable_episodes": 1,
     "features": 1,
-    "linear_head": 1,
-    "fine_affine": 1,
-    "pack": 1,
-    "startup": 1,
+    "measure": 1,
+    "supervised": 1,  # the loop on batches
     "episodic": 1,
     "learners": 1,
-    "variable_episodes": 1,
-    "adam_head": 1,
-    "measure": 1,
+    "linear_head": 1,
     "convex_heads": 1,
-    "finetune": 1,
-    "own_method": 1,
 }
 
 
@@ -52,8 +50,6 @@ class Stage(Settings):
     uses: ClassVar[tuple[str, ...]]
     # A stage that reads the user's files or a model cache runs where the command was typed.
     runs_in_driver: ClassVar[bool] = False
-    # By role, a file that a parent stored by an earlier release may lack.
-    needs: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def run(self, job: Job) -> Outcome:
@@ -66,6 +62,39 @@ class Stage(Settings):
     @property
     def code(self) -> dict[str, int]:
         return {name: CODE_VERSIONS[name] for name in self.uses}
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @property
+    def needs(self) -> Mapping[str, str]:
+        """By role, a file that a parent stored by an earlier release may lack."""
+        return {}
+
+    @property
+    def family(self) -> str:
+        """Stages of one family go at about one pace for their effort."""
+        return type(self).__name__
+
+
+class StepStage(Stage):
+    """Runs one step of a method, which brings its own settings and code to the key."""
+
+    step: InstanceOf[Choice[Any]] = Field(exclude=True)
+
+    @property
+    def code(self) -> dict[str, int]:
+        shared = {name: CODE_VERSIONS[name] for name in self.step.step.uses}
+        return self.step.versions | super().code | shared
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        return self.step.keyed_settings | super().keyed_settings
+
+    @property
+    def family(self) -> str:
+        return f"{super().family} {self.step.name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +115,7 @@ class Task:
         return {
             "kind": self.stage.kind,
             "code": self.stage.code,
-            "settings": self.stage.model_dump(mode="json") | repeat,
+            "settings": self.stage.keyed_settings | repeat,
             "parents": {role: parent.key for role, parent in self.parents.items()},
         }
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from fsray.host.device import using_threads
+from fsray.host.output import silenced
 from fsray.stages.execute import Order, execute
 from fsray.stages.stage import Task
 from fsray.store.store import Store
@@ -32,19 +34,16 @@ class _EnoughError(Exception):
 def time_tasks(
     tasks: Mapping[str, Task], device: str, threads: int, sharing: int
 ) -> dict[str, Timing]:
-    before, timings = torch.get_num_threads(), {}
-    torch.set_num_threads(threads)
-    try:
-        with tempfile.TemporaryDirectory(prefix="fsray-estimate-") as folder:
-            store = Store(Path(folder), cached=False)
-            for name, task in tasks.items():
-                for parent in list(task.lineage.values())[:-1]:
-                    execute(Order.of(parent), store, _device_of(parent, device), sharing)
-                timings[name] = timing = _time(task, store, device, sharing)
-                if timing.fixed_seconds + timing.seconds < _LONG_SECONDS:
-                    timings[name] = _time(task, store, device, sharing)
-    finally:
-        torch.set_num_threads(before)
+    timings = {}
+    scratch = tempfile.TemporaryDirectory(prefix="fsray-estimate-")
+    with scratch as folder, using_threads(threads), silenced():
+        store = Store(Path(folder), cached=False)
+        for name, task in tasks.items():
+            for parent in list(task.lineage.values())[:-1]:
+                execute(Order.of(parent), store, _device_of(parent, device), sharing)
+            timings[name] = timing = _time(task, store, device, sharing)
+            if timing.fixed_seconds + timing.seconds < _LONG_SECONDS:
+                timings[name] = _time(task, store, device, sharing)
     return timings
 
 

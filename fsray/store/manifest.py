@@ -19,6 +19,9 @@ class Work(Record):
     images_backward: int = 0
     flops: int = 0
 
+    def __add__(self, other: "Work") -> "Work":
+        return Work(**{name: count + getattr(other, name) for name, count in self})
+
 
 class Provenance(Record):
     device: str

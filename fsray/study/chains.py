@@ -14,11 +14,11 @@ from fsray.models.architecture import Architecture, WeightsFile, starts_from_giv
 from fsray.models.hubs import published
 from fsray.parts.registry import forget_digests
 from fsray.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
-from fsray.stages.recipes import Materials, method_of, settings_for
+from fsray.stages.recipes import Materials, settings_for, tasks_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
-from fsray.study.own_checks import check_names, check_own_parts
+from fsray.study.own_checks import check_own_parts
 from fsray.study.shelf import Datasets, Shelf, Wanted
 
 
@@ -44,7 +44,6 @@ class Inputs:
     ) -> None:
         self.shelf, self._download = Shelf(data, workspace, bring), download
         self._weights_by_request: dict[Hashable, Task] = {}
-        check_names()
         forget_digests()
 
     @property
@@ -70,7 +69,7 @@ class Inputs:
         if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
-        return Chain(*method_of(experiment).tasks(experiment, materials), datasets, materials)
+        return Chain(*tasks_of(experiment, materials), datasets, materials)
 
     def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
         target = datasets.target.dataset
@@ -89,7 +88,7 @@ class Inputs:
 
     def _weights(self, experiment: Experiment) -> Task:
         is_given = starts_from_given_weights(experiment)
-        name = experiment.backbone, experiment.model, experiment.norm, experiment.own
+        name = experiment.backbone, experiment.model, experiment.norm, experiment.of_parts
         request = name, None if is_given else experiment.seed
         if request not in self._weights_by_request:
             self._weights_by_request[request] = Task(

@@ -4,106 +4,75 @@ from collections.abc import Iterator, Sequence
 
 from fsray.config.settings import NORMS, VARIABLE, Experiment
 from fsray.errors import InputError
+from fsray.methods.episodic.lft import objections_to_noise
+from fsray.methods.method import method_of
+from fsray.methods.steps.step import Situation
 from fsray.models.architecture import Architecture, has_fixed_weights, starts_from_given_weights
-from fsray.stages.designs import training_ways
-from fsray.stages.recipes import METHODS, linear_head, method_of
+from fsray.parts.registry import registered
 
 
 def check_combination(experiment: Experiment, domains: Sequence[str]) -> None:
     """`domains` are the names of the sources that it trains on."""
-    for objections in (_to_the_episodes, _to_the_training, _to_the_domains, _to_the_target):
-        for reason in objections(experiment, domains):
+    cell = Situation(experiment, method_of(experiment), tuple(domains))
+    general = (_to_the_episodes, _to_the_weights, objections_to_noise, _to_the_domains)
+    for objections in (*general, *(each.step.objections for each in cell.method.steps)):
+        for reason in objections(cell):
             raise InputError(reason)
 
 
-def _to_the_episodes(experiment: Experiment, _: Sequence[str]) -> Iterator[str]:
-    method, name = method_of(experiment), f"method={experiment.method}"
+def _to_the_episodes(cell: Situation) -> Iterator[str]:
+    experiment = cell.experiment
     if (experiment.ways == VARIABLE) != (experiment.shots == VARIABLE):
         yield "Meta-Dataset's sampler draws ways and shots together: set both to variable."
-    if experiment.classifier == "adam" and method.evaluate is not linear_head:
-        yield f"classifier=adam is a head on frozen features, and {name} brings its own."
-    if experiment.ways == VARIABLE and experiment.classifier != "adam":
-        frozen = [each for each in METHODS if METHODS[each].evaluate is linear_head]
-        yield (
-            "Episodes of variable size need classifier=adam, with one of the methods "
-            f"{', '.join(frozen)}."
-        )
-    fixed_ways = method.design and "ways" in method.design.model_fields
-    if fixed_ways and training_ways(experiment) != experiment.ways:
-        yield (
-            f"{name} has an output for each way, so one trained for {training_ways(experiment)} "
-            f"ways cannot be tested on {experiment.ways}."
-        )
+    if experiment.ways == VARIABLE and not cell.method.head.step.takes_variable_episodes:
+        yield "Episodes of variable size need classifier=adam, in a method with the linear head."
+    if experiment.ways == VARIABLE and cell.method.learner:
+        yield f"{cell.name} is trained on episodes of the test's size, which cannot be variable."
 
 
-def _to_the_training(experiment: Experiment, domains: Sequence[str]) -> Iterator[str]:
-    method, name = method_of(experiment), f"method={experiment.method}"
-    if starts_from_given_weights(experiment) and experiment.norm != "bn":
-        if not domains:
+def _to_the_weights(cell: Situation) -> Iterator[str]:
+    experiment, method, norm = cell.experiment, cell.method, cell.experiment.norm
+    is_own_norm = norm in registered("norm")
+    if starts_from_given_weights(experiment) and (norm != "bn" or is_own_norm):
+        if not cell.domains:
             yield (
-                f"norm={experiment.norm} needs base training, but {experiment.backbone} comes "
+                f"norm={norm} needs base training, but {experiment.backbone} comes "
                 "with its γ and β already learned. Add --set norm=bn, or --set weights=scratch."
             )
-        if experiment.norm not in NORMS:
+        if norm not in NORMS or is_own_norm:
             yield (
-                f"norm={experiment.norm} has no place for the batch norms' weights of "
+                f"norm={norm} has no place for the batch norms' weights of "
                 f"{experiment.backbone}. Add --set weights=scratch."
             )
     own_norm = Architecture.of(experiment).own_norm
-    if domains and own_norm and own_norm.name != experiment.norm:
+    if cell.domains and own_norm and own_norm.name != norm:
         yield (
             f"{experiment.backbone} has the norm {own_norm.name!r}, so it cannot be trained on as "
-            f"norm={experiment.norm}. Use weights=fixed, or weights=scratch."
+            f"norm={norm}. Use weights=fixed, or weights=scratch."
         )
-    if has_fixed_weights(experiment) and method.design:
+    if has_fixed_weights(experiment) and not method.has_default_training:
         yield (
-            f"{name} trains its encoder on episodes, and {experiment.backbone} has fixed weights. "
+            f"{cell.name} trains its encoder, and {experiment.backbone} has fixed weights. "
             "Add --set weights=tuned, or --set weights=scratch."
         )
-    if experiment.method == "startup" and not domains:
+    # A learner's untrained head is a control of its own.
+    if not (cell.domains or method.has_default_training or method.has_learned_head):
         yield (
-            "method=startup needs a teacher trained on a source, whose classes the student "
-            "learns too. It cannot go with source=none or fixed weights."
+            f"{cell.name} trains on the source, and source=none has none: the {method.training} "
+            "would never run. The untrained control needs no training in its name."
         )
-    if experiment.feature_wise != "none":
-        perturbed = f"feature_wise={experiment.feature_wise} perturbs the episodic training"
-        if not method.design or method.design.reads == "images":
-            yield f"{perturbed} of a metric-based method, and {name} is not one."
-        if not domains:
-            yield f"{perturbed}, and source=none has none."
-    if experiment.measure != "none" and experiment.method == "maml":
-        yield f"measure={experiment.measure} needs running statistics, which MAML does not keep."
 
 
-def _to_the_domains(experiment: Experiment, domains: Sequence[str]) -> Iterator[str]:
+def _to_the_domains(cell: Situation) -> Iterator[str]:
+    experiment, domains = cell.experiment, cell.domains
     source = f"source={experiment.source}"
     if len(set(domains)) < len(domains) or not all(domains):
         yield f"{source} must name each of its domains once, joined by +."
-    if len(domains) > 1 and not method_of(experiment).design:
-        yield f"{source} has several domains, and method={experiment.method} trains on one."
-    if experiment.feature_wise == "lft" and len(domains) < 2:
-        yield (
-            f"LFT plays one seen domain against another, and {source} has one. Join two or more "
-            "with +, as in source=a+b."
-        )
-
-
-def _to_the_target(experiment: Experiment, domains: Sequence[str]) -> Iterator[str]:
-    name = f"method={experiment.method}"
+    if len(domains) > 1 and not cell.method.learner:
+        yield f"{source} has several domains, and {cell.name} trains on one."
     if len(domains) > 1 and experiment.target in domains:
-        yield (
-            f"The target {experiment.target} is among the seen domains of "
-            f"source={experiment.source}, so it is not unseen."
-        )
-    if method_of(experiment).adapt and experiment.pool != "labelled80":
-        yield (
-            f"{name} adapts to the unlabelled 20% of the target, and "
-            f"pool={experiment.pool} would test on those images. Use pool=labelled80."
-        )
+        yield f"The target {experiment.target} is among the seen domains of {source}."
     if experiment.novel_classes and not domains:
         yield "novel_classes=true leaves out the source's classes, and no source is trained on."
-    if experiment.on_target.image_size != experiment.image_size:
-        if experiment.method == "startup" or method_of(experiment).design:
-            yield f"{name} needs source and target at one size: leave out target_size."
-        if experiment.measure == "domains":
-            yield "measure=domains needs source and target at one size: leave out target_size."
+    if experiment.on_target.image_size != experiment.image_size and experiment.measure == "domains":
+        yield "measure=domains needs source and target at one size: leave out target_size."

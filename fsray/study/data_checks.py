@@ -8,9 +8,9 @@ from fsray.data.health import inspect, unreadable, unreadable_error
 from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
 from fsray.data.variable_episodes import FEWEST_WAYS, VariableSampler
 from fsray.errors import InputError, StageError, first_few
-from fsray.methods.startup import FEWEST_IMAGES
-from fsray.stages.designs import routine_of
-from fsray.stages.recipes import method_of, sampler_of
+from fsray.methods.loops.on_episodes import Routine
+from fsray.methods.method import method_of
+from fsray.stages.recipes import sampler_of
 from fsray.study.shelf import HOLDOUT, Datasets
 
 
@@ -27,11 +27,15 @@ def check_data(experiment: Experiment, datasets: Datasets) -> None:
 
 def _check_sources(experiment: Experiment, datasets: Datasets) -> None:
     sources = [each.dataset for each in datasets.sources if each.dataset]
+    method = method_of(experiment)
     for source in sources:
         if len(source.classes) < 2:
             raise InputError(f"Base training needs 2 classes or more, and {source.name} has 1.")
-        if experiment.method == "startup" and len(source.items) < FEWEST_IMAGES:
-            raise InputError(f"STARTUP needs {FEWEST_IMAGES} images or more of {source.name}.")
+        step = method.adaptation.step if method.adaptation else None
+        if step and step.sees_source and len(source.items) < step.fewest_images:
+            raise InputError(
+                f"method={method.name} needs {step.fewest_images} images or more of {source.name}."
+            )
     if len({source.location for source in sources}) < len(sources):
         raise InputError(f"source={experiment.source} names one data set twice.")
     validation = datasets.validation and datasets.validation.dataset
@@ -40,15 +44,16 @@ def _check_sources(experiment: Experiment, datasets: Datasets) -> None:
             f"validation={experiment.validation} has images that base training uses. "
             f"validation={HOLDOUT} sets a fifth of them aside."
         )
-    if method_of(experiment).design:
+    if method.learner:
+        sampler = Routine.of(experiment, method.learner.step).sampler
         for source in sources:
-            _check_training_episodes(experiment, source, "training")
+            _check_training_episodes(sampler, source, "training")
         if datasets.validation_classes and datasets.validation_classes.dataset:
-            _check_training_episodes(experiment, datasets.validation_classes.dataset, "validation")
+            _check_training_episodes(sampler, datasets.validation_classes.dataset, "validation")
 
 
-def _check_training_episodes(experiment: Experiment, dataset: Dataset, part: str) -> None:
-    sampler = routine_of(experiment).sampler.model_copy(update={"episodes": 100, "seed": 0})
+def _check_training_episodes(sampler: EpisodeSampler, dataset: Dataset, part: str) -> None:
+    sampler = sampler.model_copy(update={"episodes": 100, "seed": 0})
     large = sum(size >= sampler.min_class_size for size in class_sizes(dataset, "all").values())
     if large < sampler.ways:
         raise InputError(
@@ -90,10 +95,10 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
     else:
         _check_episodes(sampler, target, experiment.pool, where)
     unlabelled = len(target.items) - sum(class_sizes(target, "labelled80").values())
-    fewest = FEWEST_IMAGES if experiment.method == "startup" else 2
-    if method_of(experiment).adapt and unlabelled < fewest:
+    method = method_of(experiment)
+    if method.adaptation and unlabelled < (fewest := method.adaptation.step.fewest_images):
         raise InputError(
-            f"method={experiment.method} could take no step on {target.name}: it needs {fewest} "
+            f"method={method.name} could take no step on {target.name}: it needs {fewest} "
             f"unlabelled images, and 20% of {len(target.items)} is {unlabelled}."
         )
 

@@ -8,10 +8,10 @@ from functools import cache
 from os import PathLike
 from typing import Self
 
-from fsray.config.dotted import Value, experiment_from, flatten
+from fsray.config.dotted import Value, experiment_from
 from fsray.config.settings import Experiment
 from fsray.errors import InputError
-from fsray.parts.values import default_settings, parse_value
+from fsray.parts.values import built_in_settings, default_settings, parse_value
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")
@@ -129,7 +129,7 @@ class Grid:
 
         return [
             f"{key}={spell(self.values(key))} ({spell(protocol.values(key))})"
-            for key in flatten(Experiment())
+            for key in built_in_settings()
             if key not in ignore and set(self.values(key)) != set(protocol.values(key))
         ]
 

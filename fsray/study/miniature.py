@@ -9,9 +9,10 @@ import numpy as np
 from fsray.config.dotted import Value, experiment_from, flatten
 from fsray.config.settings import Experiment
 from fsray.data.dataset import Dataset
-from fsray.stages.designs import routine_of
+from fsray.methods.loops.on_episodes import Routine
+from fsray.methods.method import method_of
 from fsray.stages.intake import Images
-from fsray.stages.recipes import Materials, method_of
+from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
 from fsray.study.plan import Cell
 
@@ -23,7 +24,7 @@ _SHOTS_OF_A_VARIABLE_EPISODE = 20
 def miniatures(cell: Cell) -> Iterator[tuple[Task, Task]]:
     """Each of the cell's tasks and its miniature, parents first. A step costs the same in both."""
     brief = _with_few_steps(cell.experiment)
-    evaluation, measures = method_of(brief).tasks(brief, _with_few_images(cell.materials, brief))
+    evaluation, measures = tasks_of(brief, _with_few_images(cell.materials, brief))
     for real, small in zip((*cell.measures, cell.task), (*measures, evaluation), strict=True):
         yield from _pairs(real, small)
 
@@ -39,9 +40,6 @@ def _with_few_steps(experiment: Experiment) -> Experiment:
     steps = min(episodic.steps, _STEPS)
     few: dict[str, Value] = {
         "train.epochs": 1,
-        "adabn.epochs": 1,
-        "startup.epochs": 2,  # it validates after every other
-        "startup.lr": 1e-3,  # in place of the probe
         "episodic.epochs": 1,
         "episodic.steps": steps,
         "episodic.validation_episodes": math.ceil(
@@ -49,6 +47,8 @@ def _with_few_steps(experiment: Experiment) -> Experiment:
         ),
         "min_class_size": 0,
     }
+    for each in method_of(experiment).steps:
+        few |= each.brief_settings
     return experiment_from(flatten(experiment) | few)
 
 
@@ -56,16 +56,16 @@ def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
     method, batch = method_of(experiment), experiment.train.batch_size
     ways, size = experiment.ways, experiment.shots
     size = experiment.queries + (size if isinstance(size, int) else _SHOTS_OF_A_VARIABLE_EPISODE)
-    adapting = experiment.startup if experiment.method == "startup" else experiment.adabn
+    adapting = (method.adaptation.step.batch_size or batch) if method.adaptation else 0
     # Twice an episode's images, since some of them fall into the unlabelled fifth.
     on_target = ways if isinstance(ways, int) else 10**6, 2 * size
     on_source = 2, 1
-    if method.design:
-        sampler = routine_of(experiment).sampler
+    if method.learner:
+        sampler = Routine.of(experiment, method.learner.step).sampler
         on_source = sampler.ways, sampler.shots + sampler.queries
 
     def of_source(task: Task) -> Task:
-        return _fewer(task, *on_source, _STEPS * batch, 1 if method.design else batch)
+        return _fewer(task, *on_source, _STEPS * batch, 1 if method.learner else batch)
 
     return replace(
         materials,
@@ -75,7 +75,7 @@ def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
         target=_fewer(
             materials.target,
             *on_target,
-            10 * adapting.batch_size if method.adapt else _FEWEST_IMAGES,
+            10 * adapting or _FEWEST_IMAGES,
         ),
     )
 

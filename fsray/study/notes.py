@@ -8,11 +8,11 @@ from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, class_sizes
 from fsray.errors import first_few
+from fsray.methods.loops.on_episodes import Routine
+from fsray.methods.method import method_of
 from fsray.models.architecture import Architecture, edited_since_export, starts_from_given_weights
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import norm_layers
-from fsray.stages.designs import routine_of
-from fsray.stages.recipes import method_of
 from fsray.study.shelf import Datasets, trains_on_source
 
 
@@ -36,8 +36,8 @@ def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
     for source in filter(None, (each.dataset for each in datasets.sources)):
         which = "its training classes" if source.splits else "it has no class split"
         yield f"Source {source.name}: {_size(source)} ({which}). Layout: {source.layout}."
-        if method_of(experiment).design:
-            fewest = routine_of(experiment).sampler.min_class_size
+        if learner := method_of(experiment).learner:
+            fewest = Routine.of(experiment, learner.step).sampler.min_class_size
             if count := sum(size < fewest for size in class_sizes(source, "all").values()):
                 yield (
                     f"Training episodes leave out {count:,} classes of {source.name} that have "

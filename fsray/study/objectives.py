@@ -1,11 +1,15 @@
 """What a search's trials are scored by. The study's targets have no part in it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 
 from fsray.config.dotted import experiment_from
+from fsray.config.format_1 import spelled
 from fsray.errors import InputError
-from fsray.stages.recipes import method_of
+from fsray.methods.method import method_of
+from fsray.parts.values import default_settings
 from fsray.store.keys import key_of
 from fsray.store.store import Store
 from fsray.study.chains import Inputs
@@ -14,6 +18,7 @@ from fsray.study.notes import shared_images
 from fsray.study.plan import Plan, make_plan
 from fsray.study.search import Range, Search
 
+_MOST_POINTS_COMPARED = 256
 _ABOUT_THE_TARGET: Point = {"measure": "none", "novel_classes": False}
 
 
@@ -26,9 +31,27 @@ class Objective:
     cells: list[Point]  # the axes of those that take the best point
     key: str  # changes with all that can change a trial, and not with the budget
     problems: list[str]  # the data that is missing
+    task_key: str  # of the trial at the middle of the space
 
     def plan(self, point: Point, inputs: Inputs, store: Store) -> Plan:
         return _plan(self.settings | point, inputs, store)
+
+    def continues(self, key: str, settings: Point, inputs: Inputs, store: Store) -> bool:
+        """Whether an earlier search is this one, but for settings that no trial reads."""
+        if key != _key(self.search, settings, self.task_key):
+            return False
+        known = default_settings().keys() | self.settings.keys()
+        earlier = {name: value for name, value in settings.items() if name in known}
+
+        def result(settings: Point) -> str | None:
+            with suppress(InputError):
+                return _plan(settings, inputs, store).cells[0].task.key
+            return None
+
+        points = list(islice(self.search.outline(), _MOST_POINTS_COMPARED + 1))
+        return len(points) <= _MOST_POINTS_COMPARED and all(
+            result(earlier | point) == result(self.settings | point) for point in points
+        )
 
 
 def objectives_of(
@@ -68,11 +91,11 @@ def with_best_points(
 
 def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
     experiment = experiment_from(settings)
-    domains = inputs.shelf.domains(experiment)
+    domains, method = inputs.shelf.domains(experiment), method_of(experiment)
     scored_on = search.scored_on or (domains[-1] if domains else None)
-    if scored_on is None or (scored_on in domains and method_of(experiment).adapt):
+    if scored_on is None or (scored_on in domains and method.adaptation):
         raise InputError(
-            f"A search of method={experiment.method} from source={experiment.source} needs a data "
+            f"A search of method={method.name} from source={experiment.source} needs a data "
             "set to score its trials on that is neither source nor target: --set "
             "search.scored_on=NAME."
         )
@@ -102,10 +125,13 @@ def _objective(
                 f"The search would score its trials on images of the target {target.name}, which "
                 "must stay unseen. Name another data set with --set search.scored_on=NAME."
             )
+    key = _key(search, trial, cell.task.key)
+    return Objective(search, trial, cells, key, plan.problems, cell.task.key)
+
+
+def _key(search: Search, trial: Point, task_key: str) -> str:
     space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
-    settings = cell.experiment.without_unused_parts().model_dump(mode="json")
-    key = key_of([space, search.first, search.pruner, settings, cell.task.key])
-    return Objective(search, trial, cells, key, plan.problems)
+    return key_of([space, search.first, search.pruner, spelled(experiment_from(trial)), task_key])
 
 
 def _plan(settings: Point, inputs: Inputs, store: Store) -> Plan:

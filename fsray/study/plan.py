@@ -11,6 +11,8 @@ from fsray.config.dotted import Value
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
 from fsray.errors import InputError
+from fsray.methods.method import method_of
+from fsray.methods.steps.step import Situation
 from fsray.stages.recipes import Materials
 from fsray.stages.stage import Task
 from fsray.store.manifest import KINDS
@@ -23,6 +25,7 @@ from fsray.study.notes import notes_on, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
 from fsray.study.shelf import Datasets
+from fsray.study.step_checks import check_steps_on_made_up_images
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {
@@ -113,7 +116,12 @@ def make_plan(
         # The seed bears on a check only where groups can keep an episode from being drawn.
         if kin not in checked or (target and target.groups is not None):
             checked.add(kin)
-            check_network(experiment, chain.task)
+            situation = Situation(
+                experiment, method_of(experiment), tuple(inputs.shelf.domains(experiment))
+            )
+            check_network(situation)
+            source = next((each.dataset for each in chain.datasets.sources), None)
+            check_steps_on_made_up_images(situation, len(source.classes) if source else None)
             notes |= dict.fromkeys(notes_on(experiment, chain.datasets))
             warnings |= dict.fromkeys(warnings_on(chain.datasets))
             try:

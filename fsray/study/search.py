@@ -1,7 +1,8 @@
 """A search over settings, as a study declares it."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -73,6 +74,15 @@ class Search:
     def middle(self) -> Point:
         """A point that stands for the best one while that is unknown."""
         return {key: _middle(each) for key, each in self.dimensions.items()}
+
+    def outline(self) -> Iterator[Point]:
+        """Every combination of the choices, and each end of each range."""
+        lists = {key: each for key, each in self.dimensions.items() if isinstance(each, list)}
+        for values in itertools.product(*lists.values()):
+            yield self.middle | dict(zip(lists, values, strict=True))
+        for key, each in self.dimensions.items():
+            if isinstance(each, Range):
+                yield from (self.middle | {key: end} for end in (each.low, each.high))
 
     def checked(self, options: Mapping[str, object]) -> Self:
         """With `options` laid over it, and each value in its setting's type."""

@@ -13,10 +13,10 @@ from fsray.data.known import KNOWN
 from fsray.data.sampling import split_20_80
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
+from fsray.methods.method import method_of
 from fsray.models.architecture import has_fixed_weights
 from fsray.parts.registry import registered
-from fsray.stages.designs import starts_pretrained
-from fsray.stages.recipes import method_of
+from fsray.stages.recipes import starts_pretrained
 
 HOLDOUT = "holdout"
 _PARTS = {"train_classes": "train", "val_classes": "val", "test_classes": "test"}
@@ -67,14 +67,14 @@ class Shelf:
 
     def datasets(self, experiment: Experiment, is_trial: bool = False) -> Datasets:
         """A search's trial validates on what scores it, so that pruning goes by the same thing."""
-        names, design = self.domains(experiment), method_of(experiment).design
+        names, learner = self.domains(experiment), method_of(experiment).learner
         sources = [Wanted(name, self._training_classes(name, experiment)) for name in names]
         target = self._target(experiment, sources)
         validation = validation_classes = None
-        if sources and design and experiment.episodic.validation_episodes:
+        if sources and learner and experiment.episodic.validation_episodes:
             own = None if is_trial else self._val_classes(names, experiment)
             validation_classes = target if is_trial else Wanted(f"{names[0]} val", own)
-        supervised = not design or starts_pretrained(experiment, design)
+        supervised = not learner or starts_pretrained(experiment, learner.step)
         if sources and supervised and experiment.validation != "none":
             sources[0], validation = self._validation(sources[0], experiment)
         return Datasets(tuple(sources), validation, validation_classes, target)
@@ -124,7 +124,7 @@ class Shelf:
         skip, by_index = experiment.skip_unreadable, name in experiment.index_split.split("+")
 
         own = registered("dataset").get(name)
-        settings = own.settings_in(experiment) if own else {}
+        settings = own.settings_in(experiment.of_parts) if own else {}
 
         def open_whole() -> Dataset:
             if own:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +11,7 @@ from typing import Any
 from fsray.analysis.cells import CellResult, groups, spell
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.wording import over_seeds
+from fsray.config.settings import STEP_AXES
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
@@ -19,7 +20,10 @@ KIND_TAG = "fsray.kind"
 ERROR_TAG = "fsray.error"
 SETTINGS_TAG = "fsray.settings"
 CURRENT_TAG = "fsray.current"
+RESULT_TAG = "fsray.stage.evaluate"
 
+# What a result's key does not tell: it knows data by content, and not how a method is spelled.
+_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
 _MOST_ARMS = 40  # each becomes a column and a chart in the UI
 
 
@@ -34,6 +38,8 @@ class RunRecord:
     curves: dict[str, list[float]] = field(default_factory=dict)
     times: tuple[float, float] | None = None  # start and end, in seconds since the epoch
     artifacts: dict[str, Path] = field(default_factory=dict)  # by their paths within the run
+    # A finished run of the same result, with the same values of these params, is this one's.
+    known_by: tuple[str, ...] = ()
 
 
 def cell_record(cell: CellResult) -> RunRecord:
@@ -46,6 +52,8 @@ def cell_record(cell: CellResult) -> RunRecord:
         if stage.kind == "measure":
             tags[f"fsray.stage.measure_{stage.settings.get('domain', 'domains')}"] = stage.key
         elif stage.kind != "images":
+            if earlier := tags.get(f"fsray.stage.{stage.kind}"):  # episodes, then an adaptation
+                tags["fsray.stage.training"] = earlier
             tags[f"fsray.stage.{stage.kind}"] = stage.key
             if "images" in stage.parents:
                 role = "source" if stage.kind == "pretrain" else "target"
@@ -59,7 +67,14 @@ def cell_record(cell: CellResult) -> RunRecord:
     )
     tags |= {"fsray.transductive": "true"} if cell.fact("transductive") else {}
     return RunRecord(
-        cell.key, cell.name, "FINISHED", params, tags, cell.metrics, times=_times(last)
+        cell.key,
+        cell.name,
+        "FINISHED",
+        params,
+        tags,
+        cell.metrics,
+        times=_times(last),
+        known_by=(*_NAMES, *cell.axes),
     )
 
 
@@ -84,7 +99,9 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     )
 
 
-def summary_record(record: StudyRecord, artifacts: dict[str, Path]) -> RunRecord:
+def summary_record(
+    record: StudyRecord, artifacts: dict[str, Path], run_key: Callable[[str], str] = str
+) -> RunRecord:
     """One for each grid and set of claims. No metric has the name of a cell's, so none mixes in."""
     metrics = {
         f"cells_{status}": float(sum(cell.status == status for cell in record.cells))
@@ -103,7 +120,9 @@ def summary_record(record: StudyRecord, artifacts: dict[str, Path]) -> RunRecord
         tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
         for name in ("difference", "low", "high", "p_holm"):
             metrics |= {} if math.isnan(row[name]) else {f"claim_{number}/{name}": row[name]}
-    key = key_of([[cell.key for cell in record.cells], record.verdicts["contrast"].tolist()])
+    key = key_of(
+        [[run_key(cell.key) for cell in record.cells], record.verdicts["contrast"].tolist()]
+    )
     params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}
     return RunRecord(key, "summary", "FINISHED", params, tags, metrics, artifacts=artifacts)
 

@@ -8,7 +8,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -21,6 +21,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
+from fsray.config.dotted import flatten
+from fsray.config.settings import Experiment
 from fsray.host.paths import sqlite_file, sqlite_url
 from fsray.tracking.addresses import database_state, with_driver
 from fsray.tracking.run_records import (
@@ -28,6 +30,7 @@ from fsray.tracking.run_records import (
     ERROR_TAG,
     KEY_TAG,
     KIND_TAG,
+    RESULT_TAG,
     SETTINGS_TAG,
     RunRecord,
 )
@@ -35,6 +38,7 @@ from fsray.tracking.run_records import (
 # It prints a traceback beside each error that it raises, and fsray reports those itself.
 logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
 
+_DEFAULTS = {name: str(value) for name, value in flatten(Experiment()).items()}
 _PAGE_SIZE = 1000
 _LONGEST_NAME = 250
 _LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
@@ -47,6 +51,14 @@ class _KnownRun:
     artifacts: str
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
+
+    def stands_for(self, record: RunRecord) -> bool:
+        """A run from before a setting existed had that setting's default."""
+        return self.status == "FINISHED" and all(
+            self.params.get(name, _DEFAULTS.get(name)) == record.params[name]
+            for name in record.known_by
+        )
 
     def new_metrics(self, record: RunRecord) -> dict[str, float]:
         """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""
@@ -80,6 +92,8 @@ class Tracker:
         self._tags = {"fsray.study": study, "fsray.preset": preset}
         self._known: dict[str, _KnownRun] = {}
         self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
+        self._keys_by_result: dict[str, set[str]] = defaultdict(set)
+        self._taken_over: dict[str, str] = {}  # from a record's key to that of its run
         self._left_as: str | None = None  # the database after our last write, until another writes
         with self._lock:
             if database and not (database.exists() and database.stat().st_size):
@@ -92,10 +106,15 @@ class Tracker:
 
     @property
     def run_ids(self) -> dict[str, str]:
-        return {key: run.id for key, run in self._known.items()}
+        keys = {key: key for key in self._known} | self._taken_over
+        return {key: self._known[its].id for key, its in keys.items() if its in self._known}
+
+    def run_key(self, key: str) -> str:
+        """The key of the run that a logged record has."""
+        return self._taken_over.get(key, key)
 
     def log(self, records: Iterable[RunRecord]) -> None:
-        for record in records:
+        for record in map(self._under_its_runs_key, records):
             if not self._is_logged(record):
                 with self._writing():
                     self._write(record)
@@ -128,11 +147,22 @@ class Tracker:
     def _read_runs(self) -> None:
         self._known.clear()
         self._keys_by_settings.clear()
+        self._keys_by_result.clear()
         self._remember(self._search())
         for run in self._known.values():
             if run.status == "RUNNING":  # its writer died halfway
                 self._client.set_terminated(run.id, "KILLED")
         self._left_as = database_state(self._uri)
+
+    def _under_its_runs_key(self, record: RunRecord) -> RunRecord:
+        """A cell's key holds settings that it does not read, and a preset may change those."""
+        self._taken_over.pop(record.key, None)
+        if record.known_by and record.key not in self._known:
+            for key in sorted(self._keys_by_result.get(record.tags[RESULT_TAG], ())):
+                if self._known[key].stands_for(record):
+                    self._taken_over[record.key] = key
+                    return replace(record, key=key)
+        return record
 
     def _is_logged(self, record: RunRecord) -> bool:
         known = self._known.get(record.key)
@@ -217,8 +247,15 @@ class Tracker:
                 continue
             seen.add(key)
             self._known[key] = _KnownRun(
-                info.run_id, info.status, info.artifact_uri, dict(run.data.metrics), tags
+                info.run_id,
+                info.status,
+                info.artifact_uri,
+                dict(run.data.metrics),
+                tags,
+                run.data.params,
             )
+            if RESULT_TAG in tags:
+                self._keys_by_result[tags[RESULT_TAG]].add(key)
             if SETTINGS_TAG in tags:
                 self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
 

@@ -231,3 +231,38 @@ def test_ray_up_on_a_running_cluster_sends_changed_code_to_every_node(cluster):
     commit = cluster["head"].output(f"~/.fsray/venv/bin/python -c '{asked}'")
     assert commit == cluster["laptop"].output("git rev-parse HEAD") + "-dirty"
     assert cluster["head"].reaches("127.0.0.1", 5000)
+
+
+OWN_STEPS = """
+import torch
+from fsray import Study, register
+from fsray.presets import DEMO
+
+@register.training
+def plain(model, images, labels):
+    return torch.nn.functional.cross_entropy(model(images), labels)
+
+@register.adaptation
+def twice(encoder, batches, batch_size: int = 256):
+    print("adapting")
+    for views in [*batches.views(2), *batches.views(2)]:
+        for images in views:
+            encoder.train()(images)
+
+Study("ablation_affines", presets={"demo": DEMO}).main()
+"""
+
+
+def test_a_users_steps_run_on_nodes_that_lack_their_file(cluster, undisturbed, tmp_path):
+    """They are `supervised` and `adabn` written anew, so they must give those accuracies."""
+    cluster["laptop"].write("/tmp/own_ablation_affines.py", OWN_STEPS)
+    own = [*options(0), "--set", "method=plain,plain+twice", "--set", "twice.batch_size=64"]
+    cluster.ray("submit", FILE, "--tmux", "/tmp/own_ablation_affines.py", "--", *own)
+    names = {"plain": "baseline", "plain+twice": "adabn"}
+    episodes = episodes_in(wait_for_study(cluster, tmp_path))
+    renamed = {(norm, names[method], *rest): e for (norm, method, *rest), e in episodes.items()}
+    assert renamed == of_seeds(undisturbed, 0)
+    trainings = [each for each in cluster.manifests() if "own_training" in each["code"]]
+    assert {each["provenance"]["host"] for each in trainings} == set(WORKERS)
+    logs = cluster.copy_of_store().glob("logs/*.txt")
+    assert [set(log.read_text().split()) for log in logs] == [{"adapting"}] * 2

@@ -11,6 +11,7 @@ import pytest
 import recording
 from helpers import fsray_command
 
+from fsray import Search, Study
 from fsray.parts.values import default_settings
 
 PINS = Path(__file__).with_name("b4abf3c")
@@ -100,3 +101,41 @@ def test_an_output_folder_opens_without_its_study(out):
     for command in ("report", "status", "rebuild"):
         assert fsray_command(command, "--out", out).exit_code == 0
     assert records(out) == before
+
+
+@pytest.mark.parametrize("preset", ["noise", "own"])
+def test_a_preset_value_that_no_cell_reads_adds_no_run_and_restarts_no_search(preset, data, out):
+    before, stored = records(out), pd.read_csv(out / "stored" / preset / "cells.csv")
+    gained = {"maml.lr": 0.5, "adabn.epochs": 7, "logistic.c": 3, "transductive": True}
+    results = recording.stored_study().run(preset, set=gained, data=data, out=out)
+    assert all(count["computed"] == 0 for count in results.summary["stages"].values())
+    assert records(out) == before
+    assert results.cells["run_id"].tolist() == stored["run_id"].tolist()
+
+
+def test_a_value_that_a_cell_reads_or_varies_gets_runs_of_its_own(data, out):
+    stored = pd.read_csv(out / "stored/methods/cells.csv")
+    changed = {"method": ["centroid", "logistic"], "logistic.c": 3, "head.lr": [0.01, 0.5]}
+    run = recording.stored_study().run("methods", set=changed, data=data, out=out, in_process=True)
+    assert run.cells["run_id"].is_unique
+    assert run.cells["run_id"].isin(stored["run_id"]).tolist() == [True, False, False, False]
+
+
+def test_a_search_starts_anew_for_a_value_that_some_of_its_points_read(data, tmp_path):
+    def trials_done(**settings):
+        space = {"head": ["centroid", "logistic"]}
+        search = Search(space, trials=1, scored_on="bands")
+        study = Study("heads", presets={"demo": size | settings}, search=search)
+        return study, study.plan(data=data, out=tmp_path)["searches"][0]["done"]
+
+    size = recording.stored_study().presets["methods"] | {"method": "baseline"}
+    trials_done()[0].run(data=data, out=tmp_path, in_process=True)
+    assert trials_done(**{"maml.lr": 0.5})[1] == 1
+    assert trials_done(**{"logistic.c": 3})[1] == 0
+
+
+def test_the_steps_of_a_short_name_compute_nothing_after_it(data, out):
+    spelled = {"method": "adabn+fine_affine"}
+    results = recording.stored_study().run("methods", set=spelled, data=data, out=out)
+    assert results.finished
+    assert all(count["computed"] == 0 for count in results.summary["stages"].values())

@@ -13,6 +13,7 @@ from fsray.analysis.record import StudyRecord
 from fsray.store.manifest import Manifest
 
 _MOST_LINES = 200
+_OWN = {"own_training", "own_adaptation"}
 _TITLES = {"pretrain": "base training"}
 
 # A stage, and the cells that use it.
@@ -28,11 +29,20 @@ def training_curves(record: StudyRecord) -> Iterator[Chart]:
                 uses.setdefault(stage.key, (stage, []))[1].append(cell)
     families: dict[tuple[str, ...], list[Use]] = {}
     for stage, cells in uses.values():
-        families.setdefault((stage.kind, *stage.code), []).append((stage, cells))
+        families.setdefault((stage.kind, *sorted(stage.code), *_own_names(stage)), []).append(
+            (stage, cells)
+        )
     seen: Counter[str] = Counter()
     for (kind, *_), family in families.items():
         seen[kind] += 1
         yield _chart(record, f"curves_{kind}" + f"_{seen[kind]}" * (seen[kind] > 1), family)
+
+
+def _own_names(stage: Manifest) -> list[str]:
+    """All of a user's steps of a kind have one entry in `code`."""
+    return [
+        stage.settings[name]["name"] for name in stage.code if name in _OWN & stage.settings.keys()
+    ]
 
 
 def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
@@ -64,11 +74,15 @@ def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
         drawing.add_legend(figure, *styles.legend(marker=None))
 
     kind = family[0][0].kind
-    methods = ", ".join(str(method) for (method,) in groups(cells, ["method"]))
+    methods = ", ".join(dict.fromkeys(cell.experiment.method_name for cell in cells))
+    of_kind = {stage.key for cell in record.cells for stage in cell.stages if stage.kind == kind}
+    title = _TITLES.get(kind, methods)
+    if kind in _TITLES and len(family) < len(of_kind):
+        title += f" of {methods}"
     unstyled = " and ".join(axis for axis in own if axis not in styled)
     caption = (
         f"The {kind} stages"
         + (f", with a line for each {unstyled}." if unstyled else ".")
         + drawing.only_first(len(lines), len(family), "stages")
     )
-    return Chart(name, f"Training curves: {_TITLES.get(kind, methods)}", caption, figure)
+    return Chart(name, f"Training curves: {title}", caption, figure)

@@ -1,0 +1,27 @@
+"""The steps that a study can name, as each declares itself."""
+
+import inspect
+from typing import Any
+
+from fsray.config.settings import STEP_AXES, Experiment
+from fsray.methods.choice import choose
+from fsray.methods.method import available_steps
+
+
+def describe_steps() -> list[dict[str, Any]]:
+    rows = []
+    for part in sorted(available_steps().values(), key=lambda each: STEP_AXES.index(each.kind)):
+        sees = choose(part, Experiment()).step.sees()
+        if "transductive" in part.borrowed:
+            sees.append("the other queries, with transductive=true")
+        rows.append(
+            {
+                "name": part.name,
+                "kind": part.kind,
+                "own": not part.is_built_in,
+                "summary": inspect.cleandoc(part.function.__doc__ or "").partition("\n")[0],
+                "sees": sees,
+                "settings": part.defaults,
+            }
+        )
+    return rows

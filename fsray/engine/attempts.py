@@ -1,0 +1,43 @@
+"""One try at a stage, in a worker or not: what it prints, and how its failure is told."""
+
+import sys
+import traceback
+from bdb import BdbQuit
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from fsray.errors import DivergenceError, StageError
+from fsray.host.output import diverted_to
+from fsray.host.secrets import redact
+from fsray.parts.origins import described, users_line
+from fsray.store.logs import StageLog
+from fsray.store.store import Store
+
+
+def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool) -> None:
+    """Raises `StageError` with the user's line and the log's address.
+
+    While a user watches, prints and breakpoints are left alone.
+    """
+    log = StageLog(store, key)
+    try:
+        with nullcontext() if is_watched else diverted_to(log):
+            work()
+    except BdbQuit:
+        raise KeyboardInterrupt from None
+    except (Exception, SystemExit) as error:
+        if users_line(error) or not isinstance(error, StageError):
+            log.write(trace := "".join(traceback.format_exception(error)))
+            if is_watched:
+                print(redact(trace), file=sys.stderr)
+        where = log.end()
+        if isinstance(error, torch.AcceleratorError):
+            raise  # the CUDA context is lost, so the process must be replaced
+        text = described(error) + f" Its output and traceback: {where}" * bool(where)
+        raise (DivergenceError if isinstance(error, DivergenceError) else StageError)(
+            text
+        ) from error
+    finally:
+        log.end()

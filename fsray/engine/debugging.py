@@ -1,0 +1,73 @@
+"""A study's trials in the user's own process, where `print` and `breakpoint()` work."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from fsray.engine.attempts import attempt
+from fsray.engine.resources import Machine, Request
+from fsray.engine.runner import Runner
+from fsray.engine.schedule import PRUNED, Schedule, Steering
+from fsray.errors import DivergenceError, InputError, StageError, Stopped
+from fsray.host.device import using_threads
+from fsray.stages.execute import Order, execute
+from fsray.stages.job import Observation
+from fsray.stages.stage import Task
+from fsray.store.store import Store
+
+
+class InProcessRunner(Runner):
+    """One stage after another, with a worker's threads, so that it stores what a worker would."""
+
+    def __init__(
+        self, request: Request, address: str | None, store: Store, say: Callable[[str], None]
+    ) -> None:
+        if address or (request.workers or 1) > 1:
+            raise InputError(
+                "--in-process runs one stage at a time, here. Leave out --workers and --address."
+            )
+        super().__init__(request := replace(request, workers=1), None, store, say)
+        self._resources = request.on_machine(Machine.here())
+
+    @property
+    def device(self) -> str:
+        return f"{'GPU' if self._chosen().gpus_per_trial else 'CPU'}, in this process"
+
+    def run(
+        self, schedule: Schedule, tick: Callable[[], None], steering: Steering | None = None
+    ) -> None:
+        with using_threads(self._chosen().cpus_per_trial):
+            while task := schedule.take():
+                self._run_task(task, schedule, tick, steering)
+                if steering:
+                    steering.refill()
+
+    def _run_task(
+        self, task: Task, schedule: Schedule, tick: Callable[[], None], steering: Steering | None
+    ) -> None:
+        key, resources = task.key, self._chosen()
+
+        def advance(share: float) -> None:
+            schedule.advance(key, share)
+            tick()
+
+        def observe(observation: Observation) -> None:
+            if steering and steering.should_stop(key, observation):
+                raise Stopped
+
+        device = torch.device("cuda" if resources.gpus_per_trial else "cpu")
+        work = partial(
+            execute, Order.of(task), self._store, device, 1, advance, observe, resources.alone
+        )
+        try:
+            attempt(work, self._store, key, is_watched=True)
+        except Stopped:
+            schedule.stopped.add(key)
+            schedule.fail(key, f"In {task.stage.kind}: {PRUNED}")
+        except StageError as error:
+            schedule.diverged.update([key] if isinstance(error, DivergenceError) else [])
+            schedule.fail(key, f"In {task.stage.kind}: {error}")
+        else:
+            schedule.finish(key)

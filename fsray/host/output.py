@@ -1,0 +1,27 @@
+"""Where a step's prints go while nobody is there to read them."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO
+from unittest import mock
+
+
+@contextmanager
+def diverted_to(file: TextIO) -> Iterator[None]:
+    def skip(*_: object, **__: object) -> None:
+        print("breakpoint() is skipped here. It stops in a run with --in-process.", file=file)
+
+    with (
+        redirect_stdout(file),
+        redirect_stderr(file),
+        mock.patch.object(sys, "breakpointhook", skip),
+    ):
+        yield
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    with diverted_to(io.StringIO()):
+        yield

@@ -1,0 +1,1 @@
+"""Adaptations to the target's unlabelled images, one to a file."""

@@ -1,0 +1,1 @@
+"""Trainings on episodes, which bring their own head, one to a file."""

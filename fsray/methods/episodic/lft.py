@@ -1,0 +1,106 @@
+"""The feature-wise transformation (Tseng et al., 2020) around a learner: hand-tuned, or learned."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from fsray.config.settings import Experiment, Settings
+from fsray.methods.steps.learner import Classify
+from fsray.methods.steps.step import Situation
+from fsray.models.feature_wise import BLOCKS
+from fsray.models.weights import call_with, learned_parameters
+from fsray.parts.declaration import Registered
+from fsray.parts.registry import add_part
+
+BlockTheta = NonNegativeFloat | Literal["same"]
+_FT_STAR = (1.0,) * BLOCKS
+
+
+class Ft(Settings):
+    """θγ and θβ: for the whole encoder, or for one block."""
+
+    gamma: NonNegativeFloat = 0.3
+    beta: NonNegativeFloat = 0.5
+    gamma_1: BlockTheta = "same"
+    gamma_2: BlockTheta = "same"
+    gamma_3: BlockTheta = "same"
+    gamma_4: BlockTheta = "same"
+    beta_1: BlockTheta = "same"
+    beta_2: BlockTheta = "same"
+    beta_3: BlockTheta = "same"
+    beta_4: BlockTheta = "same"
+
+
+class Lft(Settings):
+    """Adam for θ, and the plain gradient step that its gradient passes through."""
+
+    lr: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 1e-8
+    inner_lr: PositiveFloat = 1e-3
+
+
+add_part(_FT := Registered("settings", "ft", Ft))
+add_part(_LFT := Registered("settings", "lft", Lft))
+
+
+class Noise(Settings):
+    """The feature-wise transformation: θ for each block, fixed or as the start for `lft`."""
+
+    gamma: tuple[float, ...]
+    beta: tuple[float, ...]
+    lft: Lft | None
+
+
+def noise_of(experiment: Experiment) -> Noise | None:
+    """A fixed θ of 0 throughout is no transformation, rather than softplus(0) of one."""
+    if experiment.feature_wise == "none":
+        return None
+    if experiment.feature_wise == "ft_star":
+        return Noise(gamma=_FT_STAR, beta=_FT_STAR, lft=None)
+    theta = _FT.settings_in(experiment.of_parts)
+
+    def by_block(name: str) -> tuple[float, ...]:
+        own = (theta[f"{name}_{block + 1}"] for block in range(BLOCKS))
+        return tuple(float(theta[name] if each == "same" else each) for each in own)
+
+    is_learned = experiment.feature_wise == "lft"
+    lft = Lft.model_validate(_LFT.settings_in(experiment.of_parts)) if is_learned else None
+    gamma, beta = by_block("gamma"), by_block("beta")
+    return Noise(gamma=gamma, beta=beta, lft=lft) if lft or any(gamma + beta) else None
+
+
+def objections_to_noise(cell: Situation) -> Iterator[str]:
+    experiment, learner = cell.experiment, cell.method.learner
+    if experiment.feature_wise == "none":
+        return
+    perturbed = f"feature_wise={experiment.feature_wise} perturbs the episodic training"
+    if not learner or learner.step.reads == "images":
+        yield f"{perturbed} of a metric-based method, and {cell.name} is not one."
+    if not cell.domains:
+        yield f"{perturbed}, and source=none has none."
+    if experiment.feature_wise == "lft" and len(cell.domains) < 2:
+        yield (
+            f"LFT plays one seen domain against another, and source={experiment.source} has one. "
+            "Join two or more with +, as in source=a+b."
+        )
+
+
+def look_ahead(
+    learner: nn.Module, seen_loss: Tensor, inner_lr: float
+) -> tuple[list[Tensor], Classify]:
+    """The gradient of a pseudo-seen loss, and the learner after a plain step: Algorithm 1.
+
+    That learner's outputs are differentiable through the step, and so with respect to the θ that
+    perturbed the pseudo-seen episode. `learner` itself does not change.
+    """
+    weights = learned_parameters(learner)
+    gradients = torch.autograd.grad(seen_loss, list(weights.values()), create_graph=True)
+    stepped = {
+        name: weight - inner_lr * gradient
+        for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
+    }
+    return [gradient.detach() for gradient in gradients], partial(call_with, learner, stepped)

@@ -1,0 +1,1 @@
+"""Heads, one to a file."""

@@ -1,0 +1,1 @@
+"""What fsray supplies around a step: the passes over batches or episodes, and their state."""

@@ -1,0 +1,122 @@
+"""The images that an adaptation goes through. Each pass has a new order and new views."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from fsray.data.augment import Augmenter
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import full_batches
+from fsray.errors import StageError
+from fsray.host.device import upload
+from fsray.streams import stream
+
+# Every adaptation draws from the streams that the first one had, so that arms meet the same views.
+_TARGET_STREAMS, _SOURCE_STREAMS = "adabn", "adaptation source"
+
+
+class SampleEnd(BaseException):
+    """Ends a step that is only being tried out. Its own `except Exception` must not catch this."""
+
+
+@dataclass
+class Tally:
+    """What has been drawn from the target and the source, and how a sample of that is cut."""
+
+    passes: int = 0
+    images: int = 0
+    batches_per_pass: int | None = None
+    most_passes: float = float("inf")
+
+
+class _Passes:
+    def __init__(
+        self,
+        bank: ImageBank,
+        indices: Indices,
+        augment: Augmenter,
+        batch_size: int,
+        seed: int,
+        streams: str,
+    ) -> None:
+        self.bank, self.indices, self.augment = bank, indices, augment
+        self.batch_size, self.tally = min(batch_size, len(indices)), Tally()
+        self._seed, self._streams = seed, streams
+
+    def __len__(self) -> int:
+        return len(self.indices) // self.batch_size
+
+    def _one_pass(self, views: int) -> Iterator[tuple[Indices, list[Tensor]]]:
+        number = self._begin()
+        order = stream(self._seed, f"{self._streams} order", number)
+        random = stream(self._seed, f"{self._streams} augmentation", number)
+        batches = full_batches(self.indices, self.batch_size, order)
+        for batch in batches[: self.tally.batches_per_pass]:
+            self.tally.images += views * len(batch)
+            yield batch, [self.augment(self.bank, batch, random) for _ in range(views)]
+
+    def _begin(self) -> int:
+        if self.tally.passes >= self.tally.most_passes:
+            raise SampleEnd
+        self.tally.passes += 1
+        return self.tally.passes - 1
+
+
+class Batches(_Passes):
+    """The unlabelled fifth of the target, as augmented images in [0, 1]."""
+
+    def __init__(
+        self, bank: ImageBank, indices: Indices, augment: Augmenter, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(bank, indices, augment, batch_size, seed, _TARGET_STREAMS)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (images for (images,) in self.views(1))
+
+    def views(self, count: int) -> Iterator[list[Tensor]]:
+        """A pass with several views of each batch."""
+        return (views for _, views in self._one_pass(count))
+
+    def plain(self) -> Iterator[Tensor]:
+        """Every image once, as evaluation sees it, and always in the same order."""
+        self._begin()
+        # The files stand in order of their class, which a batch must not give away.
+        order = stream(self._seed, "plain order").permutation(self.indices)
+        for batch in np.array_split(order, len(self))[: self.tally.batches_per_pass]:
+            self.tally.images += len(batch)
+            yield self.bank.centre_crops(batch, self.augment.size)
+
+
+class SourceBatches(_Passes):
+    """The source, as augmented images with their labels."""
+
+    def __init__(
+        self,
+        bank: ImageBank,
+        augment: Augmenter,
+        batch_size: int,
+        seed: int,
+        classifier: nn.Linear | None,
+    ) -> None:
+        super().__init__(bank, np.arange(len(bank)), augment, batch_size, seed, _SOURCE_STREAMS)
+        self.classes, self._classifier = int(bank.labels.max()) + 1, classifier
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for batch, (images,) in self._one_pass(1):
+            yield images, upload(self.bank.labels[batch], self.bank.device)
+
+    @property
+    def classifier(self) -> nn.Linear:
+        """As base training left it."""
+        if self._classifier is None:
+            raise StageError(
+                "It needs a linear classifier of the source's classes, and its training has none."
+            )
+        return self._classifier
+
+    @property
+    def learned(self) -> nn.Module | None:
+        return self._classifier

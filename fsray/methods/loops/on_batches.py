@@ -1,0 +1,135 @@
+"""The loop of a training on batches of the source."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fsray.config.settings import Train
+from fsray.data.augment import Augmenter
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import full_batches
+from fsray.errors import StageError
+from fsray.host.device import upload
+from fsray.methods.features import extract_features
+from fsray.methods.loops.own_state import OwnState
+from fsray.methods.loops.trainer import (
+    Steps,
+    Trainer,
+    descend,
+    fused_adam,
+    percent_correct,
+    reported,
+    stack_steps,
+)
+from fsray.methods.steps.training import Model, Training
+from fsray.models.classifiers import initial_classifier
+from fsray.models.encoder import Encoder
+from fsray.models.norms import freeze_disabled_affines
+from fsray.models.precision import computing_in
+from fsray.models.weights import learned_parameters
+from fsray.streams import seeding_globals, stream
+
+_MOMENTUM = 0.9
+_DECAY = 0.1
+
+
+class BatchTrainer(Trainer):
+    """Trainings of one seed start alike, and meet the same batches in the same first views."""
+
+    def __init__(
+        self,
+        step: Training,
+        encoder: Encoder,
+        bank: ImageBank,
+        augment: Augmenter,
+        settings: Train,
+        norm: str,
+        seed: int,
+        cosine: bool = False,
+    ) -> None:
+        self.step, self.bank, self.augment = step, bank, augment
+        self.settings, self.seed = settings, seed
+        freeze_disabled_affines(encoder, norm)
+        features, classes = encoder.feature_size(augment.size), int(bank.labels.max()) + 1
+        classifier = initial_classifier(features, classes, seed, cosine).to(bank.device)
+        self.given = given = Model(encoder.on(bank.device), classifier, augment.size).eval()
+        with seeding_globals(stream(seed, "step setup")):
+            step.setup(given)
+            self.model = nn.Sequential(given.encoder, given.classifier).to(bank.device)
+            # With whatever the step has put into the model.
+            self.own_state = OwnState(step, self.model, bank.device, model=given.to(bank.device))
+            self.own_state.to_device()
+            learned = [*learned_parameters(given).values(), *self.own_state.learned()]
+            learned = list(dict.fromkeys(learned))
+            own = self._own_optimiser = step.make_optimiser(learned)
+        if own:
+            self.own_state.more["optimiser"] = own
+        else:
+            self.optimiser, self.rate = _optimiser(learned, settings), f"train.lr={settings.lr:g}"
+        self._logits: list[Tensor] = []
+        noted = self._logits  # a copy of the model copies its hooks, and must not copy the trainer
+        given.classifier.register_forward_hook(lambda *each: noted.append(each[2]))
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.settings.batch_size, len(self.bank))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.bank) // self.batch_size
+
+    def run_epoch(self, epoch: int, most_steps: int | None = None) -> Steps:
+        settings, step = self.settings, self.step
+        if settings.decay_every and self.optimiser:
+            for group in self.optimiser.param_groups:
+                group["lr"] = settings.lr * _DECAY ** (epoch // settings.decay_every)
+        order = stream(self.seed, "data order", epoch)
+        views = [stream(self.seed, "augmentation", epoch)]
+        views += [stream(self.seed, "augmentation", epoch, more) for more in range(1, step.views)]
+        batches = full_batches(np.arange(len(self.bank)), settings.batch_size, order)
+        all_labels = upload(self.bank.labels[batches], self.bank.device)
+        step.epoch = epoch
+        steps = []
+        self.given.train()
+        for number, (batch, labels) in enumerate(
+            zip(batches[:most_steps], all_labels, strict=False)
+        ):
+            step.progress = (epoch + number / len(batches)) / settings.epochs
+            steps.append(self._update(batch, labels, views))
+        self.given.eval()
+        return stack_steps(steps)
+
+    @torch.no_grad()
+    def accuracy_on(self, bank: ImageBank) -> float:
+        """Top-1, in percent, on other images of the same classes."""
+        given = self.given
+        features = extract_features(given.encoder, bank, np.arange(len(bank)), self.augment.size)
+        labels = torch.from_numpy(bank.labels).to(bank.device)
+        return percent_correct(given.classifier(features), labels).item()
+
+    def _update(self, batch: Indices, labels: Tensor, views: list[np.random.RandomState]) -> Steps:
+        images = [self.augment(self.bank, batch, random) for random in views]
+        self._logits.clear()
+        with computing_in(self.settings.precision, self.bank.device):
+            given = images if len(images) > 1 else images[0]
+            values = reported(self.step.run_on(self.given, given, labels))
+        if "train_loss" not in values or not values["train_loss"].requires_grad:
+            raise StageError(
+                "It must give a loss that has a gradient, as a tensor or under the name 'loss'."
+            )
+        optimiser = self._own_optimiser or self.optimiser
+        assert optimiser
+        descend(optimiser, values["train_loss"])
+        self.step.after_update(self.given)
+        shape = len(labels), self.given.classes
+        for logits in [e for e in self._logits if e.requires_grad and e.shape == shape][:1]:
+            values.setdefault("train_accuracy", percent_correct(logits, labels))
+        return {name: each.detach() for name, each in values.items()}
+
+
+def _optimiser(parameters: list[Tensor], settings: Train) -> torch.optim.Optimizer:
+    lr, decay = settings.lr, settings.weight_decay
+    if settings.optimiser == "sgd":
+        return torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=decay, foreach=True)
+    return fused_adam(parameters, lr, decay)

@@ -1,0 +1,218 @@
+"""Training a learner on episodes of one or several seen domains."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fsray.config.settings import Experiment, Pool, Settings
+from fsray.data.augment import Augmenter
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
+from fsray.errors import StageError
+from fsray.host.device import upload
+from fsray.methods.episodic.lft import Lft, Noise, look_ahead
+from fsray.methods.features import Charge, extract_features
+from fsray.methods.loops.own_state import OwnState
+from fsray.methods.loops.predicting import LookUp
+from fsray.methods.loops.trainer import (
+    Steps,
+    Trainer,
+    fused_adam,
+    one_number,
+    percent_correct,
+    stack_steps,
+)
+from fsray.methods.steps.learner import Classify, EpisodeModel, Learner, class_labels
+from fsray.models.feature_wise import FeatureWise
+from fsray.models.weights import learned_parameters
+from fsray.streams import stream
+
+
+class Routine(Settings):
+    """The episodes of one epoch, and Adam's rate."""
+
+    sampler: EpisodeSampler  # of the episodes behind one update
+    steps: int
+    lr: float
+
+    @classmethod
+    def of(cls, experiment: Experiment, design: Learner) -> Self:
+        episodic, shots = experiment.episodic, int(experiment.shots)
+        sampler = EpisodeSampler(
+            ways=int(experiment.ways if episodic.ways == "same" else episodic.ways),
+            shots=shots,
+            queries=episodic.queries,
+            episodes=design.episodes_per_update,
+            min_class_size=shots + episodic.queries,
+            seed=experiment.seed,
+        )
+        return cls(sampler=sampler, steps=episodic.steps, lr=episodic.lr)
+
+
+@dataclass(frozen=True)
+class Domain:
+    bank: ImageBank
+    pool: EpisodePool
+
+    @classmethod
+    def of(cls, bank: ImageBank, pool: Pool = "all") -> Self:
+        return cls(bank, EpisodePool.of(bank.labels, bank.groups, pool))
+
+
+class EpisodicTrainer(Trainer):
+    """Arms with one seed meet the same episodes and views, whatever their transformation."""
+
+    def __init__(
+        self,
+        design: Learner,
+        learner: EpisodeModel,
+        domains: Sequence[Domain],
+        augment: Augmenter,
+        routine: Routine,
+        noise: Noise | None,
+        epochs: int = 1,
+    ) -> None:
+        self.epochs = epochs
+        self.learner, self.domains, self.augment, self.routine = learner, domains, augment, routine
+        self.seed, self.lft = routine.sampler.seed, noise and noise.lft
+        self.model = nn.ModuleDict({"learner": learner})
+        self.weights = list(learned_parameters(learner).values())
+        self.optimiser: torch.optim.Adam = fused_adam(self.weights, routine.lr)
+        self.design, self.rate = design, f"episodic.lr={routine.lr:g}"
+        self.own_state = OwnState(design, learner, domains[0].bank.device)
+        if self.own_state.learned():
+            raise StageError("A learner's parameters belong in the module that head() gives.")
+        self.feature_wise = None
+        if noise:
+            self.feature_wise = FeatureWise(learner.encoder, noise.gamma, noise.beta)
+            self.model["noise"] = self.feature_wise.to(self.weights[0])
+            self.theta = list(self.feature_wise.requires_grad_(bool(noise.lft)).parameters())
+        if self.lft:
+            rates = self.lft.model_dump(include={"lr", "weight_decay"})
+            self.optimiser.add_param_group({"params": self.theta, **rates})
+
+    def run_epoch(self, epoch: int) -> Steps:
+        count, first = self.routine.steps, epoch * self.routine.steps
+        shares = np.arange(first, first + count) % len(self.domains)
+        order = stream(self.seed, "domain order", epoch).permutation(shares)
+        self.design.epoch, self.design.progress = epoch, epoch / self.epochs
+        steps = stack_steps(
+            [self.step(domain, number) for number, domain in enumerate(order.tolist(), first)]
+        )
+        self.learner.eval()
+        if self.feature_wise and self.lft:
+            gamma, beta = torch.cat(self.feature_wise.deviations(), dim=1).detach()
+            steps |= {"theta_gamma": gamma, "theta_beta": beta}
+        return steps
+
+    def step(self, domain: int, number: int) -> Steps:
+        """One update. The losses of its episodes are summed."""
+        self.optimiser.zero_grad()
+        outcomes = []
+        for support, query in self._episodes(domain, "training", number):
+            self.learner.train()
+            with (
+                self.feature_wise.applied(self.learner.encoder, stream(self.seed, "noise", number))
+                if self.feature_wise
+                else nullcontext()
+            ):
+                loss, accuracy = score(self.design, self.learner, support, query)
+            outcome = {"train_loss": loss.detach(), "train_accuracy": accuracy}
+            if self.lft:
+                outcome["unseen_loss"] = self._look_ahead(loss, self.lft, domain, number)
+            else:
+                loss.backward()
+            outcomes.append(outcome)
+        self.optimiser.step()
+        return {name: values.mean() for name, values in stack_steps(outcomes).items()}
+
+    def _look_ahead(self, seen_loss: Tensor, lft: Lft, seen: int, number: int) -> Tensor:
+        """The weights get the pseudo-seen gradient, and θ that of another domain's loss."""
+        others = [domain for domain in range(len(self.domains)) if domain != seen]
+        unseen = others[stream(self.seed, "pseudo-unseen domain", number).randint(len(others))]
+        gradients, stepped = look_ahead(self.learner, seen_loss, lft.inner_lr)
+        self.learner.eval()
+        loss, _ = score(self.design, stepped, *self._episodes(unseen, "pseudo-unseen", number)[0])
+        gradients += torch.autograd.grad(loss, self.theta)
+        for parameter, gradient in zip(self.weights + self.theta, gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        return loss.detach()
+
+    def _episodes(self, index: int, purpose: str, number: int) -> list[tuple[Tensor, Tensor]]:
+        domain, views = self.domains[index], stream(self.seed, f"{purpose} views", number)
+        episodes = self.routine.sampler.draw(domain.pool, f"{purpose} episodes", number)
+        count = episodes.support.shape[1]
+        batches = [
+            self.augment(domain.bank, positions, views)
+            for positions in np.hstack([episodes.support, episodes.query])
+        ]
+        return [(each[:count].unflatten(0, (episodes.ways, -1)), each[count:]) for each in batches]
+
+
+def score(
+    design: Learner, classify: Classify, support: Tensor, query: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The learner's loss, and the accuracy of the first logits that it asks for."""
+    labels, noted = class_labels(len(support), len(query), query.device), []
+
+    def noting(*images: Tensor) -> Tensor:
+        noted.append(classify(*images))
+        return noted[-1]
+
+    loss = one_number(design.loss(noting, support, query, labels), "loss")
+    logits = next((each for each in noted if each.shape == (len(query), len(support))), None)
+    if logits is None:
+        raise StageError(
+            f"Its loss must come from logits of shape [queries, ways], here "
+            f"{[len(query), len(support)]}, and has {[list(each.shape) for each in noted]}."
+        )
+    return loss, percent_correct(logits, labels)
+
+
+def episode_logits(classify: nn.Module, look_up: LookUp, episodes: Episodes) -> Tensor:
+    """[episodes, queries, ways]. `look_up` gives what `classify` reads, for pool positions."""
+    with torch.no_grad():
+        return torch.stack(
+            [
+                classify(look_up(support).unflatten(0, (episodes.ways, -1)), look_up(query))
+                for support, query in zip(episodes.support, episodes.query, strict=True)
+            ]
+        )
+
+
+def prepare(
+    learner: EpisodeModel,
+    domain: Domain,
+    episodes: Episodes,
+    size: int,
+    charge: Charge = nullcontext,
+) -> tuple[nn.Module, LookUp]:
+    """What classifies these episodes, and what it reads. A frozen encoder sees each image once."""
+    bank, pool = domain.bank, domain.pool.indices
+    if learner.eval().reads == "images":
+        return learner, lambda positions: bank.centre_crops(pool[positions], size)
+    used = np.union1d(episodes.support, episodes.query)
+    maps = learner.reads == "maps"
+    encoded = extract_features(learner.encoder, bank, pool[used], size, maps, charge)
+
+    def look_up(positions: Indices) -> Tensor:
+        return encoded[upload(used.searchsorted(positions), bank.device)]
+
+    return learner.head, look_up
+
+
+def validate(
+    learner: EpisodeModel, domain: Domain, sampler: EpisodeSampler, size: int, epoch: int
+) -> float:
+    """The mean accuracy over fresh episodes, or NaN if a logit is not finite."""
+    episodes = sampler.draw(domain.pool, "validation episodes", epoch)
+    logits = episode_logits(*prepare(learner, domain, episodes, size), episodes)
+    if not logits.isfinite().all():
+        return float("nan")
+    return float(episodes.accuracies(logits.argmax(dim=2).cpu().numpy()).mean())

@@ -1,0 +1,90 @@
+"""What a head is given for a cell's episodes, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fsray.data.bank import ImageBank
+from fsray.data.dataset import Indices
+from fsray.data.sampling import EpisodePool, Episodes
+from fsray.host.device import spare_bytes, upload
+from fsray.methods.features import Charge
+from fsray.methods.flops import WorkCounter
+from fsray.models.encoder import Encoder
+from fsray.store.manifest import Work
+
+# From positions in a pool, in any shape, to the features or images at those positions.
+LookUp = Callable[[Indices], Tensor]
+
+# The most that a chunk of episodes holds in features or images on a CPU.
+CHUNK_FLOATS = 2**25
+# The same, where it should stay in the cache.
+CACHED_FLOATS = 2**20
+EPISODES_PER_REPORT = 10
+_GPU_BYTES_PER_FLOAT = 16  # with room for the copies that are made along the way
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A head, ready for its episodes."""
+
+    episodes: Episodes
+    logits: Callable[[Episodes], Tensor]  # [episodes, queries, ways]
+    chunk_size: int
+    work: Work
+
+    @classmethod
+    def counted(
+        cls, episodes: Episodes, logits: Callable[[Episodes], Tensor], chunk_size: int
+    ) -> "Predictor":
+        """With the work of its first episode for each."""
+        counter = WorkCounter()
+        with counter.times(len(episodes)):
+            logits(episodes[:1])
+        return cls(episodes, logits, chunk_size, counter.work)
+
+
+@dataclass(frozen=True)
+class Scene:
+    name: str  # of the head
+    episodes: Episodes
+    seed: int
+    device: torch.device
+    sharing: int  # the trials on the device
+    timed: Charge
+    trained_head: Path | None  # the weights that an episodic training gave it
+
+    def episodes_within(self, floats_on_a_cpu: int, floats_per_episode: int) -> int:
+        """On a GPU, as many as the trial's share of the free memory holds."""
+        floats = floats_on_a_cpu
+        if self.device.type == "cuda":
+            floats = spare_bytes(self.device, self.sharing) // _GPU_BYTES_PER_FLOAT
+        return max(floats // floats_per_episode, 1)
+
+
+@dataclass(frozen=True)
+class FeatureScene(Scene):
+    features: Tensor  # a row for each position in the pool
+
+
+@dataclass(frozen=True)
+class ImageScene(Scene):
+    encoder: Encoder
+    bank: ImageBank
+    pool: EpisodePool
+    image_size: int
+
+    def look_up(self, positions: Indices) -> Tensor:
+        crops = self.bank.centre_crops(self.pool.indices[positions.ravel()], self.image_size)
+        return torch.unflatten(crops, 0, positions.shape)
+
+
+def feature_look_up(features: Tensor) -> LookUp:
+    def look_up(positions: Indices) -> Tensor:
+        rows = upload(positions.ravel().clip(min=0), features.device)  # padding can be any image
+        return torch.unflatten(features.index_select(0, rows), 0, positions.shape)
+
+    return look_up

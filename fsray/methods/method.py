@@ -1,0 +1,127 @@
+"""From the names in a cell's settings to its training, its adaptation and its head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
+
+from fsray.config.settings import AUTO, NO_ADAPTATION, STEP_AXES, Experiment
+from fsray.errors import InputError, unknown
+from fsray.methods.built_in import DEFAULT_HEAD, DEFAULT_TRAINING, SHORT_NAMES
+from fsray.methods.choice import Choice, choose
+from fsray.methods.steps.adaptation import Adaptation
+from fsray.methods.steps.head import Head
+from fsray.methods.steps.learned_head import LearnedHead, LearnedImageHead
+from fsray.methods.steps.learner import Learner
+from fsray.methods.steps.step import Step
+from fsray.methods.steps.training import Training
+from fsray.parts.declaration import Registered
+from fsray.parts.registry import REGISTRY, built_in
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    training: Choice[Training | Learner]
+    adaptation: Choice[Adaptation] | None
+    head: Choice[Head]
+
+    @property
+    def steps(self) -> list[Choice[Step]]:
+        return [each for each in (self.training, self.adaptation, self.head) if each]
+
+    @property
+    def learner(self) -> Choice[Learner] | None:
+        """The training, if it is on episodes."""
+        is_so = isinstance(self.training.step, Learner)
+        return cast(Choice[Learner], self.training) if is_so else None
+
+    @property
+    def has_learned_head(self) -> bool:
+        return isinstance(self.head.step, LearnedHead)
+
+    @property
+    def has_default_training(self) -> bool:
+        return is_default_training(self.training)
+
+
+def method_of(experiment: Experiment) -> Method:
+    """A step that is left out takes its default, which is always a built-in one."""
+    named = _named(experiment)
+    training = choose(named.get("training") or built_in()[DEFAULT_TRAINING], experiment)
+    on_target = experiment.on_target
+    adaptation = choose(part, on_target) if (part := named.get("adaptation")) else None
+    if "head" not in named and isinstance(training.step, Learner):
+        head = _head_of(training)
+    else:
+        head = choose(named.get("head") or built_in()[DEFAULT_HEAD], on_target)
+        if stand_in := head.step.stand_ins.get(experiment.classifier):
+            head = choose(built_in()[stand_in], on_target)
+    return Method(experiment.method_name, training, adaptation, head)
+
+
+def default_training(experiment: Experiment) -> Choice[Training]:
+    return choose(built_in()[DEFAULT_TRAINING], experiment)
+
+
+def is_default_training(choice: Choice[Any]) -> bool:
+    return choice.name == DEFAULT_TRAINING and not choice.is_own
+
+
+def available_steps() -> dict[str, Registered]:
+    """By the names that a study can give."""
+    own = {name: each for name, each in REGISTRY.items() if each.kind in STEP_AXES}
+    return {name: each for name, each in built_in().items() if each.kind in STEP_AXES} | own
+
+
+def distinct_methods() -> list[str]:
+    """Values of `method` that between them hold every built-in step."""
+    steps = (name for name, each in built_in().items() if each.kind in STEP_AXES)
+    return [*SHORT_NAMES, *(each for each in steps if each not in (DEFAULT_TRAINING, DEFAULT_HEAD))]
+
+
+def _named(experiment: Experiment) -> dict[str, Registered | None]:
+    """By kind. `adaptation=none` names the absence of one."""
+    named: dict[str, Registered | None] = {}
+    axes = experiment.training, experiment.adaptation, experiment.head_step
+    given = [(part.kind, part) for part in _parts(experiment.method, "method")]
+    for axis, text in zip(STEP_AXES, axes, strict=True):
+        if (axis, text) == ("adaptation", NO_ADAPTATION):
+            given.append((axis, None))  # type: ignore[arg-type]
+        elif text != AUTO:
+            given += [(part.kind, part) for part in _parts(text, axis)]
+    for kind, part in given:
+        if (first := named.setdefault(kind, part)) is not part:
+            names = " and ".join(each.name if each else NO_ADAPTATION for each in (first, part))
+            raise InputError(
+                f"A method has one {kind} at most, and {_spelled(experiment)} has {names}."
+            )
+    return named
+
+
+def _parts(text: str, setting: str) -> Iterator[Registered]:
+    for word in map(str.strip, text.split("+")):
+        own = REGISTRY.get(word)
+        part = own if own and own.kind in STEP_AXES else built_in().get(word)
+        if part is None and setting == "method" and word in SHORT_NAMES:
+            yield from (built_in()[name] for name in SHORT_NAMES[word])
+        elif part is None or part.kind not in STEP_AXES:
+            fitting = [n for n, e in available_steps().items() if setting in ("method", e.kind)]
+            more = {"method": SHORT_NAMES, "adaptation": [NO_ADAPTATION]}.get(setting, ())
+            raise unknown(setting, word, [*more, *fitting])
+        elif setting not in ("method", part.kind):
+            raise InputError(f"{setting}={text} names the {part}. Write {part.kind}={word}.")
+        else:
+            yield part
+
+
+def _spelled(experiment: Experiment) -> str:
+    values = experiment.method, experiment.training, experiment.adaptation, experiment.head_step
+    given = zip(("method", *STEP_AXES), values, strict=True)
+    return " with ".join(f"{key}={value}" for key, value in given if value != AUTO)
+
+
+@lru_cache(maxsize=1024)
+def _head_of(learner: Choice[Learner]) -> Choice[Head]:
+    maker = LearnedHead if learner.step.reads == "features" else LearnedImageHead
+    return Choice("head", learner.name, maker, borrowed=(("design", learner),))

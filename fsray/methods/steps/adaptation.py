@@ -1,0 +1,60 @@
+"""An adaptation to the unlabelled fifth of the target."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fsray.config.settings import Value
+from fsray.methods.loops.on_target import TargetScene, TargetTrainer
+from fsray.methods.loops.trainer import Adapter
+from fsray.methods.steps.step import Situation, Step
+
+
+class Adaptation(Step):
+    """`step(encoder, batches)` is one epoch, and changes the encoder in place.
+
+    With a third argument, `source`, it also gets the labelled source. It may return or yield its
+    loss, or a mapping of values for curves. All that it keeps as attributes is in the checkpoint
+    after each epoch, and `setup` and `validate` get the same arguments as the call.
+    """
+
+    adjustable = ("epochs", "batch_size")
+    epochs = 1
+    batch_size = 0  # 0 is `train.batch_size`
+    sees_source = False
+    learns_weights = True  # if not, the norm's disabled γ and β are nothing to it
+    fewest_images = 2
+
+    def setup(self, *inputs: Any) -> None:
+        """Before the first epoch, and again before it resumes: the place to make modules."""
+
+    def validate(self, *inputs: Any) -> Mapping[str, float]:
+        """With `val_accuracy` or `val_loss` in it, the best epoch's encoder is the one kept."""
+        return {}
+
+    def trainer(self, scene: TargetScene) -> Adapter:
+        return TargetTrainer(self, scene)
+
+    def effort(self, images: int, batch_size: int) -> float:
+        """In forward passes, for a target of so many images."""
+        return 3 * images / 5 * self.epochs
+
+    def briefly(self) -> Mapping[str, Value]:
+        return {"epochs": min(self.epochs, 2)}
+
+    def objections(self, cell: Situation) -> Iterator[str]:
+        experiment = cell.experiment
+        if experiment.pool != "labelled80":
+            yield (
+                f"{cell.name} adapts to the unlabelled 20% of the target, and "
+                f"pool={experiment.pool} would test on those images. Use pool=labelled80."
+            )
+        if self.sees_source and len(cell.domains) != 1:
+            found = (
+                f"source={experiment.source} has several" if cell.domains else "none is trained on"
+            )
+            yield f"{cell.name} adapts with the help of one source, and {found}."
+        if self.sees_source and experiment.on_target.image_size != experiment.image_size:
+            yield f"{cell.name} needs source and target at one size: leave out target_size."
+
+    def sees(self) -> list[str]:
+        return ["unlabelled target images", *["the labelled source"] * self.sees_source]

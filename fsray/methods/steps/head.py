@@ -1,0 +1,51 @@
+"""A head: from an episode's support set to the logits of its queries."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from fsray.data.sampling import EpisodeSampler
+from fsray.methods.loops.one_episode import one_at_a_time
+from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, feature_look_up
+from fsray.methods.steps.step import Situation, Step
+
+
+class Head(Step):
+    """`step(support, labels, query)` gives one episode's logits from its features.
+
+    `step(encoder, support, labels, query)` gets images instead. Each episode has a fresh copy of
+    the step. A head that fits many episodes together overrides `on_features` or `on_images`.
+    """
+
+    adjustable = ("transductive",)
+    sees_images = False
+    takes_variable_episodes = False
+    # By a value of `classifier` other than the default, the built-in head that stands in for it.
+    stand_ins: ClassVar[Mapping[str, str]] = {}
+
+    def on_features(self, scene: FeatureScene) -> Predictor:
+        look_up = feature_look_up(scene.features)
+        return one_at_a_time(self.afresh, scene, look_up, None, self.is_transductive)
+
+    def on_images(self, scene: ImageScene) -> Predictor:
+        return one_at_a_time(self.afresh, scene, scene.look_up, scene.encoder, self.is_transductive)
+
+    def afresh(self, *inputs: object) -> Any:
+        return copy.deepcopy(self).run_on(*inputs)
+
+    def effort(self, sampler: EpisodeSampler) -> float:
+        """In forward passes, to order the work by."""
+        if self.sees_images:
+            return sampler.episodes * sampler.ways * (30 * sampler.shots + sampler.queries)
+        return 20 * sampler.episodes
+
+    def objections(self, cell: Situation) -> Iterator[str]:
+        if (classifier := cell.experiment.classifier) not in ("sgd", *self.stand_ins):
+            yield (
+                f"classifier={classifier} is a head on frozen features, and {cell.name} brings "
+                "its own."
+            )
+
+    def sees(self) -> list[str]:
+        support = "the encoder and support images" if self.sees_images else "support features"
+        return [support, *["the other queries"] * self.is_transductive]

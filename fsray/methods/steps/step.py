@@ -1,0 +1,79 @@
+"""What every step declares."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+from fsray.config.settings import Experiment, Value
+from fsray.errors import StageError
+from fsray.models.traits import Traits
+from fsray.streams import NUMPY_GLOBAL
+
+if TYPE_CHECKING:
+    from fsray.methods.method import Method
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A cell, as a step that may object to it sees it."""
+
+    experiment: Experiment
+    method: "Method"
+    domains: tuple[str, ...]  # the sources that are trained on
+
+    @property
+    def name(self) -> str:
+        return f"method={self.method.name}"
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True)
+class Step:
+    """A subclass's annotated attributes are its settings, as in a dataclass.
+
+    One with no default takes the general setting of its name, such as `ways` or `norm`. Both
+    sorts enter the step's key. A subclass may write `__init__` instead.
+    """
+
+    # Of a built-in step, in place of a digest of its source. Raise it when the step computes
+    # something else. It is not inherited, and 0 leaves it out where `uses` covers all the code.
+    version: ClassVar[int] = 1
+    uses: ClassVar[tuple[str, ...]] = ()  # shared code, by its name in CODE_VERSIONS
+    # Settings that a released step has gained. Keys leave each out while it has its default.
+    added_settings: ClassVar[tuple[str, ...]] = ()
+    also_keyed_by: ClassVar[Mapping[str, Value]] = {}
+    # The attributes of a kind of step that a setting may take the place of.
+    adjustable: ClassVar[tuple[str, ...]] = ()
+
+    epoch, progress = 0, 0.0  # the loops keep these up to date; `progress` runs from 0 to 1
+    random = NUMPY_GLOBAL  # seeded for each epoch and episode, and alike on every device
+
+    def __init_subclass__(cls) -> None:
+        if inspect.get_annotations(cls):
+            dataclass(cls, eq=False, repr=False, kw_only=True)
+
+    def run_on(self, *inputs: object) -> Any:
+        """Calls the step, or the plain function or object that it stands for."""
+        call: Callable[..., Any] = getattr(self, "stands_for", self)  # type: ignore[arg-type]
+        if not callable(call):
+            raise StageError("Its class needs a __call__ method.")
+        return call(*inputs)
+
+    @property
+    def is_transductive(self) -> bool:
+        """Whether a query's prediction can depend on the other queries."""
+        return bool(getattr(self, "transductive", False))
+
+    def objections(self, cell: Situation) -> Iterable[str]:
+        """Why the cell has no meaning with this step in it. Planning refuses it with the first."""
+        return ()
+
+    def objections_to_network(self, cell: Situation, network: Traits) -> Iterable[str]:
+        return ()
+
+    def briefly(self) -> Mapping[str, Value]:
+        """Values of its settings that leave few updates, each costing what it does in full."""
+        return {}
+
+    def sees(self) -> list[str]:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Trainings on batches of the labelled source, one to a file."""

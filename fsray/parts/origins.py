@@ -1,0 +1,39 @@
+"""Tells a user's files from those of fsray and of installed libraries."""
+
+import sysconfig
+from pathlib import Path
+from traceback import extract_tb
+
+from fsray.errors import InputError, StageError
+
+_LIBRARIES = [
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+]
+
+
+def is_installed(file: str | None) -> bool:
+    path = Path(file or _LIBRARIES[0])
+    is_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_package or any(map(path.is_relative_to, _LIBRARIES))
+
+
+def users_line(error: BaseException, also: str = "") -> str:
+    """Such as `mine.py, line 12`: the user's last line before the error, or else nothing.
+
+    `also` is a file that counts as theirs wherever it is.
+    """
+    for frame in reversed(extract_tb(error.__traceback__)):
+        file = frame.filename
+        # Compiled extensions and generated code have frames too.
+        is_source = Path(file).is_absolute() or file.endswith(".py") or "ipython" in file
+        if file == also or (is_source and not is_installed(file)):
+            return f"{Path(file).name}, line {frame.lineno}"
+    return ""
+
+
+def described(error: BaseException, also: str = "") -> str:
+    """For a message, with the user's line. fsray's own errors need no name of their class."""
+    name = "" if isinstance(error, InputError | StageError) else f"{type(error).__name__}: "
+    line = users_line(error, also)
+    return f"{name}{error}" + f" ({line})" * (line not in str(error))

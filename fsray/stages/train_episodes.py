@@ -1,0 +1,135 @@
+"""Episodic training on the seen domains."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from fsray.config.settings import Augment
+from fsray.data.augment import Augmenter
+from fsray.data.sampling import EpisodeSampler
+from fsray.methods.episodic.lft import Noise
+from fsray.methods.flops import WorkCounter
+from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine, validate
+from fsray.methods.loops.trainer import Curves, Validation
+from fsray.models.feature_wise import FeatureWise
+from fsray.models.norms import freeze_disabled_affines
+from fsray.models.weights import save_weights
+from fsray.stages.encoding import EncoderStage
+from fsray.stages.fitting import fit, kept_epoch
+from fsray.stages.job import Job
+from fsray.stages.stage import Outcome, StepStage
+from fsray.store.manifest import Work
+from fsray.streams import seeding_globals, stream
+
+HEAD_FILE = "head.safetensors"
+_NOISE_FILE = "feature_wise.safetensors"
+
+
+def source_role(position: int) -> str:
+    return f"source{position + 1}" if position else "source"
+
+
+class EpisodicTraining(StepStage, EncoderStage):
+    """Gives the encoder and head of the last epoch, or of the best on validation episodes."""
+
+    kind = "adapt"
+    uses = ("encoder", "augment", "sampling", "features", "episodic", "learners")
+
+    norm: str
+    augment: Augment
+    routine: Routine
+    epochs: int
+    validation_episodes: int
+    noise: Noise | None
+    domains: int
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        return {"design": self.step.as_design} | self.model_dump(mode="json")
+
+    @property
+    def validation_sampler(self) -> EpisodeSampler:
+        return self.routine.sampler.model_copy(update={"episodes": self.validation_episodes})
+
+    def effort(self, images: int) -> float:
+        sampler = self.routine.sampler
+        twice = self.step.step.reads == "images" or (self.noise and self.noise.lft)
+        step = sampler.episodes * sampler.ways * (sampler.shots + sampler.queries)
+        return (15 if twice else 4) * step * self.routine.steps * self.epochs
+
+    def run(self, job: Job) -> Outcome:
+        domains = [Domain.of(self.open_images(job, source_role(i))) for i in range(self.domains)]
+        held_out = (
+            Domain.of(self.open_images(job, "validation")) if self.validation_episodes else None
+        )
+        work = self._work(self._trainer(job, domains), held_out)
+        trainer, validation = self._trainer(job, domains), None
+        if held_out:
+            validation = Validation(partial(self._validate, trainer, held_out), flops=work.flops)
+
+        curves = fit(job, trainer, self.epochs, validation)
+        trainer.learner.encoder.save(job.folder)
+        save_weights(trainer.learner.head, job.folder / HEAD_FILE)
+        facts: dict[str, Any] = {
+            "kept_epoch": kept_epoch(curves) or self.epochs,
+            "at_chance": self._is_at_chance(curves),
+        }
+        if trainer.feature_wise and trainer.lft:
+            save_weights(trainer.feature_wise, job.folder / _NOISE_FILE)
+            facts["theta"] = _theta_by_layer(trainer.feature_wise)
+        return Outcome(work, facts, curves)
+
+    def _trainer(self, job: Job, domains: list[Domain]) -> EpisodicTrainer:
+        encoder = self.load_encoder(job)
+        freeze_disabled_affines(encoder, self.norm)
+        design = self.step.new(seed := self.routine.sampler.seed)
+        learner = design.model(encoder, self.image_size, seed)
+        augment = Augmenter(self.augment, self.image_size)
+        return EpisodicTrainer(
+            design, learner, domains, augment, self.routine, self.noise, self.epochs
+        )
+
+    def _validate(self, trainer: EpisodicTrainer, domain: Domain, epoch: int) -> dict[str, float]:
+        sampler = self.validation_sampler
+        return {"val_accuracy": validate(trainer.learner, domain, sampler, self.image_size, epoch)}
+
+    def _work(self, spare: EpisodicTrainer, held_out: Domain | None) -> Work:
+        """From one step and one validation episode of a trainer that is then thrown away."""
+        counter = WorkCounter(spare.learner.encoder)
+        with (
+            counter.times(self.epochs * self.routine.steps),
+            seeding_globals(stream(spare.seed, "dropout", 0)),
+        ):
+            spare.step(0, 0)
+        if held_out:
+            one = self.routine.sampler.model_copy(update={"episodes": 1})
+            with counter.times(self.epochs * self.validation_episodes):
+                validate(spare.learner, held_out, one, self.image_size, 0)
+        return counter.work
+
+    def _is_at_chance(self, curves: Curves) -> bool:
+        """Whether the best epoch is within two standard errors of guessing.
+
+        The queries of one class tend to get one answer, so together they count as one guess.
+        """
+        sampler = self.routine.sampler
+        episodes = self.validation_episodes or self.routine.steps * sampler.episodes
+        chance = 1 / sampler.ways
+        limit = chance + 2 * math.sqrt(chance * (1 - chance) / (episodes * sampler.ways))
+        return max(curves.get("val_accuracy", curves["train_accuracy"])) <= 100 * limit
+
+
+def _theta_by_layer(feature_wise: FeatureWise) -> list[dict[str, Any]]:
+    """The minimum, quartiles and maximum of each layer's standard deviations."""
+    quarters = torch.linspace(0, 1, 5)
+    return [
+        {"name": name}
+        | dict(
+            zip(
+                ("gamma", "beta"), each.detach().cpu().quantile(quarters, 1).T.tolist(), strict=True
+            )
+        )
+        for name, each in zip(feature_wise.layers, feature_wise.deviations(), strict=True)
+    ]

@@ -1,0 +1,76 @@
+"""What a stage printed, and the traceback that it ended with."""
+
+import io
+import threading
+from collections.abc import Container
+from contextlib import suppress
+
+from fsray.host.secrets import redact
+from fsray.store.store import Store
+
+FOLDER = "logs"
+_MOST_CHARACTERS = 2**20
+_SAVE_SECONDS = 1.0
+
+
+class StageLog(io.StringIO):
+    """Saved as it grows, so that a worker's death loses a second of it at most."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        super().__init__()
+        self._store, self._key = store, key
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            super().write(text)
+            if self.tell() > 2 * _MOST_CHARACTERS:
+                end = self.getvalue()[-_MOST_CHARACTERS:]
+                self.seek(self.truncate(0))
+                super().write(f"[earlier output is left out]\n{end}")
+            if self._timer is None and text.endswith("\n"):
+                self._timer = threading.Timer(_SAVE_SECONDS, self._save_what_is_new)
+                self._timer.daemon = True
+                self._timer.start()
+                self._save()
+        return len(text)
+
+    def end(self) -> str:
+        """Where it is, or nothing if it is empty or could not be saved."""
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = threading.Timer(0, lambda: None)  # never started, so nothing saves again
+            return address(self._store, self._key) if self._save() and self.tell() else ""
+
+    def _save_what_is_new(self) -> None:
+        with self._lock:
+            if self._timer is threading.current_thread():
+                self._timer = None
+                self._save()
+
+    def _save(self) -> bool:
+        """An earlier attempt's log would mislead, so an empty one takes it away."""
+        with suppress(OSError):
+            if text := redact(self.getvalue()):
+                self._store.files.write(_name(self._key), text.encode(errors="backslashreplace"))
+            else:
+                self._store.files.delete(_name(self._key))
+            return True
+        return False
+
+
+def address(store: Store, key: str) -> str:
+    return f"{store}/{_name(key)}"
+
+
+def keys_with_logs(store: Store, among: Container[str]) -> list[str]:
+    with suppress(OSError):
+        names = (entry.name.removeprefix(f"{FOLDER}/") for entry in store.files.list(FOLDER))
+        return [key for name in names if (key := name.removesuffix(".txt")) in among]
+    return []
+
+
+def _name(key: str) -> str:
+    return f"{FOLDER}/{key}.txt"

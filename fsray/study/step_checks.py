@@ -1,0 +1,247 @@
+"""A cell's steps, tried on a few made-up images before anything is trained."""
+
+import sys
+from bdb import BdbQuit
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fsray.config.settings import Augment, Train
+from fsray.data.augment import Augmenter
+from fsray.data.bank import ImageBank
+from fsray.data.sampling import EpisodeSampler
+from fsray.errors import InputError
+from fsray.host.output import silenced
+from fsray.methods.choice import Choice
+from fsray.methods.loops.batches import Batches, SampleEnd, SourceBatches
+from fsray.methods.loops.on_batches import BatchTrainer
+from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine
+from fsray.methods.loops.on_target import TargetScene, TargetTrainer
+from fsray.methods.loops.one_episode import require_inductive, shuffled_logits
+from fsray.methods.loops.trainer import Trainer
+from fsray.methods.steps.step import Situation
+from fsray.models.architecture import Architecture
+from fsray.models.classifiers import initial_classifier
+from fsray.models.encoder import Encoder, initial_encoder
+from fsray.models.weights import savable
+from fsray.parts.registry import REGISTRY, built_in
+from fsray.streams import stream
+from fsray.study.own_checks import are_close, made_up
+
+_CPU = torch.device("cpu")
+_QUERIES = 2  # of each class
+_FEW_IMAGES, _MOST_PIXELS = 8, 2**21  # of a batch
+_USUAL_CLASSES = 64  # while the source is missing
+
+
+@dataclass(frozen=True)
+class _Size:
+    architecture: Architecture
+    image_size: int
+    norm: str = "bn"
+    batch_size: int = 0
+    classes: int = 0
+    ways: int = 0
+    shots: int = 0
+
+    def encoder(self) -> Encoder:
+        return initial_encoder(self.architecture, seed=0).on(_CPU)
+
+    def bank(self, labels: np.ndarray[Any, Any]) -> ImageBank:
+        shape = len(labels), self.image_size, self.image_size, 3
+        pixels = (255 * made_up(*shape)).to(torch.uint8).numpy()
+        return ImageBank(pixels, labels, np.full((len(labels), 2), self.image_size), _CPU)
+
+    def source(self) -> ImageBank:
+        """One batch, with the highest label in it."""
+        return self.bank(np.arange(-self.batch_size, 0) % self.classes)
+
+    @property
+    def augment(self) -> Augmenter:
+        return Augmenter(Augment(), self.image_size)
+
+
+def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -> None:
+    """Of built-in steps only the trainings, whose needs of a backbone show as they run."""
+    experiment, method = cell.experiment, cell.method
+    size = _Size(Architecture.of(experiment), experiment.image_size, experiment.norm)
+    on_batches = replace(
+        size, batch_size=experiment.train.batch_size, classes=source_classes or _USUAL_CLASSES
+    )
+    target_size, has_classifier = experiment.on_target.image_size, not method.learner
+    if method.learner and method.learner.is_own:
+        sampler = Routine.of(experiment, method.learner.step).sampler
+        _tried(_try_learner, method.learner, replace(size, ways=sampler.ways, shots=sampler.shots))
+    elif not (method.learner or method.has_default_training):
+        has_classifier = _tried(_try_training, method.training, on_batches)
+    if adaptation := method.adaptation:
+        on_target = replace(on_batches, image_size=target_size)
+        if adaptation.is_own:
+            on_target = replace(
+                on_target, batch_size=adaptation.step.batch_size or on_target.batch_size
+            )
+            _tried(_try_adaptation, adaptation, on_target, has_classifier)
+        elif adaptation.step.sees_source and not has_classifier:
+            raise InputError(
+                f"In {cell.name}, {adaptation.name} needs a linear classifier of the source's "
+                f"classes, and {method.training.name} puts another in its place."
+            )
+    if method.head.is_own:
+        episode = {"ways": int(experiment.ways), "shots": int(experiment.shots)}
+        _tried(_try_head, method.head, _Size(size.architecture, target_size, "bn", **episode))
+
+
+@cache
+def _tried(attempt: Callable[..., bool], choice: Choice[Any], size: _Size, *more: bool) -> bool:
+    """A step that fails on few images is tried at its own batch size, and is heard this time."""
+    try:
+        with silenced():
+            return attempt(
+                choice, replace(size, batch_size=min(size.batch_size, _FEW_IMAGES)), *more
+            )
+    except (Exception, SystemExit) as error:
+        first_error = error
+    most = max(_MOST_PIXELS // size.image_size**2, _FEW_IMAGES)
+    size = replace(size, batch_size=min(size.batch_size, most))
+    inputs = (
+        f"a {size.ways}-way {size.shots}-shot episode"
+        if size.ways
+        else f"{size.batch_size} made-up images"
+    )
+    part = (REGISTRY if choice.is_own else built_in())[choice.name]
+    with part.blamed(f"on {inputs}"), redirect_stdout(sys.stderr):
+        with suppress(BdbQuit):
+            return attempt(choice, size, *more)
+        raise first_error
+
+
+def _try_training(choice: Choice[Any], size: _Size) -> bool:
+    """Says whether its classifier is still the linear one."""
+    # Unlike Adam, SGD does not make a whole step of a rounding error.
+    settings = Train(epochs=2, batch_size=size.batch_size, optimiser="sgd", lr=0.01)
+
+    def trainer() -> BatchTrainer:
+        images = size.source(), size.augment
+        return BatchTrainer(choice.new(0), size.encoder(), *images, settings, size.norm, 0)
+
+    first = trainer()
+    if not first.seeded_epoch(0)[0]["train_loss"].isfinite().all():
+        raise InputError("It gives a loss that is not finite.")
+    _require_resumable(first, trainer(), lambda each: each.seeded_epoch(1))
+    _require_loadable(first.given.encoder, size)
+    classifier = first.given.classifier
+    return type(classifier) is nn.Linear and classifier.bias is not None
+
+
+def _try_learner(choice: Choice[Any], size: _Size) -> bool:
+    episode = {"ways": size.ways, "shots": size.shots, "queries": _QUERIES}
+    sampler = EpisodeSampler(**episode, episodes=1, min_class_size=0, seed=0)
+    domain = Domain.of(size.bank(np.arange(size.ways).repeat(size.shots + _QUERIES)))
+
+    def trainer() -> EpisodicTrainer:
+        design, routine = choice.new(0), Routine(sampler=sampler, steps=1, lr=1e-6)
+        model = design.model(size.encoder(), size.image_size, 0)
+        return EpisodicTrainer(design, model, [domain], size.augment, routine, None, 2)
+
+    first = trainer()
+    first.seeded_epoch(0)
+    _require_resumable(first, trainer(), lambda each: each.seeded_epoch(1))
+
+    @torch.no_grad()
+    def classify(support: Tensor, _: Tensor, query: Tensor) -> object:
+        return first.learner.eval()(support.unflatten(0, (size.ways, -1)), query)
+
+    return _try_logits(classify, choice, None, (3, size.image_size, size.image_size), size)
+
+
+def _try_adaptation(choice: Choice[Any], size: _Size, has_classifier: bool) -> bool:
+    def trainer() -> TargetTrainer:
+        step, encoder, count = choice.new(0), size.encoder(), size.batch_size
+        passes = size.augment, count, 0
+        classifier: Any = initial_classifier(encoder.feature_size(size.image_size), size.classes, 0)
+        source = SourceBatches(size.source(), *passes, classifier if has_classifier else None)
+        batches = Batches(size.bank(np.zeros(count, int)), np.arange(count), *passes)
+        scene = TargetScene(encoder, batches, source if step.sees_source else None, size.norm, 0)
+        return TargetTrainer(step, scene)
+
+    with suppress(SampleEnd):
+        first = trainer()
+        if first.try_out(0):
+            # With one epoch there is nothing to resume, but a second run must give the same.
+            if first.step.epochs > 1:
+                _require_resumable(first, trainer(), lambda each: each.try_out(1))
+            else:
+                (second := trainer()).try_out(0)
+                _require_equal(first, second)
+        _require_loadable(first.scene.encoder, size)
+    return True
+
+
+def _try_head(choice: Choice[Any], size: _Size) -> bool:
+    head, encoder = choice.new(0), size.encoder()
+    if head.sees_images:
+        return _try_logits(
+            head.afresh, choice, encoder, (3, size.image_size, size.image_size), size
+        )
+    return _try_logits(head.afresh, choice, None, (encoder.feature_size(size.image_size),), size)
+
+
+def _try_logits(
+    head: Callable[..., Any],
+    choice: Choice[Any],
+    encoder: Encoder | None,
+    shape: tuple[int, ...],
+    size: _Size,
+) -> bool:
+    ways, shots = size.ways, size.shots
+    means, noise = made_up(ways, 1, *shape), made_up(ways, shots + _QUERIES, *shape).flip(0)
+    support, query = (e.flatten(0, 1) for e in means.lerp(noise, 0.3).split([shots, _QUERIES], 1))
+    labels = torch.arange(ways).repeat_interleave(shots)
+
+    def logits(query: Tensor) -> Tensor:
+        return shuffled_logits(
+            head, choice.name, encoder, support, labels, query, stream(0, "check")
+        )
+
+    if not logits(query).isfinite().all():
+        raise InputError("It gives logits that are not finite.")
+    if not choice.step.is_transductive:
+        require_inductive(choice.name, logits, query)
+    return True
+
+
+def _require_resumable(first: Any, second: Trainer, go_on: Callable[[Any], object]) -> None:
+    second.restore(savable(first.state()))
+    go_on(first)
+    go_on(second)
+    _require_equal(first, second)
+
+
+def _require_equal(first: Trainer, second: Trainer) -> None:
+    pairs = zip(first.model.state_dict().values(), second.model.state_dict().values(), strict=True)
+    if not all(torch.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True) for pair in pairs):
+        raise InputError(
+            "Run again, or resumed from a checkpoint, it gives other weights. Keep what changes "
+            "in the attributes of a class, and draw from self.random or the global generators."
+        )
+
+
+@torch.no_grad()
+def _require_loadable(encoder: Encoder, size: _Size) -> None:
+    """Later stages build the backbone afresh, and load its weights."""
+    fresh, images = size.encoder(), made_up(2, 3, size.image_size, size.image_size)
+    with suppress(RuntimeError):
+        fresh.load_state_dict(encoder.state_dict())
+        features = encoder.eval()(images)
+        if are_close(fresh(images), features) or not features.isfinite().all():
+            return
+    raise InputError(
+        "It changes the encoder's layers, and only their weights and buffers are kept. A layer "
+        "that is to stay belongs in a backbone or a norm."
+    )

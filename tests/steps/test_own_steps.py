@@ -1,0 +1,388 @@
+"""A user's trainings, adaptations and heads get what fsray's get."""
+
+import copy
+import runpy
+import textwrap
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    BRIEF,
+    CPU,
+    TINY,
+    accuracies,
+    of_kind,
+    plan_for,
+    run_without_ray,
+    stop_halfway,
+)
+from torch import nn
+
+import fsray
+from fsray import InputError, StageError, Study, register
+from fsray.stages import job
+from fsray.stages.execute import Order, execute
+from fsray.store.store import Store
+
+
+def manifests(plan, store, kind):
+    return [Store(store).get(task.key).manifest for task in of_kind(plan, kind)]
+
+
+def plain(model, images, labels):
+    return F.cross_entropy(model(images), labels)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"norm": "fn", "train.optimiser": "sgd", "train.decay_every": 1, "validation": "holdout"}],
+    ids=str,
+)
+def test_plain_cross_entropy_and_no_adaptation_are_exactly_the_baseline(more, data, tmp_path):
+    register.training(plain)
+    register.adaptation("idle")(lambda encoder, batches: None)
+
+    @register.training
+    class AsModule(nn.Module):
+        def forward(self, model, images, labels):
+            return F.cross_entropy(model.classifier(model.encoder(images)), labels)
+
+    methods = ["baseline", "plain", "AsModule", "idle", "plain+idle"]
+    plan = run_without_ray(data, tmp_path, {"method": methods, "source": "digits"} | more)
+    built_in, *own = manifests(plan, tmp_path, "pretrain")
+    assert len(own) == 2
+    for each in own:
+        assert (each.checksums, each.curves) == (built_in.checksums, built_in.curves)
+        assert (each.work, each.facts) == (built_in.work, built_in.facts)
+    results = manifests(plan, tmp_path, "evaluate")
+    assert len(results) == 5
+    assert all(each.checksums == results[0].checksums for each in results)
+    assert [each.work.flops for each in manifests(plan, tmp_path, "adapt")] == [0, 0]
+
+
+def test_an_own_adabn_is_fsrays_in_its_encoder_and_its_counted_work(data, tmp_path):
+    @register.adaptation
+    def twice(encoder, batches, passes: int = 2, batch_size: int = 4):
+        with torch.no_grad():
+            for _ in range(passes):
+                for views in batches.views(2):
+                    for images in views:
+                        encoder.train()(images)
+
+    plan = run_without_ray(data, tmp_path, {"method": ["adabn", "twice"], "adabn.batch_size": 4})
+    built_in, own = manifests(plan, tmp_path, "adapt")
+    assert (own.checksums, own.work) == (built_in.checksums, built_in.work)
+    assert own.work.images_forward == 2 * 2 * 16
+
+
+def test_what_a_step_is_given(data, tmp_path):
+    seen = {}
+
+    @register.training
+    def looks(model, images, labels):
+        seen["training"] = images.shape, images.min() >= 0 and images.max() <= 1, model.classes
+        return plain(model, images, labels)
+
+    @register.adaptation
+    def counts(encoder, batches, source):
+        seen["target"] = [len(each) for each in batches], sum(map(len, batches.plain()))
+        seen["source"] = len(source), source.classifier.out_features, set(batches.bank.labels)
+
+    run_without_ray(data, tmp_path, {"method": "looks+counts"})
+    assert seen["training"] == ((16, 3, 16, 16), True, 6)
+    assert (seen["target"], seen["source"]) == (([16], 18), (4, 6, {0}))
+
+
+class Memory:
+    def __init__(self):
+        self.recent, self.random = deque(maxlen=3), np.random.default_rng(0)
+
+
+class Distilled(fsray.Training):
+    """Every sort of state at once."""
+
+    views = 2
+    weight: float = 0.5
+
+    def setup(self, model):
+        self.teacher = copy.deepcopy(model).requires_grad_(False)
+        self.projector = nn.Sequential(nn.Linear(model.features, 4), nn.BatchNorm1d(4))
+        self.scale, self.centre = nn.Parameter(torch.ones(())), torch.zeros(model.classes)
+        self.memory, self.updates = Memory(), 0
+        channels = model.block_shape(2)[0]
+        model.after_block(2, nn.Conv2d(channels, channels, 1))
+
+    def make_optimiser(self, parameters):
+        self.optimiser = torch.optim.AdamW(parameters, 0.01)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimiser, 0.9)
+        return self.optimiser
+
+    def __call__(self, model, images, labels):
+        first, second = images
+        assert not torch.equal(first, second)
+        taught = self.teacher(second)
+        self.centre = self.centre.lerp(taught.mean(0), 0.5)
+        logits = model(first) * self.scale
+        self.memory.recent.append(logits.mean().item() + self.memory.random.random())
+        apart = F.mse_loss(logits, taught - self.centre) * np.mean(self.memory.recent)
+        spread = self.projector(model.encoder(second))[0].mean() / (1 + self.updates)
+        loss = F.cross_entropy(logits, labels) + self.weight * (apart + spread)
+        return {"loss": loss, "apart": apart, "progress": self.progress}
+
+    def after_update(self, model):
+        self.updates += 1
+        self.schedule.step()
+        self.teacher.classifier.weight.lerp_(model.classifier.weight.detach(), 0.1)
+
+
+class Entropy(fsray.Adaptation):
+    epochs: int = 4
+    batch_size: int = 8
+
+    def setup(self, encoder, batches, source):
+        self.model = nn.Sequential(encoder, source.classifier)
+        self.optimiser = torch.optim.Adam(self.model.parameters())
+
+    def __call__(self, encoder, batches, source):
+        for images, (labelled, labels) in zip(batches, source, strict=False):
+            logits = self.model.train()(images)
+            loss = F.cross_entropy(logits, logits.softmax(1)) + plain(self.model, labelled, labels)
+            self.optimiser.zero_grad()
+            loss.backward()
+            self.optimiser.step()
+            yield loss
+
+    def validate(self, encoder, batches, source):
+        return {"val_loss": abs(self.epoch - 2)}
+
+
+class Scaled(nn.Module):
+    def __init__(self, d):
+        super().__init__()
+        self.weights = nn.Parameter(torch.rand(d))
+
+    def forward(self, support, query):
+        return -((query[:, None] - support.mean(1)).square() * self.weights).sum(2)
+
+
+class Weighted(fsray.Learner):
+    warm_start = False
+    smoothing: float = 0.1
+
+    def head(self, shape):
+        return Scaled(shape[0])
+
+    def loss(self, model, support, query, labels):
+        self.calls = getattr(self, "calls", 0) + 1
+        return F.cross_entropy(
+            model(support, query), labels, label_smoothing=self.smoothing / self.calls
+        )
+
+
+@pytest.mark.parametrize(
+    ("decorator", "step", "kind", "curves"),
+    [
+        (register.training, Distilled, "pretrain", {"train_accuracy", "apart", "progress"}),
+        (register.adaptation, Entropy, "adapt", {"val_epoch", "val_loss"}),
+        (register.training, Weighted, "adapt", {"train_accuracy"}),
+    ],
+)
+def test_a_class_resumes_with_all_its_state(
+    decorator, step, kind, curves, data, tmp_path, monkeypatch
+):
+    decorator("mine")(step)
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    settings = {"method": "mine", "train.epochs": 4, "episodic.epochs": 4}
+    (task,), store = of_kind(run_without_ray(data, tmp_path, settings), kind), Store(tmp_path)
+    whole = store.get(task.key).manifest
+    store.withdraw(task.key)
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(task), store, CPU, progress=stop_halfway)
+    shares = []
+    resumed = execute(Order.of(task), store, CPU, progress=shares.append).manifest
+    assert shares == [0, 0.75, 1]
+    assert (resumed.checksums, resumed.curves, resumed.work) == (
+        whole.checksums,
+        whole.curves,
+        whole.work,
+    )
+    assert whole.curves.keys() == {"train_loss", *curves}
+    assert whole.facts["kept_epoch"] == (3 if step is Entropy else 4)
+
+
+def test_classes_keep_the_contract():
+    register.training(Distilled)
+    register.adaptation(Entropy)
+    register.training(Weighted)
+    rows = fsray.check_steps()
+    assert list(rows["step"].unique()) == ["Distilled", "Entropy", "Weighted"]
+    assert rows[~rows["kept"]].to_dict("records") == []
+
+
+def test_a_trainings_own_modules_are_learned_and_its_work_is_counted(data, tmp_path):
+    made = []
+
+    @register.training
+    class Watched(Distilled):
+        def setup(self, model):
+            super().setup(model)
+            own = self.scale, self.projector[0].weight, model.inserted[0].weight
+            made[:] = [(each, each.detach().clone()) for each in own]
+
+    plan = run_without_ray(data, tmp_path, {"method": ["baseline", "Watched"]})
+    assert not any(torch.equal(*pair) for pair in made)
+    base, own = manifests(plan, tmp_path, "pretrain")
+    # Two passes with gradients and the teacher's without, against one with.
+    assert own.work.flops / base.work.flops == pytest.approx(2.35, abs=0.1)
+    assert own.curves["progress"] == pytest.approx([1.5 / 8, 5.5 / 8])
+
+
+def test_a_head_starts_each_episode_afresh_and_can_borrow_a_setting(data, tmp_path):
+    @register.head
+    class Once(fsray.Head):
+        ways: int
+
+        def __call__(self, support, labels, query):
+            assert not hasattr(self, "means")
+            self.means = support.unflatten(0, (self.ways, -1)).mean(1)
+            return -torch.cdist(query, self.means)
+
+    built_in, own = accuracies(
+        run_without_ray(data, tmp_path, {"head": ["centroid", "Once"]}), tmp_path
+    )
+    assert own == built_in
+
+
+def test_own_steps_are_estimated(data, tmp_path):
+    register.training(plain)
+    register.adaptation(Entropy)
+    study = Study("costed", presets={"demo": TINY | BRIEF | {"method": "plain+Entropy"}})
+
+    def seconds(epochs):
+        overrides = {"train.epochs": epochs, "Entropy.epochs": epochs}
+        plan = study.plan(set=overrides, data=data, out=tmp_path, estimate=True, workers=1)
+        return np.array([plan["estimate"]["stages"][k]["seconds"] for k in ("pretrain", "adapt")])
+
+    assert all(seconds(10**6) > 1000 * seconds(1))
+
+
+def test_a_step_that_needs_the_real_batch_size_is_not_refused(data, tmp_path):
+    @register.training
+    def hardest(model, images, labels):
+        return F.cross_entropy(model(images), labels, reduction="none").topk(12).values.mean()
+
+    assert plan_for(data, tmp_path, {"method": "hardest"}).pending
+
+
+def test_a_step_cannot_learn_an_affine_that_the_norm_disables(data, tmp_path):
+    @register.adaptation
+    def everything(encoder, batches):
+        optimiser = torch.optim.SGD(encoder.requires_grad_().parameters(), 0.1)
+        encoder(next(iter(batches))).sum().backward()
+        optimiser.step()
+
+    run_without_ray(data, tmp_path, {"method": "everything"})
+    with pytest.raises(StageError, match="that norm=fn disables"):
+        run_without_ray(data, tmp_path, {"method": "everything", "norm": "fn"})
+
+
+LOSS = "F.cross_entropy(m(x), y)"
+FAULTS = [
+    ("training", "def part(model, images): ...", r"a training takes \(model, images, labels\)"),
+    ("training", "def part(m, x, y): return m(x)", r"loss must be one number, and is \[16, 6\]"),
+    ("training", "def part(m, x, y): m(x)", "loss must be one number, and is a NoneType"),
+    ("training", f"def part(m, x, y): return {LOSS}.item()", "a loss that has a gradient"),
+    ("training", f"def part(m, x, y): return {{'ce': {LOSS}}}", "under the name 'loss'"),
+    ("training", f"def part(m, x, y): return {{'loss': {LOSS}, 'a b': 1}}", "as 'a b'"),
+    ("training", f"def part(m, x, y): return {LOSS} / 0", "not finite"),
+    ("training", "def part(m, x, y): return m(x[0])", r"fails on 16 made-up .*faulty.py, line 4"),
+    ("training", "def part(m, x, y): raise SystemExit", "fails on 16 made-up images: SystemExit"),
+    (
+        "training",
+        f"def part(m, x, y): return {LOSS} * R.random()\nR = __import__('random').Random(0)",
+        "it gives other weights",
+    ),
+    (
+        "training",
+        f"""
+        class part(fsray.Training):
+            def __call__(self, m, x, y):
+                self.late = nn.Linear(2, 2)
+                return {LOSS}
+        """,
+        r"self.late is made while it trains.* in setup\(\)",
+    ),
+    (
+        "training",
+        """
+        class part(fsray.Training):
+            def setup(self, m):
+                m.encoder.network.stem.append(nn.Tanh())
+        """,
+        "changes the encoder's layers",
+    ),
+    (
+        "training",
+        f"class part:\n    views = 2\n    def __call__(self, m, x, y): return {LOSS}",
+        "its views only if it is derived from fsray.Training",
+    ),
+    ("training", "class part(fsray.Training):\n    progress: float = 1.0", "the name progress"),
+    ("training", "class part(fsray.Training):\n    rate: float", "needs a default"),
+    ("training", "class part(fsray.Adaptation): ...", "another kind of step"),
+    ("training", "class part(fsray.Learner): ...", r"needs a method head\(shape\)"),
+    (
+        "training",
+        """
+        class part(fsray.Learner):
+            def head(self, shape):
+                return Centred()
+        class Centred(nn.Module):
+            def forward(self, support, query):
+                return (query - query.mean(0)) @ support.mean(1).T
+        """,
+        "depend on the other queries",
+    ),
+    ("adaptation", "def part(encoder): ...", r"an adaptation takes \(encoder, batches\) or"),
+    ("adaptation", "def part(e, b): return nn.Sequential(e)", "and returns another"),
+    ("adaptation", "def part(e, b): e.network = nn.Flatten()", "changes the encoder's layers"),
+    ("adaptation", "def part(e, b):\n    for x, y in b: e(x)", r"ValueError.*faulty.py, line 5"),
+    ("adaptation", "class part(fsray.Adaptation): ...", "needs a __call__"),
+    (
+        "adaptation",
+        """
+        class part(fsray.Adaptation):
+            def __call__(self, e, b): ...
+            def validate(self, e, b): return {"loss": 1}
+        """,
+        "must give val_accuracy or val_loss",
+    ),
+]
+
+
+@pytest.mark.parametrize(("kind", "source", "message"), FAULTS, ids=range(len(FAULTS)))
+def test_a_faulty_step_is_refused_at_planning_by_name(kind, source, message, data, tmp_path):
+    head = "import fsray, torch.nn.functional as F\nfrom torch import nn\n"
+    text = f"{head}@fsray.register.{kind}\n{textwrap.dedent(source).strip()}"
+    (tmp_path / "faulty.py").write_text(text)
+    runpy.run_path(str(tmp_path / "faulty.py"), run_name="faulty")
+    with pytest.raises(InputError, match=message) as refusal:
+        plan_for(data, tmp_path, {"method": "part"})
+    assert f"{kind} 'part'" in str(refusal.value)
+
+
+@pytest.mark.parametrize("adaptation", ["startup", "Entropy"])
+def test_an_adaptation_that_needs_the_classifier_refuses_another_sort(adaptation, data, tmp_path):
+    @register.training
+    class Deep(fsray.Training):
+        def setup(self, model):
+            model.classifier = nn.Sequential(
+                nn.Linear(model.features, 8), nn.Linear(8, model.classes)
+            )
+
+    register.adaptation(Entropy)
+    assert accuracies(run_without_ray(data, tmp_path, {"method": "Deep+adabn"}), tmp_path)
+    with pytest.raises(InputError, match="needs a linear classifier"):
+        plan_for(data, tmp_path, {"method": f"Deep+{adaptation}"})
