@@ -65,7 +65,12 @@ def test_all_methods_meet_the_same_episodes_and_share_base_trainings(data, store
     plan = run_without_ray(data, store.root, {"method": list(METHODS)})
     digests = {store.get(cell.task.key).manifest.facts["episodes_digest"] for cell in plan.cells}
     assert len(digests) == 1
-    assert sorted(task.stage.cosine for task in of_kind(plan, "pretrain")) == [False, True]
+    trainings = [task.stage for task in of_kind(plan, "pretrain")]
+    assert sorted(each.cosine for each in trainings if each.step.name == "supervised") == [
+        False,
+        True,
+    ]
+    assert len(trainings) == 1 + len({each.step.name for each in trainings})
 
 
 def test_the_student_reads_only_the_unlabelled_fifth_of_the_target(data, tmp_path, monkeypatch):

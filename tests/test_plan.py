@@ -66,7 +66,7 @@ FROM_PRETRAIN = {"pretrain", *FROM_ADAPT}
 FROM_START = {"weights", *FROM_PRETRAIN}
 # Between them, the cells of these use every setting.
 EVERY_USE = [
-    {"method": list(METHODS)},
+    {"method": list(METHODS), "mixstyle.blocks": 1},  # the large stem leaves too little for more
     {"classifier": "adam"},
     {"method": "protonet", "source": "parted+other", "feature_wise": ["ft", "lft"]},
 ]
@@ -100,6 +100,7 @@ CHANGES = {
     "episodic.ways": (2, FROM_ADAPT),
     "episodic.start": ("pretrained", {"pretrain", *FROM_ADAPT}),
     "episodic.validation_episodes": (2, {"images", *FROM_ADAPT}),
+    "mixstyle.blocks": (2, {"pretrain", "features", "evaluate"}),
     "gnn.vote": (1.0, FROM_ADAPT),
     "maml.first_order": (True, {"adapt", "evaluate"}),
     **{f"ft.{name}_{block}": (0.1, FROM_ADAPT) for name in ("gamma", "beta") for block in "1234"},
@@ -109,6 +110,7 @@ GROUPS = {
     **dict.fromkeys(["augment", "train"], FROM_PRETRAIN),
     **dict.fromkeys(["adabn", "startup", "episodic", "gnn", "ft", "lft"], FROM_ADAPT),
     "maml": {"adapt", "evaluate"},
+    "mixstyle": {"pretrain", "features", "evaluate"},
 }
 TESTED_ELSEWHERE = {
     *("method", "training", "adaptation", "head", "feature_wise", "classifier", "measure", "pool"),
