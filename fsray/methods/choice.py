@@ -44,7 +44,15 @@ class Choice(Generic[S]):
         return f"{self.kind} {self.name!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name != "step"}
+        return {name: each for name, each in vars(self).items() if name not in ("step", "_hash")}
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Planning asks for it several times a cell."""
+        return hash((self.name, self.maker, self.settings, self.borrowed))
 
     @property
     def is_own(self) -> bool:

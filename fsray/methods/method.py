@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 from fsray.config.settings import AUTO, NO_ADAPTATION, STEP_AXES, Experiment
@@ -30,13 +30,17 @@ class Method:
     def steps(self) -> list[Choice[Step]]:
         return [each for each in (self.training, self.adaptation, self.head) if each]
 
-    @property
+    @cached_property
+    def reads_seed(self) -> bool:
+        return any("seed" in dict(each.borrowed) for each in self.steps)
+
+    @cached_property
     def learner(self) -> Choice[Learner] | None:
         """The training, if it is on episodes."""
         is_so = isinstance(self.training.step, Learner)
         return cast(Choice[Learner], self.training) if is_so else None
 
-    @property
+    @cached_property
     def has_learned_head(self) -> bool:
         return isinstance(self.head.step, LearnedHead)
 

@@ -31,6 +31,7 @@ S = TypeVar("S", bound=Settings)
 class Materials:
     """The tasks that bring an experiment's images and fixed weights into the store."""
 
+    architecture: Architecture
     weights: Task  # published, or as training would start
     sources: Sequence[Task]  # none if the weights are to stay as they are
     validation: Task | None  # other images of the first source's classes
@@ -42,10 +43,16 @@ class Materials:
     def sources_by_role(self) -> dict[str, Task]:
         return {source_role(position): task for position, task in enumerate(self.sources)}
 
+    def stage(self, model: type[S], experiment: Experiment, **given: object) -> S:
+        """One that puts images through the encoder."""
+        return settings_for(model, experiment, architecture=self.architecture, **given)
 
-def tasks_of(experiment: Experiment, materials: Materials) -> tuple[Task, list[Task]]:
+
+def tasks_of(
+    experiment: Experiment, materials: Materials, method: Method | None = None
+) -> tuple[Task, list[Task]]:
     """The `evaluate` task, and those that measure the encoder that it meets."""
-    method, on_target = method_of(experiment), experiment.on_target
+    method, on_target = method or method_of(experiment), experiment.on_target
     if not materials.sources:
         trained = materials.weights
     elif method.learner:
@@ -66,21 +73,13 @@ def starts_pretrained(experiment: Experiment, learner: Learner) -> bool:
 
 def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
     """Give a stage the settings that it declares as fields, and no others."""
-
-    def value(name: str) -> object:
-        if name == "architecture":
-            return Architecture.of(experiment)
-        return getattr(experiment, name)
-
-    return model.model_validate(
-        {name: value(name) for name in _derived(model) if name not in given} | given
-    )
+    taken = {name: getattr(experiment, name) for name in _derived(model)}
+    return model.model_validate(taken | given)
 
 
 @cache
 def _derived(model: type[Settings]) -> list[str]:
-    known = {"architecture", *Experiment.model_fields}
-    return [name for name in model.model_fields if name in known]
+    return [name for name in model.model_fields if name in Experiment.model_fields]
 
 
 def _on_batches(
@@ -88,7 +87,7 @@ def _on_batches(
 ) -> Task:
     validation = {"validation": materials.validation} if materials.validation else {}
     start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
-    stage = settings_for(Pretrain, experiment, step=step, cosine=cosine)
+    stage = materials.stage(Pretrain, experiment, step=step, cosine=cosine)
     return Task(stage, {"images": materials.sources[0], **validation, **start})
 
 
@@ -97,7 +96,7 @@ def _on_episodes(experiment: Experiment, materials: Materials, learner: Choice[L
     if starts_pretrained(experiment, learner.step):
         base = default_training(experiment)
         start = _on_batches(experiment, materials, base, learner.step.cosine_start)
-    stage = settings_for(
+    stage = materials.stage(
         EpisodicTraining,
         experiment,
         step=learner,
@@ -116,7 +115,7 @@ def _adapted(
     experiment: Experiment, materials: Materials, adaptation: Choice[Adaptation], encoder: Task
 ) -> Task:
     step = adaptation.step
-    stage = settings_for(
+    stage = materials.stage(
         Adapt,
         experiment,
         step=adaptation,
@@ -135,22 +134,22 @@ def _evaluated(
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
     on_target = {"encoder": encoder, "images": materials.target}
     if method.head.step.sees_images:
-        return Task(settings_for(ImageEvaluation, experiment, **given), on_target | head)
-    features = Task(settings_for(Features, experiment), on_target)
+        return Task(materials.stage(ImageEvaluation, experiment, **given), on_target | head)
+    features = Task(materials.stage(Features, experiment), on_target)
     return Task(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
 
 
 def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
     on_target = {"encoder": encoder, "images": materials.target}
     if experiment.measure == "domains":
-        stage = settings_for(MeasureDomains, experiment, domains=len(materials.sources))
+        stage = materials.stage(MeasureDomains, experiment, domains=len(materials.sources))
         return [Task(stage, on_target | materials.sources_by_role)]
     if experiment.measure == "none":
         return []
-    of_source = settings_for(MeasureActivations, experiment, domain="source", pool="all")
+    of_source = materials.stage(MeasureActivations, experiment, domain="source", pool="all")
     return [
         *(Task(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
-        Task(settings_for(MeasureActivations, experiment.on_target, domain="target"), on_target),
+        Task(materials.stage(MeasureActivations, experiment.on_target, domain="target"), on_target),
     ]
 
 

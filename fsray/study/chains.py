@@ -10,11 +10,12 @@ from fsray.data.decode import stored_side
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError
+from fsray.methods.method import Method, method_of
 from fsray.models.architecture import Architecture, WeightsFile, starts_from_given_weights
 from fsray.models.hubs import published
 from fsray.parts.registry import forget_digests
 from fsray.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
-from fsray.stages.recipes import Materials, settings_for, tasks_of
+from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
@@ -30,6 +31,7 @@ class Chain:
     measures: list[Task]
     datasets: Datasets
     materials: Materials
+    method: Method
 
 
 class Inputs:
@@ -69,12 +71,14 @@ class Inputs:
         if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
-        return Chain(*tasks_of(experiment, materials), datasets, materials)
+        method = like.method if like and not like.method.reads_seed else method_of(experiment)
+        return Chain(*tasks_of(experiment, materials, method), datasets, materials, method)
 
     def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
         target = datasets.target.dataset
         validation, classes = datasets.validation, datasets.validation_classes
         return Materials(
+            architecture=Architecture.of(experiment),
             weights=self._weights(experiment),
             sources=[
                 _images(experiment, source, packed=experiment.train.stream)
@@ -94,7 +98,7 @@ class Inputs:
             self._weights_by_request[request] = Task(
                 self._given_weights(experiment)
                 if is_given
-                else settings_for(InitialWeights, experiment)
+                else InitialWeights(architecture=Architecture.of(experiment), seed=experiment.seed)
             )
         return self._weights_by_request[request]
 

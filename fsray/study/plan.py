@@ -11,7 +11,6 @@ from fsray.config.dotted import Value
 from fsray.config.settings import Experiment
 from fsray.data.catalog import MissingDataError
 from fsray.errors import InputError
-from fsray.methods.method import method_of
 from fsray.methods.steps.step import Situation
 from fsray.stages.recipes import Materials
 from fsray.stages.stage import Task
@@ -116,9 +115,7 @@ def make_plan(
         # The seed bears on a check only where groups can keep an episode from being drawn.
         if kin not in checked or (target and target.groups is not None):
             checked.add(kin)
-            situation = Situation(
-                experiment, method_of(experiment), tuple(inputs.shelf.domains(experiment))
-            )
+            situation = Situation(experiment, chain.method, tuple(inputs.shelf.domains(experiment)))
             check_network(situation)
             source = next((each.dataset for each in chain.datasets.sources), None)
             check_steps_on_made_up_images(situation, len(source.classes) if source else None)
@@ -172,7 +169,7 @@ class _Chains:
             like = next((chain for _, chain in by_seed.values()), None)
             new = self._inputs.chain(experiment, self._is_trial, like)
             measures = list(map(resolve, new.measures))
-            chain = Chain(resolve(new.task), measures, new.datasets, new.materials)
+            chain = Chain(resolve(new.task), measures, new.datasets, new.materials, new.method)
             by_seed[own["seed"]] = experiment, chain
         return *by_seed[own["seed"]], kin
 

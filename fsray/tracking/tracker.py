@@ -2,13 +2,12 @@
 
 import json
 import logging
-import math
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -19,17 +18,14 @@ from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from fsray.analysis.cells import METRICS
 from fsray.analysis.epochs import curves_by_epoch
-from fsray.config.dotted import flatten
-from fsray.config.settings import Experiment
 from fsray.host.paths import sqlite_file, sqlite_url
 from fsray.tracking.addresses import database_state, with_driver
+from fsray.tracking.known_run import LONGEST_VALUE, KnownRun
 from fsray.tracking.run_records import (
     CURRENT_TAG,
     ERROR_TAG,
     KEY_TAG,
-    KIND_TAG,
     RESULT_TAG,
     SETTINGS_TAG,
     RunRecord,
@@ -38,43 +34,8 @@ from fsray.tracking.run_records import (
 # It prints a traceback beside each error that it raises, and fsray reports those itself.
 logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
 
-_DEFAULTS = {name: str(value) for name, value in flatten(Experiment()).items()}
 _PAGE_SIZE = 1000
 _LONGEST_NAME = 250
-_LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
-
-
-@dataclass
-class _KnownRun:
-    id: str
-    status: str
-    artifacts: str
-    metrics: dict[str, float] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-    params: dict[str, str] = field(default_factory=dict)
-
-    def stands_for(self, record: RunRecord) -> bool:
-        """A run from before a setting existed had that setting's default."""
-        return self.status == "FINISHED" and all(
-            self.params.get(name, _DEFAULTS.get(name)) == record.params[name]
-            for name in record.known_by
-        )
-
-    def new_metrics(self, record: RunRecord) -> dict[str, float]:
-        """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""
-        gone = [
-            name
-            for name in (self.metrics if record.tags.get(KIND_TAG) == "summary" else METRICS)
-            if name not in record.metrics and not math.isnan(self.metrics.get(name, math.nan))
-        ]
-        changed = {
-            name: new for name, new in record.metrics.items() if self.metrics.get(name) != new
-        }
-        return dict.fromkeys(gone, math.nan) | changed
-
-    def new_tags(self, record: RunRecord) -> dict[str, str]:
-        tags = {name: text[:_LONGEST_VALUE] for name, text in record.tags.items()}
-        return {name: text for name, text in tags.items() if self.tags.get(name) != text}
 
 
 class Tracker:
@@ -90,7 +51,7 @@ class Tracker:
             FileLock((database.parent if database else out) / ".mlflow.lock"),
         )
         self._tags = {"fsray.study": study, "fsray.preset": preset}
-        self._known: dict[str, _KnownRun] = {}
+        self._known: dict[str, KnownRun] = {}
         self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
         self._keys_by_result: dict[str, set[str]] = defaultdict(set)
         self._taken_over: dict[str, str] = {}  # from a record's key to that of its run
@@ -192,7 +153,7 @@ class Tracker:
         self._client.log_batch(
             known.id,
             points,
-            [Param(name, text[:_LONGEST_VALUE]) for name, text in params.items()],
+            [Param(name, text[:LONGEST_VALUE]) for name, text in params.items()],
             [RunTag(name, text) for name, text in tags.items()],
         )
         if params:
@@ -205,7 +166,7 @@ class Tracker:
         known.metrics |= metrics
         known.tags |= tags
 
-    def _log_settings(self, run: _KnownRun, params: Mapping[str, str]) -> None:
+    def _log_settings(self, run: KnownRun, params: Mapping[str, str]) -> None:
         """The client would first read the whole run back, to learn where its artifacts are."""
         with TemporaryDirectory() as folder:
             (file := Path(folder, "settings.json")).write_text(json.dumps(params, indent=2))
@@ -246,7 +207,7 @@ class Tracker:
                     self._client.delete_run(info.run_id)
                 continue
             seen.add(key)
-            self._known[key] = _KnownRun(
+            self._known[key] = KnownRun(
                 info.run_id,
                 info.status,
                 info.artifact_uri,

@@ -256,6 +256,17 @@ def test_a_head_starts_each_episode_afresh_and_can_borrow_a_setting(data, tmp_pa
     assert own == built_in
 
 
+def test_a_borrowed_setting_follows_each_cell_into_its_key(data, tmp_path):
+    @register.training
+    class Seeded(fsray.Training):
+        seed: int
+        shots: int
+
+    plan = plan_for(data, tmp_path, {"method": "Seeded", "seed": [3, 4], "shots": [1, 2]})
+    steps = [task.stage.step.step for task in of_kind(plan, "pretrain")]
+    assert [(each.shots, each.seed) for each in steps] == [(1, 3), (1, 4), (2, 3), (2, 4)]
+
+
 def test_own_steps_are_estimated(data, tmp_path):
     register.training(plain)
     register.adaptation(Entropy)
