@@ -20,6 +20,10 @@ class DamageError(StageError):
     """A stored file no longer has its checksum."""
 
 
+class CheckpointError(StageError):
+    """A stage cannot go on from its checkpoint, and has to start again."""
+
+
 class Stopped(BaseException):
     """A search has ended a stage early. A step's own `except Exception` must not catch this."""
 

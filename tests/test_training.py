@@ -30,7 +30,8 @@ def trainer_for(norm):
 )
 def test_norms_start_alike_and_learn_only_their_own_affines(norm, learns_gamma, learns_beta):
     trainer = trainer_for(norm)
-    torch.testing.assert_close(trainer.state(), trainer_for("bn").state(), rtol=0, atol=0)
+    starts = trainer.model.state_dict(), trainer_for("bn").model.state_dict()
+    torch.testing.assert_close(*starts, rtol=0, atol=0)
     trainer.run_epoch(0)
     for layer in batch_norms(trainer.model).values():
         assert (layer.weight != 1).any() == learns_gamma
@@ -75,7 +76,7 @@ def test_adabn_follows_a_plain_loop_and_changes_statistics_only():
         for batch in (order[:4], order[:4], order[4:8], order[4:8]):
             reference(AUGMENT(bank, batch, views))
 
-    assert adapter.scene.batches.tally.images == 2 * 16
+    assert adapter.meter.images["plain"] == 2 * 16
     torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
     assert all(map(torch.equal, encoder.parameters(), before.parameters()))
     for name, layer in batch_norms(encoder).items():

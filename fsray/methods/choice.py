@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from inspect import isfunction
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
@@ -161,6 +162,13 @@ def _check_class(part: Registered, settings: list[str]) -> None:
     for hook in () if base else _HOOKS:
         if hasattr(made, hook) and any(hasattr(each, hook) for each in bases):
             raise InputError(f"fsray uses its {hook} only if it is derived from {names}.")
+    inits = [vars(each)["__init__"] for each in made.__mro__ if "__init__" in vars(each)]
+    is_generated = [each.__code__.co_filename == "<string>" for each in inits if isfunction(each)]
+    if base and is_generated[:1] == [True] and not all(is_generated):
+        raise InputError(
+            "Its annotated settings would take the place of its parent's __init__. Give both "
+            "classes an __init__, or neither."
+        )
     for name in settings if base else ():
         if base and hasattr(base, name) and name not in base.adjustable:
             raise InputError(f"fsray.{base.__name__} has a use for the name {name}. Rename it.")

@@ -36,7 +36,7 @@ def count_work(
     network = copy.deepcopy(encoder).eval().requires_grad_(False)
     for parameter in learned(network) if trained else ():
         parameter.requires_grad_()
-    with _Flops() as counter, torch.enable_grad():  # type: ignore[no-untyped-call]
+    with Flops() as counter, torch.enable_grad():  # type: ignore[no-untyped-call]
         features = network(network.mean.new_zeros(1, 3, size, size))
         forward = counter.total
         if trained:
@@ -68,17 +68,21 @@ class WorkCounter:
             totals["images_forward"] += repeats * len(inputs[0])
             totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
 
-        with ExitStack() as stack, _Flops() as counted:  # type: ignore[no-untyped-call]
+        with ExitStack() as stack, Flops() as counted:  # type: ignore[no-untyped-call]
             if self._encoder:
-                layers = (each for each in self._encoder.modules() if isinstance(each, nn.Conv2d))
-                first = next(layers, self._encoder.network)
-                stack.enter_context(first.register_forward_hook(count_images))
+                stack.enter_context(first_layer(self._encoder).register_forward_hook(count_images))
             yield
         totals["flops"] += repeats * counted.total
         self._totals = totals
 
 
-class _Flops(TorchDispatchMode):
+def first_layer(encoder: Encoder) -> nn.Module:
+    """Every image passes through it, whichever of the encoder's methods is called."""
+    layers = (each for each in encoder.modules() if isinstance(each, nn.Conv2d))
+    return next(layers, encoder.network)
+
+
+class Flops(TorchDispatchMode):
     """`FlopCounterMode` without its tracking of modules, which `autograd.grad` cannot run under."""
 
     total = 0

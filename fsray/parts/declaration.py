@@ -74,6 +74,12 @@ class Registered:
         for form in INPUTS[self.kind]:
             if len(form) == len(given) and all(e.kind <= e.POSITIONAL_OR_KEYWORD for e in given):
                 return form
+        if self.kind in STEP_AXES and isinstance(self.function, type) and not self.makes_an_object:
+            name = next(each.name for each in given if each.name not in _BORROWABLE)
+            raise InputError(
+                f"In the {self}, {name} is a setting, as every annotated attribute and parameter "
+                "of __init__ is, and needs a default."
+            )
         forms = " or ".join(f"({', '.join(form)})" for form in INPUTS[self.kind])
         article = "an" if self.kind == "adaptation" else "a"
         raise InputError(

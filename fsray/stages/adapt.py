@@ -41,7 +41,7 @@ class Adapt(StepStage, EncoderStage):
         return {"encoder": CLASSIFIER_FILE} if self.with_classifier else {}
 
     def effort(self, images: int) -> float:
-        return float(self.step.step.effort(images, self.batch_size))
+        return max(float(self.step.step.effort(images, self.batch_size)), 1)
 
     def run(self, job: Job) -> Outcome:
         scene, step = self._scene(job), self.step.new(self.seed)

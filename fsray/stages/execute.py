@@ -1,16 +1,17 @@
 """Runs one stage and publishes its artifact, in a Tune trial or anywhere else."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from fsray.errors import StageError
+from fsray.errors import CheckpointError, StageError
 from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
 from fsray.stages.stage import Stage, Task
@@ -54,9 +55,16 @@ def execute(
     if not order.stage.runs_in_driver:
         _warm_up(device)
     with store.attempt(order.key) as folder, full_float32():
-        job = Job(order.key, store, parents, folder, device, progress, observe, sharing, alone)
+        new_job = partial(
+            Job, order.key, store, parents, folder, device, progress, observe, sharing, alone
+        )
         progress(0)
-        outcome = order.stage.run(job)
+        try:
+            outcome = order.stage.run(job := new_job())
+        except CheckpointError as error:
+            print(f"It starts again, since its checkpoint is of no use: {error}", file=sys.stderr)
+            store.drop_checkpoint(order.key)
+            outcome = order.stage.run(job := new_job())
         report = Report(
             key=order.key,
             **order.description,

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from fsray.errors import DivergenceError
-from fsray.methods.loops.trainer import Curves, Steps, Trainer, Validation
+from fsray.errors import CheckpointError, DivergenceError
+from fsray.methods.loops.trainer import Curves, Steps, Trainer, Validation, losses_among
+from fsray.parts.origins import described
 from fsray.stages.encoding import require_finite
 from fsray.stages.job import Job, Observation
 from fsray.streams import seeding_globals, stream
@@ -23,7 +24,10 @@ def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None =
         state, curves = resumed
         done = int(state.pop(_DONE, len(curves.get("train_loss", ()))))  # format 1 may lack it
         best = {name: state.pop(name) for name in list(state) if name.startswith(_BEST)}
-        trainer.restore(state)
+        try:
+            trainer.restore(state)
+        except Exception as error:  # a step's state can fail to load in any way
+            raise CheckpointError(described(error)) from error
     else:
         with job.timed(), seeding_globals(stream(trainer.seed, "dropout")):
             trainer.prepare()
@@ -76,11 +80,12 @@ def kept_epoch(curves: Curves) -> int | None:
 
 
 def _means(steps: Steps, epoch: int, rate: str) -> dict[str, float]:
-    for name, values in steps.items():
+    for name, values in losses_among(steps).items():
         if not values.isfinite().all():
             step = values.isfinite().tolist().index(False)
             raise DivergenceError(
                 f"The {name.removeprefix('train_')} became {values[step].item()} at step "
                 f"{step + 1} of epoch {epoch + 1}. {rate} may be too high."
             )
-    return {name: values.mean().item() for name, values in steps.items()}
+    finite = {name: values[values.isfinite()] for name, values in steps.items()}
+    return {name: values.mean().item() for name, values in finite.items() if len(values)}

@@ -167,7 +167,7 @@ class Store:
         name, content = _manifest(report.key), manifest.model_dump_json(indent=1).encode()
         if not self.files.create(name, content) and self.find(report.key) is None:
             self.files.write(name, content)
-        self.files.delete(_checkpoint(report.key))
+        self.drop_checkpoint(report.key)
         return self.get(report.key)
 
     def withdraw(self, key: str) -> None:
@@ -176,6 +176,9 @@ class Store:
 
     def write_checkpoint(self, key: str, content: bytes) -> None:
         self.files.write(_checkpoint(key), content)
+
+    def drop_checkpoint(self, key: str) -> None:
+        self.files.delete(_checkpoint(key))
 
     def read_checkpoint(self, key: str) -> bytes | None:
         return self.files.read(_checkpoint(key))

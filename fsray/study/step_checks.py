@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from fsray.data.sampling import EpisodeSampler
 from fsray.errors import InputError
 from fsray.host.output import silenced
 from fsray.methods.choice import Choice
-from fsray.methods.loops.batches import Batches, SampleEnd, SourceBatches
+from fsray.methods.loops.batches import Batches, SourceBatches
 from fsray.methods.loops.on_batches import BatchTrainer
 from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine
 from fsray.methods.loops.on_target import TargetScene, TargetTrainer
@@ -31,12 +31,14 @@ from fsray.models.classifiers import initial_classifier
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.weights import savable
 from fsray.parts.registry import REGISTRY, built_in
+from fsray.stages.encoding import require_disabled_affines
 from fsray.streams import stream
 from fsray.study.own_checks import are_close, made_up
 
 _CPU = torch.device("cpu")
 _QUERIES = 2  # of each class
 _FEW_IMAGES, _MOST_PIXELS = 8, 2**21  # of a batch
+_MOST_PASSES = 32  # of an adaptation's epoch, through the encoder
 _USUAL_CLASSES = 64  # while the source is missing
 
 
@@ -79,7 +81,14 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
         sampler = Routine.of(experiment, method.learner.step).sampler
         _tried(_try_learner, method.learner, replace(size, ways=sampler.ways, shots=sampler.shots))
     elif not (method.learner or method.has_default_training):
-        has_classifier = _tried(_try_training, method.training, on_batches)
+        classifier = _tried(_try_training, method.training, on_batches)
+        has_classifier = classifier == "linear"
+        if classifier == "untrained" and experiment.validation != "none":
+            raise InputError(
+                f"validation={experiment.validation} chooses an epoch by the accuracy of "
+                f"model.classifier, which {method.training.name} does not train. Add a loss for "
+                "it, on detached features if the encoder must not feel it."
+            )
     if adaptation := method.adaptation:
         on_target = replace(on_batches, image_size=target_size)
         if adaptation.is_own:
@@ -90,7 +99,7 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
         elif adaptation.step.sees_source and not has_classifier:
             raise InputError(
                 f"In {cell.name}, {adaptation.name} needs a linear classifier of the source's "
-                f"classes, and {method.training.name} puts another in its place."
+                f"classes, and {method.training.name} trains none."
             )
     if method.head.is_own:
         episode = {"ways": int(experiment.ways), "shots": int(experiment.shots)}
@@ -98,7 +107,7 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
 
 
 @cache
-def _tried(attempt: Callable[..., bool], choice: Choice[Any], size: _Size, *more: bool) -> bool:
+def _tried(attempt: Callable[..., object], choice: Choice[Any], size: _Size, *more: bool) -> object:
     """A step that fails on few images is tried at its own batch size, and is heard this time."""
     try:
         with silenced():
@@ -121,8 +130,8 @@ def _tried(attempt: Callable[..., bool], choice: Choice[Any], size: _Size, *more
         raise first_error
 
 
-def _try_training(choice: Choice[Any], size: _Size) -> bool:
-    """Says whether its classifier is still the linear one."""
+def _try_training(choice: Choice[Any], size: _Size) -> Literal["linear", "another", "untrained"]:
+    """Says what becomes of its classifier."""
     # Unlike Adam, SGD does not make a whole step of a rounding error.
     settings = Train(epochs=2, batch_size=size.batch_size, optimiser="sgd", lr=0.01)
 
@@ -131,15 +140,18 @@ def _try_training(choice: Choice[Any], size: _Size) -> bool:
         return BatchTrainer(choice.new(0), size.encoder(), *images, settings, size.norm, 0)
 
     first = trainer()
+    classifier = first.given.classifier
+    before = savable(classifier.state_dict())
     if not first.seeded_epoch(0)[0]["train_loss"].isfinite().all():
         raise InputError("It gives a loss that is not finite.")
     _require_resumable(first, trainer(), lambda each: each.seeded_epoch(1))
     _require_loadable(first.given.encoder, size)
-    classifier = first.given.classifier
-    return type(classifier) is nn.Linear and classifier.bias is not None
+    if before and all(map(torch.equal, before.values(), classifier.state_dict().values())):
+        return "untrained"
+    return "linear" if type(classifier) is nn.Linear and classifier.bias is not None else "another"
 
 
-def _try_learner(choice: Choice[Any], size: _Size) -> bool:
+def _try_learner(choice: Choice[Any], size: _Size) -> None:
     episode = {"ways": size.ways, "shots": size.shots, "queries": _QUERIES}
     sampler = EpisodeSampler(**episode, episodes=1, min_class_size=0, seed=0)
     domain = Domain.of(size.bank(np.arange(size.ways).repeat(size.shots + _QUERIES)))
@@ -157,39 +169,40 @@ def _try_learner(choice: Choice[Any], size: _Size) -> bool:
     def classify(support: Tensor, _: Tensor, query: Tensor) -> object:
         return first.learner.eval()(support.unflatten(0, (size.ways, -1)), query)
 
-    return _try_logits(classify, choice, None, (3, size.image_size, size.image_size), size)
+    _try_logits(classify, choice, None, (3, size.image_size, size.image_size), size)
 
 
-def _try_adaptation(choice: Choice[Any], size: _Size, has_classifier: bool) -> bool:
+def _try_adaptation(choice: Choice[Any], size: _Size, has_classifier: bool) -> None:
+    # The second try is for a step that needs many images, as one that clusters them does.
+    pool = size.batch_size * (2 if size.batch_size <= _FEW_IMAGES else 6)
+
     def trainer() -> TargetTrainer:
         step, encoder, count = choice.new(0), size.encoder(), size.batch_size
         passes = size.augment, count, 0
         classifier: Any = initial_classifier(encoder.feature_size(size.image_size), size.classes, 0)
         source = SourceBatches(size.source(), *passes, classifier if has_classifier else None)
-        batches = Batches(size.bank(np.zeros(count, int)), np.arange(count), *passes)
+        batches = Batches(size.bank(np.zeros(pool, int)), np.arange(pool), *passes)
         scene = TargetScene(encoder, batches, source if step.sees_source else None, size.norm, 0)
         return TargetTrainer(step, scene)
 
-    with suppress(SampleEnd):
-        first = trainer()
-        if first.try_out(0):
-            # With one epoch there is nothing to resume, but a second run must give the same.
-            if first.step.epochs > 1:
-                _require_resumable(first, trainer(), lambda each: each.try_out(1))
-            else:
-                (second := trainer()).try_out(0)
-                _require_equal(first, second)
-        _require_loadable(first.scene.encoder, size)
-    return True
+    first = trainer()
+    if first.try_out(0, _MOST_PASSES):
+        # With one epoch there is nothing to resume, but a second run must give the same.
+        if first.step.epochs > 1:
+            _require_resumable(first, trainer(), lambda each: each.try_out(1, _MOST_PASSES))
+        else:
+            (second := trainer()).try_out(0, _MOST_PASSES)
+            _require_equal(first, second)
+    first.meter.limit(_MOST_PASSES)
+    _require_loadable(first.scene.encoder, size)
 
 
-def _try_head(choice: Choice[Any], size: _Size) -> bool:
+def _try_head(choice: Choice[Any], size: _Size) -> None:
     head, encoder = choice.new(0), size.encoder()
     if head.sees_images:
-        return _try_logits(
-            head.afresh, choice, encoder, (3, size.image_size, size.image_size), size
-        )
-    return _try_logits(head.afresh, choice, None, (encoder.feature_size(size.image_size),), size)
+        _try_logits(head.afresh, choice, encoder, (3, size.image_size, size.image_size), size)
+    else:
+        _try_logits(head.afresh, choice, None, (encoder.feature_size(size.image_size),), size)
 
 
 def _try_logits(
@@ -198,7 +211,7 @@ def _try_logits(
     encoder: Encoder | None,
     shape: tuple[int, ...],
     size: _Size,
-) -> bool:
+) -> None:
     ways, shots = size.ways, size.shots
     means, noise = made_up(ways, 1, *shape), made_up(ways, shots + _QUERIES, *shape).flip(0)
     support, query = (e.flatten(0, 1) for e in means.lerp(noise, 0.3).split([shots, _QUERIES], 1))
@@ -213,13 +226,13 @@ def _try_logits(
         raise InputError("It gives logits that are not finite.")
     if not choice.step.is_transductive:
         require_inductive(choice.name, logits, query)
-    return True
 
 
 def _require_resumable(first: Any, second: Trainer, go_on: Callable[[Any], object]) -> None:
     second.restore(savable(first.state()))
-    go_on(first)
-    go_on(second)
+    for trainer in (first, second):
+        for _ in range(2):  # what one update does to its state shows in the next
+            go_on(trainer)
     _require_equal(first, second)
 
 
@@ -235,6 +248,7 @@ def _require_equal(first: Trainer, second: Trainer) -> None:
 @torch.no_grad()
 def _require_loadable(encoder: Encoder, size: _Size) -> None:
     """Later stages build the backbone afresh, and load its weights."""
+    require_disabled_affines(encoder, size.norm)
     fresh, images = size.encoder(), made_up(2, 3, size.image_size, size.image_size)
     with suppress(RuntimeError):
         fresh.load_state_dict(encoder.state_dict())

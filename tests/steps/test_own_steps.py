@@ -1,9 +1,11 @@
 """A user's trainings, adaptations and heads get what fsray's get."""
 
 import copy
+import itertools
 import runpy
 import textwrap
 from collections import deque
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -17,12 +19,14 @@ from helpers import (
     of_kind,
     plan_for,
     run_without_ray,
+    small_encoder,
     stop_halfway,
 )
 from torch import nn
 
 import fsray
 from fsray import InputError, StageError, Study, register
+from fsray.methods.flops import count_work
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
@@ -112,6 +116,8 @@ class Distilled(fsray.Training):
         self.projector = nn.Sequential(nn.Linear(model.features, 4), nn.BatchNorm1d(4))
         self.scale, self.centre = nn.Parameter(torch.ones(())), torch.zeros(model.classes)
         self.memory, self.updates = Memory(), 0
+        weights = (each.classifier.state_dict()["weight"] for each in (self.teacher, model))
+        self.pairs = [tuple(weights)]
         channels = model.block_shape(2)[0]
         model.after_block(2, nn.Conv2d(channels, channels, 1))
 
@@ -135,7 +141,11 @@ class Distilled(fsray.Training):
     def after_update(self, model):
         self.updates += 1
         self.schedule.step()
-        self.teacher.classifier.weight.lerp_(model.classifier.weight.detach(), 0.1)
+        for old, new in self.pairs:
+            old.lerp_(new, 0.1)
+        self.optimiser.param_groups[0]["eps"] = np.float64(1e-8) * self.updates
+        if self.updates == 3:
+            next(model.encoder.parameters()).requires_grad_(False)
 
 
 class Entropy(fsray.Adaptation):
@@ -182,12 +192,21 @@ class Weighted(fsray.Learner):
         )
 
 
+class Late(fsray.Training):
+    """No checkpoint can take its module back, and planning does not get as far."""
+
+    def after_update(self, model):
+        if self.epoch == 1 and self.progress == 0.25:
+            self.average = copy.deepcopy(model.classifier)
+
+
 @pytest.mark.parametrize(
     ("decorator", "step", "kind", "curves"),
     [
         (register.training, Distilled, "pretrain", {"train_accuracy", "apart", "progress"}),
         (register.adaptation, Entropy, "adapt", {"val_epoch", "val_loss"}),
         (register.training, Weighted, "adapt", {"train_accuracy"}),
+        (register.training, Late, "pretrain", {"train_accuracy"}),
     ],
 )
 def test_a_class_resumes_with_all_its_state(
@@ -203,7 +222,7 @@ def test_a_class_resumes_with_all_its_state(
         execute(Order.of(task), store, CPU, progress=stop_halfway)
     shares = []
     resumed = execute(Order.of(task), store, CPU, progress=shares.append).manifest
-    assert shares == [0, 0.75, 1]
+    assert shares == ([0, 0.25, 0.5, 0.75, 1] if step is Late else [0, 0.75, 1])
     assert (resumed.checksums, resumed.curves, resumed.work) == (
         whole.checksums,
         whole.curves,
@@ -288,16 +307,79 @@ def test_a_step_that_needs_the_real_batch_size_is_not_refused(data, tmp_path):
     assert plan_for(data, tmp_path, {"method": "hardest"}).pending
 
 
-def test_a_step_cannot_learn_an_affine_that_the_norm_disables(data, tmp_path):
+@pytest.mark.parametrize(("from_epoch", "error"), [(0, InputError), (2, StageError)])
+def test_a_step_cannot_learn_an_affine_that_the_norm_disables(from_epoch, error, data, tmp_path):
     @register.adaptation
-    def everything(encoder, batches):
-        optimiser = torch.optim.SGD(encoder.requires_grad_().parameters(), 0.1)
-        encoder(next(iter(batches))).sum().backward()
-        optimiser.step()
+    class Everything(fsray.Adaptation):
+        epochs = 3
 
-    run_without_ray(data, tmp_path, {"method": "everything"})
-    with pytest.raises(StageError, match="that norm=fn disables"):
-        run_without_ray(data, tmp_path, {"method": "everything", "norm": "fn"})
+        def __call__(self, encoder, batches):
+            if self.epoch >= from_epoch:
+                optimiser = torch.optim.SGD(encoder.requires_grad_().parameters(), 0.1)
+                optimiser.zero_grad()
+                encoder(next(iter(batches))).mean().backward()
+                optimiser.step()
+
+    run_without_ray(data, tmp_path, {"method": "Everything"})
+    with pytest.raises(error, match="that norm=fn disables"):
+        run_without_ray(data, tmp_path, {"method": "Everything", "norm": "fn"})
+
+
+def test_a_subclass_can_change_a_default_and_be_a_dataclass(data, tmp_path):
+    @register.training
+    class Gentler(Weighted):
+        smoothing = 0.5
+
+    @register.training
+    @dataclass
+    class Listing(fsray.Training):
+        rate: float = 2.0
+        seen: list = field(default_factory=list, init=False)
+
+    plan = plan_for(data, tmp_path, {"method": ["Gentler", "Listing"]})
+    gentler, listing = (cell.task.parents["features"].parents["encoder"] for cell in plan.cells)
+    assert gentler.stage.step.step.smoothing == 0.5
+    assert (listing.stage.step.settings, listing.stage.step.step.seen) == ((("rate", 2.0),), [])
+
+
+@pytest.mark.parametrize("more", [{"validation": "holdout"}, {"adaptation": "startup"}])
+def test_an_untrained_classifier_chooses_no_epoch_and_teaches_nobody(more, data, tmp_path):
+    register.training("spread")(lambda model, images, labels: -model.encoder(images).std())
+    assert plan_for(data, tmp_path, {"method": "spread"}).pending
+    with pytest.raises(InputError, match=r"spread (does not train|trains none)"):
+        plan_for(data, tmp_path, {"method": "spread", "source": "digits"} | more)
+
+
+def test_an_adaptations_work_goes_by_its_passes_however_it_draws_its_batches(data, tmp_path):
+    @register.adaptation
+    def cycling(encoder, batches, updates: int = 30, batch_size: int = 2):
+        with torch.no_grad():
+            bank = torch.cat([encoder(images) for images in batches.plain()])
+        bank.topk(17, dim=0)
+        for images in itertools.islice(itertools.cycle(batches), updates):
+            (encoder(images) + encoder(images)).sum().backward()
+
+    plan = run_without_ray(data, tmp_path, {"method": "cycling", "cycling.batch_size": 9})
+    (stored,) = manifests(plan, tmp_path, "adapt")
+    assert stored.work == count_work(small_encoder(), 16, forward_only=18, trained=30 * 2 * 9)
+
+
+def test_an_adaptation_keeps_the_modes_that_its_setup_gave_the_encoder(data, tmp_path):
+    @register.adaptation
+    class Configured(fsray.Adaptation):
+        epochs: int = 2
+        batch_size = 256
+
+        def setup(self, encoder, batches):
+            encoder.train()
+
+        def __call__(self, encoder, batches):
+            return [{"nothing": encoder(e)[:0].mean()} for each in batches.views(2) for e in each]
+
+    settings = {"method": ["adabn", "Configured"], "Configured.epochs": [2, 0]}
+    built_in, own, idle = manifests(run_without_ray(data, tmp_path, settings), tmp_path, "adapt")
+    assert built_in.checksums == own.checksums != idle.checksums
+    assert (own.curves, idle.work.flops) == ({}, 0)
 
 
 LOSS = "F.cross_entropy(m(x), y)"
@@ -342,6 +424,11 @@ FAULTS = [
     ),
     ("training", "class part(fsray.Training):\n    progress: float = 1.0", "the name progress"),
     ("training", "class part(fsray.Training):\n    rate: float", "needs a default"),
+    (
+        "training",
+        "class part(Old):\n    rate: float = 1.0",
+        "take the place of its parent's __init__",
+    ),
     ("training", "class part(fsray.Adaptation): ...", "another kind of step"),
     ("training", "class part(fsray.Learner): ...", r"needs a method head\(shape\)"),
     (
@@ -375,7 +462,8 @@ FAULTS = [
 
 @pytest.mark.parametrize(("kind", "source", "message"), FAULTS, ids=range(len(FAULTS)))
 def test_a_faulty_step_is_refused_at_planning_by_name(kind, source, message, data, tmp_path):
-    head = "import fsray, torch.nn.functional as F\nfrom torch import nn\n"
+    head = "import fsray, torch.nn.functional as F; from torch import nn\n"
+    head += "Old = type('Old', (fsray.Training,), {'__init__': lambda self: None})\n"
     text = f"{head}@fsray.register.{kind}\n{textwrap.dedent(source).strip()}"
     (tmp_path / "faulty.py").write_text(text)
     runpy.run_path(str(tmp_path / "faulty.py"), run_name="faulty")

@@ -1,7 +1,6 @@
 """The images that an adaptation goes through. Each pass has a new order and new views."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,20 +17,6 @@ from fsray.streams import stream
 _TARGET_STREAMS, _SOURCE_STREAMS = "adabn", "adaptation source"
 
 
-class SampleEnd(BaseException):
-    """Ends a step that is only being tried out. Its own `except Exception` must not catch this."""
-
-
-@dataclass
-class Tally:
-    """What has been drawn from the target and the source, and how a sample of that is cut."""
-
-    passes: int = 0
-    images: int = 0
-    batches_per_pass: int | None = None
-    most_passes: float = float("inf")
-
-
 class _Passes:
     def __init__(
         self,
@@ -43,26 +28,21 @@ class _Passes:
         streams: str,
     ) -> None:
         self.bank, self.indices, self.augment = bank, indices, augment
-        self.batch_size, self.tally = min(batch_size, len(indices)), Tally()
+        self.batch_size = min(batch_size, len(indices))
+        self.progress = {"passes": 0}  # a checkpoint fills it again
         self._seed, self._streams = seed, streams
 
     def __len__(self) -> int:
         return len(self.indices) // self.batch_size
 
     def _one_pass(self, views: int) -> Iterator[tuple[Indices, list[Tensor]]]:
-        number = self._begin()
+        number = self.progress["passes"]
+        self.progress["passes"] += 1
         order = stream(self._seed, f"{self._streams} order", number)
         random = stream(self._seed, f"{self._streams} augmentation", number)
         batches = full_batches(self.indices, self.batch_size, order)
-        for batch in batches[: self.tally.batches_per_pass]:
-            self.tally.images += views * len(batch)
+        for batch in batches:
             yield batch, [self.augment(self.bank, batch, random) for _ in range(views)]
-
-    def _begin(self) -> int:
-        if self.tally.passes >= self.tally.most_passes:
-            raise SampleEnd
-        self.tally.passes += 1
-        return self.tally.passes - 1
 
 
 class Batches(_Passes):
@@ -82,11 +62,9 @@ class Batches(_Passes):
 
     def plain(self) -> Iterator[Tensor]:
         """Every image once, as evaluation sees it, and always in the same order."""
-        self._begin()
         # The files stand in order of their class, which a batch must not give away.
         order = stream(self._seed, "plain order").permutation(self.indices)
-        for batch in np.array_split(order, len(self))[: self.tally.batches_per_pass]:
-            self.tally.images += len(batch)
+        for batch in np.array_split(order, len(self)):
             yield self.bank.centre_crops(batch, self.augment.size)
 
 

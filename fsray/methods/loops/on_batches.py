@@ -59,7 +59,6 @@ class BatchTrainer(Trainer):
             self.model = nn.Sequential(given.encoder, given.classifier).to(bank.device)
             # With whatever the step has put into the model.
             self.own_state = OwnState(step, self.model, bank.device, model=given.to(bank.device))
-            self.own_state.to_device()
             learned = [*learned_parameters(given).values(), *self.own_state.learned()]
             learned = list(dict.fromkeys(learned))
             own = self._own_optimiser = step.make_optimiser(learned)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from fsray.errors import StageError
-from fsray.methods.flops import WorkCounter
-from fsray.methods.loops.batches import Batches, SampleEnd, SourceBatches, Tally
+from fsray.methods.loops.batches import Batches, SourceBatches
+from fsray.methods.loops.meter import Meter, SampleEnd
 from fsray.methods.loops.own_state import OwnState
 from fsray.methods.loops.trainer import (
     Adapter,
@@ -28,8 +29,6 @@ from fsray.streams import seeding_globals, stream
 if TYPE_CHECKING:
     from fsray.methods.steps.adaptation import Adaptation
 
-_SAMPLED_PASSES = 16
-
 
 @dataclass(frozen=True)
 class TargetScene:
@@ -47,28 +46,25 @@ class TargetTrainer(Adapter):
         self.step, self.scene, self.seed, self.model = step, scene, scene.seed, scene.encoder
         self._passes = [scene.batches, *([] if scene.source is None else [scene.source])]
         freeze_disabled_affines(scene.encoder, scene.norm or "bn")
+        self.meter = Meter(scene.encoder)
         with seeding_globals(stream(self.seed, "step setup")):
             step.setup(scene.encoder.eval(), *self._passes)
-        for tally in self._tallies:
-            tally.images = 0
+        self._modes = [(each, each.training) for each in scene.encoder.modules()]
         self.own_state = OwnState(
             step,
             scene.encoder,
             scene.batches.bank.device,
-            tallies=[vars(each) for each in self._tallies],
+            counts=[self.meter.images, *(each.progress for each in self._passes)],
             classifier=None if scene.source is None else scene.source.learned,
         )
-        self.own_state.to_device()
         self.validation = Validation(self._validate)
-
-    @property
-    def _tallies(self) -> list[Tally]:
-        return [each.tally for each in self._passes]
 
     def run_epoch(self, epoch: int) -> Steps:
         step, encoder = self.step, self.scene.encoder
-        step.epoch, step.progress = epoch, epoch / step.epochs
-        result = step.run_on(encoder.eval(), *self._passes)
+        step.epoch, step.progress = epoch, epoch / max(step.epochs, 1)
+        for module, mode in self._modes:  # as setup left them, whatever has happened since
+            module.training = mode
+        result = step.run_on(encoder, *self._passes)
         steps = []
         for each in result if isinstance(result, Iterator | list) else [result]:
             if isinstance(each, nn.Module) and each is not encoder:
@@ -80,25 +76,19 @@ class TargetTrainer(Adapter):
         encoder.eval()
         return stack_steps(steps)
 
-    def try_out(self, epoch: int) -> bool:
-        """An epoch of few passes with a batch each. Says whether it came to its end."""
-        for tally in self._tallies:
-            tally.batches_per_pass, tally.most_passes = 1, tally.passes + _SAMPLED_PASSES
+    def try_out(self, epoch: int, most_passes: int) -> bool:
+        """Says whether the epoch came to its end."""
+        self.meter.limit(most_passes)
         with suppress(SampleEnd):
             self.seeded_epoch(epoch, self.validation)
             return True
         return False
 
     def work(self, curves: Curves, spare: Callable[[], Adapter]) -> Work:
-        """Counting slows the work down, so a sample is counted and scaled by the images drawn."""
         sample = spare()
         assert isinstance(sample, TargetTrainer)
-        counter = WorkCounter(sample.scene.encoder)
-        with counter.times(1):
-            sample.try_out(0)
-        drawn, sampled = (sum(e.images for e in each._tallies) for each in (self, sample))
-        times, per = (drawn, sampled) if sampled else (self.step.epochs, 1)
-        return Work(**{name: count * times // per for name, count in counter.work})
+        first_epoch = partial(sample.seeded_epoch, 0, sample.validation)
+        return self.meter.work(sample.meter, first_epoch, self.step.epochs)
 
     def facts(self) -> dict[str, Any]:
         return {"batch_size": self.scene.batches.batch_size}

@@ -31,15 +31,16 @@ class OwnState:
     def __init__(
         self, step: object, trained: nn.Module, device: torch.device, **more: object
     ) -> None:
-        """`trained` is saved by the trainer, and `more` with the step."""
+        """Moves the step's modules to the device. The trainer saves `trained`, and this `more`."""
         self._step, self._trained, self._device, self.more = step, trained, device, more
-
-    def to_device(self) -> None:
         for each in self._reached():
             if isinstance(each, nn.Module):
-                each.to(self._device)
+                each.to(device)
             elif isinstance(each, nn.Parameter):
-                each.data = each.data.to(self._device)
+                each.data = each.data.to(device)
+        # These may share their memory with others, so they are filled again and never replaced.
+        self._first_tensors = [each for each in self._reached() if isinstance(each, Tensor)]
+        self._numbers = {id(each): number for number, each in enumerate(self._first_tensors)}
 
     def learned(self) -> list[Tensor]:
         found = (
@@ -54,14 +55,17 @@ class OwnState:
     def pack(self) -> Tensor:
         seen = self._foreign()
         saved = [self._save(each, seen) for each in (self._attributes(), self.more)]
+        saved.append(("learned", [each.requires_grad for each in self._trained.parameters()]))
         torch.save(saved, content := io.BytesIO())
         return torch.frombuffer(content.getbuffer(), dtype=torch.uint8)
 
     def unpack(self, packed: Tensor) -> None:
         content = io.BytesIO(packed.numpy().tobytes())
-        attributes, more = torch.load(content, map_location="cpu", weights_only=True)
+        attributes, more, (_, learned) = torch.load(content, map_location="cpu", weights_only=True)
         vars(self._step).update(self._load(self._attributes(), attributes, "self"))
         self._load(self.more, more, "fsray")
+        for parameter, is_learned in zip(self._trained.parameters(), learned, strict=True):
+            parameter.requires_grad_(is_learned)
 
     def _attributes(self) -> dict[str, object]:
         return dict(vars(self._step))
@@ -89,7 +93,10 @@ class OwnState:
             return _UNSAVED
         if isinstance(value, Tensor):
             is_learned = isinstance(value, nn.Parameter) or (value.is_leaf and value.requires_grad)
-            return "in place" if is_learned else "tensor", (value.detach(), value.device.type)
+            if is_learned or id(value) in self._numbers:
+                number = self._numbers.get(id(value))
+                return "in place", (value.detach(), number, value.requires_grad)
+            return "tensor", (value.detach(), value.device.type)
         if isinstance(value, np.ndarray | np.generic):
             return "array", (
                 np.asarray(value).tolist(),
@@ -106,7 +113,7 @@ class OwnState:
         if type(value).__name__ in _SEQUENCES:
             return "sequence", (type(value).__name__, members, getattr(value, "maxlen", None))
         has_state = hasattr(value, "state_dict") and not isinstance(value, nn.Module)
-        state = value.state_dict() if has_state else None
+        state = self._save(value.state_dict(), set()) if has_state else None
         return ("object", (state, members)) if members or state is not None else _UNSAVED
 
     def _load(self, current: Any, saved: Saved, name: str) -> Any:
@@ -132,18 +139,23 @@ class OwnState:
                 current[:] = values
                 return current
             return deque(values, content[2]) if content[2] else _SEQUENCES[content[0]](values)
+        if how == "in place" and content[1] is not None:
+            current = self._first_tensors[content[1]]
         if current is None:
             raise StageError(
                 f"{name} is made while it trains, so a checkpoint has nowhere to put it back. "
                 "Make it in setup() or __init__()."
             )
         if how == "in place":
-            current.data.copy_(content[0])
+            if not torch.equal(current.cpu(), content[0]):  # an expanded one cannot be written to
+                current.data.copy_(content[0])
+            if current.is_leaf:
+                current.requires_grad_(content[2])
         elif how == "generator":
             _set_generator_state(current, self._load(None, content, name))
         elif how == "object":
             if content[0] is not None:
-                current.load_state_dict(content[0])
+                current.load_state_dict(self._load(current.state_dict(), content[0], name))
             for member, value in self._load_all(current, content[1], name).items():
                 if getattr(current, member, _UNSAVED) is not value:
                     setattr(current, member, value)

@@ -55,7 +55,7 @@ class Trainer(ABC):
         """The steps and the validation of an epoch, with the global generators seeded for it."""
         with seeding_globals(stream(self.seed, "dropout", epoch)):
             steps = self.run_epoch(epoch)
-            is_sound = all(each.isfinite().all() for each in steps.values())
+            is_sound = all(each.isfinite().all() for each in losses_among(steps).values())
             is_due = is_sound and validation and validation.is_due(epoch)
             return steps, validation.measure(epoch) if validation and is_due else {}
 
@@ -116,6 +116,11 @@ def stack_steps(steps: list[Steps]) -> Steps:
     """A value that only some steps report is taken over those."""
     names = dict.fromkeys(name for step in steps for name in step)
     return {name: torch.stack([e[name].detach() for e in steps if name in e]) for name in names}
+
+
+def losses_among(steps: Steps) -> Steps:
+    """Only these show a divergence. Any other value may be the mean of nothing."""
+    return {name: each for name, each in steps.items() if name in ("train_loss", "unseen_loss")}
 
 
 def reported(result: object) -> Steps:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, Field, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 from fsray.config.settings import Experiment, Value
@@ -49,8 +49,21 @@ class Step:
     random = NUMPY_GLOBAL  # seeded for each epoch and episode, and alike on every device
 
     def __init_subclass__(cls) -> None:
-        if inspect.get_annotations(cls):
+        inherited = getattr(cls, "__dataclass_fields__", {})
+        # Without its annotation, the inherited __init__ would overwrite a subclass's new default.
+        overridden = {
+            name: each.type
+            for name, each in inherited.items()
+            if name in vars(cls) and name in inspect.signature(cls).parameters
+        }
+        if annotations := overridden | inspect.get_annotations(cls):
+            factories = {
+                n: e for n, e in vars(cls).items() if isinstance(e, Field) and e.default is MISSING
+            }
+            cls.__annotations__ = annotations
             dataclass(cls, eq=False, repr=False, kw_only=True)
+            for name, each in factories.items():  # for a @dataclass of the user's, which comes next
+                setattr(cls, name, each)
 
     def run_on(self, *inputs: object) -> Any:
         """Calls the step, or the plain function or object that it stands for."""
