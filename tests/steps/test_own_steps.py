@@ -116,6 +116,7 @@ class Distilled(fsray.Training):
         self.projector = nn.Sequential(nn.Linear(model.features, 4), nn.BatchNorm1d(4))
         self.scale, self.centre = nn.Parameter(torch.ones(())), torch.zeros(model.classes)
         self.memory, self.updates = Memory(), 0
+        self.gap, self.later_gap, self.device = F.mse_loss, F.l1_loss, model.device
         weights = (each.classifier.state_dict()["weight"] for each in (self.teacher, model))
         self.pairs = [tuple(weights)]
         channels = model.block_shape(2)[0]
@@ -133,7 +134,7 @@ class Distilled(fsray.Training):
         self.centre = self.centre.lerp(taught.mean(0), 0.5)
         logits = model(first) * self.scale
         self.memory.recent.append(logits.mean().item() + self.memory.random.random())
-        apart = F.mse_loss(logits, taught - self.centre) * np.mean(self.memory.recent)
+        apart = self.gap(logits, taught - self.centre) * np.mean(self.memory.recent)
         spread = self.projector(model.encoder(second))[0].mean() / (1 + self.updates)
         loss = F.cross_entropy(logits, labels) + self.weight * (apart + spread)
         return {"loss": loss, "apart": apart, "progress": self.progress}
@@ -145,6 +146,7 @@ class Distilled(fsray.Training):
             old.lerp_(new, 0.1)
         self.optimiser.param_groups[0]["eps"] = np.float64(1e-8) * self.updates
         if self.updates == 3:
+            self.gap, self.device = self.later_gap, model.device
             next(model.encoder.parameters()).requires_grad_(False)
 
 

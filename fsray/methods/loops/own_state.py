@@ -9,6 +9,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,9 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 _SEQUENCES = {each.__name__: each for each in (list, tuple, deque, set)}
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _OF_ANY_MODULE = vars(nn.Module()).keys() - {"training"}
+_BY_VALUE = (*_PLAIN, *_SEQUENCES.values(), Mapping, np.ndarray, np.generic)
 
-Saved = tuple[str, Any]  # how a value was saved, and its content
-_UNSAVED: Saved = "as made", None
+Saved = tuple[str, int | None, Any]  # how it was saved, its number if any, and its content
 
 
 class OwnState:
@@ -38,9 +39,10 @@ class OwnState:
                 each.to(device)
             elif isinstance(each, nn.Parameter):
                 each.data = each.data.to(device)
-        # These may share their memory with others, so they are filled again and never replaced.
-        self._first_tensors = [each for each in self._reached() if isinstance(each, Tensor)]
-        self._numbers = {id(each): number for number, each in enumerate(self._first_tensors)}
+        # A fresh step has these too, in this order. Others may hold them or share their memory, so
+        # they are filled again and never replaced.
+        self._first = [e for e in self._reached(*more.values()) if not isinstance(e, _BY_VALUE)]
+        self._numbers = {id(each): number for number, each in enumerate(self._first)}
 
     def learned(self) -> list[Tensor]:
         found = (
@@ -55,13 +57,13 @@ class OwnState:
     def pack(self) -> Tensor:
         seen = self._foreign()
         saved = [self._save(each, seen) for each in (self._attributes(), self.more)]
-        saved.append(("learned", [each.requires_grad for each in self._trained.parameters()]))
-        torch.save(saved, content := io.BytesIO())
+        learned = [each.requires_grad for each in self._trained.parameters()]
+        torch.save([*saved, learned], content := io.BytesIO())
         return torch.frombuffer(content.getbuffer(), dtype=torch.uint8)
 
     def unpack(self, packed: Tensor) -> None:
         content = io.BytesIO(packed.numpy().tobytes())
-        attributes, more, (_, learned) = torch.load(content, map_location="cpu", weights_only=True)
+        attributes, more, learned = torch.load(content, map_location="cpu", weights_only=True)
         vars(self._step).update(self._load(self._attributes(), attributes, "self"))
         self._load(self.more, more, "fsray")
         for parameter, is_learned in zip(self._trained.parameters(), learned, strict=True):
@@ -77,8 +79,8 @@ class OwnState:
             map(id, (self._step, *trained.modules(), *trained.parameters(), *trained.buffers()))
         )
 
-    def _reached(self) -> Iterator[object]:
-        seen, waiting = self._foreign(), deque(self._attributes().values())
+    def _reached(self, *more: object) -> Iterator[object]:
+        seen, waiting = self._foreign(), deque([*self._attributes().values(), *more])
         while waiting:
             if id(each := waiting.popleft()) not in seen:
                 seen.add(id(each))
@@ -87,38 +89,43 @@ class OwnState:
 
     def _save(self, value: Any, seen: set[int]) -> Saved:
         """`seen` holds what has its place elsewhere, so that no module is saved twice."""
+        number = self._numbers.get(id(value))
         if type(value) in _PLAIN:
-            return "plain", value
+            return "plain", None, value
         if id(value) in seen:
-            return _UNSAVED
+            return "elsewhere", number, None
         if isinstance(value, Tensor):
-            is_learned = isinstance(value, nn.Parameter) or (value.is_leaf and value.requires_grad)
-            if is_learned or id(value) in self._numbers:
-                number = self._numbers.get(id(value))
-                return "in place", (value.detach(), number, value.requires_grad)
-            return "tensor", (value.detach(), value.device.type)
+            if (
+                number is not None
+                or (value.is_leaf and value.requires_grad)
+                or isinstance(value, nn.Parameter)
+            ):
+                return "in place", number, (value.detach(), value.requires_grad)
+            return "tensor", None, (value.detach(), value.device.type)
         if isinstance(value, np.ndarray | np.generic):
-            return "array", (
-                np.asarray(value).tolist(),
-                value.dtype.str,
-                isinstance(value, np.generic),
-            )
+            is_scalar = isinstance(value, np.generic)
+            return "array", None, (np.asarray(value).tolist(), value.dtype.str, is_scalar)
         if isinstance(value, _GENERATORS):
-            return "generator", self._save(_generator_state(value), set())
-        if hasattr(value, "state_dict") or _has_attributes(value):
-            seen.add(id(value))
+            return "generator", number, self._save(_generator_state(value), set())
+        is_object = hasattr(value, "state_dict") or _has_attributes(value)
+        seen.update([id(value)] if is_object else ())
         members = {name: self._save(each, seen) for name, each in _members(value).items()}
         if isinstance(value, Mapping):
-            return "mapping", members
+            return "mapping", None, members
         if type(value).__name__ in _SEQUENCES:
-            return "sequence", (type(value).__name__, members, getattr(value, "maxlen", None))
+            return "sequence", None, (type(value).__name__, members, getattr(value, "maxlen", None))
+        if not is_object:
+            return ("opaque", None, repr(value)) if number is None else ("elsewhere", number, None)
         has_state = hasattr(value, "state_dict") and not isinstance(value, nn.Module)
-        state = self._save(value.state_dict(), set()) if has_state else None
-        return ("object", (state, members)) if members or state is not None else _UNSAVED
+        return (
+            "object",
+            number,
+            (self._save(value.state_dict(), set()) if has_state else None, members),
+        )
 
     def _load(self, current: Any, saved: Saved, name: str) -> Any:
-        """The value as it was saved. What others may hold too is changed in place."""
-        how, content = saved
+        """The value as it was saved. `current` is what the fresh step has in its place."""
+        how, number, content = saved
         if how == "plain":
             return content
         if how == "tensor":
@@ -139,27 +146,31 @@ class OwnState:
                 current[:] = values
                 return current
             return deque(values, content[2]) if content[2] else _SEQUENCES[content[0]](values)
-        if how == "in place" and content[1] is not None:
-            current = self._first_tensors[content[1]]
-        if current is None:
+        current = current if number is None else self._first[number]
+        if current is None or (how == "opaque" and repr(current) != content):
             raise StageError(
                 f"{name} is made while it trains, so a checkpoint has nowhere to put it back. "
                 "Make it in setup() or __init__()."
             )
+        self._fill(current, how, content, name)
+        return current
+
+    def _fill(self, current: Any, how: str, content: Any, name: str) -> None:
         if how == "in place":
             if not torch.equal(current.cpu(), content[0]):  # an expanded one cannot be written to
                 current.data.copy_(content[0])
             if current.is_leaf:
-                current.requires_grad_(content[2])
+                current.requires_grad_(content[1])
         elif how == "generator":
             _set_generator_state(current, self._load(None, content, name))
         elif how == "object":
             if content[0] is not None:
                 current.load_state_dict(self._load(current.state_dict(), content[0], name))
+            put = (
+                setattr if isinstance(current, nn.Module) else object.__setattr__
+            )  # even if frozen
             for member, value in self._load_all(current, content[1], name).items():
-                if getattr(current, member, _UNSAVED) is not value:
-                    setattr(current, member, value)
-        return current
+                put(current, member, value)
 
     def _load_all(self, current: Any, members: dict[Any, Saved], name: str) -> dict[Any, Any]:
         before = _members(current)
@@ -186,7 +197,7 @@ def _has_attributes(value: Any) -> bool:
     # Code that was sent to a worker has no module there, or the worker's own __main__.
     module = None if home == "__main__" else sys.modules.get(home)
     is_own = not module or not is_installed(getattr(module, "__file__", None))
-    return is_own and hasattr(value, "__dict__")
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, Enum)
 
 
 def _generator_state(generator: Any) -> object:
