@@ -82,7 +82,7 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
         _tried(_try_learner, method.learner, replace(size, ways=sampler.ways, shots=sampler.shots))
     elif not (method.learner or method.has_default_training):
         classifier = _tried(_try_training, method.training, on_batches)
-        has_classifier = classifier == "linear"
+        has_classifier = classifier == "usual"
         if classifier == "untrained" and experiment.validation != "none":
             raise InputError(
                 f"validation={experiment.validation} chooses an epoch by the accuracy of "
@@ -130,7 +130,7 @@ def _tried(attempt: Callable[..., object], choice: Choice[Any], size: _Size, *mo
         raise first_error
 
 
-def _try_training(choice: Choice[Any], size: _Size) -> Literal["linear", "another", "untrained"]:
+def _try_training(choice: Choice[Any], size: _Size) -> Literal["usual", "another", "untrained"]:
     """Says what becomes of its classifier."""
     # Unlike Adam, SGD does not make a whole step of a rounding error.
     settings = Train(epochs=2, batch_size=size.batch_size, optimiser="sgd", lr=0.01)
@@ -148,7 +148,7 @@ def _try_training(choice: Choice[Any], size: _Size) -> Literal["linear", "anothe
     _require_loadable(first.given.encoder, size)
     if before and all(map(torch.equal, before.values(), classifier.state_dict().values())):
         return "untrained"
-    return "linear" if type(classifier) is nn.Linear and classifier.bias is not None else "another"
+    return "usual" if type(classifier) is nn.Linear and classifier.bias is not None else "another"
 
 
 def _try_learner(choice: Choice[Any], size: _Size) -> None:
