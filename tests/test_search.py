@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import optuna
 import psutil
 import pytest
-from helpers import BRIEF, TINY, plan_for, write_classes
+from helpers import BRIEF, TINY, fsray_command, plan_for, write_classes
 from optuna.trial import TrialState
 
 from fsray import InputError, Range, Search, Study
@@ -22,6 +22,7 @@ from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.engine.steering import Quest, SearchSteering
 from fsray.running.places import Places
+from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
@@ -190,6 +191,39 @@ def test_pruned_and_diverged_trials_are_recorded_as_such(searched):
         )
 
 
+def stage_runs(out, study):
+    """By key, of which none may have two."""
+    client = MlflowClient(default_uri(out))
+    runs = client.search_runs([client.get_experiment_by_name(f"{study}/demo").experiment_id])
+    by_key = {run.data.tags["fsray.key"]: run for run in runs}
+    assert len(by_key) == len(runs)
+    return {key: run for key, run in by_key.items() if run.data.tags["fsray.kind"] in KINDS}
+
+
+def test_every_stage_of_a_trial_has_one_run_with_its_timing(searched):
+    runs, store = stage_runs(searched.out, "tuned"), Store(searched.out / "store")
+    record, trials = (
+        read_record(searched.results.folder),
+        runs_of_kind(searched.out, "tuned", "trial"),
+    )
+    of_cells = {cell.evaluate_key for cell in record.cells}
+    for key, artifact in store.find_all().items():
+        assert key in of_cells or runs[key].data.metrics["seconds"] == artifact.manifest.seconds
+
+    def nested(number):
+        parent = trials[f"trial-{number}"].info.run_id
+        return [run for run in runs.values() if run.data.tags.get("mlflow.parentRunId") == parent]
+
+    seconds = sum(run.data.metrics["seconds"] for run in nested(0))
+    assert seconds == pytest.approx(trials["trial-0"].data.metrics["seconds"])
+    pruned = next(trial for trial in record.searches[0].trials if trial.state == "pruned")
+    ((cost,), (run,)) = pruned.costs.values(), nested(pruned.number)
+    assert (run.info.status, run.data.metrics["seconds"]) == ("KILLED", cost.seconds)
+
+    assert fsray_command("rebuild", "--out", searched.out).exit_code == 0
+    assert stage_runs(searched.out, "tuned").keys() == runs.keys()
+
+
 def test_trials_train_without_the_domain_that_scores_them_and_cells_with_all(searched):
     record = read_record(searched.results.folder)
     (search,), (plain, tuned) = record.searches, record.cells
@@ -245,6 +279,9 @@ def test_a_killed_search_ends_with_exactly_its_budget_and_a_higher_one_goes_on(
     assert len(after) == len({tuple(trial.params.values()) for trial in after}) == 10
     assert {trial.state for trial in after} <= {TrialState.COMPLETE, TrialState.PRUNED}
     assert len(runs_of_kind(out, "killed", "trial")) == 10
+    scored = {key for t in after if t.state == TrialState.COMPLETE for key in t.user_attrs["costs"]}
+    runs = stage_runs(out, "killed")
+    assert {runs[key].info.status for key in scored} == {"FINISHED"}
     assert (out / "killed" / "demo" / "figures" / "landscape.png").exists()
 
     more = {"data": data, "out": out, "set": ["search.trials=11"]}

@@ -8,6 +8,7 @@ from typing import Literal
 from fsray.config.dotted import Value
 
 State = Literal["complete", "pruned", "failed"]
+Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class TrialRecord:
     costs: dict[str, Cost]  # by the key of a stage; of a stopped one, as far as it came
     error: str
     times: tuple[float, float]
+    stages: Stages = field(default_factory=dict)  # the first release recorded none
 
 
 @dataclass(frozen=True)

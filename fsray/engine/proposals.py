@@ -16,7 +16,7 @@ import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from fsray.analysis.search_records import Cost, State, TrialRecord
+from fsray.analysis.search_records import Cost, Stages, State, TrialRecord
 from fsray.engine.search_copies import load_trials, save_trials
 from fsray.host.paths import sqlite_url
 from fsray.store.files import Files
@@ -110,6 +110,9 @@ class Proposals:
         self._copy(self._study.get_trials(deepcopy=False))
         return number, point
 
+    def note_stages(self, number: int, stages: Stages) -> None:
+        self._trial(number).set_user_attr("stages", stages)
+
     def lags(self, number: int, curve: Sequence[float]) -> bool:
         """Record a trial's validation accuracies so far, and say whether to prune it."""
         trial = self._trial(number)
@@ -164,6 +167,7 @@ def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
         {key: Cost(**cost) for key, cost in trial.user_attrs.get("costs", {}).items()},
         trial.user_attrs.get("error", ""),
         (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),
+        trial.user_attrs.get("stages", {}),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fsray.analysis.search_records import Cost, State
+from fsray.analysis.search_records import Cost, Stages, State
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
@@ -28,6 +28,7 @@ class Quest:
 
     proposals: "Proposals"
     plan: Callable[[Point], Plan]
+    stages: Callable[[Plan], Stages] = lambda _: {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,7 @@ class SearchSteering:
             quest.proposals.settle(number, "failed", {}, None, str(error))
             self._on_settled()
             return
+        quest.proposals.note_stages(number, quest.stages(plan))
         self._live.append(_Trial(quest.proposals, number, plan.cells[0].task))
         self._users.update(plan.tasks.keys())
         self._schedule.add(plan.pending)

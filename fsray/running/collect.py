@@ -30,7 +30,7 @@ class Collector:
         is_due: Callable[[str], bool],
         errors: Mapping[str, str],
     ) -> None:
-        self.outline, self._store, self._is_due, self._errors = outline, store, is_due, errors
+        self.outline, self.store, self._is_due, self._errors = outline, store, is_due, errors
         read = experiment_reader(outline.settings)
         self._experiments = [read(cell.settings) for cell in outline.cells]
         self._final: dict[int, CellResult] = {}
@@ -42,7 +42,7 @@ class Collector:
         self._look_again()
         indices = range(len(self.outline.cells))
         open_ones = [index for index in indices if index not in self._final]
-        fresh = dict(zip(open_ones, self._store.files.map(self._result, open_ones), strict=True))
+        fresh = dict(zip(open_ones, self.store.files.map(self._result, open_ones), strict=True))
         return [fresh.get(index) or self._final[index] for index in indices]
 
     def shared_stages(self) -> Iterator[tuple[Manifest, dict[str, Value]]]:
@@ -109,7 +109,7 @@ class Collector:
 
     def _look_again(self) -> None:
         new = (key for key in self.outline.stages if key not in self._artifacts)
-        self._artifacts |= self._store.find_all([key for key in new if not self._is_due(key)])
+        self._artifacts |= self.store.find_all([key for key in new if not self._is_due(key)])
 
     def _result(self, index: int) -> CellResult:
         cell, experiment = self.outline.cells[index], self._experiments[index]
@@ -120,7 +120,7 @@ class Collector:
                 return CellResult(axes, experiment, key, "failed", error)
             return CellResult(axes, experiment, key, "unfinished")
         try:
-            accuracies = read_accuracies(self._store.fetch(self._artifacts[key]))
+            accuracies = read_accuracies(self.store.fetch(self._artifacts[key]))
         except DamageError as damage:
             return CellResult(axes, experiment, key, "failed", str(damage))
         baseline = self._manifests(cell.baseline_stages)

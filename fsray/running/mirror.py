@@ -12,6 +12,7 @@ from fsray.analysis.record import StudyRecord
 from fsray.analysis.results import written_files
 from fsray.analysis.search_records import SearchRecord
 from fsray.running.collect import Collector
+from fsray.store.store import Store
 from fsray.tracking.link import Link
 from fsray.tracking.run_records import RunRecord, cell_record, stage_record, summary_record
 from fsray.tracking.search_runs import search_runs
@@ -29,7 +30,7 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
     outline = collector.outline
 
     def records(tracker: "Tracker") -> Iterator[RunRecord]:
-        yield from search_runs(outline.searches, lambda key: tracker.run_ids[key])
+        yield from search_runs(outline.searches, collector.store, tracker)
         for stage, identity in collector.shared_stages():
             yield stage_record(stage, identity)
         yield from (cell_record(each) for each in collector.cells() if each.status != "unfinished")
@@ -41,11 +42,11 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
     return link.write(log)
 
 
-def log_searches_soon(link: Link, searches: Sequence[SearchRecord]) -> None:
+def log_searches_soon(link: Link, searches: Sequence[SearchRecord], store: Store) -> None:
     """Skipped while MLflow is busy or hanging, since a later pass catches up."""
 
     def log(tracker: "Tracker") -> None:
-        tracker.log(search_runs(searches, lambda key: tracker.run_ids[key]))
+        tracker.log(search_runs(searches, store, tracker))
 
     if not link.is_busy:
         threading.Thread(target=link.write, args=[log], name="fsray-mlflow", daemon=True).start()

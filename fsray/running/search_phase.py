@@ -11,7 +11,8 @@ from rich.console import Console
 
 from fsray.analysis.cells import spell_all
 from fsray.analysis.outline import stored_searches
-from fsray.analysis.search_records import SearchRecord, spell_point
+from fsray.analysis.record import Heading
+from fsray.analysis.search_records import SearchRecord, Stages, spell_point
 from fsray.config.dotted import experiment_from
 from fsray.data.sampling import POOL_WORDS
 from fsray.engine.runner import Runner
@@ -19,12 +20,14 @@ from fsray.engine.schedule import Schedule
 from fsray.engine.steering import Quest, SearchSteering
 from fsray.errors import StageError
 from fsray.running.mirror import log_searches_soon
+from fsray.running.outlining import outline_of
 from fsray.running.progress import live_progress
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
 from fsray.study.chains import Inputs
 from fsray.study.grid import Point
 from fsray.study.objectives import Objective
+from fsray.study.plan import Plan
 from fsray.study.search import Range
 from fsray.tracking.link import Link
 
@@ -110,7 +113,7 @@ class Searches:
             def on_settled() -> None:
                 records = self.records()
                 announce(records)
-                log_searches_soon(link, records)
+                log_searches_soon(link, records, self.store)
 
             steering = SearchSteering(
                 self._quests(), schedule, self.store, runner.workers, on_settled
@@ -137,6 +140,7 @@ class Searches:
             Quest(
                 self._ledger.proposals(_optuna_name(each), each.search),
                 partial(each.plan, inputs=self.inputs, store=self.store),
+                _stages,
             )
             for each in self.objectives
         ]
@@ -168,6 +172,11 @@ def _name(objective: Objective) -> str:
         and all(other[axis] == value for other in others)
     }
     return f"search/{spell_all(shared)}".rstrip("/")
+
+
+def _stages(plan: Plan) -> Stages:
+    stages = outline_of(plan, Heading("", "", "", "")).stages
+    return {key: {"kind": stage.kind, **stage.identity} for key, stage in stages.items()}
 
 
 def _optuna_name(objective: Objective) -> str:

@@ -87,7 +87,7 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     }
     return RunRecord(
         stage.key,
-        "/".join([stage.kind, *(spell(axis, value) for axis, value in axes.items())]),
+        stage_name(stage.kind, axes),
         "FINISHED",
         params=_flatten({**stage.settings, **axes}),
         tags={KIND_TAG: stage.kind}
@@ -97,6 +97,10 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
         curves=stage.curves,
         times=_times(stage),
     )
+
+
+def stage_name(kind: str, axes: Mapping[str, object]) -> str:
+    return "/".join([kind, *(spell(axis, value) for axis, value in axes.items())])
 
 
 def summary_record(

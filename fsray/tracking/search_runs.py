@@ -1,21 +1,30 @@
-"""What the MLflow runs of a search and of its trials should hold."""
+"""What the MLflow runs of a search, of its trials and of their stages should hold."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from fsray.analysis.search_records import Cost, SearchRecord, spell_point
+from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_point
 from fsray.store.keys import key_of
-from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord
+from fsray.store.store import Store
+from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, stage_name, stage_record
 
+if TYPE_CHECKING:
+    from fsray.tracking.tracker import Tracker
+
+_PARENT_TAG = "mlflow.parentRunId"
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
 
 def search_runs(
-    searches: Iterable[SearchRecord], run_id_of: Callable[[str], str]
+    searches: Iterable[SearchRecord], store: Store, tracker: "Tracker"
 ) -> Iterator[RunRecord]:
-    """To be logged one by one, so that a search has its run by the time its trials need it."""
+    """To be logged one by one, so that a run exists by the time others are nested under it."""
     for search in searches:
         yield _search_record(search)
-        yield from _trial_records(search, run_id_of(search.key))
+        for trial in search.trials:
+            yield (record := _trial_record(search, trial, tracker.run_id(search.key)))
+            yield from _stage_records(trial, record, store, tracker)
 
 
 def _search_record(search: SearchRecord) -> RunRecord:
@@ -29,19 +38,45 @@ def _search_record(search: SearchRecord) -> RunRecord:
     return RunRecord(search.key, search.name, "FINISHED", params, tags, metrics)
 
 
-def _trial_records(search: SearchRecord, search_run_id: str) -> Iterator[RunRecord]:
+def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) -> RunRecord:
     """A trial's accuracy is its `score`, so that it never mixes with the cells' on a target."""
-    for trial in search.trials:
-        cost = sum(trial.costs.values(), Cost())
-        scored = {} if trial.score is None else {"score": trial.score}
-        tags = {KIND_TAG: "trial", "fsray.state": trial.state, "mlflow.parentRunId": search_run_id}
-        yield RunRecord(
-            key_of([search.key, trial.number, trial.point]),
-            f"trial-{trial.number}",
-            _STATUS[trial.state],
-            {key: str(value) for key, value in (search.settings | trial.point).items()},
-            tags | ({ERROR_TAG: trial.error} if trial.error else {}),
-            {**scored, "seconds": cost.seconds, "flops": cost.flops},
-            {"val_accuracy": trial.curve} if trial.curve else {},
-            trial.times,
-        )
+    cost = sum(trial.costs.values(), Cost())
+    scored = {} if trial.score is None else {"score": trial.score}
+    tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
+    tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
+    return RunRecord(
+        key_of([search.key, trial.number, trial.point]),
+        f"trial-{trial.number}",
+        _STATUS[trial.state],
+        {key: str(value) for key, value in (search.settings | trial.point).items()},
+        tags | ({ERROR_TAG: trial.error} if trial.error else {}),
+        {**scored, "seconds": cost.seconds, "flops": cost.flops},
+        {"val_accuracy": trial.curve} if trial.curve else {},
+        trial.times,
+    )
+
+
+def _stage_records(
+    trial: TrialRecord, run: RunRecord, store: Store, tracker: "Tracker"
+) -> Iterator[RunRecord]:
+    """A stage has one run, under the first trial that needs it. Inputs belong to no trial."""
+    nested = {_PARENT_TAG: tracker.run_id(run.key)}
+    keys = [key for key in trial.stages if not tracker.has_finished(key)]
+    done = store.find_all(keys)
+    for key in keys:
+        axes = dict(trial.stages[key])
+        kind = str(axes.pop("kind"))
+        if key in done:
+            record = stage_record(manifest := done[key].manifest, axes)
+            yield replace(record, tags=record.tags | nested) if manifest.parents else record
+        elif trial.state != "complete" and (cost := trial.costs.get(key)):
+            yield RunRecord(
+                key_of([run.key, key]),  # a later trial may finish it, under its own key
+                stage_name(kind, axes),
+                run.status,
+                {name: str(value) for name, value in axes.items()},
+                {KIND_TAG: kind} | nested,
+                {"seconds": cost.seconds, "flops": cost.flops},
+                run.curves,
+                (trial.times[1] - cost.seconds, trial.times[1]),
+            )

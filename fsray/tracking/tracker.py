@@ -70,6 +70,12 @@ class Tracker:
         keys = {key: key for key in self._known} | self._taken_over
         return {key: self._known[its].id for key, its in keys.items() if its in self._known}
 
+    def run_id(self, key: str) -> str:
+        return self._known[key].id
+
+    def has_finished(self, key: str) -> bool:
+        return key in self._known and self._known[key].status == "FINISHED"
+
     def run_key(self, key: str) -> str:
         """The key of the run that a logged record has."""
         return self._taken_over.get(key, key)
