@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 
 from fsray.analysis.inference import t_tests
@@ -18,25 +19,34 @@ def paired_differences(
     `scores` has `axes`, `seed` and `accuracy`, which is NaN where a cell has no result. `baseline`
     gives a value to some of the axes. `missing` counts the seeds that only one side has, or none.
     """
-    accuracy = scores.pivot(index=list(axes), columns="seed", values="accuracy")
-    planned = scores.assign(planned=1).pivot(index=list(axes), columns="seed", values="planned")
     points = scores[list(axes)].drop_duplicates()
     is_baseline = points[list(baseline)].isin({axis: [value] for axis, value in baseline.items()})
     arms = points[~is_baseline.all(axis="columns")].reset_index(drop=True)
-    partners = arms.assign(**baseline)
 
-    def at(table: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-        return table.reindex(rows.set_index(list(axes)).index).reset_index(drop=True)
-
-    by_seed = at(accuracy, arms) - at(accuracy, partners)
-    seeds = by_seed.count(axis=1)
-    expected = (at(planned, arms).notna() | at(planned, partners).notna()).sum(axis=1)
+    # A table of points by seeds would be mostly empty where points have seeds of their own.
+    known = pd.MultiIndex.from_frame(points)
+    point = known.get_indexer(pd.MultiIndex.from_frame(scores[list(axes)]))
+    own = known.get_indexer(pd.MultiIndex.from_frame(arms))
+    partner = known.get_indexer(pd.MultiIndex.from_frame(arms.assign(**baseline)))
+    cells = pd.DataFrame(
+        {"point": point, "seed": pd.factorize(scores["seed"])[0], "accuracy": scores["accuracy"]}
+    )
+    sides = pd.DataFrame({"row": arms.index, "point": own, "partner": partner})
+    pairs = cells.merge(sides, on="point").merge(
+        cells.rename(columns={"point": "partner"}), on=["partner", "seed"], suffixes=("", "_base")
+    )
+    by_seed = (pairs["accuracy"] - pairs["accuracy_base"]).groupby(pairs["row"])
+    seeds, shared = (
+        count.reindex(arms.index, fill_value=0) for count in (by_seed.count(), by_seed.size())
+    )
+    planned = np.bincount(point, minlength=len(known) + 1)  # an absent partner, at -1, has none
     samples = pd.DataFrame(
         {
-            "difference": by_seed.mean(axis=1),
-            "spread": by_seed.std(axis=1),
+            "difference": by_seed.mean(),
+            "spread": by_seed.std(),
             "seeds": seeds,
-            "missing": expected - seeds,
-        }
+            "missing": planned[own] + planned[partner] - shared - seeds,
+        },
+        index=arms.index,
     )
     return arms.join(t_tests(samples)[list(STATISTICS)])

@@ -1,6 +1,7 @@
 """Against scipy, figures worked out by hand, and simulation."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -165,3 +166,16 @@ def test_episodes_are_paired_only_where_the_arms_met_the_same():
     rows = make_record(cells).differences
     assert rows["same_episodes"].tolist() == [True, False]
     assert rows["episode_ci95"].tolist() == pytest.approx([0, 1.96 * np.sqrt(2 * 900 / 4)])
+
+
+def test_points_with_seeds_of_their_own_take_no_more_memory_than_with_shared_ones():
+    shared = grid_of(target=range(400), norm=["bn", "fn"], seed=range(5))
+    shared["accuracy"] = np.random.default_rng(0).uniform(50, 60, len(shared))
+    tables, peaks = [], []
+    for scores in (shared, shared.assign(seed=shared["seed"] + 5 * shared["target"])):
+        tracemalloc.start()
+        tables.append(paired_differences(scores, ["norm", "target"], {"norm": "bn"}))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    pd.testing.assert_frame_equal(*tables)
+    assert peaks[1] < 2 * peaks[0]
