@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from fsray.printable import printable
 
-class InputError(ValueError):
+
+class _ShownError(Exception):
+    """It quotes users' files, and reaches a terminal also as the last line of a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class InputError(_ShownError, ValueError):
     """The settings, data or machine cannot give what was asked. Nothing has been trained."""
 
 
-class StageError(RuntimeError):
+class StageError(_ShownError, RuntimeError):
     """A stage could not give a result that can be trusted, so it gives none."""
 
 

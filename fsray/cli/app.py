@@ -13,6 +13,7 @@ from fsray.cli.run_command import run_as_script
 from fsray.cli.study_files import load_study
 from fsray.errors import InputError
 from fsray.parts.values import parse_value
+from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT
 
 app = new_app()
@@ -31,7 +32,7 @@ def describe() -> None:
 def run(context: typer.Context, study: Annotated[str, typer.Argument(metavar="NAME|FILE")]) -> None:
     """Run a study. `fsray run NAME --help` lists the options."""
     if study == "--help":
-        typer.echo(context.get_help())
+        echo(context.get_help())
         return
     with plain_errors(), keeping_stdout_clear("--json" in context.args):
         if study.startswith("-"):
@@ -84,7 +85,7 @@ def evaluate(
             out=out,
         ).to_dict("records")
     if as_json:
-        typer.echo(json.dumps(rows, indent=2))
+        echo(json.dumps(rows, indent=2))
         return
     display.show_rows(
         ["shots", f"{ways}-way accuracy", "episodes"],

@@ -9,7 +9,7 @@ import typer
 from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
 from fsray.host.paths import path_or_name
-from fsray.running.console import stderr_console, step_reporter
+from fsray.running.console import echo, stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
 
 data_app = new_app()
@@ -44,7 +44,7 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
         for name, known in KNOWN.items()
     ]
     if as_json:
-        typer.echo(json.dumps(rows, indent=2))
+        echo(json.dumps(rows, indent=2))
         return
     lines = [
         [
@@ -61,8 +61,8 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
         for row in rows
     ]
     display.show_rows(["name", "status", "terms", "classes", "images"], lines, label_columns=3)
-    typer.echo(f"Looked in {folder}. Sizes are the published ones; terms are as commonly stated.")
-    typer.echo(f"Built in: {', '.join(BUILT_IN)}.")
+    echo(f"Looked in {folder}. Sizes are the published ones; terms are as commonly stated.")
+    echo(f"Built in: {', '.join(BUILT_IN)}.")
 
 
 @data_app.command()
@@ -76,13 +76,13 @@ def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
         folder = places.data_folder("`fsray data get`")
         dataset = get_dataset(name, folder, places.workspace(step_reporter(stderr_console())))
     known, images, classes = KNOWN[name], len(dataset.items), len(dataset.classes)
-    typer.echo(
+    echo(
         f"{name}: {images:,} images in {classes:,} classes at {dataset.location}. "
         f"Terms: {known.terms}."
     )
     if (images, classes) != (known.images or images, known.classes):
         published = f"{known.images:,} images in " if known.images else ""
-        typer.echo(f"The published data set has {published}{known.classes:,} classes.")
+        echo(f"The published data set has {published}{known.classes:,} classes.")
 
 
 @data_app.command()
@@ -106,7 +106,7 @@ def check(
             places.remote_data.bring(name, workspace.report, download=True)
         found = check_dataset(name, places.data, workspace, places.out / "contact-sheets")
     if as_json:
-        typer.echo(json.dumps(found, indent=2))
+        echo(json.dumps(found, indent=2))
     else:
         _show_check(found)
     if found["unreadable"]:
@@ -118,7 +118,7 @@ def _show_check(found: dict[str, Any]) -> None:
     size = f", about {found['native_size']} px" if found["native_size"] else ""
     groups = f", in {found['groups']:,} groups" if found["groups"] else ""
     splits = ", ".join(f"{count} {part}" for part, count in found["splits"].items())
-    typer.echo(
+    echo(
         f"{found['location']}\n"
         f"Layout: {found['layout']}\n"
         f"{found['images']:,} images in {len(classes):,} classes{groups}{size}\n"
@@ -132,9 +132,9 @@ def _show_check(found: dict[str, Any]) -> None:
     display.show_rows(
         [heading, "images"], [[name, f"{classes[name]:,}"] for name in sorted(smallest)], 1
     )
-    typer.echo("Problems:" if problems else "No problems found.")
+    echo("Problems:" if problems else "No problems found.")
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
-        typer.echo(f"- {problem}")
+        echo(f"- {problem}")
     if len(problems) > _MOST_PROBLEMS_SHOWN:
-        typer.echo(f"... and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more; --json lists them all.")
-    typer.echo(f"Contact sheet: {found['contact_sheet']}")
+        echo(f"... and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more; --json lists them all.")
+    echo(f"Contact sheet: {found['contact_sheet']}")

@@ -16,7 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from fsray.host.secrets import redact
-from fsray.running.console import duration
+from fsray.printable import on_one_line
+from fsray.running.console import PlainConsole, duration
 from fsray.running.places import DEFAULT_OUT
 
 if TYPE_CHECKING:
@@ -148,7 +149,8 @@ def show_rows(
     for position, heading in enumerate(header):
         table.add_column(heading, justify="left" if position < label_columns else "right")
     for at, row in enumerate(rows):
-        table.add_row(*(Text(text, "bold" * ((at, i) in bold)) for i, text in enumerate(row)))
+        cells = enumerate(map(on_one_line, row))
+        table.add_row(*(Text(text, "bold" * ((at, i) in bold)) for i, text in cells))
     # A table squeezed into the window would lose digits; a line that wraps loses nothing.
     _console(width=10_000).print(table, "")
 
@@ -163,4 +165,4 @@ def _ui_command(out: Path) -> str:
 
 
 def _console(width: int | None = None) -> Console:
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+    return PlainConsole(width=width)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from fsray.errors import InputError, StageError, cause_of
+from fsray.running.console import echo
 
 INCOMPLETE = 1
 REFUSED = 2
@@ -53,11 +54,11 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, StageError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        echo(f"Error: {error}", err=True)
         raise typer.Exit(REFUSED if isinstance(error, InputError) else INCOMPLETE) from None
     except OSError as error:
-        typer.echo(f"Error: {cause_of(error)} The same command goes on from here.", err=True)
+        echo(f"Error: {cause_of(error)} The same command goes on from here.", err=True)
         raise typer.Exit(INCOMPLETE) from None
     except KeyboardInterrupt:
-        typer.echo("Interrupted. The same command goes on from here.", err=True)
+        echo("Interrupted. The same command goes on from here.", err=True)
         raise typer.Exit(INCOMPLETE) from None

@@ -12,6 +12,7 @@ from fsray.cli import display
 from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
 from fsray.errors import InputError
 from fsray.host.paths import absolute
+from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, given_tracking_uri
 from fsray.tracking.addresses import existing_uri
 from fsray.tracking.ui import HOST, open_when_served, require_free, serve
@@ -51,9 +52,9 @@ def compare(
         }
         for row in comparison.differences.to_dict("records")
     ]
-    typer.echo(json.dumps(rows, indent=2))
+    echo(json.dumps(rows, indent=2))
     for caution in comparison.cautions():
-        typer.echo(caution, err=True)
+        echo(caution, err=True)
 
 
 def report(
@@ -83,9 +84,7 @@ def report(
                 refusals.append(str(error))
                 continue
             finished = results.summary["cells"]["finished"]
-            typer.echo(
-                f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished"
-            )
+            echo(f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished")
             display.show_files(results)
         if refusals:
             raise InputError("\n".join(refusals))
@@ -103,7 +102,7 @@ def export(
     with plain_errors():
         from fsray.api.export import export_encoder
 
-        typer.echo(f"Wrote {export_encoder(results, file, where=where or (), storage=storage)}.")
+        echo(f"Wrote {export_encoder(results, file, where=where or (), storage=storage)}.")
 
 
 def ui(
@@ -128,11 +127,11 @@ def ui(
         found = find_experiment(uri, study and Path(study).name.removesuffix(".py"), preset)
     page = page_of(found.experiment_id, found.tags) if found else ""
     if is_served:
-        typer.echo(f"MLflow is served already:\n{re.sub('//[^/]*@', '//', uri).rstrip('/')}/{page}")
+        echo(f"MLflow is served already:\n{re.sub('//[^/]*@', '//', uri).rstrip('/')}/{page}")
         return
     url = f"http://{HOST}:{port}/{page}"
-    typer.echo(f"Starting the MLflow UI (Ctrl-C stops it){f' on {found.name}' if found else ''}:")
-    typer.echo(url)
+    echo(f"Starting the MLflow UI (Ctrl-C stops it){f' on {found.name}' if found else ''}:")
+    echo(url)
     if browser:
         open_when_served(url, port)
     serve(uri, port)

@@ -20,6 +20,7 @@ from fsray.cli.options import (
     new_app,
     plain_errors,
 )
+from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, given_tracking_uri
 
 
@@ -83,7 +84,7 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
             with plain_errors(), keeping_stdout_clear(as_json):
                 work = study.plan(preset, **common, estimate=estimate)
             if as_json:
-                typer.echo(json.dumps(work, indent=2))
+                echo(json.dumps(work, indent=2))
             else:
                 display.show_plan(study.name, work)
             return
@@ -93,7 +94,7 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
                 preset, **common, **where, download=download, tracking_uri=tracking_uri
             )
         if as_json:
-            typer.echo(json.dumps(results.summary, indent=2))
+            echo(json.dumps(results.summary, indent=2))
         else:
             display.show_results(results, out, given_tracking_uri(tracking_uri))
         if results.summary["interrupted"] or not results.finished:

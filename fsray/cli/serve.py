@@ -8,6 +8,7 @@ import typer
 from fsray.cli.options import Storage, plain_errors
 from fsray.errors import InputError
 from fsray.host.secrets import redact
+from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, Places, refusing
 from fsray.tracking.ui import require_free
 
@@ -45,6 +46,6 @@ def serve(
         files, stop = places.store.files, stop_event(stop_with)
         with refusing("Cannot serve MLflow"):
             if database:
-                serve_database(database, files, port, stop, typer.echo)
+                serve_database(database, files, port, stop, echo)
             else:
-                serve_snapshots(files, places.out, port, save_every, stop, typer.echo)
+                serve_snapshots(files, places.out, port, save_every, stop, echo)

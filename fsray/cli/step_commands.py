@@ -11,6 +11,7 @@ from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Json, keeping_stdout_clear, plain_errors
 from fsray.cli.study_files import load_study, run_file, shipped_studies, write_new_study
 from fsray.errors import InputError
+from fsray.running.console import echo
 
 File = Annotated[
     str | None, typer.Argument(metavar="[FILE]", help="A Python file with steps of your own.")
@@ -33,7 +34,7 @@ def list_studies_and_steps(file: File = None, as_json: Json = False) -> None:
             run_file(file)
         steps = describe_steps()
     if as_json:
-        typer.echo(json.dumps({"studies": studies, "steps": steps}, indent=2))
+        echo(json.dumps({"studies": studies, "steps": steps}, indent=2))
         return
     display.show_rows(["study", "question"], list(studies.items()), label_columns=2)
     display.show_steps(steps)
@@ -48,7 +49,7 @@ def new(
     """Write NAME.py, a working study with a step of your own."""
     with plain_errors():
         path = write_new_study(name, step.value)
-    typer.echo(f"Wrote {path}. Run it with: python {shlex.quote(str(path))}")
+    echo(f"Wrote {path}. Run it with: python {shlex.quote(str(path))}")
 
 
 def check(
@@ -73,7 +74,7 @@ def check(
                 raise InputError(f"{file} registers no training, adaptation or head.")
         rows = check_steps(*steps or (), set=assignments or ())
     if as_json:
-        typer.echo(json.dumps(rows.to_dict("records"), indent=2))
+        echo(json.dumps(rows.to_dict("records"), indent=2))
     else:
         display.show_promises(rows.to_dict("records"))
     if not rows["kept"].all():

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from fsray.cli import display
 from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
-from fsray.running.console import duration
+from fsray.running.console import duration, echo
 from fsray.running.places import DEFAULT_OUT, Places
 
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: every study.")]
@@ -32,7 +32,7 @@ def status(
         from fsray.api.housekeeping import status_of
 
         rows = status_of(Places.of(".", out, storage), _name(study), preset)
-    typer.echo(json.dumps(rows, indent=2) if as_json else "\n\n".join(map(_describe, rows)))
+    echo(json.dumps(rows, indent=2) if as_json else "\n\n".join(map(_describe, rows)))
 
 
 def gc(
@@ -57,10 +57,10 @@ def gc(
         places = Places.of(".", out, storage)
         garbage = collect_garbage(places, kinds.replace(",", " ").split(), unused, delete)
     if as_json:
-        typer.echo(json.dumps({"deleted": delete, "files": list(map(vars, garbage))}, indent=2))
+        echo(json.dumps({"deleted": delete, "files": list(map(vars, garbage))}, indent=2))
         return
     if not garbage:
-        typer.echo(f"Nothing to delete in {places.store}.")
+        echo(f"Nothing to delete in {places.store}.")
         return
     files, sizes = Counter(each.reason for each in garbage), Counter[str]()
     for each in garbage:
@@ -68,7 +68,7 @@ def gc(
     rows = [[reason, f"{files[reason]:,}", decimal(size)] for reason, size in sizes.most_common()]
     display.show_rows(["what", "files", "size"], rows, label_columns=1)
     total = f"{decimal(sizes.total())} from {places.store}"
-    typer.echo(f"Deleted {total}." if delete else f"Add --delete to delete these {total}.")
+    echo(f"Deleted {total}." if delete else f"Add --delete to delete these {total}.")
 
 
 def rebuild(
@@ -84,9 +84,7 @@ def rebuild(
 
         for results in rebuild(Places.of(".", out, storage), _name(study), preset, tracking_uri):
             finished = results.summary["cells"]["finished"]
-            typer.echo(
-                f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished"
-            )
+            echo(f"{results.table.title}: {finished:,} of {len(results.cells):,} cells finished")
             display.show_files(results)
 
 

@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from fsray.data.dataset import Dataset
 from fsray.data.glyphs import font_path
 from fsray.data.health import inspect
+from fsray.printable import on_one_line
 
 _SIDE, _GAP, _LABEL_WIDTH = 72, 4, 240
 _MOST_CLASSES, _IMAGES_A_CLASS, _LONGEST_LABEL = 50, 8, 30
@@ -21,7 +22,7 @@ def write_contact_sheet(dataset: Dataset, path: Path) -> None:
     )
     draw, font = ImageDraw.Draw(sheet), ImageFont.truetype(font_path("DejaVuSans"), 13)
     for row, label in enumerate(labels):
-        members, name = np.flatnonzero(dataset.labels == label), dataset.classes[label]
+        members, name = np.flatnonzero(dataset.labels == label), on_one_line(dataset.classes[label])
         shown = name if len(name) <= _LONGEST_LABEL else f"…{name[1 - _LONGEST_LABEL :]}"
         top = _GAP + row * step
         draw.text((8, top + 18), f"{shown}\n{len(members):,} images", "black", font)

@@ -12,6 +12,7 @@ from fsray.errors import DivergenceError, StageError
 from fsray.host.output import diverted_to
 from fsray.host.secrets import redact
 from fsray.parts.origins import described, users_line
+from fsray.printable import printable
 from fsray.store.logs import StageLog
 from fsray.store.store import Store
 
@@ -31,7 +32,7 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
         if users_line(error) or not isinstance(error, StageError):
             log.write(trace := "".join(traceback.format_exception(error)))
             if is_watched:
-                print(redact(trace), file=sys.stderr)
+                print(printable(redact(trace)), file=sys.stderr)
         where = log.end()
         if isinstance(error, torch.AcceleratorError):
             raise  # the CUDA context is lost, so the process must be replaced

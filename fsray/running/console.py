@@ -1,21 +1,34 @@
-"""Messages on standard error."""
+"""Everything that fsray writes to a terminal goes through here."""
 
 import time
 from typing import Any
 
+import typer
 from rich.console import Console
+from rich.text import Text
 
 from fsray.data.workspace import Reporter
+from fsray.printable import printable
 
 _QUIET_SECONDS = 3.0
 
 
+class PlainConsole(Console):
+    """Users' names are printed as text, never read as markup or as the terminal's commands."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+def echo(text: str, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)  # noqa: TID251
+
+
 def stderr_console(shown: bool = True, redrawn: bool = True) -> Console:
-    """Users' names are printed as they are, never read as markup."""
-    plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
-    return Console(
-        stderr=True, quiet=not shown, force_interactive=None if redrawn else False, **plain
-    )
+    return PlainConsole(stderr=True, quiet=not shown, force_interactive=None if redrawn else False)
 
 
 def step_reporter(console: Console) -> Reporter:
