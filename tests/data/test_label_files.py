@@ -61,6 +61,13 @@ def test_tables_as_people_save_them(flat, content):
         assert (labelled(dataset), len(dataset.items), dataset.warnings) == (LABELS, 4, ())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("labels", [("森林", "湖泊"), ("苹果", "玫瑰"), ("α1", "Ж→"), ("😀", "é")])
+def test_valid_unicode_is_never_taken_for_windows_text(flat, labels, encoding):
+    content = "path,label\na.png,{}\nc.png,{}\n".format(*labels).encode(encoding)
+    assert tuple(labelled(read(with_table(flat, content))).values()) == tuple(sorted(labels))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
