@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fsray.analysis.cells import MEASURES
-from fsray.analysis.scores import plain_name
+from fsray.analysis.score_files import plain_name
 from fsray.config.dotted import flatten
 from fsray.config.format_1 import GROUPS
 from fsray.config.settings import STEP_AXES, Experiment
@@ -16,10 +18,17 @@ _SURE_AXES = {
     *(f"{group}.{name}" for group, names in GROUPS.items() for name in names),
     *("dataset", "domain", "shot", "way"),
 }
-NEVER_AXES = {*MEASURES, "seed", "episode", "status", "run_id", "device", "error", "transductive"}
+# Whether a row's queries influenced each other. fsray's tables say it under the second name
+# where the first is an axis.
+_TRANSDUCTIVE, _RAN_TRANSDUCTIVE = "transductive", "ran_transductive"
+OUTPUTS = {*MEASURES, "seed", "episode", "run_id", "error", _RAN_TRANSDUCTIVE}
 _COST = re.compile(
     r"(?<![a-z])(seconds|secs?|ms|minutes|hours|(run)?time|duration|elapsed|flops)\W*s?\W*$"
 )
+
+
+# A number for each row, which rows share if they agree in some columns.
+Groups = NDArray[np.intp]
 
 
 def guess_axes(scores: pd.DataFrame, by: Sequence[str]) -> list[str]:
@@ -28,33 +37,80 @@ def guess_axes(scores: pd.DataFrame, by: Sequence[str]) -> list[str]:
     Another column is an axis if its values come back in other arms and seeds, rows would be
     repeated without it, and it leaves the grid about as full as it was.
     """
-    replicate = [*by, "seed"]
-    episode = ["episode"] if "episode" in scores else []
     columns = [name for name in scores.columns if name not in by and not _is_result(name)]
     sure = [name for name in columns if plain_name(name) in _SURE_AXES]
-    axes = [name for name in columns if name in sure or _recurs(scores, name, by)]
-
-    def count(columns: Sequence[str]) -> int:
-        return scores.groupby(list(columns), sort=False).ngroups if columns else 1
-
-    def fullness(axes: Sequence[str]) -> float:
-        return count([*axes, *replicate]) / count(axes)
-
-    for name in sorted(set(axes) - set(sure), key=lambda name: (fullness([name]), name)):
-        others = [axis for axis in axes if axis != name]
-        if count([*others, *replicate, *episode]) == count([*axes, *replicate, *episode]):
-            axes = others
-    # What is left may only tell a repeated run from its twin, which the caller must hear of.
-    return [
+    doubtful = [
         name
-        for name in axes
-        if name in sure or fullness(axes) > 0.6 * fullness([axis for axis in axes if axis != name])
+        for name in columns
+        if name not in sure and scores[name].nunique() > 1 and _recurs(scores, name, by)
     ]
+    replicates = _groups(scores, [*by, "seed"])
+
+    def fullness(points: Groups) -> float:
+        return _count(_crossed(points, replicates)) / _count(points)
+
+    doubtful.sort(key=lambda name: (fullness(_groups(scores, [name])), name))
+    episode = ["episode"] if "episode" in scores else []
+    needed = _needed(scores, doubtful, [*sure, *by, "seed", *episode])
+    # What is left may only tell a repeated run from its twin, which the caller must hear of.
+    whole = fullness(_groups(scores, [*sure, *needed]))
+    axes = sure + [
+        name
+        for name in needed
+        if whole > 0.6 * fullness(_groups(scores, [*sure, *(set(needed) - {name})]))
+    ]
+    if _TRANSDUCTIVE in scores and (
+        _RAN_TRANSDUCTIVE in scores or _varies(scores, _TRANSDUCTIVE, [*by, *axes])
+    ):
+        axes.append(_TRANSDUCTIVE)
+    return [name for name in scores.columns if name in axes and name not in by]
+
+
+def transductive_mark(scores: pd.DataFrame) -> str | None:
+    """The column that says which rows were run transductively."""
+    return next((name for name in (_RAN_TRANSDUCTIVE, _TRANSDUCTIVE) if name in scores), None)
+
+
+def _varies(scores: pd.DataFrame, mark: str, arm: list[str]) -> bool:
+    """fsray leaves a failed cell unmarked, which says nothing unless it has a marked twin."""
+
+    def within(rows: pd.DataFrame, columns: list[str]) -> bool:
+        return _count(_groups(rows, [*columns, mark])) > _count(_groups(rows, columns))
+
+    return within(scores.dropna(subset="accuracy"), arm) or within(scores, [*arm, "seed"])
+
+
+def _needed(scores: pd.DataFrame, columns: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Drops each column in turn that tells no rows apart which the others do not."""
+    following = [_groups(scores, given)]
+    for name in reversed(columns):
+        following.append(_crossed(following[-1], _groups(scores, [name])))
+    distinct, needed, kept = _count(following.pop()), [], _groups(scores, [])
+    for name in columns:
+        if _count(_crossed(kept, following.pop())) < distinct:
+            needed.append(name)
+            kept = _crossed(kept, _groups(scores, [name]))
+    return needed
+
+
+def _groups(scores: pd.DataFrame, columns: Sequence[str]) -> Groups:
+    groups = np.zeros(len(scores), np.intp)
+    for name in columns:
+        groups = _crossed(groups, pd.factorize(scores[name])[0])
+    return groups
+
+
+def _crossed(first: Groups, second: Groups) -> Groups:
+    return pd.factorize(first * _count(second) + second)[0]
+
+
+def _count(groups: Groups) -> int:
+    return int(groups.max(initial=0)) + 1
 
 
 def _is_result(heading: str) -> bool:
     name = plain_name(heading)
-    return name in NEVER_AXES or bool(_COST.search(name))
+    return name in {*OUTPUTS, _TRANSDUCTIVE, "device"} or bool(_COST.search(name))
 
 
 def _recurs(scores: pd.DataFrame, name: str, by: Sequence[str]) -> bool:

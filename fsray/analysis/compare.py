@@ -1,20 +1,21 @@
 """`fsray compare`: paired differences from any table of accuracies."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from fsray.analysis import wording
-from fsray.analysis.axis_guessing import NEVER_AXES, guess_axes
+from fsray.analysis.axis_guessing import OUTPUTS, guess_axes, transductive_mark
 from fsray.analysis.differences import STATISTICS, paired_differences
 from fsray.analysis.inference import ALPHA
-from fsray.analysis.scores import as_value, place, plain_name, read_scores
+from fsray.analysis.score_files import plain_name
+from fsray.analysis.scores import as_value, place, read_scores
 from fsray.analysis.table import Block, Table
 from fsray.config.dotted import Value
-from fsray.errors import InputError, unknown
+from fsray.errors import InputError, first_few, unknown
 
 _SUMMARIES = {"mean", "avg", "average", "median", "std", "sd", "total", "all"}
 
@@ -24,6 +25,7 @@ class Comparison:
     differences: pd.DataFrame  # the other axes, `arm` and the statistics
     axes: list[str]
     ignored: list[str]  # columns that were taken for no axis
+    notes: Sequence[str] = ()  # on rows that were left out, and pairs that are unlike
 
     def table(self, baseline: str) -> Table:
         labels = [*self.axes, "arm"]
@@ -47,17 +49,26 @@ class Comparison:
         yield from wording.untested_notes(self.differences)
         if lacking := (self.differences["missing"] > 0).sum():
             yield f"Comparisons that leave out seeds for which a side has no result: {lacking:,}."
+        yield from self.notes
         if self.ignored:
             yield f"Taken for no axis: {', '.join(self.ignored)}. --axes names the axes."
 
 
 def compare_file(
-    path: Path, by: Sequence[str], baseline: Sequence[str], axes: Sequence[str] | None = None
+    path: Path,
+    by: Sequence[str],
+    baseline: Sequence[str],
+    axes: Sequence[str] | None = None,
+    finished: Sequence[str] = (),
 ) -> Comparison:
-    """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given."""
+    """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given.
+
+    `finished` are statuses that mean a finished run, besides the usual words.
+    """
     if len(by) != len(baseline):
         raise InputError(f"--baseline needs one value for each column of --by: {', '.join(by)}.")
-    scores = read_scores(path)
+    notes: list[str] = []
+    scores = read_scores(path, notes.append, [*by, *(axes or ())], finished)
     by = [_column(scores, name) for name in by]
     named = guess_axes(scores, by) if axes is None else [_column(scores, name) for name in axes]
     axes = [axis for axis in dict.fromkeys(named) if axis not in by]
@@ -71,15 +82,34 @@ def compare_file(
     differences = paired_differences(cells, [*by, *axes], reference)
     if not differences["seeds"].any():
         within = f" within the same {', '.join(axes)} (--axes names others)" if axes else ""
-        raise InputError(f"No arm in {path} shares a seed with {','.join(baseline)}{within}.")
-    names = differences[by].map(str).agg("/".join, axis="columns")
+        problem = f"No arm in {path} shares a seed with {','.join(baseline)}{within}."
+        raise InputError(" ".join([problem, *notes]))
+    names = ["/".join(map(str, row)) for row in differences[by].itertuples(index=False)]
     arms = differences[by[0]] if len(by) == 1 else names
-    used = {*cells.columns, *NEVER_AXES}
+    if (mark := transductive_mark(scores)) and mark not in cells and "transductive" not in by:
+        notes += _unlike_arms(scores.dropna(subset="accuracy"), mark, axes, reference)
+    used = {*cells.columns, *OUTPUTS}
     return Comparison(
         differences.assign(arm=arms)[[*axes, "arm", *STATISTICS]],
         axes,
         [name for name in scores.columns if name not in used and scores[name].nunique() > 1],
+        notes,
     )
+
+
+def _unlike_arms(
+    scores: pd.DataFrame, mark: str, axes: Sequence[str], reference: Mapping[str, Value]
+) -> list[str]:
+    rows = scores[[*reference, *axes, mark]].drop_duplicates().to_numpy(object).tolist()
+    width, baseline = len(reference), list(reference.values())
+    of_baseline = {tuple(row[width:-1]): row[-1] for row in rows if row[:width] == baseline}
+    unlike = dict.fromkeys(
+        f"{'/'.join(map(str, row[:width]))} ({row[-1]})"
+        for row in rows
+        if of_baseline.get(tuple(row[width:-1]), row[-1]) != row[-1]
+    )
+    note = f"Arms that also differ from the baseline in `{mark}`: {first_few(unlike)}."
+    return [note] if unlike else []
 
 
 def _column(scores: pd.DataFrame, name: str) -> str:

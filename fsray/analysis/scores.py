@@ -1,45 +1,52 @@
-"""Reads a table of accuracies, from fsray or not, as spreadsheets and scripts save it."""
+"""Reads a table of accuracies, from fsray or not: its values, and which rows have a result."""
 
-import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow
 
+from fsray.analysis.score_files import REQUIRED, Tell, plain_name, read_entries
+from fsray.analysis.statuses import finished_among, is_unfinished
 from fsray.config.dotted import Value
-from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
 from fsray.errors import InputError, first_few
 
-_REQUIRED = {"seed", "accuracy"}
 _NO_RESULT = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}  # noqa: RUF001
-_NOT_DONE = {"failed", "unfinished", "error", "crashed", "killed", "running", "pending"}
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def read_scores(path: Path) -> pd.DataFrame:
-    """`accuracy` is NaN where a row has no result. The index says where in the file each row is."""
-    try:
-        with path.open("rb") as file:
-            signature = file.read(4)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    table = _read_parquet(path) if signature == b"PAR1" else _read_csv(path)
-    table = _name_columns(path, table)
+def read_scores(
+    path: Path,
+    tell: Tell = lambda _: None,
+    axes: Collection[str] = (),
+    finished: Collection[str] = (),
+) -> pd.DataFrame:
+    """`accuracy` is NaN where a row has no result. The index says where in the file each row is.
+
+    Columns of statuses are used up, unless `axes` names them. `finished` are further statuses
+    under which a row counts.
+    """
+    table = _name_columns(path, read_entries(path, tell))
     if table.empty:
         raise InputError(f"{path} has a header and no rows.")
-    accuracy = _accuracies(path, table["accuracy"])
-    others = table.drop(columns="accuracy").items()
-    scores = pd.DataFrame({name: _map_distinct(column, as_value) for name, column in others})
-    if "status" in scores:
-        accuracy = accuracy.mask(_map_distinct(scores["status"], _is_not_done).astype(bool))
-    return scores.assign(accuracy=accuracy)
+    columns, counts = {}, pd.Series(True, table.index)
+    no_statuses = {*REQUIRED, *map(plain_name, axes)}
+    for name in table.columns.drop("accuracy"):
+        column = _map_distinct(table[name], as_value)
+        meant = finished_among(name, column.cat.categories.tolist(), finished)
+        if meant is None or plain_name(name) in no_statuses:
+            columns[name] = column
+        elif not (is_finished := column.isin(meant)).all():
+            counts &= is_finished
+            tell(listed := _list_unfinished(column[~is_finished]))
+            if not counts.any():
+                raise InputError(f"{path} has no finished run. {listed}")
+    accuracy = _accuracies(path, table["accuracy"][counts]).reindex(table.index)
+    return pd.DataFrame({**columns, "accuracy": accuracy})
 
 
 def as_value(entry: Any) -> Value:
@@ -48,7 +55,7 @@ def as_value(entry: Any) -> Value:
         return ""
     text = unicodedata.normalize("NFC", " ".join(str(entry).split()))
     text = re.sub(r"^'(?=[-=+@\d])", "", text)  # a spreadsheet's guard
-    if re.fullmatch(r"[-+]?\d+", text):
+    if re.fullmatch(r"[-+]?\d{1,300}", text):
         return int(text)  # a seed can be too long for a float
     if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text.replace(",", "."))):
         return text
@@ -57,64 +64,35 @@ def as_value(entry: Any) -> Value:
     return int(number) if number.is_integer() else number
 
 
-def plain_name(heading: object) -> str:
-    """`Accuracy (%)` is `accuracy`."""
-    return re.sub(r"\s*(\(%\)|\[%\]|%)$", "", " ".join(str(heading).split())).lower()
-
-
 def place(path: Path, table: "pd.DataFrame | pd.Series[Any]", label: object) -> str:
     return f"{path}, {table.index.name} {label}"
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    try:
-        table = pd.read_parquet(path)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is a damaged Parquet file: {error}") from None
-    table = table.reset_index(drop=not any(table.index.names))
-    nested = [name for name in table if not pd.api.types.is_hashable(next(iter(table[name]), 0))]
-    return table.drop(columns=nested).set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
-
-
-def _read_csv(path: Path) -> pd.DataFrame:
-    content = read_text(path)
-    for separator in SEPARATORS:
-        lines = split_lines(path, content, separator)
-        for _, header in itertools.islice(lines, MOST_TITLE_ROWS):
-            if set(map(plain_name, header)) >= _REQUIRED:
-                return _rows_under(path, header, lines)
-    first = content.strip().partition("\n")[0].strip()[:200]
-    raise InputError(f"{path} needs a header with `seed` and `accuracy`. It starts: {first!r}")
-
-
-def _rows_under(
-    path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]]
-) -> pd.DataFrame:
-    rows = {}
-    for number, fields in lines:
-        is_remark = not any(fields[1:]) or fields[0].startswith("# ")
-        if fields == header or is_remark:  # joined files repeat their header
-            continue
-        if any(fields[len(header) :]):
-            raise InputError(
-                f"{path}, line {number}, has more fields than the header. Quote text and numbers "
-                "that hold the separator."
-            )
-        rows[number] = (fields + [""] * len(header))[: len(header)]
-    index = pd.Index(list(rows), name="line")
-    return pd.DataFrame(list(rows.values()), index=index, columns=header, dtype=object)
-
-
 def _name_columns(path: Path, table: pd.DataFrame) -> pd.DataFrame:
-    """A column with no name is empty, or holds row numbers."""
-    table = table.loc[:, [name != "" for name in table.columns]]
-    fixed = {*_REQUIRED, "status", "episode"}
-    names = [plain_name(name) if plain_name(name) in fixed else str(name) for name in table.columns]
-    if twice := [name for name in names if names.count(name) > 1]:
+    fixed, names = {*REQUIRED, "status", "episode", "transductive", "ran_transductive"}, {}
+    for position, (heading, column) in enumerate(table.items()):
+        if heading != "":
+            names[position] = plain_name(heading) if plain_name(heading) in fixed else str(heading)
+        elif not all(str(entry).isdigit() for entry in column.unique() if entry):  # row numbers
+            names[position] = f"column {position + 1}"
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-    if lacking := sorted(_REQUIRED - set(names)):
-        raise InputError(f"{path} has no column {lacking[0]!r}, only {first_few(names, 12)}.")
-    return table.set_axis(names, axis="columns")
+    if lacking := sorted(REQUIRED.difference(names.values())):
+        raise InputError(
+            f"{path} has no column {lacking[0]!r}, only {first_few(names.values(), 12)}."
+        )
+    return table.iloc[:, list(names)].set_axis(list(names.values()), axis="columns")
+
+
+def _list_unfinished(statuses: "pd.Series[Any]") -> str:
+    kinds = (
+        f"{status!r} ({statuses.index.name}{'s' * (len(rows) > 1)} {first_few(map(str, rows), 3)})"
+        for status, rows in statuses.groupby(statuses, sort=False).groups.items()
+    )
+    return (
+        f"Rows that count as missing by their {statuses.name}: {first_few(kinds, 8)}. "
+        "--finished names other values that mean a finished run."
+    )
 
 
 def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
@@ -124,7 +102,7 @@ def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
 
     def parse(entry: object) -> float:
         text = str(as_value(entry)).removesuffix("%").strip()
-        if text.lower() in _NO_RESULT | _NOT_DONE:
+        if text.lower() in _NO_RESULT or is_unfinished(text):
             return math.nan
         if not _NUMBER.fullmatch(text):
             raise refuse(entry, "is not a number. Leave it empty if there is no result.")
@@ -137,10 +115,6 @@ def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
     if in_percent.any() and len(fractions := column[~in_percent & (accuracies <= 1)]):
         raise refuse(fractions.iloc[0], "has no % sign, as others do. Use one scale.")
     return accuracies
-
-
-def _is_not_done(status: object) -> bool:
-    return str(status).lower() in _NOT_DONE
 
 
 def _map_distinct(column: "pd.Series[Any]", convert: Callable[[Any], object]) -> "pd.Series[Any]":

@@ -30,6 +30,10 @@ def compare(
         str | None,
         typer.Option(metavar="AXIS[,AXIS...]", help="The other axes. Default: found in the file."),
     ] = None,
+    finished: Annotated[
+        str | None,
+        typer.Option(metavar="V[,V...]", help="Your own statuses that mean a finished run."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Test each arm of a table against a baseline, paired by seed."""
@@ -41,6 +45,7 @@ def compare(
             by.split(","),
             baseline.split(",") if "," in by else [baseline],
             None if axes is None else [axis for axis in axes.split(",") if axis],
+            () if finished is None else finished.split(","),
         )
     if not as_json:
         display.show_blocks(comparison.table(baseline))

@@ -1,5 +1,6 @@
 """`fsray compare`, on files as people and programs save them."""
 
+import io
 import json
 
 import numpy as np
@@ -9,8 +10,11 @@ from scipy import stats
 from synthetic import fn_gains, make_cells, make_record
 from typer.testing import CliRunner
 
+from fsray import InputError
+from fsray.analysis.compare import compare_file
 from fsray.analysis.results import as_csv
 from fsray.cli.app import app
+from fsray.data import delimited
 
 PLAIN = """norm,task,seed,accuracy
 bn,café,0,60.5
@@ -77,6 +81,11 @@ SAVED = {
     "headings for people": "\n".join(["norm , task,Seed,Accuracy (%)", *ROWS]),
     "percent signs": "\n".join([HEADER, *(f"{row}%" for row in ROWS)]),
     "joined files": "\n".join([HEADER, *ROWS[:6], HEADER, *ROWS[6:]]),
+    "sorted with its header": "\n".join(sorted(PLAIN.splitlines())),
+    "a comment with commas": f"{PLAIN}# run again, on Monday, with more, seeds, please\n",
+    "only failures marked": with_columns(status=[""] * 12),
+    "an axis that sounds like a status": with_columns(bn_state=["running"] * 12),
+    "done as Ray Tune leaves it": with_columns(done=[False] * 12),
     "seeds as floats": PLAIN.replace("fn,café,1,", "fn,café,1.0,"),
     "an index": "\n".join([f",{HEADER}", *(f"{i},{row}" for i, row in enumerate(ROWS))]),
     "timings": with_columns(took=np.arange(12) * 1.7, minutes=[3, 4, 3] * 4),
@@ -89,6 +98,136 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_the_form_of_a_file_changes_nothing(rows, form):
     assert rows(SAVED[form]) == rows(PLAIN)
+
+
+def test_utf8_is_read_as_utf8_however_odd_its_text_looks(rows):
+    found = rows(PLAIN.replace("café", "森林").replace("none", "湖泊"))
+    assert [(row["task"], row["arm"]) for row in found] == [("森林", "fn"), ("湖泊", "fn")]
+
+
+def with_status(heading, good, bad):
+    """The run on line 6 has an accuracy, but did not finish."""
+    return with_columns(**{heading: [good] * 4 + [bad] + [good] * 7})
+
+
+@pytest.mark.parametrize(
+    ("heading", "good", "bad"),
+    [
+        *(("status", "finished", bad) for bad in ("timeout", "OOM", "cancelled", "diverged")),
+        *(("status", "done", bad) for bad in ("terminated", "disk was full", "")),
+        ("Status", "FINISHED", "KILLED"),
+        ("status", "TERMINATED", "ERROR"),
+        ("status", "", "lost"),
+        ("State", "finished", "crashed"),
+        ("state", "TrialState.COMPLETE", "TrialState.PRUNED"),
+        ("Job State", "COMPLETED", "CANCELLED by 1001"),
+        ("run_status", "ok", "nan loss"),
+        ("outcome", "success", "early exit"),
+        ("Lauf", "ok", "Timed out"),
+        ("note", "", "OOM"),
+        ("is_finished", True, False),
+        ("diverged", 0, 1),
+        ("exit_code", 0, 137),
+    ],
+)
+def test_only_a_finished_run_counts_and_the_others_are_listed(rows, compare, heading, good, bad):
+    content = with_status(heading, good, bad)
+    first, second = found = rows(content)
+    assert (first["difference"], first["seeds"], first["missing"]) == (1.25, 2, 1)
+    assert (second["difference"], second["seeds"]) == (0.25, 3)
+    assert rows(content.replace("64.0", "-1")) == found
+    assert f"{bad if bad is not False else 'False'!r} (line 6)" in compare(content).stdout
+
+
+def test_a_status_in_other_words_is_refused_until_it_is_named(rows, compare):
+    content = with_status("status", "fertig", "kaputt")
+    refusal = compare(content)
+    assert refusal.exit_code == 2
+    assert all(words in refusal.stderr for words in ("no finished run", "'fertig'", "--finished"))
+    assert rows(content, "--finished", "fertig") == rows(PLAIN.replace("64.0", ""))
+
+
+def test_a_column_that_is_named_as_an_axis_holds_no_statuses(rows):
+    content = PLAIN.replace("task", "state").replace("café", "complete").replace("none", "pruned")
+    assert [row["seeds"] for row in rows(content, "--axes", "state")] == [3, 3]
+
+
+def test_a_row_that_starts_with_a_hash_counts_unless_it_is_commented_out(rows, compare):
+    named = PLAIN.replace("fn,", "# 2,")
+    assert rows(named) == [row | {"arm": "# 2"} for row in rows(PLAIN)]
+    assert "count as rows: 5, 6, 7" in compare(named).stdout
+    commented = PLAIN.replace("fn,café,1", "# fn,café,1")
+    assert rows(commented) == rows(PLAIN.replace("64.0", ""))
+    assert "comments them out: 6." in compare(commented).stdout
+
+
+def test_a_line_that_is_taken_for_a_remark_is_named(compare):
+    content = PLAIN.replace("fn,café,1,64.0", "fn;café;1;64.0")
+    assert "since they hold no result: 6." in compare(content, "--json").stderr
+
+
+def test_transductive_rows_are_not_paired_with_inductive_ones(rows):
+    content = PLAIN.replace("task", "transductive").replace("café", "True").replace("none", "False")
+    expected = [("True", pytest.approx(4.25 / 3), 3), ("False", 0.25, 3)]
+    assert [(r["transductive"], r["difference"], r["seeds"]) for r in rows(content)] == expected
+
+    # Only its second seed was run as the baseline was.
+    mixed = with_columns(transductive=[False] * 3 + [True, False, True] + [False] * 6)
+    assert [(r["transductive"], r["task"], r["seeds"]) for r in rows(mixed)] == [
+        ("True", "café", 0),
+        ("False", "café", 1),
+        ("False", "none", 3),
+    ]
+
+
+def test_an_arm_that_is_transductive_where_the_baseline_is_not_is_named(rows, compare):
+    content = with_columns(transductive=([False] * 3 + [True] * 3) * 2, device=["cpu", "gpu"] * 6)
+    assert rows(content) == rows(PLAIN)
+    output = compare(content).stdout
+    assert "differ from the baseline in `transductive`: fn (True)." in output
+    assert "Taken for no axis: transductive, device" in output
+
+
+def test_how_a_row_ran_is_no_axis_beside_the_axis_transductive(rows, compare):
+    # As asked for by the axis, only fn ran transductively.
+    content = with_columns(ran_transductive=[False] * 3 + [True] * 3 + [False] * 6)
+    content = content.replace("task", "transductive").replace("café", "True")
+    content = content.replace("none", "False")
+    found = rows(content)
+    assert [list(row)[:2] for row in found] == [["transductive", "arm"]] * 2
+    assert [(row["difference"], row["seeds"]) for row in found] == [
+        (pytest.approx(4.25 / 3), 3),
+        (0.25, 3),
+    ]
+    assert "differ from the baseline in `ran_transductive`: fn (True)." in compare(content).stdout
+    by_it = rows(content, by="transductive", baseline="False")
+    assert [(*list(row)[:2], row["seeds"]) for row in by_it] == [("norm", "arm", 3)] * 2
+
+
+def test_an_axis_without_a_heading_is_kept(rows):
+    assert [row["column 2"] for row in rows(PLAIN.replace("task", ""))] == ["café", "none"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "words"),
+    [
+        ("MAX_ROWS", 11, "rows, more than the limit of 11"),
+        ("MAX_COLUMNS", 3, "4 columns, more than the limit of 3"),
+        ("MAX_ENTRIES", 47, "(rows times columns), more than the limit of 47"),
+    ],
+)
+def test_a_table_past_a_limit_is_refused(compare, monkeypatch, limit, value, words):
+    monkeypatch.setattr(delimited, limit, value)
+    for content in (PLAIN, pd.read_csv(io.StringIO(PLAIN)).to_parquet()):
+        result = compare(content)
+        assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+def test_a_text_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(delimited.MAX_TEXT_BYTES + 1)
+    with pytest.raises(InputError, match="limit of 1 GB"):
+        compare_file(tmp_path / "huge.csv", ["norm"], ["bn"])
 
 
 def test_fsrays_own_files_give_the_runs_own_differences(rows):
