@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+from fsray.data.layouts.tree import MAX_DEPTH
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError
 
@@ -96,6 +97,10 @@ class _Limits:
         path = PureWindowsPath(member.name)
         if path.anchor or ".." in path.parts:
             raise InputError(f"{self._archive} has {member.name!r}, which lies outside its folder.")
+        if len(path.parts) > MAX_DEPTH + 1:
+            raise InputError(
+                f"{self._archive} holds folders nested deeper than the limit of {MAX_DEPTH}."
+            )
         return member
 
 

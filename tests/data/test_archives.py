@@ -101,3 +101,8 @@ def test_a_tar_cut_between_two_files_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:1024])
     with pytest.raises(InputError, match="cut short"):
         read(path)
+
+
+def test_an_archive_of_folders_nested_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(InputError, match="nested deeper than the limit of 100"):
+        read(zip_of(tmp_path / "set.zip", ("d/" * 1100 + "1.png", "x")))

@@ -161,3 +161,31 @@ def test_what_lies_beside_class_folders_does_not_replace_them_and_is_reported(pe
     dataset = read(pets)
     assert dataset.classes[:3] == ["class0", "class1", "class2"]
     assert [warning in each for each in dataset.warnings] == [True]
+
+
+@pytest.fixture
+def nested(tmp_path):
+    """1,100 folders, made and removed in a loop because Python's own tools recurse."""
+    folders = [tmp_path.joinpath("deep", *"d" * depth) for depth in range(1101)]
+    for folder in folders:
+        folder.mkdir()
+    yield folders[0]
+    for folder in reversed(folders):
+        folder.rmdir()
+
+
+def test_folders_nested_past_the_limit_are_refused(nested, tmp_path):
+    with pytest.raises(InputError, match=r"deep/d holds folders nested deeper than .* 100\."):
+        read(nested)
+    deepest = [f"{'d/' * 99}{name}/1.png" for name in ("cat", "dog")]
+    assert tree(tmp_path / "set", *deepest).classes == ["cat", "dog"]
+
+
+def test_links_that_multiply_are_refused(tmp_path):
+    for level in range(9):
+        (tmp_path / str(level)).mkdir()
+        for name in "ab":
+            (tmp_path / str(level) / name).symlink_to(tmp_path / str(level + 1))
+    write_image(tmp_path / "9" / "1.png")
+    with pytest.raises(InputError, match="in more ways than the limit of 100"):
+        read(tmp_path / "0")

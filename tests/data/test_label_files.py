@@ -7,6 +7,7 @@ import pytest
 from helpers import plan_for, read, run_without_ray, write_classes, write_image
 
 from fsray import InputError
+from fsray.data import delimited
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import EpisodeSampler
 
@@ -61,8 +62,62 @@ def test_tables_as_people_save_them(flat, content):
         assert (labelled(dataset), len(dataset.items), dataset.warnings) == (LABELS, 4, ())
 
 
+ROWS = CLEAN.removeprefix("path,label\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ROWS.replace("a.png", "a"),
+        ROWS.replace("img/", "").replace("a.png", "a").replace("b.png", "b"),
+        ROWS.replace(".png", ""),
+        "My scans, 2024, all\n" + ROWS.replace(".png", ""),
+        "Datei,Klasse\n" + ROWS.replace(".png", ""),
+        "0,1\n" + ROWS,
+        "007;a.png\n7x;b b.png\nNA;c.png\ncrème, brûlée;é.png",
+        ROWS + "path,label\n",
+        'a,007\nb b,7x\nc,NA\npath,label\né,"crème, brûlée"',
+    ],
+    ids=range(9),
+)
+def test_no_row_is_taken_for_a_header_or_a_title(flat, content):
+    with_table(flat, content)
+    for dataset in (read(flat), read(flat / "labels.csv")):
+        assert (labelled(dataset), len(dataset.items), dataset.warnings) == (LABELS, 4, ())
+
+
+def test_a_label_that_sounds_like_a_heading_makes_no_header(flat):
+    dataset = read(with_table(flat, "a,photo\nc,sketch\né,photo") / "labels.csv")
+    assert labelled(dataset) == {"a.png": "photo", "c.png": "sketch", "é.png": "photo"}
+
+
+def test_a_header_that_sorting_put_far_down_is_found(tmp_path):
+    root = write_classes(tmp_path / "set", classes=2, images=20, side=2)
+    rows = [f"{path},{path.parent.name},p{path.stem}" for path in root.glob("*/*")]
+    (tmp_path / "top.csv").write_text("\n".join(["path,label,group", *rows]))
+    (tmp_path / "sorted.csv").write_text("\n".join(sorted(["path,label,group", *rows])))
+    assert read(tmp_path / "sorted.csv").digest == read(tmp_path / "top.csv").digest
+
+
+def test_a_log_whose_numbers_are_also_image_names_is_no_second_label_table(tmp_path):
+    for number in (0, 1, 2):
+        write_image(tmp_path / "set" / f"{number}.png")
+    with_table(tmp_path / "set", "epoch,loss\n1,0.5\n2,0.4", "log.csv")
+    dataset = read(with_table(tmp_path / "set", "0,1\n0.png,1\n1.png,0\n2.png,1"))
+    assert labelled(dataset) == {"0.png": "1", "1.png": "0", "2.png": "1"}
+
+
+def test_a_table_past_a_limit_is_refused_unless_it_only_lies_beside_classes(pets, monkeypatch):
+    monkeypatch.setattr(delimited, "MAX_ROWS", 2)
+    with_table(pets, "path,label\n" + "class0/00.png,x\n" * 3)
+    with pytest.raises(InputError, match="rows, more than the limit of 2"):
+        read(pets / "labels.csv")
+    dataset = read(pets)
+    assert (len(dataset.items), "more than the limit of 2" in dataset.warnings[0]) == (6, True)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("labels", [("森林", "湖泊"), ("苹果", "玫瑰"), ("α1", "Ж→"), ("😀", "é")])
+@pytest.mark.parametrize("labels", [("森林", "湖泊"), ("苹果", "玫瑰"), ("λ1", "Ж→"), ("😀", "é")])
 def test_valid_unicode_is_never_taken_for_windows_text(flat, labels, encoding):
     content = "path,label\na.png,{}\nc.png,{}\n".format(*labels).encode(encoding)
     assert tuple(labelled(read(with_table(flat, content))).values()) == tuple(sorted(labels))
@@ -82,6 +137,9 @@ def test_valid_unicode_is_never_taken_for_windows_text(flat, labels, encoding):
         ("path,label,split\na.png,x,train\nc.png,y,spare", "line 3, has 'spare'"),
         ("path,width,height\nimg/a.png,8,8\n", "no column of labels"),
         ("path,group\nimg/a.png,1\n", "no column of labels"),
+        ("img/a.png,\nimg/c.png,x\n", "line 1, has no 'column 2'"),
+        ("gone,x\nimg/c.png,x\n", "line 1, could be a header, or a row whose image is missing"),
+        ("img/a.png,x,p1\nimg/c.png,y,p2\n", "no header to say which column is the label"),
         ("path,label\n", "no rows"),
         ("", "no column of images"),
     ],

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.data.layouts.label_lists import part_of
-from fsray.data.layouts.listing import Entry, Listing, reading
+from fsray.data.layouts.listing import Entry, Listing, part_of, reading
 from fsray.data.layouts.tree import Tree
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fsray.data.archives import is_archive
+from fsray.data.delimited import TooLargeError
 from fsray.data.layouts import arrays, known_layouts
 from fsray.data.layouts.folders import class_folders
-from fsray.data.layouts.label_lists import closer_look_lists, label_tables, part_of
+from fsray.data.layouts.label_lists import closer_look_lists, label_tables
 from fsray.data.layouts.label_table import LabelTable, read_label_table
-from fsray.data.layouts.listing import Listing
+from fsray.data.layouts.listing import Listing, part_of
 from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.parquet import parquet_files
 from fsray.data.layouts.sheet import NoLabelsError
@@ -53,7 +54,8 @@ def list_file(path: Path, workspace: Workspace) -> Listing:
         return known_layouts.isic_table(Tree(root), path)
     match path.suffix.lower():
         case ".csv" | ".tsv" | ".txt":
-            return label_tables(Tree(path.parent), [read_label_table(path)])
+            tree = Tree(path.parent)
+            return label_tables(tree, [read_label_table(tree, path)])
         case ".json":
             return closer_look_lists(Tree(path.parent), [path])
         case ".parquet":
@@ -112,8 +114,8 @@ def _label_tables(tree: Tree) -> tuple[list[LabelTable], list[str]]:
         if not (is_above_all or folder not in tree.images or part_of(path)):
             continue
         try:
-            table = read_label_table(path)
-        except NoLabelsError as error:
+            table = read_label_table(tree, path)
+        except (NoLabelsError, TooLargeError) as error:
             others.append(str(error))
             continue
         files = map(Locator(tree, path.parent, part_of(path)).find, table.images)
@@ -123,6 +125,9 @@ def _label_tables(tree: Tree) -> tuple[list[LabelTable], list[str]]:
             )
         else:
             tables.append(table)
+    # Beside a table that surely names images, the numbers of a log may only happen to.
+    if not all(table.image_is_guessed for table in tables):
+        tables = [table for table in tables if not table.image_is_guessed or part_of(table.path)]
     return tables, others
 
 

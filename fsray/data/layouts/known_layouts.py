@@ -84,7 +84,7 @@ def isic(tree: Tree, _: Workspace) -> Listing | None:
 
 
 def isic_table(tree: Tree, table: Path) -> Listing:
-    entries = label_tables(tree, [read_label_table(table, grouped=False)]).entries
+    entries = label_tables(tree, [read_label_table(tree, table, grouped=False)]).entries
     return Listing("ISIC 2018's ground truth", sorted(entries, key=_file_name))
 
 
@@ -94,7 +94,7 @@ def chestx(tree: Tree, _: Workspace) -> Listing | None:
 
 
 def chestx_table(tree: Tree, table: Path) -> Listing:
-    rows, images = read_label_table(table, grouped=False), Locator(tree, table.parent)
+    rows, images = read_label_table(tree, table, grouped=False), Locator(tree, table.parent)
     entries = [
         Entry(label, images.find(image), edit=CHESTX_EDIT)
         for image, label in zip(rows.images, rows.labels, strict=True)
@@ -112,7 +112,7 @@ def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
     tables = tree.named(r"(train|val|test)\.csv")
     if not tables:
         return None
-    listing = label_tables(tree, [read_label_table(each, grouped=False) for each in tables])
+    listing = label_tables(tree, [read_label_table(tree, each, grouped=False) for each in tables])
     folders = {folder[-1]: folder for folder in reversed(tree.images) if folder}
     if Path(listing.entries[0].path).is_file() or listing.entries[0].label not in folders:
         return listing

@@ -4,16 +4,12 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from fsray.data.delimited import require_bytes
 from fsray.data.layouts.label_table import LabelTable
-from fsray.data.layouts.listing import PARTS, Entry, Listing, by_class, part_named, reading
+from fsray.data.layouts.listing import Entry, Listing, by_class, part_of, reading
 from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.tree import Tree, text
 from fsray.errors import InputError, first_few
-
-
-def part_of(path: Path) -> str:
-    """As in `train.csv`, `test-00000-of-00001.parquet` or `val/0000.parquet`."""
-    return part_named(path.stem) or PARTS.get(path.parent.name.lower(), "")
 
 
 def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
@@ -37,6 +33,7 @@ def closer_look_lists(tree: Tree, lists: Sequence[Path]) -> Listing:
     entries = []
     for path in lists:
         with reading(path):
+            require_bytes(path)
             content = json.loads(path.read_bytes())
             names, part = dict(enumerate(content["label_names"])), part_of(path)
             labels = [text(str(names[label])).strip() for label in content["image_labels"]]

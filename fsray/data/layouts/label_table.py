@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.data.layouts import column_roles
-from fsray.data.layouts.listing import part_named
-from fsray.data.layouts.sheet import NoLabelsError, Sheet, is_file_name, read_sheet
-from fsray.data.layouts.tree import text
+from fsray.data.layouts.listing import part_named, part_of
+from fsray.data.layouts.locator import Locator
+from fsray.data.layouts.sheet import GIVE_A_HEADER, NoLabelsError, Sheet, read_sheet
+from fsray.data.layouts.sheet_top import is_file_name
+from fsray.data.layouts.tree import Tree, text
 from fsray.errors import first_few
 
 
@@ -21,10 +23,11 @@ class LabelTable:
     description: str
     warnings: list[str]
     label_is_guessed: bool
+    image_is_guessed: bool  # neither a heading nor an extension says so
 
 
-def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
-    sheet = read_sheet(path)
+def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable:
+    sheet = read_sheet(path, Locator(tree, path.parent, part_of(path)))
     header, blank = sheet.header, [""] * len(sheet.rows)
     image = _image_column(sheet)
     groups = column_roles.matching(header, column_roles.GROUP) if grouped else []
@@ -48,6 +51,10 @@ def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
         labels = sheet.filled_column(candidates[0])
         column_roles.require_agreement([(header[i], sheet.column(i)) for i in candidates], path)
         description = f"labels from {header[candidates[0]] or 'its other column'!r}"
+    elif others and not any(header):
+        raise NoLabelsError(
+            f"{path} has no header to say which column is the label. {GIVE_A_HEADER}"
+        )
     else:
         labels, description = _one_hot_labels(sheet, others), "one-hot labels"
 
@@ -66,13 +73,16 @@ def read_label_table(path: Path, grouped: bool = True) -> LabelTable:
         description=description + ("" if group is None else f", groups from {header[group]!r}"),
         warnings=[warning] if grouped and unused else [],
         label_is_guessed=bool(candidates and not named),
+        image_is_guessed=not column_roles.matching(header, column_roles.IMAGE)
+        and not any(map(is_file_name, sheet.column(image))),
     )
 
 
 def _image_column(sheet: Sheet) -> int:
     named = column_roles.matching(sheet.header, column_roles.IMAGE)
     with_files = [index for index, field in enumerate(sheet.rows[0]) if is_file_name(field)]
-    return ([index for index in named if index in with_files] or with_files or named)[0]
+    seen = [] if sheet.images is None else [sheet.images]
+    return ([index for index in named if index in with_files] or with_files or named or seen)[0]
 
 
 def _parts(sheet: Sheet, index: int) -> list[str]:

@@ -24,6 +24,11 @@ def part_named(name: str) -> str:
     return next((PARTS[word] for word in words if word in PARTS), "")
 
 
+def part_of(path: Path) -> str:
+    """As in `train.csv`, `test-00000-of-00001.parquet` or `val/0000.parquet`."""
+    return part_named(path.stem) or PARTS.get(path.parent.name.lower(), "")
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     label: str

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fsray.data.layouts.listing import part_named
-from fsray.data.layouts.tree import Parts, Tree, text
+from fsray.data.layouts.tree import SIDE_FILES, Parts, Place, Tree, folded
 from fsray.errors import InputError
 
 # How a path was moved: the beginning that was written, and the one that it has here. None if not.
@@ -25,6 +25,19 @@ class Locator:
 
     def find(self, written: str) -> str:
         return self._search(written)[0]
+
+    def has(self, written: str, like: str = "") -> bool:
+        """Whether an image of that name is there. `like` is another entry of the same list.
+
+        If that is where it is written to be, the folders around are not searched: they can be a
+        whole disk.
+        """
+        direct = self._as_written(written)
+        if os.path.isfile(direct):  # noqa: PTH113
+            return not direct.lower().endswith(SIDE_FILES)
+        if like and os.path.isfile(self._as_written(like)):  # noqa: PTH113
+            return os.path.isfile(direct + Path(like).suffix)  # noqa: PTH113
+        return bool(self._matches(folded(written.replace("\\", "/").split("/")))[1])
 
     def find_all(self, paths: Sequence[str]) -> list[str]:
         """A list's folders moved together. Otherwise a missing p3/1.jpg could pass as p1/1.jpg."""
@@ -43,26 +56,35 @@ class Locator:
         direct = self._as_written(written)
         if os.path.isfile(direct):  # noqa: PTH113 (pathlib raises on an overlong name)
             return direct, None
-        names = _folded(written.replace("\\", "/").split("/"))
+        names = folded(written.replace("\\", "/").split("/"))
+        start, matches = self._matches(names)
+        if not matches:
+            return direct, None
+        if len(matches) > 1:
+            first, second = (self._tree.path(*each) for each in matches[:2])
+            raise InputError(f"{written!r} could be {first} or {second}. Give its folder.")
+        folder, file = matches[0]
+        above = folder[: len(folder) + 1 + start - len(names)]
+        in_place = len(names) == 1 or (
+            not start and self._tree.root.joinpath(*above) == self._beside
+        )
+        return self._tree.path(folder, file), None if in_place else (names[:start], above)
+
+    def _matches(self, names: Parts) -> tuple[int, list[Place]]:
+        """The images whose paths share the longest ending with `names`, and where that starts."""
         for start in range(len(names)):
-            matches = [
-                each for each in self._by_ending.get(names[start:], ()) if self._is_own(each[0])
-            ]
-            if start and start == len(names) - 1:  # where both name a folder, that must agree
-                matches = [
-                    each for each in matches if self._tree.root.joinpath(*each[0]) == self._beside
-                ]
-            if len(matches) > 1:
-                first, second = (self._tree.path(*each) for each in matches[:2])
-                raise InputError(f"{written!r} could be {first} or {second}. Give its folder.")
-            if matches:
-                folder, file = matches[0]
-                above = folder[: len(folder) + 1 + start - len(names)]
-                in_place = len(names) == 1 or (
-                    not start and self._tree.root.joinpath(*above) == self._beside
-                )
-                return self._tree.path(folder, file), None if in_place else (names[:start], above)
-        return direct, None
+            # Where both name a folder, that must agree.
+            tree = self._only_beside if start and start == len(names) - 1 else self._tree
+            places = tree.by_ending.get(names[start:], ())
+            if matches := [each for each in places if self._is_own(each[0])]:
+                return start, matches
+        return 0, []
+
+    @cached_property
+    def _only_beside(self) -> Tree:
+        root = self._tree.root
+        folder = self._beside.relative_to(root).parts
+        return Tree(root, {folder: self._tree.images.get(folder, [])})
 
     def _is_own(self, folder: Parts) -> bool:
         """Where there is a train folder, train.csv does not mean the files of the test folder."""
@@ -73,19 +95,3 @@ class Locator:
         tops = {folder[:2] for folder in self._tree.images}
         parts = {part_named(name) for top in tops for name in top} - {""}
         return parts if len(parts) > 1 else set()
-
-    @cached_property
-    def _by_ending(self) -> dict[Parts, list[tuple[Parts, str]]]:
-        index: dict[Parts, list[tuple[Parts, str]]] = {}
-        for folder, files in self._tree.images.items():
-            parents = _folded(folder)
-            for file in files:
-                name, place = text(file).casefold(), (folder, file)
-                for spelling in {name, name.rpartition(".")[0]}:
-                    for start in range(len(parents) + 1):
-                        index.setdefault((*parents[start:], spelling), []).append(place)
-        return index
-
-
-def _folded(names: Sequence[str]) -> Parts:
-    return tuple(text(name).casefold() for name in names if name not in ("", ".", ".."))

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fsray.data.delimited import require_size
 from fsray.data.layouts import column_roles
-from fsray.data.layouts.label_lists import part_of
-from fsray.data.layouts.listing import Entry, Listing, part_named, reading
+from fsray.data.layouts.listing import Entry, Listing, part_named, part_of, reading
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
@@ -42,6 +42,7 @@ def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
 
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         schema = file.schema_arrow
+        require_size(path, file.metadata.num_rows, 1)  # only a few columns are read
         images = [field.name for field in schema if "binary" in str(field.type)]
         label_columns = [
             schema.names[i] for i in column_roles.matching(schema.names, column_roles.LABEL)

@@ -4,10 +4,20 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.data.delimited import MOST_TITLE_ROWS, SEPARATORS, read_text, split_lines
-from fsray.data.images import SUFFIXES
+from fsray.data.delimited import (
+    MOST_TITLE_ROWS,
+    SEPARATORS,
+    count_lines,
+    read_text,
+    require_size,
+    split_lines,
+)
 from fsray.data.layouts import column_roles
+from fsray.data.layouts.locator import Locator
+from fsray.data.layouts.sheet_top import find_top, is_header, is_numbering
 from fsray.errors import InputError
+
+GIVE_A_HEADER = "Give it a header such as: path,label"
 
 
 class NoLabelsError(InputError):
@@ -20,6 +30,7 @@ class Sheet:
     header: list[str]  # empty texts if the file has none
     rows: list[list[str]]
     line_numbers: list[int]
+    images: int | None  # the column that was seen to name images
 
     def column(self, index: int) -> list[str]:
         return [row[index] for row in self.rows]
@@ -35,53 +46,53 @@ class Sheet:
         return InputError(f"{self.path}, line {self.line_numbers[row]}, {problem}")
 
 
-def is_file_name(field: str) -> bool:
-    return field.lower().endswith(SUFFIXES)
-
-
-def read_sheet(path: Path) -> Sheet:
+def read_sheet(path: Path, locator: Locator) -> Sheet:
     content = read_text(path)
-    for separator in SEPARATORS:
-        top = [
-            fields
-            for _, fields in itertools.islice(
-                split_lines(path, content, separator), MOST_TITLE_ROWS
-            )
-        ]
-        if found := _find_header(top):
+    for separator in _likeliest_first(content):
+        first = itertools.islice(split_lines(path, content, separator), MOST_TITLE_ROWS)
+        if top := find_top([fields for _, fields in first], locator):
             break
     else:
-        raise NoLabelsError(f"{path} has no column of images. Give it a header such as: path,label")
+        raise NoLabelsError(f"{path} has no column of images. {GIVE_A_HEADER}")
+    require_size(path, count_lines(content), len(top.header))
 
-    header, start = found
-    # Joined files repeat their header.
-    lines = [
-        line for line in list(split_lines(path, content, separator))[start:] if line[1] != header
-    ]
+    lines = list(split_lines(path, content, separator))
+    header_line = next((number for number, fields in lines if fields == top.header), 0)
+    lines = [line for at, line in enumerate(lines) if at not in top.skipped]
+    header = top.header
+    if not any(header):  # sorting may have put it anywhere
+        header = next((fields for _, fields in lines if is_header(fields)), header)
+    lines = [line for line in lines if line[1] != header]  # joined files repeat it
     if not lines:
         raise NoLabelsError(f"{path} has a header and no rows.")
     if any("\n" in field for _, fields in lines for field in fields):
         # An open quote swallows the rows after it.
         list(split_lines(path, content, separator, strict=True))
     rows = [(fields + [""] * len(header))[: len(header)] for _, fields in lines]
-    sheet = Sheet(path, header, rows, [number for number, _ in lines])
+    sheet = Sheet(path, header, rows, [number for number, _ in lines], top.images)
     for row, (_, fields) in enumerate(lines):
         if any(fields[len(header) :]):
             raise sheet.error(row, "has more fields than the header. Quote its text.")
+    if _header_may_be_a_row(sheet):
+        raise NoLabelsError(
+            f"{path}, line {header_line}, could be a header, or a row whose image is missing. "
+            + GIVE_A_HEADER
+        )
     return sheet
 
 
-def _find_header(top: list[list[str]]) -> tuple[list[str], int] | None:
-    """The header, and the position of the first row of data."""
-    wide = [position for position, fields in enumerate(top) if sum(map(bool, fields)) > 1]
-    first_file = next((at for at in wide if any(map(is_file_name, top[at]))), len(top))
-    above = [at for at in wide if at < first_file]
-    with_image = [at for at in above if column_roles.matching(top[at], column_roles.IMAGE)]
-    with_label = [at for at in with_image if column_roles.matching(top[at], column_roles.LABEL)]
-    if with_image:
-        position = with_label[0] if with_label else with_image[-1 if first_file < len(top) else 0]
-        return top[position], position + 1
-    if first_file == len(top):
-        return None
-    has_odd_header = above and len(top[above[-1]]) == len(top[first_file])
-    return top[above[-1]] if has_odd_header else [""] * len(top[first_file]), first_file
+def _likeliest_first(content: str) -> list[str]:
+    """A label may hold a comma in a file whose every line holds a semicolon."""
+    lines = content[:100_000].splitlines()[:MOST_TITLE_ROWS]
+    return sorted(SEPARATORS, key=lambda separator: -sum(separator in line for line in lines))
+
+
+def _header_may_be_a_row(sheet: Sheet) -> bool:
+    """Its words are none that fsray knows, and one is a label of the rows below."""
+    others = [at for at, heading in enumerate(sheet.header) if heading and at != sheet.images]
+    return (
+        len(others) == 1
+        and not column_roles.matching(sheet.header, column_roles.IMAGE)
+        and not is_numbering(sheet.header)
+        and sheet.header[others[0]] in sheet.column(others[0])
+    )

@@ -3,7 +3,8 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +12,11 @@ from fsray.data.images import SUFFIXES, looks_like_image
 from fsray.errors import InputError
 
 Parts = tuple[str, ...]
+Place = tuple[Parts, str]  # a folder, and a file in it
+
+MAX_DEPTH = 100
+# Links to folders of links multiply, so that a few dozen make billions of paths.
+MAX_WAYS_TO_A_FOLDER = 100
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 _LITTER |= {"thumbs.db", "desktop.ini", "icon\r"}
@@ -25,6 +31,10 @@ def text(name: str) -> str:
     )
 
 
+def folded(names: Sequence[str]) -> Parts:
+    return tuple(text(name).casefold() for name in names if name not in ("", ".", ".."))
+
+
 class Tree:
     """Links are followed. The folder is walked once, on first use."""
 
@@ -36,7 +46,7 @@ class Tree:
     @cached_property
     def files(self) -> dict[Parts, list[str]]:
         """File names by folder, shallow folders first."""
-        found = _walk(str(self.root), (), frozenset())
+        found = _walk(str(self.root), (), frozenset(), Counter())
         return dict(sorted(found, key=lambda pair: (len(pair[0]), pair[0])))
 
     @cached_property
@@ -47,6 +57,19 @@ class Tree:
             for folder, names in self.files.items()
         }
         return {folder: names for folder, names in found.items() if names}
+
+    @cached_property
+    def by_ending(self) -> dict[Parts, list[Place]]:
+        """The images by each ending of their folded paths, with and without the extension."""
+        index: dict[Parts, list[Place]] = {}
+        for folder, files in self.images.items():
+            parents = folded(folder)
+            for file in files:
+                name, place = text(file).casefold(), (folder, file)
+                for spelling in {name, name.rpartition(".")[0]}:
+                    for start in range(len(parents) + 1):
+                        index.setdefault((*parents[start:], spelling), []).append(place)
+        return index
 
     def path(self, folder: Parts, name: str) -> str:
         return "/".join((str(self.root), *folder, name))
@@ -92,17 +115,27 @@ class Tree:
         return not lower.endswith(SIDE_FILES) and looks_like_image(self.path(folder, name))
 
 
-def _walk(path: str, parts: Parts, above: frozenset[str]) -> Iterator[tuple[Parts, list[str]]]:
+def _walk(
+    path: str, parts: Parts, above: frozenset[str], ways: Counter[str]
+) -> Iterator[tuple[Parts, list[str]]]:
     real = os.path.realpath(path)
     if real in above:
         raise InputError(f"{path} links back to a folder that holds it.")
+    if len(parts) > MAX_DEPTH:
+        top = Path(path).parents[MAX_DEPTH - 1]
+        raise InputError(f"{top} holds folders nested deeper than the limit of {MAX_DEPTH}.")
+    ways[real] += 1
+    if ways[real] > MAX_WAYS_TO_A_FOLDER:
+        raise InputError(
+            f"Links lead to {real} in more ways than the limit of {MAX_WAYS_TO_A_FOLDER}."
+        )
     files = []
     with os.scandir(path) as entries:
         for entry in entries:
             if entry.name.startswith(".") or entry.name.lower() in _LITTER:
                 continue
             if entry.is_dir():
-                yield from _walk(entry.path, (*parts, entry.name), above | {real})
+                yield from _walk(entry.path, (*parts, entry.name), above | {real}, ways)
             elif entry.is_file() or (entry.is_symlink() and entry.name.lower().endswith(SUFFIXES)):
                 files.append(entry.name)
             elif entry.is_symlink():
