@@ -1,23 +1,24 @@
 """What a run returns, and the files that it leaves."""
 
 import json
-import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fsray.analysis.earlier import keep_earlier
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
-from fsray.analysis.record_files import RECORD, read_record, record_files
+from fsray.analysis.record_files import EPISODES, RECORD, read_record, record_files
+from fsray.analysis.replacement import holding
 from fsray.analysis.table import Table, as_text
 from fsray.errors import InputError
-from fsray.store.disk import replacing
 
 _PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
+_PROGRESS_FILES = (f"{_PROGRESS}/{RECORD}", f"{_PROGRESS}/{EPISODES}")
 _WRITTEN = ".written"  # the files that fsray wrote, so that it removes no other
 
 
@@ -33,6 +34,7 @@ class Results:
     claims: pd.DataFrame = field(default_factory=pd.DataFrame)
     differences: pd.DataFrame = field(default_factory=pd.DataFrame)
     effects: pd.DataFrame = field(default_factory=pd.DataFrame)
+    earlier: Path | None = None  # where the results that these replaced are kept
 
     @property
     def finished(self) -> bool:
@@ -41,32 +43,39 @@ class Results:
 
 
 def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) -> Results:
-    """The observations go first, so that a stop while the rest is drawn loses nothing."""
+    """All files are replaced or none. After a stop, `fsray report` goes on from the progress."""
     from fsray.analysis.report import report_files  # matplotlib is slow to import
 
-    for stale in written_files(folder):
-        if stale.parent != folder or stale.suffix == ".html":  # the others are replaced below
-            stale.unlink()
+    observations = write_progress(record, folder)
     results = _results(record, folder)
     frames = ("cells", "claims", "differences", "effects")
     files = {
-        **record_files(record),
+        **observations,
         **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
         **table_files(results.table),
         **_summary_file(record),
+        **report_files(record, results.table, with_figures),
     }
-    _write(folder, files)
-    shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
-    report = report_files(record, results.table, with_figures)
-    _write(folder, {_WRITTEN: "\n".join([*files, *report]).encode(), **report})
-    return results
+    files[_WRITTEN] = "\n".join(files).encode()
+    with holding(folder) as held:
+        stale = [path.relative_to(folder).as_posix() for path in written_files(folder)]
+        earlier = keep_earlier(held, {*stale, *files}, record, files)
+        held.replace(files, remove=[*stale, *_PROGRESS_FILES])
+        _remove_progress_folder(folder)
+    return replace(results, earlier=earlier)
 
 
 def write_summary(record: StudyRecord, folder: Path) -> Results:
     """For a folder whose other files are of this record already."""
-    _write(folder, _summary_file(record))
-    shutil.rmtree(folder / _PROGRESS, ignore_errors=True)
+    with holding(folder) as held:
+        held.replace(_summary_file(record), remove=_PROGRESS_FILES)
+        _remove_progress_folder(folder)
     return _results(record, folder)
+
+
+def _remove_progress_folder(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / _PROGRESS).rmdir()
 
 
 def _summary_file(record: StudyRecord) -> dict[str, bytes]:
@@ -86,13 +95,25 @@ def _results(record: StudyRecord, folder: Path) -> Results:
     )
 
 
-def write_progress(record: StudyRecord, folder: Path) -> None:
-    """Leaves the files of the last run as they are."""
-    _write(folder / _PROGRESS, record_files(record))
+def write_progress(record: StudyRecord, folder: Path) -> dict[str, bytes]:
+    """Leaves the files of the last run as they are. Returns the record's files."""
+    files = record_files(record)
+    with holding(folder) as held:
+        held.replace({f"{_PROGRESS}/{name}": content for name, content in files.items()})
+    return files
 
 
 def rewrite_results(folder: Path) -> Results:
     """From the latest record in the folder."""
+    try:
+        with holding(folder):
+            record = _latest_record(folder)
+        return write_results(record, folder)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _latest_record(folder: Path) -> StudyRecord:
     latest = folder / _PROGRESS if (folder / _PROGRESS / RECORD).is_file() else folder
     if not (latest / RECORD).is_file():
         raise InputError(
@@ -100,11 +121,7 @@ def rewrite_results(folder: Path) -> Results:
             "the study's command again; it computes nothing that the store has. `fsray compare` "
             "works on cells.csv alone."
         )
-    record = read_record(latest)
-    try:
-        return write_results(record, folder)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    return read_record(latest)
 
 
 def result_folders(place: Path, preset: str | None) -> list[Path]:
@@ -133,9 +150,3 @@ def written_files(folder: Path) -> list[Path]:
 
 def as_csv(frame: pd.DataFrame) -> bytes:
     return frame.map(as_text).to_csv(index=False).encode()
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        with replacing(folder / name) as draft:
-            draft.write_bytes(content)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fsray.analysis.cells import CellResult
+from fsray.analysis.earlier import default_place
 from fsray.analysis.record_files import read_record
 from fsray.config.dotted import parse_assignments
 from fsray.errors import InputError, unknown
@@ -29,7 +30,7 @@ def export_encoder(
     """Write the encoder that some cells of a study were evaluated with.
 
     Args:
-        results: The study's result folder, `OUT/NAME/PRESET`.
+        results: The study's result folder, `OUT/NAME/PRESET`, or one under its `earlier`.
         file: A new `.safetensors` file. It can be given as a `backbone`.
         where: Settings that leave one encoder, such as `{"norm": "fn", "seed": 0}`.
         storage: The study's store, if it is not `OUT/store`.
@@ -45,7 +46,7 @@ def export_encoder(
         where = parse_assignments([where] if isinstance(where, str) else where)
     cell, stage = _chosen(read_record(folder).cells, where)
 
-    store = Places.of(None, folder.parent.parent, storage).store
+    store = Places.of(None, default_place(folder).parent.parent, storage).store
     artifact = store.find(stage.key)
     if artifact is None or artifact.manifest.checksums != stage.checksums:
         raise InputError(f"{store} does not have that encoder. --storage names the study's store.")

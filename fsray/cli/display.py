@@ -113,6 +113,9 @@ def show_files(results: "Results") -> None:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     console.print(f"Report: {shown / 'report.html'}", soft_wrap=True)
     console.print(f"Files:  {shown}/ (table.tex, figures/, cells.csv and more)", soft_wrap=True)
+    if results.earlier:
+        kept = shown / results.earlier.relative_to(folder)
+        console.print(f"Before: {kept}/ (the results that these replace)", soft_wrap=True)
 
 
 def show_steps(steps: Sequence[Mapping[str, Any]]) -> None:

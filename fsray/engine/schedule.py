@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fsray.host.secrets import redact
+from fsray.printable import printable
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.intake import image_count
 from fsray.stages.job import Observation
@@ -119,7 +120,7 @@ class Schedule:
 
     def fail(self, key: str, error: str) -> None:
         self._running.pop(key, None)
-        self.errors.setdefault(key, redact(error))
+        self.errors.setdefault(key, printable(redact(error)))
         for child in self._children[key]:
             self.fail(child, error)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from fsray.analysis.replacement import holding
 from fsray.analysis.results import written_files
 from fsray.data.workspace import fingerprint
 from fsray.store.disk import replacing
@@ -43,7 +44,7 @@ def write_receipt(folder: Path, sources: Iterable[str], link: Link) -> None:
 
 def read_receipt(folder: Path, sources: Iterable[str]) -> Receipt | None:
     """None if the sources, the files or fsray itself have changed since."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError), holding(folder):
         receipt = _JSON.validate_json((folder / _FILE).read_bytes())
         return receipt if receipt.state == _state(folder, sources) else None
     return None

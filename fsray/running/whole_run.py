@@ -96,6 +96,8 @@ def run_study(
 
         logbook.note(errors=dict(schedule.errors))
         results = _conclude(collector, link, lambda: record(interrupted), folder, interrupted)
+        if results.earlier:
+            say(f"These results replace others, which are kept in {results.earlier}")
         if interrupted or not results.finished:
             logbook.note(state="interrupted" if interrupted else "failed")
         elif not link.trouble:

@@ -16,6 +16,7 @@ from pydantic import Field
 
 from fsray.errors import InputError
 from fsray.host.secrets import redact
+from fsray.printable import printable
 from fsray.store.manifest import FORMAT, Record
 from fsray.store.store import Store, require_known_format
 
@@ -75,7 +76,7 @@ class Logbook:
         if isinstance(error, KeyboardInterrupt):
             self.note(state="interrupted")
         elif error:
-            self.note(state="failed", error=redact(str(error)))
+            self.note(state="failed", error=printable(redact(str(error))))
         else:
             self._fields.setdefault("state", "finished")
         self.save()
