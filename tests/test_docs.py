@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import shlex
 import socket
 import subprocess
@@ -25,10 +26,13 @@ import typer
 from helpers import as_options, write_classes
 from safetensors.torch import save_file
 
+from fsray import InputError
 from fsray.cli.app import app
+from fsray.parts.values import default_settings, parse_value
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LANGUAGES = ("sh", "python", "csv")  # commands in a block of another would never be tried
 BIN = Path(sys.executable).parent
 REDUCED = {
     **{"train.epochs": 1, "adabn.epochs": 1, "head.epochs": 1, "startup.epochs": 1, "episodes": 2},
@@ -62,6 +66,10 @@ def commands(page) -> Iterator[list[str]]:
         for line in re.split(r"\n| && ", block.replace("\\\n", " ")):
             if words := shlex.split(re.sub(r"(^| )#.*|[][]", "", line)):
                 yield words
+
+
+def examples(page):
+    return [each for each in blocks(page, "python") if "StudyRecord" not in each]
 
 
 def call(folder, *words):
@@ -173,27 +181,93 @@ def follow(folder, words):
             pytest.fail(f"No way to try: {line}")
 
 
+RUNNABLE = [page for page in PAGES if any(commands(page)) or examples(page)]
+
+
 @pytest.mark.docs
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_pages_commands_and_examples_work(page, folder):
     for words in commands(page):
         follow(folder, words)
-    examples = [each for each in blocks(page, "python") if "StudyRecord" not in each]
-    if examples:
-        script = "\n".join([RUN_REDUCED, *examples]).replace("study.main()", "pass")
+    if examples(page):
+        script = "\n".join([RUN_REDUCED, *examples(page)]).replace("study.main()", "pass")
         script += "\nstudy.run()" * ("Study(" in script and "study.run(" not in script)
         (folder / f"{page.stem}_example.py").write_text(script)
         call(folder, "python", f"{page.stem}_example.py")
 
 
+def leads_somewhere(page, file, anchor):
+    target = page.parent / file if file else page
+    if not (anchor and target.is_file()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def is_setting(key, values):
+    """A value in capitals stands for the reader's own."""
+    try:
+        for value in values.split(","):
+            if not value.isupper():
+                parse_value(key, value)
+    except InputError:
+        return False
+    return True
+
+
+def statements(page, flags) -> Iterator[tuple[str, bool]]:
+    """What a page's text names, and whether it exists."""
+    text, settings = page.read_text(), default_settings()
+    made_by_make = (ROOT / ".gitignore").read_text().split()
+    groups = {key.split(".")[0] for key in settings}
+    for language in re.findall(r"^ *```(\w+)", text, re.MULTILINE):
+        yield f"```{language}", language in LANGUAGES
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        yield f"{file}#{anchor}", leads_somewhere(page, file, anchor)
+    for span in re.findall(r"`([^`\n]+)`", re.sub(r"(?ms)^```.*?^```", "", text)):
+        if found := re.match(r"fsray(?: data)? [a-z]+", span):
+            yield span, found[0] in flags
+        if found := re.match(r"make ([\w-]+)", span):
+            yield span, f"\n{found[1]}:" in (ROOT / "Makefile").read_text()
+        if re.fullmatch(r"(fsray|tests|benchmarks|clusters|studies|\.ci)/[a-z0-9_./-]*", span):
+            yield span, (ROOT / span).exists() or f"/{span}" in made_by_make
+        if span.startswith(("--", "fsray ")):
+            for flag in re.findall(r"--(?!help)[a-z][\w-]*", span):
+                yield span, any(flag in each for each in flags.values())
+        for key, values in re.findall(r"(?:^| )([a-z_.]+)=([\w.,+-]+)(?= |$)", span):
+            if key.split(".")[0] in groups:
+                yield span, is_setting(key, values)
+
+
+@pytest.fixture(scope="module")
+def flags():
+    return runpy.run_path(str(ROOT / "tests" / "released" / "recording.py"))["flags"]()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+def test_the_links_commands_settings_and_files_that_a_page_names_exist(page, flags):
+    found = list(statements(page, flags))
+    assert found
+    assert [name for name, exists in found if not exists] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```bash\nfsray list\n```",
+        "[a page](nowhere.md)",
+        "[a heading](#nowhere)",
+        "`fsray reprot`",
+        "`make tset`",
+        "`fsray/nowhere.py`",
+        "`--cpus-per-tiral 2`",
+        "`gnn.votes=10`",
+        "`classifier=eve`",
+    ],
+)
+def test_a_page_with_no_command_fails_for_a_wrong_name(text, flags, tmp_path):
+    (page := tmp_path / "page.md").write_text(text)
+    assert [exists for _, exists in statements(page, flags)] == [False]
 
 
 def test_the_example_of_a_figure_draws_one(tmp_path):
