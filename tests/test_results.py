@@ -75,10 +75,13 @@ def test_the_table_averages_seeds_but_never_around_a_failure():
     ]
     table = table_of(cells)
     (block,) = table.blocks
-    assert (block.title, block.header) == ("5-way 5-shot", ["method", "eurosat", "time", "FLOPs"])
+    assert (block.title, block.header) == (
+        "5-way 5-shot",
+        ["method", "eurosat", "time", "time, 95%", "FLOPs"],
+    )
     assert block.rows == [
-        ["baseline", "72.00 ± 2.83", "1.00×", "1.00×"],
-        ["adabn", "failed 1/2", "", ""],
+        ["baseline", "72.00 ± 2.83", "1.00×", "", "1.00×"],
+        ["adabn", "failed 1/2", "", "", ""],
     ]
     assert "standard deviation over 2 seeds" in table.notes[0]
     assert table.notes[-1] == "Failed: adabn/eurosat/5-shot/seed-1. It broke."

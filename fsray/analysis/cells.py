@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fsray.analysis.timings import Stages, timed_alike
 from fsray.config.dotted import Value, flatten
 from fsray.config.format_1 import spelled_for_a_run
 from fsray.config.settings import Experiment
@@ -35,6 +36,14 @@ MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
 _EVAL = ("features", "evaluate")
+# The measures that come from a clock, and the kinds of stage whose seconds each has.
+TIME_RATIOS = {"train_overhead": _TRAIN, "adaptation_overhead": _ADAPT + _EVAL}
+_TIMES = TIME_RATIOS | {
+    "train_seconds": _TRAIN,
+    "adapt_seconds": _ADAPT,
+    "eval_seconds": _EVAL,
+    "adaptation_seconds": _ADAPT + _EVAL,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +95,13 @@ class CellResult:
         measures = (stage for stage in self.stages if stage.kind == "measure")
         return next((stage for stage in measures if stage.settings.get("domain") == domain), None)
 
+    def timed(self, measure: str) -> Stages:
+        """The stages whose seconds are in a measure: none, unless it is a time."""
+        return _charged(self.stages, _TIMES.get(measure, ()))
+
+    def timed_sides(self, ratio: str) -> tuple[Stages, Stages]:
+        return self.timed(ratio), _charged(self.baseline_stages, TIME_RATIOS[ratio])
+
     @property
     def device(self) -> str:
         """Or several, where the cell's stages did not all run on one."""
@@ -110,7 +126,7 @@ class CellResult:
             baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
             if baseline_flops:
                 metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
-            if baseline_seconds and _timed_alike([*self.stages, *self.baseline_stages], kinds):
+            if baseline_seconds and timed_alike(*self.timed_sides(f"{phase}_overhead")):
                 metrics[f"{phase}_overhead"] = seconds / baseline_seconds
         for stage in self.stages:
             if stage.kind == "pretrain" and stage.curves.get("val_accuracy"):
@@ -164,14 +180,12 @@ def _charged_as(stage: Manifest) -> str:
     return "pretrain" if stage.kind == "adapt" and "images" not in stage.parents else stage.kind
 
 
+def _charged(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> Stages:
+    return [stage for stage in stages if _charged_as(stage) in kinds]
+
+
 def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:
-    charged = [stage for stage in stages if _charged_as(stage) in kinds]
+    charged = _charged(stages, kinds)
     return float(sum(stage.seconds for stage in charged)), sum(
         stage.work.flops for stage in charged
     )
-
-
-def _timed_alike(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> bool:
-    """CPU trials each have their own cores, but GPU trials divide a card between them."""
-    origins = (stage.provenance for stage in stages if _charged_as(stage) in kinds)
-    return len({(o.device, o.threads, o.device != "cpu" and o.sharing) for o in origins}) == 1

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fsray.analysis.cells import MEASURES, CellResult, groups, spell_all
 from fsray.analysis.inference import ALPHA, t_tests, why_untested
+from fsray.analysis.time_ratios import is_timed_once, timed_unlike
 from fsray.errors import InputError, first_few, unknown
 from fsray.study.claims import Claim
 
@@ -61,8 +62,11 @@ def _sample(claim: Claim, cells: Sequence[CellResult]) -> dict[str, Any]:
     pairs = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
     values = np.array([[c.measures.get(claim.metric, np.nan) for c in pair] for pair in pairs])
     values = values.reshape(-1, 2)
-    differences = pd.Series(values[:, 0] - values[:, 1])
+    is_unlike = np.array(timed_unlike(pairs, claim.metric), bool) & ~np.isnan(values).any(axis=1)
+    differences = pd.Series(values[:, 0] - values[:, 1]).mask(is_unlike)
     by_seed = differences.groupby([cell.axes["seed"] for cell, _ in pairs]).mean(skipna=False)
+    if is_timed_once(pairs, claim.metric):
+        by_seed = pd.Series([by_seed.mean()])
     missing = int(np.isnan(values).sum())
     return {
         "claim": claim.text,
@@ -71,7 +75,7 @@ def _sample(claim: Claim, cells: Sequence[CellResult]) -> dict[str, Any]:
         "difference": by_seed.mean(),
         "spread": by_seed.std(),
         "seeds": by_seed.count(),
-        "missing": missing,
+        "missing": missing + int(is_unlike.sum()),
         "margin": claim.margin or 0,
         "exact": "flops" in claim.metric,
         "pairs": len(pairs),
@@ -100,6 +104,10 @@ def _remarks(claim: Claim, pairs: Sequence[Pair], missing: int, unpaired: int) -
         yield f"{unpaired:,} cells have no counterpart in the grid and are left out"
     if claim.metric.startswith("adaptation"):
         yield "episodes are fitted together here, unlike in a paper's timings"
+    if unlike := sum(timed_unlike(pairs, claim.metric)):
+        yield f"{unlike:,} of its {len(pairs):,} pairs of cells were not timed alike"
+    if is_timed_once(pairs, claim.metric):
+        yield "a stage that was timed once serves all seeds, so they count as one"
     if claim.metric != "accuracy":
         return
     if any(cell.fact("transductive") for cell in cells):

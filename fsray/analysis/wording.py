@@ -7,14 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from fsray.analysis.cells import CellResult, groups, spell, spell_all
+from fsray.analysis.cells import TIME_RATIOS, CellResult, groups, spell, spell_all
 from fsray.analysis.inference import ALPHA, MOST_SEEDS, POWER, why_untested
+from fsray.analysis.time_ratios import time_ratio
 
 _METHOD_AXES = ("method", "head", "training", "adaptation")
 ABSENT = "\N{EN DASH}"
 TRANSDUCTIVE = "†"
 TRANSDUCTIVE_NOTE = (
     f"{TRANSDUCTIVE} Transductive: a query's prediction depends on the other queries."
+)
+TIME_RATIO_NOTE = (
+    "A ratio of times is a geometric mean, with its 95% t interval over seeds. One that was timed "
+    "once, or whose interval holds 1, does not show that an arm is slower or faster."
 )
 SEEDS_NEEDED_NOTE = (
     f"Seeds needed: the total at which a difference and spread like these would pass the corrected "
@@ -34,6 +39,9 @@ def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
     for status in ("failed", "unfinished"):
         if count := sum(cell.status == status for cell in cells):
             return status if count == len(cells) else f"{status} {count}/{len(cells)}"
+    if metric in TIME_RATIOS:
+        value, sureness = ratio_entries(cells, metric)
+        return f"{value} ({sureness})" if sureness else value or ABSENT
     means = over_seeds(cells, metric)
     if means is None:
         return ABSENT
@@ -45,6 +53,18 @@ def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
         return f"{text} ± {stdev(means):.{digits}f}"
     is_one_accuracy = metric == "accuracy" and len(cells) == 1
     return f"{text} ± {cells[0].metrics['ci95']:.2f}" if is_one_accuracy else text
+
+
+def ratio_entries(cells: Sequence[CellResult], metric: str) -> tuple[str, str]:
+    """A ratio of times and its interval."""
+    found = time_ratio(cells, metric)
+    if found is None:
+        return "", ""
+    if found.interval:
+        lacks_seeds = found.seeds < len(groups(cells, ["seed"]))
+        ends = " to ".join(ratio(end).removesuffix("×") for end in found.interval)
+        return ratio(found.value), ends + f", n={found.seeds}" * lacks_seeds
+    return ratio(found.value), "" if found.is_exact else "timed once"
 
 
 def ratio(value: float) -> str:

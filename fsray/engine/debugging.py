@@ -59,7 +59,14 @@ class InProcessRunner(Runner):
 
         device = torch.device("cuda" if resources.gpus_per_trial else "cpu")
         work = partial(
-            execute, Order.of(task), self._store, device, 1, advance, observe, resources.alone
+            execute,
+            Order.of(task, self._id),
+            self._store,
+            device,
+            1,
+            advance,
+            observe,
+            resources.alone,
         )
         try:
             attempt(work, self._store, key, is_watched=True)

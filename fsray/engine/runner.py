@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,6 +35,7 @@ class Runner:
         self._request, self._store, self._say = request, store, say
         self._address = address or _implied_address()
         self._resources = None if self._address else request.on_machine(Machine.here())
+        self._id = uuid.uuid4().hex
         self._ray: ExitStack | None = None
         self._slots, self._counted_at = 1, -_RECOUNT_SECONDS
 
@@ -85,7 +87,9 @@ class Runner:
         run_trials(
             schedule,
             resources,
-            lambda task: partial(_execute_in_worker, Order.of(task), self._store, resources),
+            lambda task: partial(
+                _execute_in_worker, Order.of(task, self._id), self._store, resources
+            ),
             tick,
             steering,
             self.workers,

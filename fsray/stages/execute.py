@@ -2,6 +2,7 @@
 
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,10 +28,11 @@ class Order:
     stage: Stage
     description: dict[str, Any]
     commit: str
+    run: str  # shared by the stages whose seconds can be compared
 
     @classmethod
-    def of(cls, task: Task) -> Self:
-        return cls(task.key, task.stage, task.description, commit())
+    def of(cls, task: Task, run: str = "") -> Self:
+        return cls(task.key, task.stage, task.description, commit(), run or uuid.uuid4().hex)
 
 
 def execute(
@@ -72,7 +74,7 @@ def execute(
             inputs=job.input_contents,
             seconds=job.seconds,
             finished_at=time.time(),
-            provenance=provenance(device, job.sharing, order.commit),
+            provenance=provenance(device, job.sharing, order.commit, order.run, alone),
         )
         return store.publish(folder, report)
 

@@ -14,7 +14,9 @@ from fsray.store.manifest import Provenance
 _LIBRARIES = ("fsray", "torch", "numpy", "pillow", "timm")
 
 
-def provenance(device: torch.device, sharing: int, commit: str) -> Provenance:
+def provenance(
+    device: torch.device, sharing: int, commit: str, run: str, alone: bool
+) -> Provenance:
     return Provenance(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         threads=torch.get_num_threads(),
@@ -22,6 +24,8 @@ def provenance(device: torch.device, sharing: int, commit: str) -> Provenance:
         libraries=_library_versions(),
         commit=commit,
         host=platform.node(),
+        run=run,
+        alone=alone,
     )
 
 

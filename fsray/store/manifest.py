@@ -30,6 +30,8 @@ class Provenance(Record):
     libraries: dict[str, str]
     commit: str
     host: str = ""
+    run: str = ""  # the same for the stages of one command; the first release left it out
+    alone: bool = False  # whether its study was `timed_alone`
 
 
 class Report(Record):

@@ -94,11 +94,18 @@ def test_bold_is_what_the_corrected_test_finds_above_the_baseline():
 
 def test_the_table_marks_transduction_and_shows_both_costs_where_training_differs():
     five, twenty = accuracy_table(rich_record()).blocks
-    assert five.header[-4:] == ["time", "FLOPs", "train time", "train FLOPs"]
-    assert [[row[1], *row[-4:]] for row in five.rows[:3]] == [
-        ["baseline", "1.00×", "1.00×", "1.00×", "1.00×"],
-        ["startup", "91.00×", "901×", "1.00×", "1.00×"],
-        ["maml †", "1.00×", "1.00×", "5.00×", "4.00×"],
+    assert five.header[-6:] == [
+        "time",
+        "time, 95%",
+        "FLOPs",
+        "train time",
+        "train time, 95%",
+        "train FLOPs",
+    ]
+    assert [[row[1], *row[-6:]] for row in five.rows[:3]] == [
+        ["baseline", "1.00×", "", "1.00×", "1.00×", "", "1.00×"],
+        ["startup", "91.00×", "91.00 to 91.00", "901×", "1.00×", "", "1.00×"],
+        ["maml †", "1.00×", "1.00 to 1.00", "1.00×", "5.00×", "5.00 to 5.00", "4.00×"],
     ]
     assert len(twenty.rows) == 4
     assert "train time" not in accuracy_table(make_record()).blocks[0].header

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fsray.analysis import wording
-from fsray.analysis.cells import CellResult, differ_in_training, groups, spell_all
+from fsray.analysis.cells import TIME_RATIOS, CellResult, differ_in_training, groups, spell_all
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
@@ -45,10 +45,16 @@ def _block(
                 bold.add((len(rows), len(row)))
             is_short = 0 < len(seeds) < len(record.values["seed"])
             row.append(wording.entry(seeds) + (f" (n={len(seeds)})" if is_short else ""))
-        row += [wording.entry(arm, m) if wording.over_seeds(arm, m) else "" for m in costs.values()]
+        for metric in costs.values():
+            if metric in TIME_RATIOS:
+                row += wording.ratio_entries(arm, metric)
+            else:
+                row.append(wording.entry(arm, metric) if wording.over_seeds(arm, metric) else "")
         rows.append(row)
     title = wording.task_name(cells) + ("" if arm_axes else wording.mark(cells))
-    header = [*arm_axes, *map(str, targets), *costs]
+    header = [*arm_axes, *map(str, targets)]
+    for heading, metric in costs.items():
+        header += [heading, f"{heading}, 95%"] if metric in TIME_RATIOS else [heading]
     return Block(title, header, rows, len(arm_axes), frozenset(bold))
 
 
@@ -76,6 +82,8 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
             "baseline arm, averaged over targets and seeds. Time also follows the machine's load "
             "when each stage ran; FLOPs do not."
         )
+    if TIME_RATIOS.keys() & costs.values():
+        yield wording.TIME_RATIO_NOTE
     if any(
         flops in cell.metrics and time not in cell.metrics
         for time, flops in (_ADAPTATION.values(), _TRAINING.values())
@@ -83,8 +91,9 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
         for cell in cells
     ):
         yield (
-            "Time is left out where an arm and the baseline were not timed on the same device, "
-            "threads and share of a GPU."
+            "Time is left out for a seed in which an arm and the baseline were not timed alike: by "
+            "the same command, on the same kind of device, with the same threads and trials at a "
+            "time. To time all again, give the study an empty --storage."
         )
 
 

@@ -7,11 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fsray.analysis import wording
-from fsray.analysis.cells import CellResult, differ_in_training, groups
+from fsray.analysis.cells import TIME_RATIOS, CellResult, differ_in_training, groups
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
+from fsray.analysis.time_ratios import time_ratio
 from fsray.errors import first_few
 
 # Each cost, and its ratio to the baseline arm's.
@@ -25,28 +26,38 @@ _COSTS = {
 
 def cost_table(record: StudyRecord) -> Iterator[Table]:
     axes, blocks = record.arm_axes, []
+    header = list(axes)
+    for cost, (_, ratio) in _COSTS.items():
+        header += [cost, "ratio", "95%"] if ratio in TIME_RATIOS else [cost, "ratio"]
     for cells in groups(record.cells, ["shots"]).values():
         rows = [
             [
                 *wording.labels(arm, axes),
-                *(wording.entry(arm, metric) for pair in _COSTS.values() for metric in pair),
+                *(text for pair in _COSTS.values() for text in _entries(arm, *pair)),
                 " + ".join(
                     sorted({each for cell in arm for each in cell.device.split(" + ")} - {""})
                 ),
             ]
             for arm in groups(cells, axes).values()
         ]
-        header = [*axes, *(text for cost in _COSTS for text in (cost, "ratio")), "device"]
-        blocks.append(Block(wording.task_name(cells), header, rows, len(axes)))
+        blocks.append(Block(wording.task_name(cells), [*header, "device"], rows, len(axes)))
     notes = [
         "A cell is charged in full for each stage that it uses, even a shared one. Adaptation "
         "includes the evaluation of all its episodes.",
         "A ratio is to the same cell of the baseline arm, and is averaged afterwards. Seconds "
         "depend on the device and on what shared it; FLOPs do not.",
+        wording.TIME_RATIO_NOTE,
         *wording.marks_note(record.cells),
     ]
     question = "The cost of one cell, averaged over targets and seeds."
     yield Table("Costs", question, blocks, notes, name="costs", folded=True)
+
+
+def _entries(arm: Sequence[CellResult], total: str, ratio: str) -> list[str]:
+    if ratio not in TIME_RATIOS:
+        return [wording.entry(arm, total), wording.entry(arm, ratio)]
+    value, sureness = wording.ratio_entries(arm, ratio)
+    return [wording.entry(arm, total), value or wording.entry(arm, ratio), sureness]
 
 
 def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
@@ -66,7 +77,10 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
         for arm in arms:
             style = styles.of(arm[0], markersize=6, mfc="none", mew=1.2)
             seeds = wording.over_seeds(arm, "accuracy") or []
-            cost = fmean(cell.measures[metric] for cell in arm)
+            timed = time_ratio(arm, metric) if metric in TIME_RATIOS else None
+            cost = timed.value if timed else fmean(cell.measures[metric] for cell in arm)
+            if timed and timed.interval:
+                panel.hlines(fmean(seeds), *timed.interval, color=style["color"], linewidth=0.7)
             panel.vlines(cost, min(seeds), max(seeds), color=style["color"], linewidth=0.7)
             panel.plot(cost, fmean(seeds), **style)
         panel.set_xlabel(label)
@@ -79,7 +93,8 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
     lacking = len(styles.arms) - len(arms)
     caption = (
         f"Means over the tasks that every arm has ({scope}) and over seeds, with a bar from the "
-        "lowest seed to the highest. Costs are on a log scale."
+        "lowest seed to the highest. Costs are on a log scale, and a level bar is the 95% interval "
+        "of a ratio of times."
         + f" Arms that lack results are not drawn: {lacking}." * bool(lacking)
         + styles.remark
     )
