@@ -18,7 +18,7 @@ class Noise:
     """How one cell's accuracy varies from seed to seed."""
 
     spread: float
-    episode_share: float  # of the variance; the rest comes from training
+    episode_share: float  # of the variance; the rest comes from the seeds' weights
 
 
 def noise(scores: pd.DataFrame, axes: Sequence[str]) -> Noise | None:

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from synthetic import AXES, fn_gains, make_cells, make_record, plain_stages
+from synthetic import AXES, fn_gains, make_cells, make_record, plain_stages, stage
 
 from fsray.analysis import effects
 from fsray.analysis.differences import paired_differences
+from fsray.analysis.exhibits.evidence import effects_table
 from fsray.analysis.inference import holm, seeds_needed, t_tests
 
 
@@ -137,6 +138,37 @@ def test_noise_is_split_between_training_and_episodes():
     )
     found = effects.noise(scores, ["norm"])
     assert (found.spread, found.episode_share) == pytest.approx((2, 0.25), rel=0.06)
+
+
+def noise_notes(before_episodes):
+    def stages(axes):
+        return [*before_episodes(axes), plain_stages(axes)[1]]
+
+    (table,) = effects_table(make_record(make_cells(mean=fn_gains, stages=stages)))
+    return " ".join(table.notes)
+
+
+@pytest.mark.parametrize(
+    ("before_episodes", "words"),
+    [
+        ([stage("weights")], "all comes from the episodes"),
+        ([stage("weights", settings={"seed": 0})], "from the seed's random weights."),
+        ([stage("weights"), stage("adapt")], "from the seed's adaptation."),
+        ([stage("weights"), stage("adapt", parents={})], "from the seed's training."),
+        ([stage("pretrain")], "from the seed's training."),
+    ],
+)
+def test_noise_is_put_down_only_to_what_the_seeds_did(before_episodes, words):
+    notes = noise_notes(lambda _: before_episodes)
+    assert ("training" in notes) == ("training" in words)
+    assert words in notes
+
+
+def test_fixed_weights_beside_trained_ones_are_not_pooled_with_them():
+    notes = noise_notes(lambda axes: [stage("weights" if axes["norm"] == "bn" else "pretrain")])
+    assert "In 16 of the cells, all comes from the episodes" in notes
+    # A variance of 1/20 from the episodes, beside the seeds' 15.
+    assert "In 16 of the cells, about 0% comes from drawing episodes and 100% from" in notes
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fsray.analysis import wording
-from fsray.analysis.cells import spell_all
+from fsray.analysis.cells import CellResult, spell_all
 from fsray.analysis.effects import noise
 from fsray.analysis.inference import ALPHA, why_untested
 from fsray.analysis.record import StudyRecord
@@ -122,19 +122,46 @@ def effects_table(record: StudyRecord) -> Iterator[Table]:
     yield Table("Where the variance is", question, [block], list(_effect_notes(record)), "effects")
 
 
+def _noise_note(record: StudyRecord) -> Iterator[str]:
+    """Cells whose seeds differ in other things are not pooled, since their shares differ."""
+    grid, cells = record.full_grid[0], record.cells
+    scores = record.frame.assign(
+        episodes=[cell.experiment.episodes for cell in cells],
+        cause=[_made_by_the_seed(cell) for cell in cells],
+    ).loc[grid.index]
+    if not (overall := noise(scores, record.axes)):
+        return
+    seeds = grid["seed"].nunique()
+    share = overall.spread**2 * (seeds - 1) / seeds / grid["accuracy"].var(ddof=0)
+    yield (
+        f"From seed to seed a cell's accuracy has a standard deviation of {overall.spread:.2f} "
+        f"points, which is {share:.1%} of all variance."
+    )
+    for cause, part in scores.groupby("cause", sort=False):
+        scope = "Of that" if len(part) == len(scores) else f"In {len(part):,} of the cells"
+        if not cause:
+            yield f"{scope}, all comes from the episodes, since every seed has the same weights."
+        elif found := noise(part, record.axes):
+            yield (
+                f"{scope}, about {found.episode_share:.0%} comes from drawing episodes and "
+                f"{1 - found.episode_share:.0%} from the seed's {cause}. More episodes lessen "
+                "only the first."
+            )
+
+
+def _made_by_the_seed(cell: CellResult) -> str:
+    """Besides its episodes."""
+    if cell.timed("train_seconds"):
+        return "training"
+    is_drawn = any(each.kind == "weights" and "seed" in each.settings for each in cell.stages)
+    return " and ".join(
+        ["random weights"] * is_drawn + ["adaptation"] * bool(cell.timed("adapt_seconds"))
+    )
+
+
 def _effect_notes(record: StudyRecord) -> Iterator[str]:
     grid, left_out = record.full_grid
-    episodes = [cell.experiment.episodes for cell in record.cells]
-    scores = record.frame.assign(episodes=episodes).loc[grid.index]
-    if found := noise(scores, record.axes):
-        seeds = grid["seed"].nunique()
-        share = found.spread**2 * (seeds - 1) / seeds / grid["accuracy"].var(ddof=0)
-        yield (
-            f"From seed to seed a cell's accuracy has a standard deviation of {found.spread:.2f} "
-            f"points, which is {share:.1%} of all variance. Of that, {found.episode_share:.0%} "
-            f"comes from drawing episodes and {1 - found.episode_share:.0%} from the seed's "
-            "training. More episodes lessen only the first."
-        )
+    yield from _noise_note(record)
     if grid["seed"].nunique() == 1:
         yield f"There is no test: {why_untested(1)}."
     else:
