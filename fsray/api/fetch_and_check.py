@@ -10,6 +10,7 @@ from fsray.data.catalog import locate, open_dataset, split_folder
 from fsray.data.contact_sheet import write_contact_sheet
 from fsray.data.dataset import Dataset
 from fsray.data.fetch import fetch_images, fetch_split
+from fsray.data.images import STRIP_RATIO
 from fsray.data.known import KNOWN
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
@@ -65,6 +66,12 @@ def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> 
             f"Of one colour, or nearly black: {item.name}"
             for item, each in zip(dataset.items, findings, strict=True)
             if each.is_blank
+        ),
+        *(
+            f"Over {STRIP_RATIO} times as long as wide: {item.name} "
+            f"({each.size[0]:,} × {each.size[1]:,})"
+            for item, each in zip(dataset.items, findings, strict=True)
+            if each.is_strip
         ),
         *dataset.warnings,
         *health.suspect_labels(dataset),

@@ -1,5 +1,6 @@
 """Decodes a data set into one array file, a block at a time."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from fsray.config.settings import Aspect
 from fsray.data.bank import centre_offset
 from fsray.data.dataset import Item
 from fsray.data.health import Finding, inspect
+from fsray.data.images import is_strip
 from fsray.data.parallel import map_blocks
 
 _BLOCK_BYTES = 2**22
@@ -64,5 +66,22 @@ def _as_square(image: Image.Image, side: int, aspect: Aspect) -> Image.Image:
         return image.resize((side, side), Image.Resampling.BILINEAR)
     width, height = (side * length // min(image.size) for length in image.size)
     left, top = centre_offset(width, side), centre_offset(height, side)
+    if is_strip(image.size):
+        return _resized_part(image, (width, height), (left, top), side)
     resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return resized.crop((left, top, left + side, top + side))
+
+
+def _resized_part(
+    image: Image.Image, resized: tuple[int, int], corner: tuple[int, int], side: int
+) -> Image.Image:
+    """A square of the resized image, but for rounding, without the gigabytes of all the rest."""
+    scale = np.divide(image.size, resized)
+    start, end = scale * corner, scale * np.add(corner, side)
+    # Pillow holds a box in single precision, so it is given within a window of whole pixels.
+    reach = math.ceil(scale.max()) + 1
+    low = np.maximum(np.floor(start) - reach, 0)
+    high = np.minimum(np.ceil(end) + reach, image.size)
+    window = image.crop((*low.tolist(), *high.tolist()))
+    box = (*(start - low).tolist(), *(np.minimum(end, high) - low).tolist())
+    return window.resize((side, side), Image.Resampling.BILINEAR, box)

@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from fsray.data.dataset import BUILT_IN_LAYOUT, Dataset, Item
+from fsray.data.images import FileChangedError, is_strip
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
-_SCAN_VERSION = 1  # raise it when an image that was unreadable becomes readable, or the reverse
+_SCAN_VERSION = 2  # raise it when an image that was unreadable becomes readable, or the reverse
 _NEARLY_BLACK = 16  # the brightest that 12-bit pixels get when they are saved as 16-bit
 
 
@@ -22,17 +23,31 @@ class Finding:
     size: Sequence[int] = (0, 0)
     is_blank: bool = False
     problem: str = ""
+    may_pass: bool = False  # the problem lies with the disk or the machine, not the content
+
+    @property
+    def is_strip(self) -> bool:
+        return is_strip(self.size)
 
 
 def inspect(item: Item) -> tuple[Image.Image | None, Finding]:
     try:
         image = item.read()
-    except OSError as error:
-        return None, Finding(problem=error.strerror or str(error))
     except Exception as error:  # Pillow's decoders raise many kinds
-        return None, Finding(problem=str(error) or type(error).__name__)
+        problem = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return None, Finding(problem=problem, may_pass=_may_pass(error))
     lows, highs = np.transpose(image.getextrema())
     return image, Finding(image.size, bool((lows == highs).all() or highs.max() <= _NEARLY_BLACK))
+
+
+def _may_pass(error: Exception) -> bool:
+    # Pillow's OSErrors have no number, and its decoders report a lack of memory in words.
+    from_system = isinstance(error, OSError) and error.errno is not None
+    return (
+        from_system
+        or isinstance(error, FileChangedError | MemoryError)
+        or "memory" in str(error).lower()
+    )
 
 
 def scan(dataset: Dataset, workspace: Workspace) -> list[Finding]:
@@ -40,13 +55,21 @@ def scan(dataset: Dataset, workspace: Workspace) -> list[Finding]:
     keys = (
         f"scan {_SCAN_VERSION} {item.digest}" if item.digest else None for item in dataset.items
     )
-    texts = workspace.recall(f"Checking {dataset.name}", dataset.items, keys, _scan_block)
+    texts = workspace.recall(
+        f"Checking {dataset.name}",
+        dataset.items,
+        keys,
+        _scan_block,
+        lasts=lambda text: not Finding(*json.loads(text)).may_pass,
+    )
     return [Finding(*json.loads(text)) for text in texts]
 
 
 def _scan_block(items: Sequence[Item]) -> list[str]:
     findings = (inspect(item)[1] for item in items)
-    return [json.dumps([each.size, each.is_blank, each.problem]) for each in findings]
+    return [
+        json.dumps([each.size, each.is_blank, each.problem, each.may_pass]) for each in findings
+    ]
 
 
 def unreadable(items: Iterable[Item], findings: Iterable[Finding]) -> list[str]:

@@ -1,7 +1,9 @@
 """Images on a disk, and their pixels as a viewer would show them."""
 
+import errno
 import hashlib
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fsray.data.dataset import Item
 
 MAX_PIXELS = 256_000_000  # the largest phone sensors give 200 million
+MAX_SIDE = 100_000  # a JPEG ends at 65,535; resizing takes memory by the side, not the pixels
+MAX_FILE_BYTES = 3 * 10**9  # the most pixels, uncompressed with four channels of 16 bits, take 2 GB
+STRIP_RATIO = 100
+_TOO_MANY_PIXELS = f"more than the limit of {MAX_PIXELS:,} pixels"
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -19,6 +25,10 @@ SUFFIXES = (
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
 
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+
+
+class FileChangedError(ValueError):
+    """The file no longer has the digest that it is known by."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +82,7 @@ class StoredImage(Item):
     def _content(self) -> bytes:
         content = read_content(self.path, self.row)
         if hashlib.sha256(content).hexdigest() != self.content:
-            raise ValueError("the file changed while fsray was reading the data set")
+            raise FileChangedError("the file changed while fsray was reading the data set")
         return content
 
 
@@ -83,7 +93,9 @@ def as_shown(content: bytes) -> Image.Image:
 
 def read_content(path: str, row: int | None) -> bytes:
     if row is None:
-        return Path(path).read_bytes()
+        if (file := Path(path)).stat().st_size > MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, f"larger than the limit of {MAX_FILE_BYTES / 1e9:g} GB")
+        return file.read_bytes()
     pixels = np.load(path, mmap_mode="r")[row]
     if pixels.ndim == 1:  # a flattened grey square, as QuickDraw has them
         pixels = pixels.reshape(round(len(pixels) ** 0.5), -1)
@@ -103,16 +115,26 @@ def looks_like_image(path: str) -> bool:
     return True
 
 
+def is_strip(size: Sequence[int]) -> bool:
+    """So long and thin that a square shows next to nothing of it."""
+    return max(size) > STRIP_RATIO * min(size)
+
+
+def size_problem(size: Sequence[int]) -> str:
+    if size[0] * size[1] > MAX_PIXELS:
+        return _TOO_MANY_PIXELS
+    return f"a side longer than the limit of {MAX_SIDE:,} pixels" if max(size) > MAX_SIDE else ""
+
+
 def _open(content: bytes) -> Image.Image:
-    too_large = ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
         raise ValueError("not an image") from None
     except Image.DecompressionBombError:
-        raise too_large from None
-    if image.width * image.height > MAX_PIXELS:
-        raise too_large
+        raise ValueError(_TOO_MANY_PIXELS) from None
+    if problem := size_problem(image.size):
+        raise ValueError(problem)
     # A camera's MPO file is a JPEG with previews attached.
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise ValueError("several frames or pages; save the one that you mean")

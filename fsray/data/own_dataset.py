@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fsray.data.dataset import Item
-from fsray.data.images import to_rgb
+from fsray.data.images import size_problem, to_rgb
 from fsray.data.layouts.listing import Entry
 from fsray.errors import InputError
 from fsray.host.paths import absolute
@@ -54,6 +54,8 @@ def _entry(number: int, row: Any) -> Entry | MemoryImage:
             f"Image {number} is a {type(image).__name__}{form}. Give a path, a PIL image, or a "
             "NumPy array of uint8 as [height, width] or [height, width, 3]."
         )
+    if problem := size_problem(image.size):
+        raise InputError(f"Image {number} has {problem}.")
     pixels = to_rgb(image).tobytes()
     digest = hashlib.sha256(str(image.size).encode() + pixels).hexdigest()
     return MemoryImage(label, f"image {number}", digest, image.size, pixels, group=group)

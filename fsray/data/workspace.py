@@ -33,11 +33,12 @@ class Workspace:
         items: Sequence[T],
         keys: Iterable[str | None],
         compute: Callable[[Sequence[T]], list[str]],
+        lasts: Callable[[str], bool] = bool,
     ) -> list[str]:
         """A text for each item, computed only if none is remembered under its key.
 
-        Each block is saved as it ends, so an interrupted pass goes on. An empty text, or one
-        without a key, is not remembered.
+        Each block is saved as it ends, so an interrupted pass goes on. A text is remembered only
+        if it has a key and `lasts`, which an empty one does not.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         path, keys = self.folder / "memory.sqlite", list(keys)
@@ -55,7 +56,7 @@ class Workspace:
                     for index, text in zip(indices, block, strict=True):
                         texts[index] = text
                     with database:
-                        rows = [(keys[i], texts[i]) for i in indices if keys[i] and texts[i]]
+                        rows = [(keys[i], texts[i]) for i in indices if keys[i] and lasts(texts[i])]
                         database.executemany("INSERT OR REPLACE INTO memory VALUES (?, ?)", rows)
                     self.report(activity, done / len(unknown))
         except sqlite3.DatabaseError as error:

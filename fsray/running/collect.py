@@ -15,6 +15,7 @@ from fsray.store.store import Artifact, Store
 from fsray.study.grid import experiment_reader
 
 _UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
+_ODD_IMAGES = {"blank_images": "of one colour or nearly black", "strips": "thin strips"}
 
 
 class Collector:
@@ -93,10 +94,10 @@ class Collector:
             and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
         ]
         blank = [
-            f"{identity['data']}: {count:,} images are of one colour or nearly black; "
-            f"`fsray data check` names them."
+            f"{identity['data']}: {count:,} images are {words}; `fsray data check` names them."
             for stage, identity in stages
-            if (count := stage.facts.get("blank_images"))
+            for fact, words in _ODD_IMAGES.items()
+            if (count := stage.facts.get(fact))
         ]
         at_chance = [
             f"The training of {spell_all(identity)} stayed at "

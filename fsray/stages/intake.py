@@ -60,6 +60,8 @@ class Images(Stage):
             "native_size": int(np.median(shorter)),
             "blank_images": sum(finding.is_blank for finding in findings),
         }
+        if strips := sum(finding.is_strip for finding in findings):
+            facts["strips"] = strips
         return Outcome(facts=facts)
 
     def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:

@@ -1,14 +1,31 @@
+import errno
 import io
+import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CPU, plan_for, read, run_without_ray, write_classes, write_image
+from helpers import (
+    CPU,
+    fsray_command,
+    plan_for,
+    read,
+    run_without_ray,
+    write_classes,
+    write_image,
+)
 from PIL import Image
+from torchvision import transforms
 
 from fsray import InputError
+from fsray.analysis.record import Heading
 from fsray.data import decode, images, parallel
 from fsray.data.bank import ImageBank
-from fsray.data.health import inspect
+from fsray.data.health import inspect, scan
+from fsray.data.workspace import Workspace
+from fsray.running.collect import Collector
+from fsray.running.outlining import outline_of
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
@@ -71,6 +88,7 @@ def test_the_orientation_tag_is_applied(pets):
             saved(filled(1, np.uint8), "TIFF", save_all=True, append_images=[filled(2, np.uint8)]),
             "pages",
         ),
+        (b"P5 1 100001 255\n", "longer than the limit of 100,000"),
         (b"P5 17000 17000 255\n", f"limit of {images.MAX_PIXELS:,}"),
         (b"P5 90000 90000 255\n", f"limit of {images.MAX_PIXELS:,}"),
     ],
@@ -126,3 +144,69 @@ def test_decoding_resumes_and_processes_give_what_threads_give(data, tmp_path, m
     assert shares == [0, 0.75, 1]
     assert (resumed.content, resumed.manifest.facts) == (whole.content, whole.manifest.facts)
     assert len(ImageBank.open(resumed.folder, CPU)) == 72
+
+
+def raising(error):
+    def read_bytes(_path):
+        raise error
+
+    return read_bytes
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [raising(OSError(errno.EIO, "I/O error")), raising(MemoryError()), lambda _: b"half-copied"],
+    ids=["disk", "memory", "being written"],
+)
+def test_only_a_fault_of_the_content_is_remembered(pets, tmp_path, monkeypatch, trouble):
+    (pets / "class0" / "00.png").write_bytes(b"<html>")
+    dataset, workspace = read(pets), Workspace(tmp_path / "cache")
+
+    def problems(read_bytes):
+        monkeypatch.setattr(Path, "read_bytes", read_bytes)
+        return [finding.problem for finding in scan(dataset, workspace)]
+
+    sound = Path.read_bytes
+    assert all(problems(trouble))
+    assert problems(sound) == ["not an image", *[""] * 5]
+    assert problems(trouble) == ["not an image", *[""] * 5]
+
+
+def test_a_file_past_the_limit_is_not_read(pets):
+    os.truncate(pets / "class0" / "00.png", images.MAX_FILE_BYTES + 1)
+    assert inspect(read(pets).items[0])[1].problem == "larger than the limit of 3 GB"
+
+
+def square_of(pets, pixels, side):
+    Image.fromarray(pixels).save(pets / "class0" / "00.png")
+    list(decode.decode(read(pets).items[:1], side, pets.parent / "pixels.npy", aspect="keep"))
+    return np.load(pets.parent / "pixels.npy")[0].astype(int)
+
+
+@pytest.mark.parametrize("shape", [(1, 3001), (3000, 1), (7, 1500), (1501, 7), (50, 6000)])
+def test_a_strip_keeps_its_aspect_as_in_torchvision(pets, shape):
+    pixels = np.random.RandomState(0).randint(256, size=(*shape, 3), dtype=np.uint8)
+    expected = transforms.CenterCrop(18)(transforms.Resize(18)(Image.fromarray(pixels)))
+    assert np.abs(square_of(pets, pixels, 18) - np.asarray(expected)).max() <= 1
+
+
+def test_a_strip_is_cropped_before_it_is_enlarged(pets):
+    pixels = np.zeros((1, 30_001), np.uint8)
+    pixels[:, 14_999:15_002] = 90
+    allocated = Image.core.get_stats()["allocated_blocks"]
+    assert (square_of(pets, pixels, 64) == 90).all()
+    # Pillow takes memory in blocks of up to 16 MB. Enlarged whole, this would need 30 more.
+    assert Image.core.get_stats()["allocated_blocks"] - allocated < 20
+
+
+def test_a_check_and_a_study_name_strips(data, tmp_path):
+    target = write_classes(tmp_path / "thin", classes=4, images=12)
+    write_image(target / "class0" / "00.png", size=(30_000, 1))
+    result = fsray_command("data", "check", target, "--out", tmp_path / "out", "--json")
+    assert json.loads(result.stdout)["problems"] == [
+        f"Over 100 times as long as wide: {target}/class0/00.png (30,000 × 1)"
+    ]
+    plan = run_without_ray(data, tmp_path, {"source": "none", "target": target})
+    outline = outline_of(plan, Heading("thin", "tiny", "", ""))
+    (warning,) = Collector(outline, Store(tmp_path), lambda _: False, {}).warnings()
+    assert "1 images are thin strips" in warning
