@@ -122,4 +122,6 @@ def _map_distinct(column: "pd.Series[Any]", convert: Callable[[Any], object]) ->
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     converted = pd.Series([convert(entry) for entry in distinct], dtype=object)
     merged, values = pd.factorize(converted)
-    return pd.Series(pd.Categorical.from_codes(merged[codes], values), index=column.index)
+    return pd.Series(
+        pd.Categorical.from_codes(merged[codes], values), column.index, name=column.name
+    )

@@ -136,7 +136,8 @@ def test_only_a_finished_run_counts_and_the_others_are_listed(rows, compare, hea
     assert (first["difference"], first["seeds"], first["missing"]) == (1.25, 2, 1)
     assert (second["difference"], second["seeds"]) == (0.25, 3)
     assert rows(content.replace("64.0", "-1")) == found
-    assert f"{bad if bad is not False else 'False'!r} (line 6)" in compare(content).stdout
+    listed = f"{heading}: {bad if bad is not False else 'False'!r} (line 6)"
+    assert f"missing by their {listed}".lower() in compare(content).stdout.lower()
 
 
 def test_a_status_in_other_words_is_refused_until_it_is_named(rows, compare):
