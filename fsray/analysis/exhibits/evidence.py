@@ -144,7 +144,7 @@ def _noise_note(record: StudyRecord) -> Iterator[str]:
         elif found := noise(part, record.axes):
             yield (
                 f"{scope}, about {found.episode_share:.0%} comes from drawing episodes and "
-                f"{1 - found.episode_share:.0%} from the seed's {cause}. More episodes lessen "
+                f"{1 - found.episode_share:.0%} from the seed's {cause!s}. More episodes lessen "
                 "only the first."
             )
 
