@@ -58,8 +58,18 @@ SMALL = MappingProxyType(
     }
 )
 
-# Every setting's default is the published protocol.
-PAPER = MappingProxyType({"source": "mini_imagenet", "target": "eurosat"})
+# Where the defaults are not the published protocol. Each bears only on the methods that read it.
+AUTHORS_FORMS = MappingProxyType(
+    {
+        "transductive": True,
+        "matchingnet.lstm": "shared",
+        "matchingnet.last_block": "untrained",
+        "episodic.auxiliary": "lft",
+        "startup.validation": "authors",
+    }
+)
+
+PAPER = MappingProxyType({"source": "mini_imagenet", "target": "eurosat", **AUTHORS_FORMS})
 
 # Base training as the affines paper has it for ImageNet, to lay over `PAPER`.
 IMAGENET = MappingProxyType(

@@ -1,5 +1,9 @@
 """Table 2 and Figures 3 and 4 of "Cross-Domain Few-Shot Classification via Learned Feature-Wise
-Transformation" (Tseng et al., 2020): each domain in turn is left out of training."""
+Transformation" (Tseng et al., 2020): each domain in turn is left out of training.
+
+In the paper preset LFT alone has an auxiliary loss, as in the authors' code. To give it to every
+arm: --set episodic.auxiliary=all
+"""
 
 from fsray import Claim, Study
 from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL, leave_one_out

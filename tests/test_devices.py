@@ -92,7 +92,7 @@ def test_episodic_training_stays_on_the_device(design):
     )
     domains, routine = (
         [Domain.of(random_bank(device=META))] * 2,
-        Routine(sampler=sampler, steps=1, lr=1),
+        Routine(sampler=sampler, steps=1, lr=1, auxiliary=bool(noise)),
     )
     steps = EpisodicTrainer(design, learner, domains, AUGMENT, routine, noise).run_epoch(0)
     assert {values.device for values in steps.values()} == {META}

@@ -3,7 +3,14 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import along_a_direction, random_bank, scramble_norms, small_encoder
+from helpers import (
+    along_a_direction,
+    of_kind,
+    random_bank,
+    run_without_ray,
+    scramble_norms,
+    small_encoder,
+)
 
 from fsray.config.settings import Augment, Shape
 from fsray.data.augment import Augmenter
@@ -18,6 +25,7 @@ from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.norms import batch_norms, freeze_disabled_affines
+from fsray.store.store import Store
 from fsray.streams import stream
 
 FT = {"gamma": (0.3,) * 4, "beta": (0.5,) * 4}
@@ -35,7 +43,7 @@ class DoubleAugmenter(Augmenter):
         return super().__call__(*arguments).double()
 
 
-def trainer_for(design, lft=None, norm="bn", noise=FT, steps=3):
+def trainer_for(design, lft=None, norm="bn", noise=FT, steps=3, epochs=1, auxiliary=False):
     encoder = scramble_norms(small_encoder()).double()
     freeze_disabled_affines(encoder, norm)
     sampler = EpisodeSampler(ways=3, shots=2, queries=2, episodes=1, min_class_size=0, seed=0)
@@ -44,8 +52,9 @@ def trainer_for(design, lft=None, norm="bn", noise=FT, steps=3):
         design.model(encoder, 16, 0),
         [Domain.of(random_bank(count=count)) for count in (20, 30, 40)],
         DoubleAugmenter(Augment(), 16),
-        Routine(sampler=sampler, steps=steps, lr=1e-3),
+        Routine(sampler=sampler, steps=steps, lr=1e-3, auxiliary=auxiliary),
         noise and Noise(**noise, lft=lft),
+        epochs,
     )
 
 
@@ -140,6 +149,49 @@ def test_episodic_training_follows_a_plain_loop_with_equal_shares_of_the_domains
         torch.nn.functional.cross_entropy(-distances, torch.arange(6) // 2).backward()
         optimiser.step()
     torch.testing.assert_close(trainer.learner.encoder.state_dict(), encoder.state_dict())
+
+
+@pytest.mark.parametrize("lft", [None, Lft()], ids=["ft", "lft"])
+def test_the_auxiliary_loss_follows_a_plain_loop(lft):
+    trainer = trainer_for(ProtoNet(), lft, steps=1, epochs=30, auxiliary=True)
+    learner, mlp = copy.deepcopy((trainer.learner, trainer.auxiliary.classifier))
+    assert [tuple(each.weight.shape) for each in mlp[::2]] == [(32, 32), (32, 32), (4, 32)]
+    optimiser = torch.optim.Adam([*learner.parameters(), *mlp.parameters()])
+    first = trainer.domains[0].bank
+    for epoch, weight in {0: 1, 1: 1, 2: 0.9, 29: 0.9**19}.items():
+        noise = copy.deepcopy(trainer.feature_wise)
+        reported = trainer.run_epoch(epoch)["auxiliary_loss"]
+        batch = stream(0, "auxiliary order", epoch).permutation(20)[:16]
+        images = trainer.augment(first, batch, stream(0, "auxiliary views", epoch))
+        logits = mlp(learner.eval().encoder(images))
+        auxiliary = -logits.log_softmax(1)[range(16), batch % 4].mean()
+        optimiser.zero_grad()
+        (weight * auxiliary).backward()
+        with noise.applied(learner.encoder, stream(0, "noise", epoch)):
+            episode = trainer._episodes(epoch % 3, "training", epoch)[0]
+            score(ProtoNet(), learner.train(), *episode)[0].backward()
+        optimiser.step()
+        assert reported.item() == pytest.approx(auxiliary.item())
+    for ours, plain in (trainer.learner, learner), (trainer.auxiliary.classifier, mlp):
+        torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_the_auxiliary_loss_is_no_part_of_thetas_gradient():
+    helped, alone = (trainer_for(ProtoNet(), Lft(), auxiliary=each) for each in (True, False))
+    helped.step(0, 0)
+    alone.step(0, 0)
+    torch.testing.assert_close(*([theta.grad for theta in each.theta] for each in (helped, alone)))
+
+
+@pytest.mark.parametrize(
+    ("auxiliary", "arms"), [("none", []), ("lft", ["lft"]), ("all", ["none", "ft", "lft"])]
+)
+def test_the_arms_that_get_the_auxiliary_loss(auxiliary, arms, data, tmp_path):
+    grid = {"method": "protonet", "source": "base+other", "feature_wise": ["none", "ft", "lft"]}
+    plan = run_without_ray(data, tmp_path, grid | {"episodic.auxiliary": auxiliary})
+    curves = [Store(tmp_path).get(task.key).manifest.curves for task in of_kind(plan, "adapt")]
+    by_arm = zip(grid["feature_wise"], curves, strict=True)
+    assert [arm for arm, own in by_arm if "auxiliary_loss" in own] == arms
 
 
 @pytest.mark.parametrize("norm", ["bn", "bn_gamma", "bn_beta", "fn"])

@@ -53,13 +53,14 @@ def through(layers, batch, reference):
 @pytest.mark.parametrize(
     ("design", "shape", "parameters"),
     [
+        (MatchingNet(lstm="shared"), [512], 5_251_072),
         (MatchingNet(), [512], 5_251_072 + 2 * 4 * 512 * (512 + 1)),
         (RelationNet(transductive=False), [512, 7, 7], 7_085_073),
         (Gnn(ways=5, transductive=False), [512], 401_914),
     ],
 )
 def test_heads_have_the_published_size(design, shape, parameters):
-    """MatchingNet's has one more LSTM, since its two directions share no weights."""
+    """The bidirectional MatchingNet has one more LSTM: its directions share no weights."""
     head = design.head(torch.Size(shape))
     assert sum(each.numel() for each in head.parameters()) == parameters
 
@@ -71,15 +72,32 @@ def test_protonets_loss_worked_out_on_paper():
     assert (loss.item(), accuracy.item()) == pytest.approx(((first + second) / 2, 50))
 
 
-def test_matchingnet_matches_torchs_own_lstms():
-    head, (support, query) = head_of(MatchingNet(), 5), episode(5)
+def both_ways(head, features):
     lstm = nn.LSTM(5, 5, bidirectional=True).double()
     lstm.load_state_dict(
         {f"{name}_l0": each for name, each in head.forwards.state_dict().items()}
         | {f"{name}_l0_reverse": each for name, each in head.backwards.state_dict().items()}
     )
+    return sum(lstm(features)[0].chunk(2, dim=1))
+
+
+def one_cell_twice(head, features):
+    total = torch.zeros_like(features)
+    for order in [0, 1, 2, 3, 4, 5], [0, 5, 4, 3, 2, 1]:
+        state = None
+        for place, image in enumerate(order):
+            state = head.forwards(features[image], state)
+            total[place] += state[0]
+    return total
+
+
+@pytest.mark.parametrize(
+    ("lstm", "context"), [("bidirectional", both_ways), ("shared", one_cell_twice)]
+)
+def test_matchingnet_matches_torchs_own_lstms(lstm, context):
+    head, (support, query) = head_of(MatchingNet(lstm=lstm), 5), episode(5)
     features = support.flatten(0, 1)
-    memory = features + sum(lstm(features)[0].chunk(2, dim=1))
+    memory = features + context(head, features)
     hidden, cell = query, torch.zeros_like(query)
     for _ in range(6):
         read = (hidden @ memory.T).softmax(1) @ memory

@@ -1,19 +1,32 @@
 """Promises that every registered method keeps, tested through its stages."""
 
+import copy
 import dataclasses
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, METHODS, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
+from helpers import (
+    CPU,
+    METHODS,
+    accuracies,
+    encoder_of,
+    of_kind,
+    plan_for,
+    run_without_ray,
+    small_encoder,
+    stop_halfway,
+)
 from safetensors.torch import load_file
 
-from fsray import InputError, StageError
+from fsray import InputError, Learner, StageError
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
 from fsray.methods.adaptation.startup import StartupTrainer
+from fsray.methods.episodic.matchingnet import MatchingNet
 from fsray.methods.loops.on_episodes import Domain, validate
 from fsray.models.encoder import Encoder
+from fsray.presets import AUTHORS_FORMS
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Job
@@ -99,6 +112,11 @@ def test_episodic_training_is_shared_by_targets_and_by_the_ways_of_the_test(data
         ({"method": "maml", "maml.steps": 1, "episodic.steps": 1, **VALIDATED}, "adapt"),
         ({**VALIDATED, "method": "gnn", "source": "parted+other", "feature_wise": "lft"}, "adapt"),
         (
+            {**VALIDATED, **AUTHORS_FORMS, "method": "matchingnet"}
+            | {"source": "parted+other", "feature_wise": "lft"},
+            "adapt",
+        ),
+        (
             {
                 "validation": "holdout",
                 "source": "novel",
@@ -110,7 +128,7 @@ def test_episodic_training_is_shared_by_targets_and_by_the_ways_of_the_test(data
             "pretrain",
         ),
     ],
-    ids=["startup", "maml", "lft", "sgd"],
+    ids=["startup", "maml", "lft", "authors lft", "sgd"],
 )
 def test_interrupted_training_ends_as_if_undisturbed(settings, kind, data, store, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
@@ -145,9 +163,28 @@ def test_the_stored_learner_is_the_best_on_the_validation_classes(data, store):
     assert validate(learner, domain, stage.validation_sampler, 16, kept - 1) == max(curve)
 
 
+def test_the_authors_matchingnet_starts_from_base_training_but_for_its_last_block(
+    data, tmp_path, monkeypatch
+):
+    starts = []
+    monkeypatch.setattr(
+        MatchingNet,
+        "model",
+        lambda self, encoder, *rest: (
+            starts.append(copy.deepcopy(encoder.state_dict()))
+            or Learner.model(self, encoder, *rest)
+        ),
+    )
+    plan = run_without_ray(data, tmp_path, {"method": "matchingnet", **AUTHORS_FORMS})
+    trained, untrained = encoder_of(plan, tmp_path, "pretrain"), small_encoder()
+    for name, tensor in starts[-1].items():
+        origin = untrained if name.startswith("network.blocks.3.") else trained
+        assert torch.equal(tensor, origin.state_dict()[name]), name
+
+
 def test_the_stored_student_is_that_of_the_lowest_validation_loss(data, store, monkeypatch):
     losses = iter([3, 2, 1, 4, 1, 3, 2, 1])
-    monkeypatch.setattr(StartupTrainer, "validate", lambda _: {"val_loss": next(losses)})
+    monkeypatch.setattr(StartupTrainer, "validate", lambda *_: {"val_loss": next(losses)})
     settings = {"method": "startup", "startup.lr": 0.02, "startup.epochs": [8, 4]}
     longer, shorter = of_kind(plan_for(data, store.root, settings), "adapt")
     for epochs in (8, 4):

@@ -12,6 +12,7 @@ from fsray.data.augment import Augmenter
 from fsray.methods.adaptation import startup
 from fsray.methods.adaptation.startup import Startup, StartupTrainer
 from fsray.models.norms import batch_norms
+from fsray.presets import PAPER
 from fsray.streams import stream
 
 AUGMENT = Augmenter(Augment(), 16)
@@ -86,6 +87,35 @@ def test_validation_is_held_out_and_changes_nothing():
     contrastive = startup.contrastive_loss(trainer.projector(plain), trainer.projector(view), 1)
     assert losses["val_contrastive"] == pytest.approx(contrastive.item())
     assert losses.pop("val_loss") == pytest.approx(sum(losses.values()))
+
+
+@pytest.mark.parametrize(
+    ("validation", "held_out", "weights"),
+    [("steady", 10, (0.8, 0.2)), ("authors", 11, (0.5, 0.5))],
+)
+def test_validation_weighs_its_batches_by_their_images_or_alike(validation, held_out, weights):
+    trainer = trainer_for(validation=validation, target_holdout=0.55)  # of 19 images
+    bank, images = trainer.target.bank, trainer.target.held_out
+    assert len(images) == held_out
+    for epoch in (0, 1):
+        views = stream(0, "startup validation", *([epoch] if validation == "authors" else []))
+        expected = 0
+        for weight, batch in zip(weights, (images[:8], images[8:]), strict=True):
+            both = bank.centre_crops(batch, 16), AUGMENT(bank, batch, views)
+            projections = (trainer.projector(trainer.encoder(each)) for each in both)
+            expected += weight * startup.contrastive_loss(*projections, 1).item()
+        measured = trainer.validation.measure(epoch)["val_contrastive"]
+        assert measured == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_paper_preset_validates_as_the_authors_do():
+    settings = {key[8:]: value for key, value in PAPER.items() if key.startswith("startup.")}
+    trainer = trainer_for(target_holdout=10 / 19, **settings)
+    assert len(trainer.target.held_out) == 10
+    # Where all projections are alike, NT-Xent is ln(2n - 1) for a batch of n: here 8, then 2.
+    nn.init.zeros_(trainer.projector[-1].weight)
+    expected = (math.log(15) + math.log(3)) / 2
+    assert trainer.validate()["val_contrastive"] == pytest.approx(expected)
 
 
 def test_the_probe_starts_each_rate_afresh_and_passes_over_one_that_diverges(monkeypatch):

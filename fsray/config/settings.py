@@ -1,4 +1,4 @@
-"""The settings that no single step owns. The defaults are the affines paper's protocol.
+"""The settings that no single step owns. The defaults are the affines paper's sizes.
 
 These models are hashed into stage keys. A field added after the first release must therefore be
 declared with `added`, so that it stays out of the key while it means the old behaviour.
@@ -89,6 +89,10 @@ class Episodic(Settings):
     lr: PositiveFloat = 1e-3
     validation_episodes: NonNegativeInt = 100
     start: Literal["auto", "scratch", "pretrained"] = "auto"
+    auxiliary: Literal["none", "lft", "all"] = added("none")
+
+    def has_auxiliary_loss(self, feature_wise: Value) -> bool:
+        return self.auxiliary == "all" or self.auxiliary == feature_wise == "lft"
 
 
 class HeadSgd(Settings):

@@ -9,10 +9,12 @@ import torch
 from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
+from fsray.methods.episodic import auxiliary
 from fsray.methods.episodic.lft import Noise
 from fsray.methods.flops import WorkCounter
 from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine, validate
 from fsray.methods.loops.trainer import Curves, Validation
+from fsray.models.encoder import initial_encoder
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.norms import freeze_disabled_affines
 from fsray.models.weights import save_weights
@@ -57,7 +59,8 @@ class EpisodicTraining(StepStage, EncoderStage):
         sampler = self.routine.sampler
         twice = self.step.step.reads == "images" or (self.noise and self.noise.lft)
         step = sampler.episodes * sampler.ways * (sampler.shots + sampler.queries)
-        return (15 if twice else 4) * step * self.routine.steps * self.epochs
+        passes = (15 if twice else 4) * step + 4 * auxiliary.BATCH_SIZE * self.routine.auxiliary
+        return passes * self.routine.steps * self.epochs
 
     def run(self, job: Job) -> Outcome:
         domains = [Domain.of(self.open_images(job, source_role(i))) for i in range(self.domains)]
@@ -83,8 +86,9 @@ class EpisodicTraining(StepStage, EncoderStage):
 
     def _trainer(self, job: Job, domains: list[Domain]) -> EpisodicTrainer:
         encoder = self.load_encoder(job)
-        freeze_disabled_affines(encoder, self.norm)
         design = self.step.new(seed := self.routine.sampler.seed)
+        design.before_training(encoder, partial(initial_encoder, self.architecture, seed))
+        freeze_disabled_affines(encoder, self.norm)
         learner = design.model(encoder, self.image_size, seed)
         augment = Augmenter(self.augment, self.image_size)
         return EpisodicTrainer(

@@ -73,11 +73,11 @@ def own_keys(data, out):
     return {f"{name} {more}": planned_keys(study, name, more, data, out) for name, more in plans}
 
 
-def shipped_keys(name, preset, out):
+def shipped_keys(name, preset, out, settings=()):
     """For one seed and shot count. Data that is missing has a stand-in key."""
     study = runpy.run_path(str(STUDIES / f"{name}.py"))["study"]
     narrowed = {"seed": 0} | ({} if name == "meta_dataset" else {"shots": 5})
-    return planned_keys(study, preset, narrowed, out / "no data", out)
+    return planned_keys(study, preset, narrowed | dict(settings), out / "no data", out)
 
 
 def parameters(function):

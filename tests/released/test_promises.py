@@ -12,9 +12,20 @@ import recording
 from helpers import fsray_command
 
 from fsray import Search, Study
+from fsray.cli.study_files import load_study
 from fsray.parts.values import default_settings
+from fsray.running.places import Places
 
 PINS = Path(__file__).with_name("b4abf3c")
+# Its `paper` presets were not the published protocol. These settings give them as they were.
+EARLIER_FORMS = {
+    "transductive": False,
+    "matchingnet.lstm": "bidirectional",
+    "matchingnet.last_block": "pretrained",
+    "episodic.auxiliary": "none",
+    "startup.validation": "steady",
+}
+METHODS_IN_ANOTHER_FORM = ("maml", "matchingnet", "relationnet", "gnn", "startup")
 
 
 def pinned(name):
@@ -61,7 +72,20 @@ def test_the_keys_of_every_method_transformation_search_and_own_part(data, tmp_p
 
 @pytest.mark.parametrize("name", pinned("shipped"))
 def test_the_keys_of_a_shipped_study(name, tmp_path):
-    assert set(pinned("shipped")[name]) <= set(recording.shipped_keys(*name.split(), tmp_path))
+    forms = EARLIER_FORMS if name.endswith(" paper") else {}
+    keys = recording.shipped_keys(*name.split(), tmp_path, forms)
+    assert set(pinned("shipped")[name]) <= set(keys)
+
+
+@pytest.mark.parametrize("name", [each for each in pinned("shipped") if each.endswith(" paper")])
+def test_a_paper_preset_has_new_keys_only_for_the_methods_in_another_form(name, tmp_path):
+    study = load_study(name.split()[0])
+    old = {key for keys in pinned("shipped").values() for key in keys}  # studies share their cells
+    narrowed = {"seed": 0} | ({} if study.name == "meta_dataset" else {"shots": 5})
+    places = Places.of(tmp_path / "no data", tmp_path, None)
+    for cell in study._planner("paper", narrowed, places, print, False).plan().cells:
+        has_changed = cell.experiment.method in METHODS_IN_ANOTHER_FORM
+        assert {task.key[:12] in old for task in (cell.task, *cell.measures)} == {not has_changed}
 
 
 def test_settings_keep_their_defaults():

@@ -12,6 +12,7 @@ from fsray import register
 from fsray.contract.promises import PROMISES
 from fsray.methods.choice import Choice
 from fsray.methods.method import available_steps
+from fsray.presets import AUTHORS_FORMS
 from fsray.stages import adapt
 
 LABELS, OTHER_QUERIES, ORDER, WORKERS, KILL, KEYS = PROMISES
@@ -72,6 +73,13 @@ def test_a_step_that_breaks_a_promise_is_found(monkeypatch):
 
 def test_the_authors_graph_reads_its_queries_labels_from_their_order():
     assert broken(fsray.check_steps("gnn", set=["transductive=true"])) == {"gnn": {LABELS}}
+
+
+def test_the_authors_other_forms_keep_every_promise():
+    forms = AUTHORS_FORMS | {"episodic.auxiliary": "all"}
+    assert (
+        broken(fsray.check_steps("matchingnet", "relationnet", "maml", "startup", set=forms)) == {}
+    )
 
 
 def test_a_setting_that_misses_the_key_is_found(monkeypatch):

@@ -5,7 +5,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ from fsray.errors import DivergenceError
 from fsray.host.device import upload
 from fsray.methods.features import extract_features
 from fsray.methods.flops import count_work
+from fsray.methods.loops.endless import EndlessBatches
 from fsray.methods.loops.on_target import TargetScene
 from fsray.methods.loops.trainer import Adapter, Curves, Steps, Validation, descend, stack_steps
 from fsray.methods.steps.adaptation import Adaptation
@@ -44,6 +45,7 @@ class Startup(Adaptation):
     """A student trained on the source and on a teacher's labels for the target."""
 
     uses = ("features",)
+    added_settings = ("validation",)
     sees_source = True
     fewest_images = 4  # two to train on and two to validate on
 
@@ -54,6 +56,7 @@ class Startup(Adaptation):
     temperature: PositiveFloat = 1.0
     source_holdout: Share = 0.05
     target_holdout: Share = 0.1
+    validation: Literal["steady", "authors"] = "steady"
 
     def trainer(self, scene: TargetScene) -> Adapter:
         source, target = scene.source, scene.batches
@@ -111,10 +114,16 @@ class Part:
 
     @classmethod
     def of(
-        cls, bank: ImageBank, indices: Indices, share: float, random: np.random.RandomState
+        cls,
+        bank: ImageBank,
+        indices: Indices,
+        share: float,
+        random: np.random.RandomState,
+        rounded_up: bool,
     ) -> "Part":
-        order = random.permutation(indices)
-        count = min(max(int(share * len(order)), 2), len(order) - 2)
+        order, total = random.permutation(indices), len(indices)
+        count = total - int((1 - share) * total) if rounded_up else int(share * total)
+        count = min(max(count, 2), total - 2)
         return cls(bank, order[count:], order[:count])
 
 
@@ -137,9 +146,12 @@ class StartupTrainer(Adapter):
         seed: int,
     ) -> None:
         self.encoder, self.augment, self.settings, self.seed = encoder, augment, settings, seed
-        random = stream(seed, "startup holdout")
-        self.source = Part.of(source, np.arange(len(source)), settings.source_holdout, random)
-        self.target = Part.of(target, unlabelled, settings.target_holdout, random)
+        self._as_authors = settings.validation == "authors"
+        split = partial(
+            Part.of, random=stream(seed, "startup holdout"), rounded_up=self._as_authors
+        )
+        self.source = split(source, np.arange(len(source)), settings.source_holdout)
+        self.target = split(target, unlabelled, settings.target_holdout)
         self._unlabelled = np.sort(unlabelled)
         with torch.no_grad():
             features = extract_features(encoder, target, self._unlabelled, augment.size)
@@ -152,9 +164,11 @@ class StartupTrainer(Adapter):
         heads = {"classifier": self.classifier, "projector": self.projector}
         draw_weights(nn.ModuleDict(heads), stream(seed, "startup heads")).to(features)
         self.model = nn.ModuleDict({"encoder": encoder, **heads})
-        self._source_pass = lru_cache(maxsize=1)(self._source_batches)
+        self._source_batches = EndlessBatches(
+            self.source.train, settings.batch_size, seed, "startup source order"
+        )
         # After the first epoch, and after every even one.
-        self.validation = Validation(lambda _: self.validate(), lambda at: at % 2 == 1 or not at)
+        self.validation = Validation(self.validate, lambda at: at % 2 == 1 or not at)
         self.begin(PROBED_RATES[0] if settings.lr == "probe" else settings.lr)
 
     @property
@@ -180,11 +194,11 @@ class StartupTrainer(Adapter):
         if self.settings.lr != "probe":
             return {}
         initial, losses = copy.deepcopy(self.model.state_dict()), {}
-        for lr in PROBED_RATES:
+        for probe, lr in enumerate(PROBED_RATES, 1):
             self.begin(lr)
             for epoch in range(self.probe_epochs):
                 self._steps(epoch)
-            losses[lr] = self.validate()["val_loss"]
+            losses[lr] = self.validate(-probe)["val_loss"]
             self.model.load_state_dict(initial)
         finite = {lr: loss for lr, loss in losses.items() if math.isfinite(loss)}
         if not finite:
@@ -206,19 +220,24 @@ class StartupTrainer(Adapter):
         return {"cross_entropy": cross_entropy, "kl": kl, "contrastive": self._apart(first, second)}
 
     @torch.no_grad()
-    def validate(self) -> dict[str, float]:
-        """The three losses on the held-out images, which get the same views every time."""
+    def validate(self, occasion: int = 0) -> dict[str, float]:
+        """The three losses on the held-out images, after an epoch or, if negative, a probe.
+
+        The authors draw new views on each occasion, and count a short batch as much as a full one.
+        """
         source, target, size = self.source, self.target, self.augment.size
         features = extract_features(self.encoder, source.bank, source.held_out, size)
         cross_entropy = F.cross_entropy(self.classifier(features), self._labels(source.held_out))
         plain = extract_features(self.encoder, target.bank, target.held_out, size)
         kl = teacher_divergence(self.classifier(plain), self._soft(target.held_out))
 
-        views, contrastive = stream(self.seed, "startup validation"), plain.new_zeros(())
-        for start in range(0, len(plain), self.settings.batch_size):
+        views = stream(self.seed, "startup validation", *[occasion] * self._as_authors)
+        starts, contrastive = range(0, len(plain), self.settings.batch_size), plain.new_zeros(())
+        for start in starts:
             part = slice(start, start + self.settings.batch_size)
             augmented = self.encoder(self.augment(target.bank, target.held_out[part], views))
-            contrastive += self._apart(plain[part], augmented) * len(augmented) / len(plain)
+            weight, total = (1, len(starts)) if self._as_authors else (len(augmented), len(plain))
+            contrastive += self._apart(plain[part], augmented) * weight / total
         terms = {"val_cross_entropy": cross_entropy, "val_kl": kl, "val_contrastive": contrastive}
         losses = {name: term.item() for name, term in terms.items()}
         return {"val_loss": sum(losses.values()), **losses}
@@ -264,7 +283,7 @@ class StartupTrainer(Adapter):
         batches, steps = full_batches(self.target.train, self.settings.batch_size, order), []
         self.model.train()
         for step, batch in enumerate(batches, epoch * len(batches)):
-            labelled = self._source_batch(step)
+            labelled = self._source_batches.at(step)
             images = self.augment(self.source.bank, labelled, random)
             views = [self.augment(self.target.bank, batch, random) for _ in range(2)]
             terms = self.losses(images, self._labels(labelled), views, self._soft(batch))
@@ -277,16 +296,6 @@ class StartupTrainer(Adapter):
     def _end_epoch(self, loss: float) -> None:
         self._losses.append(loss)
         self._schedule.step(loss)
-
-    def _source_batch(self, step: int) -> Indices:
-        """Passes over the source run on across the target's shorter epochs."""
-        steps = max(len(self.source.train) // self.settings.batch_size, 1)
-        batch: Indices = self._source_pass(step // steps)[step % steps]
-        return batch
-
-    def _source_batches(self, number: int) -> Indices:
-        order = stream(self.seed, "startup source order", number)
-        return full_batches(self.source.train, self.settings.batch_size, order)
 
     def _apart(self, first: Tensor, second: Tensor) -> Tensor:
         temperature = self.settings.temperature

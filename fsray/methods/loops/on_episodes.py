@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fsray.config.settings import Experiment, Pool, Settings
+from fsray.config.settings import Experiment, Pool, Settings, added
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.errors import StageError
 from fsray.host.device import upload
+from fsray.methods.episodic.auxiliary import AuxiliaryLoss, auxiliary_weight
 from fsray.methods.episodic.lft import Lft, Noise, look_ahead
 from fsray.methods.features import Charge, extract_features
 from fsray.methods.loops.own_state import OwnState
@@ -40,6 +41,7 @@ class Routine(Settings):
     sampler: EpisodeSampler  # of the episodes behind one update
     steps: int
     lr: float
+    auxiliary: bool = added(False)
 
     @classmethod
     def of(cls, experiment: Experiment, design: Learner) -> Self:
@@ -52,7 +54,8 @@ class Routine(Settings):
             min_class_size=shots + episodic.queries,
             seed=experiment.seed,
         )
-        return cls(sampler=sampler, steps=episodic.steps, lr=episodic.lr)
+        auxiliary = episodic.has_auxiliary_loss(experiment.feature_wise)
+        return cls(sampler=sampler, steps=episodic.steps, lr=episodic.lr, auxiliary=auxiliary)
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,11 @@ class EpisodicTrainer(Trainer):
         if self.lft:
             rates = self.lft.model_dump(include={"lr", "weight_decay"})
             self.optimiser.add_param_group({"params": self.theta, **rates})
+        self.auxiliary = None
+        if routine.auxiliary:
+            self.auxiliary = AuxiliaryLoss(learner.encoder, domains[0].bank, augment, self.seed)
+            self.model["auxiliary"] = classifier = self.auxiliary.classifier
+            self.optimiser.add_param_group({"params": list(classifier.parameters())})
 
     def run_epoch(self, epoch: int) -> Steps:
         count, first = self.routine.steps, epoch * self.routine.steps
@@ -114,7 +122,12 @@ class EpisodicTrainer(Trainer):
     def step(self, domain: int, number: int) -> Steps:
         """One update. The losses of its episodes are summed."""
         self.optimiser.zero_grad()
-        outcomes = []
+        outcomes: list[Steps] = []
+        if self.auxiliary:
+            loss = self.auxiliary.at(number)
+            # At once, since the episode moves the running statistics that this gradient needs.
+            (auxiliary_weight(number // self.routine.steps, self.epochs) * loss).backward()
+            outcomes.append({"auxiliary_loss": loss})
         for support, query in self._episodes(domain, "training", number):
             self.learner.train()
             with (
@@ -141,7 +154,10 @@ class EpisodicTrainer(Trainer):
         loss, _ = score(self.design, stepped, *self._episodes(unseen, "pseudo-unseen", number)[0])
         gradients += torch.autograd.grad(loss, self.theta)
         for parameter, gradient in zip(self.weights + self.theta, gradients, strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            else:
+                parameter.grad += gradient
         return loss.detach()
 
     def _episodes(self, index: int, purpose: str, number: int) -> list[tuple[Tensor, Tensor]]:

@@ -53,6 +53,9 @@ class Learner(Step):
         """Of one episode's images. `labels` are those of the queries."""
         return F.cross_entropy(model(support, query), labels)
 
+    def before_training(self, encoder: Encoder, untrained: Callable[[], Encoder]) -> None:
+        """May change the weights that training starts from."""
+
     def initial_head(self, shape: torch.Size, seed: int) -> nn.Module:
         with seeding_globals(stream(seed, "learner's head")):
             return self.head(shape)
