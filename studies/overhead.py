@@ -4,7 +4,7 @@ for Batch Norm in Few-Shot Transfer Learning" (Yazdanpanah et al., 2022)."""
 from fsray import Claim, Study
 from fsray.presets import DEMO, PAPER, SMALL
 
-METHODS = ["baseline", "fine_affine", "adabn", "startup", "protonet", "maml"]
+METHODS = ["baseline", "fine_affine", "adabn", "adabn_fine_affine", "startup", "protonet", "maml"]
 BASELINE, ADABN, STARTUP = {"method": "baseline"}, {"method": "adabn"}, {"method": "startup"}
 PROTONET, MAML = {"method": "protonet"}, {"method": "maml"}
 TRAINING, ADAPTATION = "train_overhead", "adaptation_overhead"

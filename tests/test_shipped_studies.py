@@ -13,7 +13,7 @@ PAPER_CELLS = {
     "meta_dataset": 54,
     "near_domain": 60,
     "norm_and_feature_wise": 240,
-    "overhead": 340,
+    "overhead": 400,
     "pretrained_backbones": 960,
     "pretraining": 240,
     "search_feature_wise": 25,
