@@ -74,7 +74,8 @@ def test_departures_name_both_values():
 def test_a_study_cannot_pass_its_own_settings_off_as_the_protocol():
     for presets in ({"paper": {"seed": [0, 1]}}, {"mine": {"seed": [0, 1]}}):
         study = Study("short", settings={"train.epochs": 3}, presets=presets)
-        assert study._protocol_note(study._grid(*presets)).endswith(": train.epochs=3 (400).")
+        heading = study._heading(*presets, study._grid(*presets))
+        assert heading.protocol_note.endswith(": train.epochs=3 (400).")
 
 
 def test_a_stream_is_numpys_for_the_integer_of_its_digest():

@@ -58,14 +58,3 @@ def test_a_study_trains_nothing_after_those_it_builds_on(name, preset, after, tm
 def test_the_untrained_control_of_the_ablation_goes_without_startup(tmp_path):
     plan = load_study("ablation_affines").plan(set=["source=none"], data=tmp_path, out=tmp_path)
     assert plan["cells"] == 192
-
-
-@pytest.mark.parametrize(
-    ("settings", "comparable"),
-    [({}, False), ({"transductive": True}, True), ({"method": "matchingnet"}, True)],
-)
-def test_only_the_transductive_forms_compare_with_their_published_figures(settings, comparable):
-    study = load_study("feature_wise")
-    heading = study._heading("paper", study._grid("paper", settings))
-    assert heading.follows_protocol == comparable
-    assert ("transductive=False (True)" in heading.protocol_note) != comparable

@@ -2,11 +2,14 @@
 
 A column is a setting, or holds figures: `TARGET` for accuracy, `TARGET:METRIC`, or `METRIC` for one
 that holds for every target. A figure is `61.54`, `61.54 ± 0.89` or empty.
+
+Further `#` lines are notes. `# Not comparable for KEY=VALUE: WHY` also marks that value's rows.
 """
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from fsray.analysis.cells import MEASURES
@@ -18,6 +21,7 @@ from fsray.parts.values import built_in_settings, parse_value
 
 _SHIPPED = Path(__file__).parents[1] / "published"
 _FIGURE = re.compile(r"(\d+(?:\.\d+)?)(?:\s*(?:±|\+-)\s*(\d+(?:\.\d+)?))?")
+_EXCEPTION = re.compile(r"Not comparable for (\S+?)=(.+?): ")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class PublishedTable:
     name: str
     citation: str
     rows: list[PublishedRow]
+    notes: list[str] = field(default_factory=list)
+    # The paper got the rows that have one of these in a way that no setting gives.
+    exceptions: list[dict[str, Value]] = field(default_factory=list)
 
 
 def shipped_tables() -> dict[str, Path]:
@@ -44,24 +51,36 @@ def read_published(name_or_file: Location) -> PublishedTable:
         if path.suffix:
             raise InputError(f"There is no file of published figures at {path}.")
         raise unknown("published table", str(name_or_file), shipped)
-    citation, *lines = read_text(path).splitlines() or [""]
-    if not citation.startswith("#") or len(lines) < 2:
+    lines = read_text(path).splitlines()
+    comments = [line.strip("#, ") for line in takewhile(lambda line: line.startswith("#"), lines)]
+    lines = lines[len(comments) :]
+    if not comments or len(lines) < 2:
         raise InputError(f"{path} needs a first line `# CITATION`, a header and rows.")
     reader, rows = csv.DictReader(lines, skipinitialspace=True, restval=""), []
     for fields in reader:
         try:
             rows.append(_row(fields))
         except InputError as error:
-            raise InputError(f"{path}, line {reader.line_num + 1}: {error}") from None
+            raise InputError(f"{path}, line {reader.line_num + len(comments)}: {error}") from None
     if not rows or not rows[0].figures:
         raise InputError(f"{path} has no figures.")
-    return PublishedTable(path.stem, citation.strip("#, "), rows)
+    citation, *notes = comments
+    exceptions = [_exception(n, rows, path) for n in notes if n.startswith("Not comparable")]
+    return PublishedTable(path.stem, citation, rows, list(filter(None, notes)), exceptions)
 
 
 def meaning(column: str) -> tuple[str | None, str]:
     """The target, if the column has one, and the metric."""
     target, _, metric = column.rpartition(":")
     return (target or None, metric) if metric in MEASURES else (column, "accuracy")
+
+
+def _exception(note: str, rows: list[PublishedRow], path: Path) -> dict[str, Value]:
+    if (match := _EXCEPTION.match(note)) and match[1] in rows[0].settings:
+        key, value = match[1], parse_value(match[1], match[2])
+        if any(row.settings[key] == value for row in rows):
+            return {key: value}
+    raise InputError(f"{path}: {note!r} names no row. Write `Not comparable for KEY=VALUE: WHY`.")
 
 
 def _row(fields: dict[str, str]) -> PublishedRow:

@@ -29,10 +29,15 @@ class Heading:
     preset: str
     question: str
     protocol_note: str
-    follows_protocol: bool = False  # the `paper` preset, narrowed at most
+    # The cells that are not as published. None if they were not checked, as in a smaller preset.
+    departing: list[dict[str, Value]] | None = None
     baseline: dict[str, Value] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
     published: list[PublishedTable] = field(default_factory=list)
+
+    @property
+    def follows_protocol(self) -> bool:
+        return self.departing == []
 
     @property
     def title(self) -> str:

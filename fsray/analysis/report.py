@@ -68,7 +68,9 @@ def _cautions(record: StudyRecord) -> Iterator[str]:
             f"Incomplete: {statuses['finished']:,} of {len(record.cells):,} cells finished, "
             f"{' and '.join(lacking)}."
         )
-    if not record.heading.follows_protocol:
+    if record.heading.preset == "paper" and record.heading.departing is None:
+        yield "Run the study again to check that each method had its authors' form."
+    elif not record.heading.follows_protocol:
         yield (
             "This is not the published protocol, so nothing here confirms or refutes a paper. The "
             "notes under the table say what differs."

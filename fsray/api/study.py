@@ -7,12 +7,11 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from fsray.api.protocol import PROTOCOL_PRESET, Protocol
 from fsray.config.dotted import Value, parse_assignments
-from fsray.config.settings import STEP_AXES
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError, unknown
 from fsray.host.paths import Location
-from fsray.parts.registry import REGISTRY, built_in
 from fsray.parts.values import parse_value
 from fsray.running.console import stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
 
 # A mapping such as {"shots": [1, 5]}, or texts as on the command line, such as ["shots=1,5"].
 Overrides = Mapping[str, object] | Sequence[str]
-
-_PROTOCOL_PRESET = "paper"
 
 
 @dataclass(frozen=True)
@@ -218,50 +215,18 @@ class Study:
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")
+        protocol = Protocol.of(_of_cells(self.presets.get(PROTOCOL_PRESET, {})), self.axes)
+        departing = protocol.departing(grid) if preset == PROTOCOL_PRESET else None
         return Heading(
             self.name,
             preset,
             self.question,
-            self._protocol_note(grid),
-            preset == _PROTOCOL_PRESET and self._only_narrows_protocol(grid),
+            protocol.note(grid),
+            departing,
             self._baseline(),
             check_claims(self.claims),
             list(map(read_published, self.published)),
         )
-
-    def _only_narrows_protocol(self, grid: Grid) -> bool:
-        """Other targets, shots and seeds change no cell that the paper has."""
-        protocol = Grid.of(_of_cells(self.presets[_PROTOCOL_PRESET]), self.axes)
-        for point in grid.points():
-            shared = {axis: value for axis, value in point.items() if axis in protocol.axes}
-            is_new = any(
-                value not in protocol.axes[axis]
-                for axis, value in shared.items()
-                if axis not in STANDING_AXES
-            )
-            ours = grid.settings(point)
-            form = {"transductive": ours["transductive"] or _has_two_forms(ours)}
-            if is_new or ours != protocol.settings(shared) | form:
-                return False
-        return True
-
-    def _protocol_note(self, grid: Grid) -> str:
-        """The study's own `settings` count as departures: the defaults are the protocol."""
-        published = self.presets.get(_PROTOCOL_PRESET)
-        named = ({key: value} for key in ("method", *STEP_AXES) for value in grid.values(key))
-        form = {"transductive": True} if any(map(_has_two_forms, named)) else {}
-        protocol = Grid.of(_of_cells(published or {}), self.axes, form)
-        departures = grid.departures_from(protocol, ignore=() if published else STANDING_AXES)
-        if not departures:
-            return "The settings are those of the published protocol."
-        return f"Not the published protocol, whose values are in brackets: {'; '.join(departures)}."
-
-
-def _has_two_forms(settings: Mapping[str, Value]) -> bool:
-    """Whether a step is inductive by default here, but not as it was published."""
-    words = (word for key in ("method", *STEP_AXES) for word in str(settings.get(key)).split("+"))
-    parts = (built_in().get(word) for word in words if word not in REGISTRY)
-    return any("transductive" in part.borrowed for part in parts if part)
 
 
 def _of_cells(layer: Mapping[str, object]) -> dict[str, object]:

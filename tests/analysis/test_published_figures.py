@@ -1,15 +1,20 @@
 """The shipped studies' claims and published figures, on their grids with made-up results."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from pydantic import TypeAdapter
 
-from fsray import InputError, Study
+from fsray import InputError, Study, register
 from fsray.analysis.cells import CellResult
 from fsray.analysis.exhibits.beside_published import published_tables
 from fsray.analysis.published_tables import meaning, read_published, shipped_tables
-from fsray.analysis.record import StudyRecord
+from fsray.analysis.record import Heading, StudyRecord
+from fsray.analysis.search_records import SearchRecord
 from fsray.cli.study_files import load_study, shipped_studies
 from fsray.config.dotted import experiment_from
+from fsray.presets import AUTHORS_FORMS
 
 
 def record_of(study, preset, **overrides):
@@ -27,6 +32,11 @@ def record_of(study, preset, **overrides):
     return StudyRecord(study._heading(preset, grid), cells)
 
 
+def standings(record):
+    (table,) = published_tables(record)
+    return {(row[0], row[-1]) for block in table.blocks for row in block.rows}
+
+
 @pytest.mark.parametrize("name", shipped_studies())
 def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
     study = load_study(name)
@@ -40,20 +50,94 @@ def test_its_published_figures_compare_under_the_paper_preset_alone(name):
     study = load_study(name)
     assert bool(study.published) == (name != "pretrained_backbones")  # which follows no paper
     for preset in study.presets:
-        record = record_of(study, preset, transductive=True)  # as the papers' learners are
+        record = record_of(study, preset)
         for table, source in zip(published_tables(record), record.heading.published, strict=True):
             has_times = any("overhead" in column for column in source.rows[0].figures)
             is_comparable = preset == "paper" and not has_times
-            assert table.question.startswith("Comparable" if is_comparable else "Not comparable")
+            standing = "Partly comparable" if name == "near_domain" else "Comparable"
+            assert table.question.startswith(standing if is_comparable else "Not comparable")
             if preset == "paper":
                 targets = {meaning(column)[0] for column in source.rows[0].figures} - {None}
                 assert targets <= set(record.values["target"])
 
 
-def test_an_inductive_learner_does_not_compare_with_its_transductive_original():
-    for methods, standing in (["protonet", "maml"], "Not comparable"), ("protonet", "Comparable"):
-        table, _ = published_tables(record_of(load_study("overhead"), "paper", method=methods))
-        assert table.question.startswith(standing)
+@pytest.mark.parametrize(
+    ("name", "key", "value", "departing"),
+    [
+        ("overhead", "transductive", False, {"maml"}),
+        ("overhead", "startup.validation", "steady", {"startup"}),
+        ("learned_feature_wise", "transductive", False, {"relationnet", "gnn"}),
+        ("learned_feature_wise", "matchingnet.lstm", "bidirectional", {"matchingnet"}),
+        ("learned_feature_wise", "matchingnet.last_block", "pretrained", {"matchingnet"}),
+        ("learned_feature_wise", "episodic.auxiliary", "none", {"lft"}),
+        ("learned_feature_wise", "episodic.auxiliary", "all", {"none", "ft"}),
+    ],
+)
+def test_only_the_rows_that_ran_the_authors_form_compare(name, key, value, departing):
+    record = record_of(load_study(name), "paper", shots=5, **{key: value})
+    table = next(published_tables(record))
+    ((header, rows),) = [(block.header, block.rows) for block in table.blocks]
+    assert (table.question.split(":")[0], header[-1]) == ("Partly comparable", "comparable")
+    assert [row[-1] for row in rows] == ["no" if departing & {*row[:2]} else "yes" for row in rows]
+    assert f"{key}={value} ({AUTHORS_FORMS[key]})" in record.heading.protocol_note
+
+
+def test_the_note_names_the_forms_that_a_preset_lacks_and_no_form_that_nothing_reads():
+    def note(method):
+        study = Study("defaults", axes={"method": [method]}, presets={"paper": {}})
+        return record_of(study, "paper").heading.protocol_note
+
+    assert note("protonet+adabn") == "The settings are those of the published protocol."
+    assert note("gnn+adabn").endswith(": transductive=False (True).")
+    assert note("startup").endswith(": startup.validation=steady (authors).")
+
+
+def test_ones_own_step_under_a_published_name_does_not_compare():
+    @register.adaptation
+    def adabn(encoder, batches):
+        pass
+
+    @register.adaptation
+    def startup(encoder, batches):
+        pass
+
+    methods = ["baseline", "adabn", "startup"]
+    record = record_of(load_study("ablation_affines"), "paper", shots=5, method=methods)
+    assert standings(record) == {("baseline", "yes"), ("adabn", "no"), ("startup", "no")}
+    assert "your own adabn" in record.heading.protocol_note
+
+
+def test_rows_that_the_paper_got_by_a_leak_do_not_compare_and_a_note_says_why():
+    record = record_of(load_study("near_domain"), "paper", shots=5)
+    assert standings(record) == {("baseline", "yes"), ("adabn", "no")}
+    assert any("images that it is tested on" in n for n in next(published_tables(record)).notes)
+
+
+def test_an_arm_that_a_search_tuned_does_not_compare():
+    record = record_of(load_study("ablation_affines"), "paper", method=["baseline", "adabn"])
+    tuned = [cell.axes for cell in record.cells if cell.axes["method"] == "adabn"]
+    search = SearchRecord("key", "default", "validation classes", tuned, [], [])
+    assert standings(replace(record, searches=[search])) == {("baseline", "yes"), ("adabn", "no")}
+
+
+def test_a_heading_stored_before_forms_were_checked_does_not_compare():
+    record = record_of(load_study("feature_wise"), "paper", method="matchingnet", shots=5)
+    stored = TypeAdapter(Heading).dump_python(record.heading) | {"follows_protocol": True}
+    del stored["departing"]
+    table, _ = published_tables(
+        replace(record, heading=TypeAdapter(Heading).validate_python(stored))
+    )
+    assert table.question.startswith("Not comparable until the study is run again")
+
+
+@pytest.mark.parametrize("name", shipped_tables())
+def test_the_paper_presets_have_a_cell_for_every_published_figure(name):
+    studies = [each for each in map(load_study, shipped_studies()) if name in each.published]
+    cells = [cell for each in studies for cell in record_of(each, "paper", seed=0).cells]
+    for row in read_published(name).rows:
+        targets = {cell.axes["target"] for cell in cells if cell.has(row.settings)}
+        assert targets, row.settings
+        assert {meaning(column)[0] for column in row.figures} <= {None, *targets}, row.settings
 
 
 def test_every_shipped_table_is_used():
@@ -66,7 +150,8 @@ def test_every_shipped_table_is_used():
     [
         ({"norm": "fn", "target": "isic", "shots": [5, 7]}, "Comparable"),
         ({"train.epochs": 40}, "Not comparable: the settings depart"),
-        ({"episodes": [60, 600]}, "Not comparable: the settings depart"),
+        ({"episodes": [60, 600]}, "Partly comparable"),
+        ({"method": "startup", "startup.validation": "steady"}, "Not comparable: the settings"),
     ],
 )
 def test_narrowing_the_paper_preset_keeps_it_comparable_and_changing_it_does_not(
@@ -109,6 +194,9 @@ def test_a_file_of_ones_own_is_matched_by_its_settings(tmp_path):
         ("# Cited\nnorm,eurosat\nbn,about 70\n", "'about 70' is no figure"),
         ("# Cited\nnorm,eurosat\nbn,70,5\n", "more fields"),
         ("# Cited\nnorm\nbn\n", "has no figures"),
+        ("# Cited\n# A note\nnorm,eurosat\nbm,71\n", "line 4: Unknown norm 'bm'"),
+        ("# Cited\n# Not comparable for norm=fn: a leak\nnorm,eurosat\nbn,70\n", "names no row"),
+        ("# Cited\n# Not comparable for bn\nnorm,eurosat\nbn,70\n", "names no row"),
     ],
 )
 def test_a_faulty_file_is_refused_with_the_cause(tmp_path, content, cause):

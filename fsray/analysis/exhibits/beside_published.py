@@ -1,6 +1,6 @@
 """The paper's figures, beside ours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups, spell
@@ -33,23 +33,48 @@ def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
         name = column.partition(":")[0]
         header += [f"{name}, paper", f"{name}, ours"] if column in paired else [f"{name}, paper"]
     blocks: dict[str, list[list[str]]] = {}
+    is_as_published, standings = _as_published(record, table), set()
     for row, each in matched:
         title = spell("shots", row.settings["shots"]) if "shots" in keys else ""
         for arm in groups(each, own_axes).values() or [[]]:
             labels = [*(str(row.settings[key]) for key in shown), *[""] * len(own_axes)]
             labels = wording.labels(arm, [*shown, *own_axes]) if arm else labels
-            blocks.setdefault(title, []).append([*labels, *_figures(row, arm, paired)])
+            beside = [cell for column in paired for cell in _of_column(arm, column)]
+            is_comparable = all(cell.has(context) and is_as_published(cell) for cell in beside)
+            standing = ("yes" if is_comparable else "no") if beside else wording.ABSENT
+            standings.add(standing)
+            blocks.setdefault(title, []).append([*labels, *_figures(row, arm, paired), standing])
 
-    is_same_setting = all(cell.has(context) for cell in cells)
+    if standings >= {"yes", "no"} and not _has_times(paired):
+        header.append("comparable")
+    else:
+        blocks = {title: [row[:-1] for row in rows] for title, rows in blocks.items()}
     labelled = len(shown) + len(own_axes)
     return Table(
         f"Published: {table.citation}",
-        _standing(record, is_same_setting, paired),
+        _standing(record, standings, paired),
         [Block(title, header, rows, labelled) for title, rows in blocks.items()],
-        [*_notes(record, list(first.figures), paired), *wording.marks_note(cells)],
+        [*_notes(record, list(first.figures), paired), *table.notes, *wording.marks_note(cells)],
         name=f"published_{table.name}",
         folded=not paired,
     )
+
+
+def _as_published(record: StudyRecord, table: PublishedTable) -> Callable[[CellResult], bool]:
+    departing, axes = record.heading.departing, record.axes
+    if departing is None:
+        return lambda _: False
+    # The heading is older than the values that a search finds.
+    tuned = (point for search in record.searches for point in search.cells)
+    others = {tuple(point.get(axis) for axis in axes) for point in (*departing, *tuned)}
+    return lambda cell: (
+        tuple(cell.axes[axis] for axis in axes) not in others
+        and not any(map(cell.has, table.exceptions))
+    )
+
+
+def _has_times(columns: list[str]) -> bool:
+    return any(meaning(column)[1].endswith(("overhead", "seconds")) for column in columns)
 
 
 def _of_column(cells: Sequence[CellResult], column: str) -> list[CellResult]:
@@ -64,21 +89,27 @@ def _figures(row: PublishedRow, cells: Sequence[CellResult], paired: list[str]) 
             yield wording.entry(_of_column(cells, column), meaning(column)[1])
 
 
-def _standing(record: StudyRecord, is_same_setting: bool, paired: list[str]) -> str:
+def _standing(record: StudyRecord, standings: set[str], paired: list[str]) -> str:
     if not paired:
         return "Not comparable: this grid has none of the paper's cells."
-    if any(meaning(column)[1].endswith(("overhead", "seconds")) for column in paired):
+    if _has_times(paired):
         return (
             "Not comparable under any preset: a paper's costs are of a loop that runs the backbone "
             "again for every episode."
         )
-    if record.heading.follows_protocol and is_same_setting:
+    if "no" not in standings:
         return "Comparable: ours follow the published protocol."
-    if record.heading.preset == "paper":
-        return "Not comparable: the settings depart from the published protocol."
-    return (
-        f"Not comparable: ours are from the {record.heading.preset} preset, not the paper preset."
-    )
+    if "yes" in standings:
+        return "Partly comparable: the last column says which rows follow the published protocol."
+    heading = record.heading
+    if heading.preset != "paper":
+        return f"Not comparable: ours are from the {heading.preset} preset, not the paper preset."
+    if heading.departing is None:
+        return (
+            "Not comparable until the study is run again: the release that stored it did not check "
+            "that each method had its authors' form."
+        )
+    return "Not comparable: the settings depart from the published protocol."
 
 
 def _notes(record: StudyRecord, columns: list[str], paired: list[str]) -> Iterator[str]:
