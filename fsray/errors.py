@@ -33,6 +33,10 @@ class CheckpointError(StageError):
     """A stage cannot go on from its checkpoint, and has to start again."""
 
 
+class HeldError(Exception):
+    """Another command is computing a stage. The text names its process."""
+
+
 class Stopped(BaseException):
     """A search has ended a stage early. A step's own `except Exception` must not catch this."""
 

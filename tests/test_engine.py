@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -14,7 +15,8 @@ from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Request, Resources
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
-from fsray.stages.stage import Stage, Task
+from fsray.stages.stage import Outcome, Stage, Task
+from fsray.store.leases import leased
 from fsray.store.store import Store
 
 HALVES = Resources(workers=4, cpus_per_trial=1, gpus_per_trial=0.5, gpus=2)
@@ -26,7 +28,7 @@ class Probe(Stage):
     name: str
 
     def run(self, job):
-        raise NotImplementedError
+        return Outcome()
 
 
 def probe(folder, name, together, device, progress, observe):
@@ -104,6 +106,24 @@ def test_a_connected_ray_gives_the_workers_and_the_device(tmp_path):
     with runner_for(Request(gpus_per_trial=None), tmp_path, []) as runner:
         runner.prepare()
         assert (runner.workers(), runner.device) == (2, "1 GPU each")
+
+
+def test_one_worker_goes_on_with_other_stages_while_another_study_holds_one(tmp_path):
+    tasks = sorted((Task(Probe(name=name)) for name in "abc"), key=lambda task: task.key)
+    schedule, held = Schedule({task.key: task for task in tasks}), tasks[0].key
+    done_meanwhile = []
+    request = Request(workers=1, gpus_per_trial=0)
+    with ExitStack() as other, runner_for(request, tmp_path, []) as runner:
+
+        def tick():
+            if schedule.held and schedule.settled == 2 and not done_meanwhile:
+                done_meanwhile.extend(Store(tmp_path).find_all())
+                other.close()
+
+        other.enter_context(leased(Store(tmp_path), held, "another command"))
+        runner.run(schedule, tick)
+    assert sorted(done_meanwhile) == [task.key for task in tasks[1:]]
+    assert (schedule.errors, Store(tmp_path).find_all().keys()) == ({}, schedule.tasks.keys())
 
 
 def test_a_cluster_without_room_for_a_trial_is_refused(tmp_path):

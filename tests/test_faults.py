@@ -271,6 +271,9 @@ def test_two_studies_at_once_on_one_s3_store_and_all_rebuilt_from_it(
             threads.map(lambda at: run_study(at, data, GRID, *options, "--workers", 1), folders[:2])
         )
     assert [run.status for run in runs] == [0, 0]
+    counts = [json.loads((run.results / "summary.json").read_text())["stages"] for run in runs]
+    for kind, count in counts[0].items():
+        assert count["computed"] + counts[1][kind]["computed"] == sum(count.values()), kind
     repeated = run_study(folders[0], data, GRID, *options)
     assert_recovered(repeated, uri)
 

@@ -58,18 +58,11 @@ class InProcessRunner(Runner):
                 raise Stopped
 
         device = torch.device("cuda" if resources.gpus_per_trial else "cpu")
-        work = partial(
-            execute,
-            Order.of(task, self._id),
-            self._store,
-            device,
-            1,
-            advance,
-            observe,
-            resources.alone,
-        )
+        order = Order.of(task, self._id)
+        work = partial(execute, order, self._store, device, 1, advance, observe, resources.alone)
+        watched = partial(attempt, work, self._store, key, is_watched=True)
         try:
-            attempt(work, self._store, key, is_watched=True)
+            is_adopted = self._turns.wait_and_take(order, watched, schedule, tick)
         except Stopped:
             schedule.stopped.add(key)
             schedule.fail(key, f"In {task.stage.kind}: {PRUNED}")
@@ -77,4 +70,4 @@ class InProcessRunner(Runner):
             schedule.diverged.update([key] if isinstance(error, DivergenceError) else [])
             schedule.fail(key, f"In {task.stage.kind}: {error}")
         else:
-            schedule.finish(key)
+            schedule.finish(key, is_adopted)

@@ -1,10 +1,12 @@
 """Runs stages in this process, without Ray."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from fsray.engine.schedule import Schedule
+from fsray.engine.turns import Turns
 from fsray.host.allocation import allowed_cpus
 from fsray.stages.execute import Order, execute
 from fsray.stages.stage import Task
@@ -32,5 +34,5 @@ def _run_in_driver(
 
     if torch.get_num_threads() > allowed_cpus():
         torch.set_num_threads(allowed_cpus())
-    execute(Order.of(task), store, torch.device(device), progress=advance)
-    schedule.finish(task.key)
+    work = partial(execute, order := Order.of(task), store, torch.device(device), progress=advance)
+    schedule.finish(task.key, Turns(store).wait_and_take(order, work, schedule, tick))

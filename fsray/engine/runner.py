@@ -18,6 +18,7 @@ from fsray.engine.cluster import joined, ray_for
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
+from fsray.engine.turns import LOOK_SECONDS, Turns
 from fsray.errors import InputError, StageError
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Observer
@@ -36,6 +37,7 @@ class Runner:
         self._address = address or _implied_address()
         self._resources = None if self._address else request.on_machine(Machine.here())
         self._id = uuid.uuid4().hex
+        self._turns = Turns(store, self._id)
         self._ray: ExitStack | None = None
         self._slots, self._counted_at = 1, -_RECOUNT_SECONDS
 
@@ -84,13 +86,22 @@ class Runner:
         raise_if_asked()
         from fsray.engine.tuner import run_trials  # Ray reads its environment as it is imported
 
+        look_due = 0.0
+
+        def between_steps() -> None:
+            nonlocal look_due
+            tick()
+            if schedule.held and time.monotonic() >= look_due:
+                self._turns.release_what_is_free(schedule)
+                look_due = time.monotonic() + LOOK_SECONDS
+
         run_trials(
             schedule,
             resources,
             lambda task: partial(
-                _execute_in_worker, Order.of(task, self._id), self._store, resources
+                _execute_in_worker, Order.of(task, self._id), self._turns, resources
             ),
-            tick,
+            between_steps,
             steering,
             self.workers,
             self._last_words,
@@ -138,13 +149,13 @@ def _implied_address() -> str | None:
 
 def _execute_in_worker(
     order: Order,
-    store: Store,
+    turns: Turns,
     resources: Resources,
     device: str,
     progress: Callable[[float], None],
     observe: Observer,
-) -> None:
-    sharing = resources.sharing
+) -> bool:
+    store, sharing = turns.store, resources.sharing
     if resources.on_cluster:
         sharing = min(sharing, _node_cpus() // resources.cpus_per_trial)
 
@@ -159,7 +170,7 @@ def _execute_in_worker(
                 "address or a folder that every node has."
             ) from None
 
-    attempt(work, store, order.key, is_watched=False)
+    return turns.take(order, partial(attempt, work, store, order.key, is_watched=False))
 
 
 _node_cpus = cache(cpus_of_this_node)

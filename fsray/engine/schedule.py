@@ -23,6 +23,7 @@ class Progress:
     running: dict[str, int]  # by kind of stage
     lone_share: float | None  # how far a stage has come, when no other is running
     waiting: int
+    holders: list[str]  # for each stage that another command is computing, its process
     failed: int
     share: float  # of the expected time
     seconds_left: float | None
@@ -42,6 +43,8 @@ class Schedule:
     def __init__(self, pending: Mapping[str, Task]) -> None:
         self.tasks: dict[str, Task] = {}
         self.finished: set[str] = set()
+        self.adopted: set[str] = set()  # among those: the ones that the store turned out to have
+        self.held: dict[str, str] = {}  # tasks that another command is computing, and its process
         self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
         # Among the failures: those whose numbers were not finite, and those that a search stopped.
         self.diverged: set[str] = set()
@@ -75,7 +78,7 @@ class Schedule:
 
     @property
     def is_over(self) -> bool:
-        return not self._ready and not self._running
+        return not (self._ready or self._running or self.held)
 
     @property
     def trials(self) -> int:
@@ -101,8 +104,21 @@ class Schedule:
         if not self._ready:
             return None
         *_, key = heapq.heappop(self._ready)
-        self.advance(key, 0)
+        self.begin(key)
         return self.tasks[key]
+
+    def begin(self, key: str) -> None:
+        self.held.pop(key, None)
+        self.advance(key, 0)
+
+    def set_aside(self, key: str, holder: str) -> None:
+        """Leave a task that was taken to another command, which makes room for the next."""
+        del self._running[key]
+        self.held[key] = holder
+
+    def put_back(self, key: str) -> None:
+        del self.held[key]
+        self._release_if_ready(key)
 
     def advance(self, key: str, share: float) -> None:
         """A share of 0 restarts the task's clock, which leaves out a worker's start-up."""
@@ -110,10 +126,11 @@ class Schedule:
             self._running[key] = time.monotonic()
         self._reached[key] = share, time.monotonic() - self._running[key]
 
-    def finish(self, key: str) -> None:
+    def finish(self, key: str, is_adopted: bool = False) -> None:
         self.advance(key, 1)
         del self._running[key]
         self.finished.add(key)
+        self.adopted.update([key] if is_adopted else [])
         for child in self._children[key]:
             self._waits_for[child].remove(key)
             self._release_if_ready(child)
@@ -132,7 +149,8 @@ class Schedule:
             done=len(self.finished),
             running=Counter(self.tasks[key].stage.kind for key in self._running),
             lone_share=shares[0] if len(shares) == 1 else None,
-            waiting=len(self.tasks) - self.settled - self.under_way,
+            waiting=len(self.tasks) - self.settled - self.under_way - len(self.held),
+            holders=list(self.held.values()),
             failed=sum(error not in pruned for error in self.errors.values()),
             share=spent / (spent + left) if spent else 0,
             seconds_left=left / workers if spent else None,
@@ -144,7 +162,7 @@ class Schedule:
         done: dict[str, float] = defaultdict(float)
         left: dict[str, float] = defaultdict(float)
         for key, task in self.tasks.items():
-            if task.stage.runs_in_driver or key in self.errors:
+            if task.stage.runs_in_driver or key in self.errors or key in self.adopted:
                 continue
             share, took = self._reached.get(key, (0, 0))
             group = task.stage.family

@@ -15,10 +15,11 @@ import ray
 from ray import cloudpickle, tune
 
 from fsray.engine.resources import Resources
-from fsray.errors import DivergenceError, StageError, Stopped
+from fsray.errors import DivergenceError, HeldError, StageError, Stopped
 from fsray.host.secrets import redact
 
 # Takes a device name, a function to report the share done to, and one for observations.
+# Returns true if the store had the stage already.
 Work = Callable[[str, Callable[[float], None], Callable[[Any], None]], object]
 
 _REPORT_INTERVAL_SECONDS = 2.0
@@ -76,9 +77,12 @@ def _attempt(
     import torch
 
     try:
-        cloudpickle.loads(parcel.packed)("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
+        work: Work = cloudpickle.loads(parcel.packed)
+        is_adopted = work("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
     except Stopped:
         return None
+    except HeldError as holder:
+        return {"error": "", "holder": str(holder)}
     except torch.AcceleratorError:
         raise  # the CUDA context is lost, so this worker must be replaced
     except StageError as error:
@@ -87,4 +91,4 @@ def _attempt(
         where = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"
         return {"error": redact(text)}  # here, since this machine has credentials of its own
-    return {"error": ""}
+    return {"error": "", "adopted": bool(is_adopted)}

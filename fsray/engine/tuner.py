@@ -60,6 +60,8 @@ class _StageSearcher(Searcher):
         self._feeder = feeder
 
     def suggest(self, trial_id: str) -> Any:
+        if not self._feeder.schedule.under_way:
+            self._feeder.tick()  # with no trial, Tune asks here again and again and ends no step
         if self._feeder.steering:
             self._feeder.steering.refill()
         if self._feeder.schedule.is_over:
@@ -133,8 +135,10 @@ class _StageCallback(tune.Callback):
         elif error := trial.last_result["error"]:
             schedule.diverged.update([key] if trial.last_result.get("diverged") else [])
             self._fail(trial, error)
+        elif holder := trial.last_result.get("holder"):
+            schedule.set_aside(key, holder)
         else:
-            schedule.finish(key)
+            schedule.finish(key, trial.last_result["adopted"])
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any

@@ -61,6 +61,8 @@ def describe(progress: Progress) -> str:
         f"{sum(progress.running.values())} running{kinds}",
         f"{progress.waiting} waiting",
     ]
+    if holders := progress.holders:
+        parts.append(f"{len(holders)} running in another study ({holders[0]})")
     if progress.failed:
         parts.append(f"{progress.failed} failed")
     if progress.seconds_left is not None:

@@ -65,7 +65,8 @@ def run_study(
 
         def record(interrupted: bool) -> StudyRecord:
             seconds = time.monotonic() - start
-            return collector.record(link.run_ids, schedule.tasks, interrupted, seconds)
+            computed = schedule.tasks.keys() - schedule.adopted
+            return collector.record(link.run_ids, computed, interrupted, seconds)
 
         def save_progress() -> None:
             """What `fsray report` finds while this runs, or after it is killed."""

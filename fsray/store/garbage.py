@@ -10,7 +10,16 @@ from fsray.store.disk import DiskFiles
 from fsray.store.files import Entry
 from fsray.store.store import Artifact, Store
 
-_FOLDERS = ("artifacts", "checkpoints", "logs", "manifests", "outlines", "runs", "searches")
+_FOLDERS = (
+    "artifacts",
+    "checkpoints",
+    "leases",
+    "logs",
+    "manifests",
+    "outlines",
+    "runs",
+    "searches",
+)
 _ABANDONED = "attempts that were stopped or replaced"
 _DRAFTS = "half-written files"
 
@@ -42,6 +51,8 @@ def find_garbage(
             if key in done:
                 return "checkpoints of finished stages"
             return "unused checkpoints" if used is not None and key not in used else None
+        if folder == "leases":  # nothing is deleted while a command runs
+            return _ABANDONED
         if folder == "logs":
             return "unused logs" if used is not None and key not in used else None
         if folder != "artifacts" or len(parts) != 3:

@@ -1,40 +1,31 @@
 """The store's note on each command that has worked on it, and on whether it still does."""
 
 import json
-import os
-import platform
 import threading
 import time
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
-import psutil
 from pydantic import Field
 
 from fsray.errors import InputError
 from fsray.host.secrets import redact
 from fsray.printable import printable
-from fsray.store.manifest import FORMAT, Record
+from fsray.store.manifest import FORMAT
+from fsray.store.presence import HEARTBEAT_SECONDS, Presence, this_process
 from fsray.store.store import Store, require_known_format
 
 State = Literal["running", "finished", "failed", "interrupted", "killed"]
 
-_HEARTBEAT_SECONDS = 5.0
 _SILENCE_SECONDS = 90.0  # allows for clocks that differ, and for a store that is slow to answer
 
 
-class Run(Record):
+class Run(Presence):
     format: int = FORMAT
     study: str  # empty for `fsray evaluate`
     preset: str
-    host: str
-    pid: int
-    pid_space: str
-    started_at: float
-    seen_at: float
     state: State = "running"
     outline: str = ""  # the digest of its outline, once its cells are known
     progress: str = ""
@@ -43,12 +34,8 @@ class Run(Record):
 
     @property
     def is_alive(self) -> bool:
-        if self.pid_space and self.pid_space == _pid_space():
-            with suppress(psutil.NoSuchProcess):
-                process = psutil.Process(self.pid)
-                is_same = process.create_time() <= self.started_at + 1
-                return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
-            return False
+        if self.is_on_this_machine:
+            return self.has_process
         return time.time() - self.seen_at < _SILENCE_SECONDS
 
 
@@ -56,12 +43,8 @@ class Logbook:
     """Keeps this command's note fresh from a thread. Failing to is no reason to stop working."""
 
     def __init__(self, store: Store, study: str = "", preset: str = "") -> None:
-        now = time.time()
-        self._store, self._name = store, f"runs/{int(now)}-{uuid.uuid4().hex[:8]}.json"
-        self._fields: dict[str, Any] = {
-            **{"study": study, "preset": preset, "started_at": now},
-            **{"host": platform.node(), "pid": os.getpid(), "pid_space": _pid_space()},
-        }
+        self._store, self._name = store, f"runs/{int(time.time())}-{uuid.uuid4().hex[:8]}.json"
+        self._fields = this_process() | {"study": study, "preset": preset}
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="fsray-heartbeat", daemon=True)
         self._writing = threading.Lock()
@@ -91,7 +74,7 @@ class Logbook:
             self._store.files.write(self._name, run.model_dump_json(indent=1).encode())
 
     def _beat(self) -> None:
-        while not self._ended.wait(_HEARTBEAT_SECONDS):
+        while not self._ended.wait(HEARTBEAT_SECONDS):
             self.save()
 
 
@@ -112,11 +95,3 @@ def read_runs(store: Store) -> list[Run]:
 
     names = [entry.name for entry in store.files.list("runs") if entry.name.endswith(".json")]
     return sorted(filter(None, store.files.map(read, names)), key=lambda run: run.started_at)
-
-
-def _pid_space() -> str:
-    """The same for two processes only if a process id means the same to both."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
-        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
-    return ""
