@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import optuna
@@ -13,9 +15,10 @@ import pytest
 from helpers import BRIEF, TINY, fsray_command, plan_for, write_classes
 from optuna.trial import TrialState
 
-from fsray import InputError, Range, Search, Study
+from fsray import InputError, Range, Search, StageError, Study
 from fsray.analysis.record_files import read_record
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord
+from fsray.engine.attempts import attempt
 from fsray.engine.cluster import ray_for
 from fsray.engine.proposals import Ledger
 from fsray.engine.resources import Resources
@@ -363,6 +366,20 @@ def test_all_but_the_budget_and_the_target_starts_a_new_search(data, tmp_path):
     assert key() == key(trials=3) == key({"target": "digits"})
     others = key(pruner="none"), key(first=FIRST), key(seed=7), key({"episodic.epochs": 9})
     assert len({key(), *others}) == 5
+
+
+def test_a_full_disk_is_never_held_against_a_trial(data, tmp_path):
+    plan, full = plan_for(data, tmp_path), partial(Path("/dev/full").write_bytes, b"weights")
+    for _ in range(2):
+        (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
+        quests = [Quest(proposals, lambda _: plan)]
+        steering = SearchSteering(quests, schedule, Store(tmp_path), lambda: 1, lambda: None)
+        steering.refill()
+        with pytest.raises(StageError, match="No space left on device") as failure:
+            attempt(full, Store(tmp_path), key := schedule.take().key, is_watched=False)
+        schedule.fail(key, str(failure.value))
+        steering.refill()
+        assert (ledger_in(tmp_path).settled("test", search), len(steering.faults)) == ([], 1)
 
 
 def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_path):

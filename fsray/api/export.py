@@ -35,7 +35,9 @@ def export_encoder(
         where: Settings that leave one encoder, such as `{"norm": "fn", "seed": 0}`.
         storage: The study's store, if it is not `OUT/store`.
     """
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load_file
+
+    from fsray.models.weights import save_tensors
 
     folder, file = absolute(results), absolute(file)
     if file.suffix != ".safetensors":
@@ -58,7 +60,7 @@ def export_encoder(
         **{name: json.dumps(state.pop(name).flatten().tolist()) for name in ("mean", "std")},
     }
     with refusing(f"Cannot write {file}", with_path=False), replacing(file) as draft:
-        save_file({name.removeprefix(_NETWORK): state[name] for name in state}, draft, metadata)
+        save_tensors({name.removeprefix(_NETWORK): state[name] for name in state}, draft, metadata)
     return file
 
 

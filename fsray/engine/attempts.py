@@ -1,5 +1,6 @@
 """One try at a stage, in a worker or not: what it prints, and how its failure is told."""
 
+import errno
 import sys
 import traceback
 from bdb import BdbQuit
@@ -16,6 +17,8 @@ from fsray.printable import printable
 from fsray.store.logs import StageLog
 from fsray.store.store import Store
 
+NO_ROOM = "Make room, and the same command goes on from the last checkpoint."
+
 
 def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool) -> None:
     """Raises `StageError` with the user's line and the log's address.
@@ -29,6 +32,9 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
     except BdbQuit:
         raise KeyboardInterrupt from None
     except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            where = error.filename or store.root
+            raise StageError(f"{error.strerror}: {where}. {NO_ROOM}") from error
         if users_line(error) or not isinstance(error, StageError):
             log.write(trace := "".join(traceback.format_exception(error)))
             if is_watched:

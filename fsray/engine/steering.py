@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fsray.analysis.search_records import Cost, Stages, State
+from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
@@ -104,8 +105,8 @@ class SearchSteering:
             score = float(read_accuracies(self._store.fetch(self._store.get(key))).mean())
         elif not schedule.stopped.isdisjoint(lineage):
             state, error = "pruned", ""
-        elif not schedule.diverged.isdisjoint(lineage) or trial.proposals.faults_again(
-            trial.number
+        elif not schedule.diverged.isdisjoint(lineage) or (
+            NO_ROOM not in error and trial.proposals.faults_again(trial.number)
         ):
             state = "failed"
         else:

@@ -1,12 +1,15 @@
 """Initial weights from a named stream, and weights on the disk."""
 
 import math
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -42,7 +45,19 @@ def default_uniform(random: np.random.RandomState, fan_in: int, shape: tuple[int
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
-    save_file(savable(network.state_dict()), path)
+    save_tensors(savable(network.state_dict()), path)
+
+
+def save_tensors(
+    tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """Trouble with the disk is an `OSError`, of which safetensors keeps only the text."""
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        if not (number := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
 
 
 def savable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -4,13 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fsray.config.settings import Pool
 from fsray.data.sampling import EpisodePool
 from fsray.methods.features import extract_features
 from fsray.methods.flops import count_work
+from fsray.models.weights import save_tensors
 from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome
@@ -39,7 +40,7 @@ class Features(EncoderStage):
             for name, each in asdict(episode_pool).items()
             if each is not None
         }
-        save_file({"features": features.cpu().contiguous(), **index}, job.folder / _FILE)
+        save_tensors({"features": features.cpu().contiguous(), **index}, job.folder / _FILE)
         return Outcome(count_work(encoder, self.image_size, forward_only=len(pool)))
 
 
