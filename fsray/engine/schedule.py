@@ -51,6 +51,7 @@ class Schedule:
         self.stopped: set[str] = set()
         self._running: dict[str, float] = {}  # when each began
         self._reached: dict[str, tuple[float, float]] = {}  # a share done, and the seconds it took
+        self._heard: dict[str, tuple[float, float]] = {}  # when last, and the longest pause so far
         self._effort: dict[str, float] = {}
         self._way_to_go: dict[str, float] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
@@ -122,9 +123,20 @@ class Schedule:
 
     def advance(self, key: str, share: float) -> None:
         """A share of 0 restarts the task's clock, which leaves out a worker's start-up."""
+        now = time.monotonic()
+        last, longest = self._heard[key] if share else (now, 0)
+        self._heard[key] = now, max(longest, now - last)
         if not share:
-            self._running[key] = time.monotonic()
-        self._reached[key] = share, time.monotonic() - self._running[key]
+            self._running[key] = now
+        self._reached[key] = share, now - self._running[key]
+
+    def silences(self) -> dict[str, tuple[float, float]]:
+        """Each running task's seconds without progress, and its longest pause before that.
+
+        Another thread may ask.
+        """
+        heard = {key: self._heard[key] for key in self._running.copy()}
+        return {key: (time.monotonic() - last, longest) for key, (last, longest) in heard.items()}
 
     def finish(self, key: str, is_adopted: bool = False) -> None:
         self.advance(key, 1)

@@ -11,6 +11,7 @@ from rich.progress import Progress as Bar
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
 from fsray.running.console import duration
+from fsray.running.silence import warning_of_silence
 from fsray.store.logbook import Logbook
 
 _BAR_INTERVAL_SECONDS = 0.25
@@ -47,7 +48,8 @@ def live_progress(
     if console.is_interactive:
         bar.start()
     try:
-        yield tick
+        with warning_of_silence(schedule, console):
+            yield tick
     finally:
         if console.is_interactive:
             bar.stop()

@@ -1,0 +1,63 @@
+"""Warns of a stage that has stopped showing progress. Only the user can tell hung from slow."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+
+from fsray.engine.schedule import Schedule
+from fsray.errors import InputError
+from fsray.running.console import duration
+from fsray.stages.stage import StepStage
+
+_PATIENCE_SECONDS = 600.0
+_USUAL_PAUSES = 5  # a stage whose epochs are long is given that many of them
+
+
+@contextmanager
+def warning_of_silence(schedule: Schedule, console: Console) -> Iterator[None]:
+    """From a thread, since the stage that hangs may be in this process."""
+    patience, ended = _patience(), threading.Event()
+
+    def watch() -> None:
+        told: dict[str, float] = {}
+        while not ended.wait(min(patience / 4, 10)):
+            silent = {
+                key: seconds
+                for key, (seconds, longest_before) in schedule.silences().items()
+                if seconds > max(patience, _USUAL_PAUSES * longest_before)
+            }
+            told = {key: told[key] for key in told.keys() & silent}
+            if due := [key for key in silent if silent[key] > 2 * told.get(key, 0)]:
+                told |= silent
+                warning = _warning(schedule, due[0], silent[due[0]], len(silent) - 1)
+                console.print(warning, soft_wrap=True)
+
+    watcher = threading.Thread(target=watch, name="fsray-silence", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def _patience() -> float:
+    text = os.environ.get("FSRAY_SILENCE_SECONDS") or _PATIENCE_SECONDS
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise InputError(f"FSRAY_SILENCE_SECONDS must be a number above 0, and is {text!r}.")
+
+
+def _warning(schedule: Schedule, key: str, seconds: float, others: int) -> str:
+    stage = schedule.tasks[key].stage
+    step = f" ({stage.step.name})" if isinstance(stage, StepStage) else ""
+    also = f", and {others:,} more are silent too" if others else ""
+    return (
+        f"A stage of {stage.kind}{step} has shown no progress for {duration(seconds)}{also}. It "
+        "may hang, wait for a node, or only be slow. Stopping the run keeps its last checkpoint. "
+        f"What it printed in a worker is in the store's logs/{key}.txt."
+    )
