@@ -11,6 +11,7 @@ import pytest
 from helpers import TINY, plan_for
 from processes import free_port, mlflow_runs, run_study, watch
 
+from fsray.analysis.cells import METRICS
 from fsray.cli.study_files import load_study
 from fsray.presets import DEMO
 
@@ -185,7 +186,13 @@ def test_a_failed_cell_stops_no_other_and_the_next_run_retries_it(folder, data):
     _, after = mlflow_runs(failing.out)
     assert after.keys() == runs.keys()
     assert all(run.info.status == "FINISHED" for run in after.values())
-    assert all(len(after[run_id].data.metrics) == 9 for run_id in results.cells["run_id"])
+    # The baseline's cell was timed by another command than the seven that stand against it.
+    cells = results.cells.set_index("run_id")
+    divided = cells.query("target == 'novel' and shots == 3").index[1:]
+    assert len(divided) == 7
+    for run_id in cells.index:
+        lacking = set(METRICS) - set(after[run_id].data.metrics)
+        assert lacking == ({"adaptation_overhead"} if run_id in divided else set())
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
