@@ -115,5 +115,5 @@ def _is_result(heading: str) -> bool:
 
 def _recurs(scores: pd.DataFrame, name: str, by: Sequence[str]) -> bool:
     """Whether most rows share their value with another arm of the same seed."""
-    arms = scores.drop_duplicates([name, "seed", *by]).groupby([name, "seed"], sort=False).size()
+    arms = scores[[name, "seed", *by]].drop_duplicates().groupby([name, "seed"], sort=False).size()
     return bool(arms[arms > 1].sum() >= arms.sum() / 2)

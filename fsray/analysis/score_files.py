@@ -68,7 +68,7 @@ def _read_parquet(path: Path, tell: Tell) -> pd.DataFrame:
 def _read_csv(path: Path, tell: Tell) -> pd.DataFrame:
     content = read_text(path)
     for separator in SEPARATORS:
-        lines, above = split_lines(path, content, separator), []
+        lines, above = split_lines(path, content, separator), list[Line]()
         for number, fields in itertools.islice(lines, MOST_TITLE_ROWS):
             if set(names := list(map(plain_name, fields))) >= REQUIRED:
                 require_size(path, count_lines(content), len(fields))

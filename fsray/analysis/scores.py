@@ -101,7 +101,7 @@ def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
         return InputError(f"{where}: the accuracy {str(entry)!r} {problem}")
 
     def parse(entry: object) -> float:
-        text = str(as_value(entry)).removesuffix("%").strip()
+        text = unicodedata.normalize("NFKC", str(as_value(entry))).removesuffix("%").strip()
         if text.lower() in _NO_RESULT or is_unfinished(text):
             return math.nan
         if not _NUMBER.fullmatch(text):

@@ -1,6 +1,7 @@
 """Which rows of somebody's table are finished runs, by the words that tools and people use."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 
 from fsray.config.dotted import Value
@@ -64,5 +65,6 @@ def _finished_words(heading: str, words: set[str], own: set[str]) -> set[str] | 
 
 def _word(value: Value) -> str:
     """`Timed out` is `timedout`, and Optuna's `TrialState.COMPLETE` is `complete`."""
-    text = re.sub(r"^[A-Za-z]\w*\.(?=[A-Za-z])", "", str(value)).casefold()
+    text = unicodedata.normalize("NFKC", str(value))
+    text = re.sub(r"^[A-Za-z]\w*\.(?=[A-Za-z])", "", text).casefold()
     return re.sub(r"[\W_]", "", text) or text

@@ -86,6 +86,7 @@ SAVED = {
     "only failures marked": with_columns(status=[""] * 12),
     "an axis that sounds like a status": with_columns(bn_state=["running"] * 12),
     "done as Ray Tune leaves it": with_columns(done=[False] * 12),
+    "typed in full width": with_columns(status=["ｏｋ"] * 12).replace("64.0", "６４．０"),  # noqa: RUF001
     "seeds as floats": PLAIN.replace("fn,café,1,", "fn,café,1.0,"),
     "an index": "\n".join([f",{HEADER}", *(f"{i},{row}" for i, row in enumerate(ROWS))]),
     "timings": with_columns(took=np.arange(12) * 1.7, minutes=[3, 4, 3] * 4),

@@ -37,7 +37,9 @@ class Locator:
             return not direct.lower().endswith(SIDE_FILES)
         if like and os.path.isfile(self._as_written(like)):  # noqa: PTH113
             return os.path.isfile(direct + Path(like).suffix)  # noqa: PTH113
-        return bool(self._matches(folded(written.replace("\\", "/").split("/")))[1])
+        names = folded(written.replace("\\", "/").split("/"))
+        # A table of something else should not cost the index of all paths.
+        return bool(names and names[-1] in self._tree.spellings and self._matches(names)[1])
 
     def find_all(self, paths: Sequence[str]) -> list[str]:
         """A list's folders moved together. Otherwise a missing p3/1.jpg could pass as p1/1.jpg."""

@@ -9,6 +9,8 @@ from fsray.data.layouts.locator import Locator
 
 Fields = list[str]
 
+_COLUMNS_LOOKED_UP = 10  # a table of features has thousands
+
 
 @dataclass(frozen=True)
 class Top:
@@ -78,7 +80,7 @@ def _rows_with_images(
     columns = range(max((len(lines[at]) for at in wide), default=0))
     column, files = fullest(columns, is_file_name)
     if column is None:
-        column, _ = fullest(known or columns, is_there)
+        column, _ = fullest(known or columns[:_COLUMNS_LOOKED_UP], is_there)
     if column is None:
         return None, []
     return column, [

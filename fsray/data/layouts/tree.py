@@ -59,14 +59,19 @@ class Tree:
         return {folder: names for folder, names in found.items() if names}
 
     @cached_property
+    def spellings(self) -> set[str]:
+        """The images' folded names, with and without the extension."""
+        return {each for files in self.images.values() for file in files for each in _spelled(file)}
+
+    @cached_property
     def by_ending(self) -> dict[Parts, list[Place]]:
         """The images by each ending of their folded paths, with and without the extension."""
         index: dict[Parts, list[Place]] = {}
         for folder, files in self.images.items():
             parents = folded(folder)
             for file in files:
-                name, place = text(file).casefold(), (folder, file)
-                for spelling in {name, name.rpartition(".")[0]}:
+                place = folder, file
+                for spelling in _spelled(file):
                     for start in range(len(parents) + 1):
                         index.setdefault((*parents[start:], spelling), []).append(place)
         return index
@@ -113,6 +118,11 @@ class Tree:
         if lower.endswith(SUFFIXES):
             return True
         return not lower.endswith(SIDE_FILES) and looks_like_image(self.path(folder, name))
+
+
+def _spelled(file: str) -> set[str]:
+    name = text(file).casefold()
+    return {name, name.rpartition(".")[0]}
 
 
 def _walk(
