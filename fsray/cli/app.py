@@ -1,6 +1,8 @@
 """The `fsray` command."""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -104,4 +106,6 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels come in any script
     app(prog_name="fsray")

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -267,3 +270,10 @@ def test_checking_again_reads_only_the_image_that_changed(fsray_data, pets, monk
     write_image(changed, "red")
     read(pets)
     assert opened == {changed}
+
+
+def test_labels_are_spelled_out_on_a_terminal_that_lacks_their_script(pets, tmp_path):
+    (pets / "class0").rename(pets / "猫")
+    command = [sys.executable, "-m", "fsray", "data", "check", pets, "--out", tmp_path / "out"]
+    shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert rb"\u732b" in shown

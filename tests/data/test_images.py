@@ -23,6 +23,7 @@ from fsray.analysis.record import Heading
 from fsray.data import decode, images, parallel
 from fsray.data.bank import ImageBank
 from fsray.data.health import inspect, scan
+from fsray.data.own_dataset import own_items
 from fsray.data.workspace import Workspace
 from fsray.running.collect import Collector
 from fsray.running.outlining import outline_of
@@ -210,3 +211,8 @@ def test_a_check_and_a_study_name_strips(data, tmp_path):
     outline = outline_of(plan, Heading("thin", "tiny", "", ""))
     (warning,) = Collector(outline, Store(tmp_path), lambda _: False, {}).warnings()
     assert "1 images are thin strips" in warning
+
+
+def test_an_image_from_a_function_has_the_same_limits():
+    with pytest.raises(InputError, match="Image 0 has a side longer than the limit of 100,000"):
+        own_items([(np.zeros((100_001, 1), np.uint8), "thread")], list)

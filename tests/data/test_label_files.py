@@ -280,3 +280,14 @@ def test_hugging_face_parquet(pets, tmp_path):
     shutil.copy(pets / "class0" / "00.png", folder / "broken.parquet")
     with pytest.raises(InputError, match=r"Cannot read .*broken\.parquet"):
         read(folder / "broken.parquet")
+
+
+@pytest.mark.parametrize("name", ["base.json", "train.parquet"])
+def test_a_list_past_a_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(delimited, "MAX_ROWS", 2)
+    monkeypatch.setattr(delimited, "MAX_TEXT_BYTES", 2)
+    columns = {"image": [b"x"] * 3, "label": [0] * 3}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "train.parquet")
+    (tmp_path / "base.json").write_text('{"image_names": []}')
+    with pytest.raises(InputError, match="than the limit of 2"):
+        read(tmp_path / name)
