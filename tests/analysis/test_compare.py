@@ -163,6 +163,17 @@ def test_a_row_that_starts_with_a_hash_counts_unless_it_is_commented_out(rows, c
     assert "comments them out: 6." in compare(commented).stdout
 
 
+def test_an_arm_whose_name_starts_with_a_hash_is_compared(rows):
+    found = rows("norm,seed,accuracy\nbn,0,60\nfn,0,61\n# 2,0,64")
+    assert [(row["arm"], row["difference"]) for row in found] == [("fn", 1), ("# 2", 4)]
+
+
+def test_a_seed_is_paired_only_within_one_value_of_transductive(rows):
+    lines = ["bn,False,0,60", "bn,False,1,60", "fn,False,0,61", "fn,True,1,70"]
+    found = rows("\n".join(["norm,transductive,seed,accuracy", *lines]))
+    assert [(row["difference"], row["seeds"]) for row in found] == [(1, 1), (None, 0)]
+
+
 def test_a_line_that_is_taken_for_a_remark_is_named(compare):
     content = PLAIN.replace("fn,café,1,64.0", "fn;café;1;64.0")
     assert "since they hold no result: 6." in compare(content, "--json").stderr
