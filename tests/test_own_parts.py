@@ -236,3 +236,18 @@ def test_two_parts_cannot_share_a_name():
     register.backbone("twice")(Aliased)
     with pytest.raises(InputError, match="Two parts are named 'twice'"):
         register.norm("twice")(lambda channels: nn.Identity())
+
+
+def test_logits_that_are_not_finite_are_blamed_on_a_rate_only_if_the_head_has_one(data, tmp_path):
+    @register.method
+    def closed(support, labels, query):
+        return query[:, :3] / (len(query) < 12)  # sound on the few queries of planning
+
+    @register.method
+    def stepped(support, labels, query, inner_lr: float = 0.1):
+        return closed(support, labels, query)
+
+    with pytest.raises(StageError, match=r"head 'closed' are not finite. .* division by zero"):
+        run_without_ray(data, tmp_path, {"method": "closed"})
+    with pytest.raises(StageError, match=r"not finite. stepped.inner_lr may be too high"):
+        run_without_ray(data, tmp_path, {"method": "stepped"})

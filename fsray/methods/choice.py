@@ -1,5 +1,6 @@
 """A step with values for its settings, as a stage holds it and as it enters a key."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -16,6 +17,7 @@ from fsray.methods.steps.learner import Learner
 from fsray.methods.steps.step import Step
 from fsray.methods.steps.training import Training
 from fsray.parts.code import Code
+from fsray.parts.copies import copies_of
 from fsray.parts.declaration import Registered
 from fsray.parts.registry import code_of
 from fsray.streams import seeding_globals, stream
@@ -27,6 +29,7 @@ _BASES: dict[str, tuple[type[Step], ...]] = {
     "adaptation": (Adaptation,),
     "head": (Head,),
 }
+_RATE = re.compile(r"(^|_)(lr|learning_rate)$")
 _HOOKS = ("setup", "make_optimiser", "after_update", "validate", "views", "head")
 
 
@@ -59,13 +62,19 @@ class Choice(Generic[S]):
     def is_own(self) -> bool:
         return isinstance(self.maker, Code)
 
+    @property
+    def own_code(self) -> tuple[Code, ...]:
+        held = (each.own_code for _, each in self.borrowed if isinstance(each, Choice))
+        return sum(held, (self.maker,) if isinstance(self.maker, Code) else ())
+
     @cached_property
     def step(self) -> S:
         """For what it declares. Work is done by a `new` one, since a step may keep state."""
-        return self.new(0)
+        with copies_of(None):
+            return self.new(0)
 
     def new(self, seed: int) -> S:
-        make = self.maker.function if isinstance(self.maker, Code) else self.maker
+        make = self.maker.copy() if isinstance(self.maker, Code) else self.maker
         made: Any = partial(make, **dict(self.settings), **dict(self.borrowed))
         if self.is_class:
             with seeding_globals(stream(seed, "step")):
@@ -123,6 +132,14 @@ class Choice(Generic[S]):
         return {
             f"{self.name}.{name}": each for name, each in brief if is_object and name in settings
         }
+
+    @property
+    def rates(self) -> list[str]:
+        """The dotted names of the learning rates among its settings."""
+        own = [f"{self.name}.{name}" for name, _ in self.settings if _RATE.search(name)]
+        held = [each.rates for _, each in self.borrowed if isinstance(each, Choice)]
+        lent = [f"{name}.lr" for name, each in self.borrowed if hasattr(each, "lr")]
+        return sum(held, own + lent)
 
     @property
     def _own_name(self) -> str:

@@ -17,7 +17,7 @@ from fsray.models.backbones import BACKBONES
 from fsray.models.checkpoints import SUFFIXES, Checkpoint
 from fsray.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.models.weights import draw_weights
-from fsray.parts.code import Part
+from fsray.parts.code import Code, Part
 from fsray.parts.declaration import Kind
 from fsray.parts.registry import part_of, part_with, registered
 from fsray.streams import seeding_globals, stream
@@ -90,6 +90,10 @@ class Architecture(Settings):
         raise unknown("backbone", name, [*BACKBONES, *registered("backbone"), *others])
 
     @property
+    def own_code(self) -> tuple[Code, ...]:
+        return tuple(part.code for part in (self.own_backbone, self.own_norm) if part)
+
+    @property
     def pixel_statistics(self) -> hubs.Statistics:
         is_published = hubs.is_published(self.backbone)
         return (
@@ -104,25 +108,26 @@ class Architecture(Settings):
                 if seed is not None:
                     draw_weights(network, stream(seed, "initial weights"))
             elif self.own_backbone:
-                network = self.own_backbone()
+                network = self.own_backbone.afresh()()
             else:
                 network = hubs.published(self.backbone).network()
                 # timm starts some γ at 0, which would be another start than FN's.
                 reset_affines(network, ("weight", "bias"))
                 reset_momentum(network)
             if self.own_norm:
-                install_own_norm(network, self.own_norm)
+                install_own_norm(network, self.own_norm.afresh())
         return network
 
 
 def edited_since_export(experiment: Experiment) -> list[str]:
     """The names of the user's parts whose code is not what a file's weights were trained in."""
-    file, now = WeightsFile.named_by(experiment.backbone), Architecture.of(experiment).model_dump()
+    file, codes = WeightsFile.named_by(experiment.backbone), Architecture.of(experiment).own_code
+    now = {digest for code in codes for digest in (code.digest, code.former_digest)}
     then = json.loads(_clues(file, _state_of(file))[0] or "{}") if file else {}
     return [
         then[part]["name"]
         for part in ("own_backbone", "own_norm")
-        if part in then and part in now and then[part]["code"] != now[part]["code"]
+        if part in then and now and then[part]["code"] not in now
     ]
 
 

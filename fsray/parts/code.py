@@ -1,50 +1,62 @@
 """A user's part as it enters a key and travels to a worker."""
 
-import io
-import pickle
-from collections import ChainMap
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache
-from importlib import import_module
-from types import CodeType, ModuleType
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Self
 
 from pydantic import Field, InstanceOf, field_serializer
 
 from fsray.config.settings import Settings, Value
+from fsray.errors import InputError
+from fsray.parts.copies import Bundle, take_copy
+from fsray.parts.packing import Function, pack
 
 
+@dataclass(frozen=True)
 class Code:
-    """A part's function with its digest. A pickle of it holds the function as it was digested."""
+    """A part's function as it was when its digest was taken. Only copies of it are ever run."""
 
-    def __init__(self, function: Callable[..., Any], digest: str, packed: bytes) -> None:
-        self.function, self.digest, self._packed = function, digest, packed
+    digest: str
+    former_digest: str = field(compare=False)  # the same, but for some parts in notebooks
+    alone: Bundle = field(compare=False, repr=False)
+    original: Function | None = field(default=None, compare=False, repr=False)  # stays at home
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Code":
-        import cloudpickle
-
-        from fsray.parts.source import Source
+    def of(cls, function: Function) -> Self:
+        from fsray.parts.source import FormerSource, Source
 
         source = Source(function)
-        with ExitStack() as by_value:
-            for module in source.modules:
-                cloudpickle.register_pickle_by_value(module)
-                by_value.callback(cloudpickle.unregister_pickle_by_value, module)
-            return cls(function, source.digest, _pack(function))
+        former = FormerSource(function) if source.is_from_notebook else source
+        alone = Bundle((source.digest,), pack([function], source.modules))
+        return cls(source.digest, former.digest, alone, function)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and other.digest == self.digest
+    def copy(self) -> Function:
+        return take_copy(self.alone)
 
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __deepcopy__(self, _: object) -> "Code":
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self.digest, self._packed)
+        return Code, (self.digest, self.former_digest, self.alone)
+
+
+@cache
+def bundle_of(*codes: Code) -> Bundle | None:
+    """The parts of one stage, which may share classes and global values."""
+    if len(codes) < 2:
+        return codes[0].alone if codes else None
+    from fsray.parts.source import Source
+
+    functions = [code.original for code in codes if code.original]
+    sources = list(map(Source, functions))
+    for code, function, source in zip(codes, functions, sources, strict=True):
+        if source.digest != code.digest:
+            raise InputError(
+                f"A global value that {function.__qualname__} reads was changed while the study "
+                "was planned, perhaps by a data set's function. Give each a value of its own."
+            )
+    modules = {module for source in sources for module in source.modules}
+    return Bundle(tuple(code.digest for code in codes), pack(functions, modules))
 
 
 class Part(Settings):
@@ -54,8 +66,9 @@ class Part(Settings):
     settings: tuple[tuple[str, Value], ...]
     code: InstanceOf[Code] = Field(repr=False)
 
-    def __call__(self, *inputs: object) -> Any:
-        return self.code.function(*inputs, **dict(self.settings))
+    def afresh(self) -> Function:
+        """Its function, for building one network."""
+        return partial(self.code.copy(), **dict(self.settings))
 
     @field_serializer("settings")
     def _by_name(self, settings: tuple[tuple[str, Value], ...]) -> dict[str, Value]:
@@ -64,35 +77,3 @@ class Part(Settings):
     @field_serializer("code")
     def _by_digest(self, code: Code) -> str:
         return code.digest
-
-
-def _pack(function: Callable[..., Any]) -> bytes:
-    """cloudpickle drops the names of files, without which a traceback cannot point into them."""
-    import cloudpickle
-
-    reducers = cloudpickle.Pickler.dispatch_table
-
-    def with_its_file(code: CodeType) -> tuple[Any, ...]:
-        return _code_in, (code.co_filename, reducers[CodeType](code)[1])
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        dispatch_table = ChainMap({CodeType: with_its_file}, reducers)  # noqa: RUF012
-
-        def reducer_override(self, value: Any) -> Any:
-            # It takes `torch.classes` along wherever `torch` and `.classes` stand in one function,
-            # and cannot pickle a module of a class of its own.
-            if isinstance(value, ModuleType) and type(value) is not ModuleType:
-                return import_module, (value.__name__,)
-            return super().reducer_override(value)
-
-    Pickler(packed := io.BytesIO()).dump(function)
-    return packed.getvalue()
-
-
-def _code_in(file: str, arguments: tuple[Any, ...]) -> CodeType:
-    return CodeType(*arguments).replace(co_filename=file)
-
-
-@cache
-def _unpack(digest: str, packed: bytes) -> Code:
-    return Code(pickle.loads(packed), digest, packed)

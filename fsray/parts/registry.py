@@ -5,7 +5,7 @@ from importlib import import_module
 
 from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
-from fsray.parts.code import Code, Part
+from fsray.parts.code import Code, Part, bundle_of
 from fsray.parts.declaration import Kind, Registered
 
 # A user's. It wins over a built-in one of its name, so that a later release breaks no study.
@@ -56,3 +56,4 @@ def code_of(part: Registered) -> Code:
 def forget_digests() -> None:
     """Before each plan, since a notebook may have changed what a part's function calls."""
     code_of.cache_clear()
+    bundle_of.cache_clear()

@@ -4,17 +4,15 @@ Comments, docstrings, layout and unrelated code in the same file are left out. I
 enter by name alone, as torch does for fsray's own stages.
 """
 
-import ast
 import copyreg
 import dis
 import hashlib
-import inspect
-import linecache
 import logging
 import random
 import sys
-from collections.abc import Iterator
-from functools import cached_property, lru_cache
+import uuid
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from importlib.util import find_spec
 from itertools import takewhile
 from operator import methodcaller
@@ -24,17 +22,19 @@ from typing import Any
 import numpy as np
 
 from fsray.errors import InputError
+from fsray.parts import function_text
+from fsray.parts.hidden_reads import DOTS, GLOBALS, refuse_hidden_reads, refuse_hidden_value
 from fsray.parts.origins import is_installed
 
 # Of fsray's public classes. Moving one must not change the digest of a part that uses it.
 _FIRST_HOMES = {InputError.__module__: "fsray.config.errors"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 _METHODS = (FunctionType, staticmethod, classmethod)
 _WRAPPED = ("__func__", "fget", "fset", "func")
-_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
-_HIDING_ATTRIBUTES = ("import_module", "__subclasses__")
-_HIDING = ("eval", "exec", "globals", "__import__", *_HIDING_ATTRIBUTES)
+_OF_PYTHON = (
+    *("__module__", "__doc__", "__qualname__", "__firstlineno__", "__slots__", "__final__"),
+    *("__pydantic", "__deprecated__"),
+)
 _GLOBAL_GENERATORS = [vars(module)["shuffle"].__self__ for module in (random, np.random)]
 
 
@@ -43,6 +43,7 @@ class Source:
 
     def __init__(self, root: Any) -> None:
         self.modules: set[ModuleType] = set()
+        self.is_from_notebook = False
         # A part may itself come from an installed package.
         self._package = root.__module__.partition(".")[0] if _has_source(root) else None
         self._seen: dict[int, tuple[int, object]] = {}  # holding them keeps their ids apart
@@ -51,6 +52,7 @@ class Source:
     def _describe(self, value: Any) -> object:
         if type(value) in _PLAIN:
             return value
+        refuse_hidden_value(value)
         if type(value) in (tuple, list):
             return type(value).__name__, list(map(self._describe, value))
         if type(value) in (set, frozenset):
@@ -85,30 +87,30 @@ class Source:
         if not self._is_own(home):  # perhaps a library's wrapper around the user's function
             return home, code.co_qualname, self._describe(closure)
         self._note(home)
-        reached = [each for part in _nested(code) for each in self._globals_of(part, function)]
+        parts = function_text.nested(code)
+        reached = [each for part in parts for each in self._globals_of(part, function)]
         held = [closure, function.__defaults__, function.__kwdefaults__, vars(function)]
-        return _text(code) or _bytecode(code), self._describe([reached, held])
+        return self._code_of(function), self._describe([reached, held])
+
+    def _code_of(self, function: FunctionType) -> object:
+        if not function_text.is_in_notebook(code := function.__code__):
+            return function_text.of_script(code)
+        self.is_from_notebook = True
+        return function_text.of_notebook(code, function.__globals__)
 
     def _globals_of(self, code: CodeType, function: FunctionType) -> Iterator[object]:
         """Of the user's own modules, only the members that are named."""
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        refuse_hidden_reads(function, steps)
         for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME" and self._is_own(step.argval or "__main__"):
                 raise InputError(
                     f"{function.__qualname__} imports {step.argval or 'a module'} as it runs, so "
                     "its code would not reach the workers. Import it at the top of the file."
                 )
-            is_global = step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-            if step.argval in (
-                _HIDING if is_global else _HIDING_ATTRIBUTES * (step.opname in _DOTS)
-            ):
-                raise InputError(
-                    f"{function.__qualname__} uses {step.argval}, which hides what code it runs. "
-                    "Choose from a dictionary instead."
-                )
-            if is_global:
+            if step.opname in GLOBALS:
                 value = function.__globals__.get(step.argval)
-                for dot in takewhile(lambda each: each.opname in _DOTS, steps[at + 1 :]):
+                for dot in takewhile(lambda each: each.opname in DOTS, steps[at + 1 :]):
                     if not (isinstance(value, ModuleType) and self._is_own(value.__name__)):
                         break
                     self._note(value.__name__)
@@ -119,20 +121,29 @@ class Source:
         if not self._is_own(cls.__module__):
             return _FIRST_HOMES.get(cls.__module__, cls.__module__), cls.__qualname__
         self._note(cls.__module__)
-        members = [
-            (name, each)
-            for name, each in sorted(vars(cls).items())
-            if isinstance(each, _METHODS) or not name.startswith(("__", "_abc_"))
-        ]
+        members = [member for member in sorted(vars(cls).items()) if _is_written(*member)]
         fields = vars(cls).get("__pydantic_fields__", {})
         defaults = [(name, each.default, each.default_factory) for name, each in fields.items()]
-        return cls.__name__, self._describe([cls.__bases__, members, defaults])
+        # Each is left out where it is empty, so that the digests of other classes stay.
+        rare = [
+            [type(cls)] * self._is_own(type(cls).__module__),
+            [
+                (name, each.default, each.default_factory)
+                for name, each in vars(cls).get("__private_attributes__", {}).items()
+            ],
+            [(name, each.alias) for name, each in fields.items() if each.alias],
+            [e.func for each in fields.values() for e in each.metadata if hasattr(e, "func")],
+        ]
+        return cls.__name__, self._describe([cls.__bases__, members, defaults, *filter(None, rare)])
+
+    def _tensor(self, tensor: Any, is_parameter: bool) -> tuple[object, ...]:
+        flags = [tensor.requires_grad] if is_parameter or tensor.requires_grad else []
+        return *_content(tensor), *flags, *map(self._describe, filter(None, [vars(tensor)]))
 
     def _instance(self, value: Any) -> object:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
-            content = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            return str(value.dtype), list(value.shape), hashlib.sha256(content).hexdigest()
+            return self._tensor(value, isinstance(value, torch.nn.Parameter))
         if isinstance(value, logging.Logger):  # whose name depends on how its file was started
             return "logger"
         if type(value) in (dict, MappingProxyType):
@@ -168,6 +179,51 @@ class Source:
         return not all(map(is_installed, places))
 
 
+class FormerSource(Source):
+    """As format 1 knew a part in a notebook: in places by its bytecode."""
+
+    def _code_of(self, function: FunctionType) -> object:
+        return function_text.of_script(function.__code__)
+
+
+class _State(Source):
+    """The values alone, as a checkpoint would put them back."""
+
+    def _code_of(self, function: FunctionType) -> object:
+        return None  # another machine may lack its text
+
+    def _tensor(self, tensor: Any, is_parameter: bool) -> tuple[object, ...]:
+        return _content(tensor)
+
+    def _instance(self, value: Any) -> object:
+        torch = sys.modules.get("torch")
+        if not (torch and isinstance(value, torch.nn.Module)):
+            return super()._instance(value)
+        # Without its mode and hooks, which the loops set.
+        usual = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+        return self._describe([type(value), [e for e in vars(value).items() if e[0] not in usual]])
+
+
+def state_of(functions: Sequence[Any]) -> str:
+    """A digest of the values that they reach. What cannot be described equals nothing."""
+    try:
+        return "".join(_State(each).digest for each in functions)
+    except (TypeError, ValueError, RuntimeError):
+        return uuid.uuid4().hex
+
+
+def _content(tensor: Any) -> tuple[object, ...]:
+    content = tensor.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
+    return str(tensor.dtype), list(tensor.shape), hashlib.sha256(content).hexdigest()
+
+
+def _is_written(name: str, member: object) -> bool:
+    """Whether a class has it from the user, and not from Python or a library."""
+    if isinstance(member, _METHODS) or not name.startswith(("__", "_abc_")):
+        return True
+    return type(member) in (bool, int, float, str) and not name.startswith(_OF_PYTHON)
+
+
 def _has_source(root: Any) -> bool:
     """False for a class of torch's, say, that is registered as it is."""
     return root.__module__.partition(".")[0] not in ("torch", "torchvision", "timm", "functools")
@@ -178,53 +234,3 @@ def _contents(cell: CellType) -> list[object]:
         return [cell.cell_contents]
     except ValueError:
         return []
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _nested(constant)
-
-
-def _text(code: CodeType) -> str | None:
-    """None unless the file still compiles to this very code, which is what will run."""
-    compiled, texts = _parsed("".join(linecache.getlines(code.co_filename)))
-    return texts.get((code.co_name, code.co_firstlineno)) if code in compiled else None
-
-
-@lru_cache(maxsize=32)
-def _parsed(text: str) -> tuple[set[CodeType], dict[tuple[str, int], str]]:
-    """A file's code objects, and its functions' texts by their names and first lines."""
-    try:
-        tree = ast.parse(text)
-        compiled = set(_nested(compile(tree, "", "exec", dont_inherit=True)))
-    except SyntaxError:
-        return set(), {}
-    definitions = [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]
-    for node in definitions:
-        if ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    texts = {}
-    for node in definitions:  # outer ones first, while those within have their decorators
-        first_line = min(each.lineno for each in (node, *node.decorator_list))
-        node.decorator_list = []
-        texts[node.name, first_line] = ast.unparse(node)
-    return compiled, texts
-
-
-def _bytecode(code: CodeType) -> object:
-    """For a lambda, or a file that has changed since it was imported."""
-    return [
-        (
-            each.co_code,
-            each.co_names,
-            each.co_varnames,
-            each.co_exceptiontable,
-            [
-                sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
-                for constant in each.co_consts
-                if not inspect.iscode(constant)
-            ],
-        )
-        for each in _nested(code)
-    ]

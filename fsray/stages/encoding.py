@@ -13,6 +13,11 @@ from fsray.models.norms import has_learned_disabled_affines
 from fsray.stages.job import Job
 from fsray.stages.stage import Stage
 
+_OF_THE_ENCODER = (
+    "The encoder overflows or divides by zero on these images. If it was trained here, a lower "
+    "rate may help."
+)
+
 
 class EncoderStage(Stage):
     architecture: Architecture
@@ -36,7 +41,7 @@ def require_disabled_affines(encoder: Encoder, norm: str) -> None:
         )
 
 
-def require_finite(tensors: Iterable[Tensor], what: str) -> None:
+def require_finite(tensors: Iterable[Tensor], what: str, advice: str = _OF_THE_ENCODER) -> None:
     """An argmax over NaN still names a class, so NaN would pass for an accuracy."""
     if not all(tensor.isfinite().all() for tensor in tensors):
-        raise DivergenceError(f"{what} are not finite. A learning rate may be too high.")
+        raise DivergenceError(f"{what} are not finite. {advice}")

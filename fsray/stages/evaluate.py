@@ -39,12 +39,14 @@ class Evaluation(StepStage):
             predictor = self.predictor(job)
         episodes, resumed = predictor.episodes, job.resume()
         predictions = [resumed[0]["predictions"]] if resumed else []
+        if resumed:
+            job.require_all_restored()
         done = sum(map(len, predictions))
 
         def predict(part: slice) -> Tensor:
             with job.timed():
                 logits = predictor.logits(episodes[part])
-                require_finite([logits], "The query logits")
+                require_finite([logits], f"The logits of the {self.step}", self._advice)
                 return logits.argmax(dim=2).cpu()
 
         for chunk in in_chunks(
@@ -57,6 +59,12 @@ class Evaluation(StepStage):
         write_accuracies(job.folder, episodes.accuracies(torch.cat(predictions).numpy()))
         marks = {"transductive": True} if self.step.step.is_transductive else {}
         return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks})
+
+    @property
+    def _advice(self) -> str:
+        if rates := self.step.rates:
+            return f"{' or '.join(rates)} may be too high."
+        return "Look in it for an overflow, a division by zero or a singular matrix."
 
     def _head(self) -> Head:
         head: Head = self.step.new(self.sampler.seed)

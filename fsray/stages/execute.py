@@ -13,9 +13,11 @@ import torch
 from torch import nn
 
 from fsray.errors import CheckpointError, StageError
+from fsray.parts.code import bundle_of
+from fsray.parts.copies import Bundle, copies_of
 from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
-from fsray.stages.stage import Stage, Task
+from fsray.stages.stage import Outcome, Stage, Task
 from fsray.store.manifest import Report
 from fsray.store.store import Artifact, Store
 
@@ -29,10 +31,16 @@ class Order:
     description: dict[str, Any]
     commit: str
     run: str  # shared by the stages whose seconds can be compared
+    parts: Bundle | None = None  # the user's
 
     @classmethod
     def of(cls, task: Task, run: str = "") -> Self:
-        return cls(task.key, task.stage, task.description, commit(), run or uuid.uuid4().hex)
+        run, parts = run or uuid.uuid4().hex, bundle_of(*task.stage.own_code)
+        return cls(task.key, task.stage, task.description, commit(), run, parts)
+
+    def carry_out(self, job: Job) -> Outcome:
+        with copies_of(self.parts):
+            return self.stage.run(job)
 
 
 def execute(
@@ -62,11 +70,11 @@ def execute(
         )
         progress(0)
         try:
-            outcome = order.stage.run(job := new_job())
+            outcome = order.carry_out(job := new_job())
         except CheckpointError as error:
             print(f"It starts again, since its checkpoint is of no use: {error}", file=sys.stderr)
             store.drop_checkpoint(order.key)
-            outcome = order.stage.run(job := new_job())
+            outcome = order.carry_out(job := new_job())
         report = Report(
             key=order.key,
             **order.description,

@@ -28,6 +28,7 @@ def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None =
             trainer.restore(state)
         except Exception as error:  # a step's state can fail to load in any way
             raise CheckpointError(described(error)) from error
+        job.require_all_restored()
     else:
         with job.timed(), seeding_globals(stream(trainer.seed, "dropout")):
             trainer.prepare()
@@ -57,7 +58,8 @@ def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None =
 
     if best:
         trainer.model.load_state_dict({name.removeprefix(_BEST): best[name] for name in best})
-    require_finite(trainer.model.state_dict().values(), "The trained weights")
+    advice = f"{trainer.rate} may be too high."
+    require_finite(trainer.model.state_dict().values(), "The trained weights", advice)
     return _without_gaps(curves, epochs)
 
 

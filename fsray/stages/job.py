@@ -14,7 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fsray.errors import CheckpointError
 from fsray.models.weights import savable
+from fsray.parts.copies import changed_values
 from fsray.store.keys import key_of
 from fsray.store.store import Artifact, Store
 
@@ -47,6 +49,7 @@ class Job:
     sharing: int = 1  # the most trials to a device while its seconds were counted
     alone: bool = False  # whether a checkpoint from a shared device is of no use
     seconds: float = 0.0
+    _saved_values: str = ""
     _last_checkpoint: float = field(default_factory=time.monotonic)
 
     @property
@@ -67,9 +70,8 @@ class Job:
         if time.monotonic() - self._last_checkpoint < CHECKPOINT_INTERVAL_SECONDS:
             return
         tensors = savable(state())
-        text = json.dumps(
-            {"seconds": self.seconds, "sharing": self.sharing, "notes": notes}
-        ).encode()
+        extra = {"seconds": self.seconds, "sharing": self.sharing, "values": changed_values()}
+        text = json.dumps(extra | {"notes": notes}).encode()
         tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         content = safetensors.torch.save(tensors)
         self.store.write_checkpoint(self.key, self._seal(content) + content)
@@ -86,7 +88,13 @@ class Job:
         if self.alone and extra.get("sharing") != 1:
             return None
         self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra.get("sharing", 1))
+        self._saved_values = extra.get("values", "")
         return tensors, extra["notes"]
+
+    def require_all_restored(self) -> None:
+        """Once the resumed state is back in place."""
+        if changed_values() != self._saved_values:
+            raise CheckpointError("a part changes a global value, which no checkpoint holds")
 
     def _seal(self, content: bytes) -> bytes:
         """Breaks if the checkpoint is damaged, or was made from other inputs."""

@@ -26,6 +26,7 @@ def provenance(
         host=platform.node(),
         run=run,
         alone=alone,
+        copied_parts=True,
     )
 
 

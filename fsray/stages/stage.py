@@ -1,5 +1,6 @@
 """What a stage is, and how it gets its key."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from pydantic import Field, InstanceOf
 
 from fsray.config.settings import Settings
 from fsray.methods.choice import Choice
+from fsray.parts.code import Code
 from fsray.stages.job import Job
 from fsray.store.keys import key_of
 from fsray.store.manifest import Work
@@ -68,6 +70,11 @@ class Stage(Settings):
         return self.model_dump(mode="json")
 
     @property
+    def own_code(self) -> tuple[Code, ...]:
+        """That of the user's parts among its fields."""
+        return tuple(code for _, each in self for code in getattr(each, "own_code", ()))
+
+    @property
     def needs(self) -> Mapping[str, str]:
         """By role, a file that a parent stored by an earlier release may lack."""
         return {}
@@ -104,6 +111,7 @@ class Task:
     stage: Stage
     parents: Mapping[str, "Task"] = field(default_factory=dict)
     repeat: tuple[str, ...] = ()  # why the work is done again beside what the store has
+    by_former_digests: bool = False
 
     @cached_property
     def key(self) -> str:
@@ -112,10 +120,13 @@ class Task:
     @property
     def description(self) -> dict[str, Any]:
         repeat = {"repeat": " ".join(self.repeat)} if self.repeat else {}
+        settings = self.stage.keyed_settings
+        for code in self.stage.own_code if self.by_former_digests else ():
+            settings = json.loads(json.dumps(settings).replace(code.digest, code.former_digest))
         return {
             "kind": self.stage.kind,
             "code": self.stage.code,
-            "settings": self.stage.keyed_settings | repeat,
+            "settings": settings | repeat,
             "parents": {role: parent.key for role, parent in self.parents.items()},
         }
 

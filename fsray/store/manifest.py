@@ -32,6 +32,7 @@ class Provenance(Record):
     host: str = ""
     run: str = ""  # the same for the stages of one command; the first release left it out
     alone: bool = False  # whether its study was `timed_alone`
+    copied_parts: bool = False  # whether the user's parts ran as new copies
 
 
 class Report(Record):

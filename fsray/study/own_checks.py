@@ -10,7 +10,8 @@ from fsray.errors import InputError
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.norms import batch_norms
-from fsray.parts.code import Part
+from fsray.parts.code import Part, bundle_of
+from fsray.parts.copies import copies_of
 from fsray.parts.registry import REGISTRY
 from fsray.streams import seeding_globals, stream
 
@@ -28,7 +29,7 @@ def check_own_parts(experiment: Experiment) -> None:
 @cache
 def _check_backbone(part: Part, architecture: Architecture, size: int) -> None:
     with REGISTRY[part.name].blamed(f"at image_size={size}"):
-        _require_module(part())
+        _require_module(part.afresh()())
         _try_encoder(architecture, size)
 
 
@@ -38,10 +39,12 @@ def _check_norm(part: Part, architecture: Architecture, plain: Architecture, siz
         layers = batch_norms(plain.build()).values()
         if not layers:
             raise InputError(f"{architecture.backbone} has no batch norm for it to replace.")
+        make = part.afresh()
         for channels in {each.num_features for each in layers if isinstance(each, nn.BatchNorm2d)}:
             maps = made_up(2, channels, 4, 4)
-            _require_shape(_require_module(part(channels))(maps), maps.shape, list(maps.shape))
-        _try_encoder(architecture, size)
+            _require_shape(_require_module(make(channels))(maps), maps.shape, list(maps.shape))
+        with copies_of(bundle_of(*architecture.own_code)):
+            _try_encoder(architecture, size)
 
 
 def _try_encoder(architecture: Architecture, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Stored work that is sound, but cannot serve this study, is done again under a key of its own.
+"""Stored work that cannot serve this study is done again under a key of its own.
 
 The earlier artifact stays as it is, and so does every result that followed from it.
 """
@@ -8,10 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from fsray.stages.stage import Task
 from fsray.store.store import Store
+from fsray.study.carried_over import changes_global_values
 
 _REASONS = {
     "alone": "shared their device when they were stored, and are timed again",
     "files": "were stored without a file that a later stage needs, and are done again for it",
+    "carried": (
+        "use a part of yours that changes a global value. When they were stored, that could carry "
+        "over from one stage to the next, so they and all that follows are computed again"
+    ),
 }
 
 
@@ -21,17 +26,22 @@ class Repeats:
     timed_alone: bool
     _resolved: dict[Hashable, Task] = field(default_factory=dict)
 
-    def resolve(self, task: Task, needed_file: str | None = None) -> Task:
+    def resolve(self, task: Task) -> Task:
         """The task itself, unless the store holds it or an ancestor in a form that will not do.
 
         Equal tasks come back as one object, so that a key is computed once.
         """
+        return self._resolve(task, None, task)
+
+    def _resolve(self, task: Task, needed_file: str | None, end: Task) -> Task:
         needs = task.stage.needs
-        parents = {role: self.resolve(each, needs.get(role)) for role, each in task.parents.items()}
+        parents = {
+            role: self._resolve(each, needs.get(role), end) for role, each in task.parents.items()
+        }
         request = task.stage, needed_file, *parents.items()
         if (resolved := self._resolved.get(request)) is None:
-            resolved = Task(task.stage, parents)
-            while reason := self._fault(resolved, needed_file):
+            resolved = self._as_stored(Task(task.stage, parents))
+            while reason := self._fault(resolved, needed_file, end):
                 resolved = replace(resolved, repeat=(*resolved.repeat, reason))
             self._resolved[request] = resolved
         return resolved
@@ -45,10 +55,21 @@ class Repeats:
                 notes.append(f"{count} stages {words}.")
         return notes
 
-    def _fault(self, task: Task, needed_file: str | None) -> str | None:
-        artifact = self.store.find(task.key) if needed_file or self.timed_alone else None
+    def _as_stored(self, task: Task) -> Task:
+        """A notebook's part may be in the store under the digest that format 1 gave it."""
+        if all(code.digest == code.former_digest for code in task.stage.own_code):
+            return task
+        former = replace(task, by_former_digests=True)
+        return former if self.store.find(former.key) else task
+
+    def _fault(self, task: Task, needed_file: str | None, end: Task) -> str | None:
+        is_own = bool(task.stage.own_code)
+        artifact = self.store.find(task.key) if needed_file or self.timed_alone or is_own else None
         if artifact is None:
             return None
+        shared_values = is_own and not artifact.manifest.provenance.copied_parts
+        if shared_values and changes_global_values(task.stage, end):
+            return "carried"
         if self.timed_alone and artifact.manifest.provenance.sharing > 1:
             return "alone"
         return "files" if needed_file and needed_file not in artifact.manifest.checksums else None

@@ -30,6 +30,8 @@ from fsray.models.architecture import Architecture
 from fsray.models.classifiers import initial_classifier
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.weights import savable
+from fsray.parts.code import bundle_of
+from fsray.parts.copies import copies_of
 from fsray.parts.registry import REGISTRY, built_in
 from fsray.stages.encoding import require_disabled_affines
 from fsray.streams import stream
@@ -43,7 +45,7 @@ _USUAL_CLASSES = 64  # while the source is missing
 
 
 @dataclass(frozen=True)
-class _Size:
+class Size:
     architecture: Architecture
     image_size: int
     norm: str = "bn"
@@ -72,7 +74,7 @@ class _Size:
 def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -> None:
     """Of built-in steps only the trainings, whose needs of a backbone show as they run."""
     experiment, method = cell.experiment, cell.method
-    size = _Size(Architecture.of(experiment), experiment.image_size, experiment.norm)
+    size = Size(Architecture.of(experiment), experiment.image_size, experiment.norm)
     on_batches = replace(
         size, batch_size=experiment.train.batch_size, classes=source_classes or _USUAL_CLASSES
     )
@@ -103,14 +105,15 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
             )
     if method.head.is_own:
         episode = {"ways": int(experiment.ways), "shots": int(experiment.shots)}
-        _tried(_try_head, method.head, _Size(size.architecture, target_size, "bn", **episode))
+        _tried(try_head, method.head, Size(size.architecture, target_size, "bn", **episode))
 
 
 @cache
-def _tried(attempt: Callable[..., object], choice: Choice[Any], size: _Size, *more: bool) -> object:
+def _tried(attempt: Callable[..., object], choice: Choice[Any], size: Size, *more: bool) -> object:
     """A step that fails on few images is tried at its own batch size, and is heard this time."""
+    parts = bundle_of(*size.architecture.own_code, *choice.own_code)
     try:
-        with silenced():
+        with silenced(), copies_of(parts):
             return attempt(
                 choice, replace(size, batch_size=min(size.batch_size, _FEW_IMAGES)), *more
             )
@@ -125,12 +128,12 @@ def _tried(attempt: Callable[..., object], choice: Choice[Any], size: _Size, *mo
     )
     part = (REGISTRY if choice.is_own else built_in())[choice.name]
     with part.blamed(f"on {inputs}"), redirect_stdout(sys.stderr):
-        with suppress(BdbQuit):
+        with suppress(BdbQuit), copies_of(parts):
             return attempt(choice, size, *more)
         raise first_error
 
 
-def _try_training(choice: Choice[Any], size: _Size) -> Literal["usual", "another", "untrained"]:
+def _try_training(choice: Choice[Any], size: Size) -> Literal["usual", "another", "untrained"]:
     """Says what becomes of its classifier."""
     # Unlike Adam, SGD does not make a whole step of a rounding error.
     settings = Train(epochs=2, batch_size=size.batch_size, optimiser="sgd", lr=0.01)
@@ -151,7 +154,7 @@ def _try_training(choice: Choice[Any], size: _Size) -> Literal["usual", "another
     return "usual" if type(classifier) is nn.Linear and classifier.bias is not None else "another"
 
 
-def _try_learner(choice: Choice[Any], size: _Size) -> None:
+def _try_learner(choice: Choice[Any], size: Size) -> None:
     episode = {"ways": size.ways, "shots": size.shots, "queries": _QUERIES}
     sampler = EpisodeSampler(**episode, episodes=1, min_class_size=0, seed=0)
     domain = Domain.of(size.bank(np.arange(size.ways).repeat(size.shots + _QUERIES)))
@@ -172,7 +175,7 @@ def _try_learner(choice: Choice[Any], size: _Size) -> None:
     _try_logits(classify, choice, None, (3, size.image_size, size.image_size), size)
 
 
-def _try_adaptation(choice: Choice[Any], size: _Size, has_classifier: bool) -> None:
+def _try_adaptation(choice: Choice[Any], size: Size, has_classifier: bool) -> None:
     # The second try is for a step that needs many images, as one that clusters them does.
     pool = size.batch_size * (2 if size.batch_size <= _FEW_IMAGES else 6)
 
@@ -197,7 +200,7 @@ def _try_adaptation(choice: Choice[Any], size: _Size, has_classifier: bool) -> N
     _require_loadable(first.scene.encoder, size)
 
 
-def _try_head(choice: Choice[Any], size: _Size) -> None:
+def try_head(choice: Choice[Any], size: Size) -> None:
     head, encoder = choice.new(0), size.encoder()
     if head.sees_images:
         _try_logits(head.afresh, choice, encoder, (3, size.image_size, size.image_size), size)
@@ -210,7 +213,7 @@ def _try_logits(
     choice: Choice[Any],
     encoder: Encoder | None,
     shape: tuple[int, ...],
-    size: _Size,
+    size: Size,
 ) -> None:
     ways, shots = size.ways, size.shots
     means, noise = made_up(ways, 1, *shape), made_up(ways, shots + _QUERIES, *shape).flip(0)
@@ -246,7 +249,7 @@ def _require_equal(first: Trainer, second: Trainer) -> None:
 
 
 @torch.no_grad()
-def _require_loadable(encoder: Encoder, size: _Size) -> None:
+def _require_loadable(encoder: Encoder, size: Size) -> None:
     """Later stages build the backbone afresh, and load its weights."""
     require_disabled_affines(encoder, size.norm)
     fresh, images = size.encoder(), made_up(2, 3, size.image_size, size.image_size)

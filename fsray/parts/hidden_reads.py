@@ -1,0 +1,62 @@
+"""Refuses code that reaches other code or values in a way that a digest cannot follow."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dis import Instruction
+from types import FunctionType, ModuleType
+
+from fsray.errors import InputError
+
+GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+
+_HIDING_ATTRIBUTES = ("import_module", "__subclasses__", "__globals__", "f_globals")
+_HIDING = ("eval", "exec", "globals", "__import__", *_HIDING_ATTRIBUTES)
+_USE_A_DICTIONARY = "which hides what code it runs. Choose from a dictionary instead"
+_READ_IT_FIRST = (
+    "as it runs, so a change there would not compute anything again. Make it a setting, or read "
+    "it into a global value at the top of the file"
+)
+_OF_THE_PROCESS = {
+    **{f"os.{name}": _READ_IT_FIRST for name in ("environ", "environb", "getenv", "getenvb")},
+    "sys.argv": _READ_IT_FIRST,
+    "sys.modules": _USE_A_DICTIONARY,
+}
+
+
+def refuse_hidden_reads(function: FunctionType, steps: Sequence[Instruction]) -> None:
+    imported_from = ""
+    for at, step in enumerate(steps):
+        name, reason = step.argval, None
+        if step.opname == "IMPORT_NAME":
+            imported_from = name
+        elif step.opname == "IMPORT_FROM":
+            reason = _OF_THE_PROCESS.get(name := f"{imported_from}.{name}")
+        elif name in (
+            _HIDING if step.opname in GLOBALS else _HIDING_ATTRIBUTES * (step.opname in DOTS)
+        ):
+            reason = _USE_A_DICTIONARY
+        elif step.opname in DOTS and not _only_writes(steps[at + 1 : at + 3]):
+            owner = function.__globals__.get(before := str(steps[at - 1].argval))
+            name = f"{owner.__name__ if isinstance(owner, ModuleType) else before}.{name}"
+            reason = _OF_THE_PROCESS.get(name)
+        if reason:
+            raise _refusal(function.__qualname__, name, reason)
+
+
+def refuse_hidden_value(value: object) -> None:
+    """The same things, under a name of the user's own."""
+    for name, reason in _OF_THE_PROCESS.items():
+        module, _, member = name.partition(".")
+        if value is getattr({"os": os, "sys": sys}[module], member, name):
+            raise _refusal("It", name, reason)
+
+
+def _only_writes(after: Sequence[Instruction]) -> bool:
+    stores = [each.opname for each in after] == ["LOAD_CONST", "STORE_SUBSCR"]
+    return stores or any(each.argval == "setdefault" for each in after[:1])
+
+
+def _refusal(who: str, name: str, reason: str) -> InputError:
+    return InputError(f"{who} uses {name}{',' * reason.startswith('which')} {reason}.")

@@ -1,0 +1,54 @@
+"""A user's functions and classes as bytes, from which any number of separate copies are made."""
+
+import io
+import pickle
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from importlib import import_module
+from types import CodeType, ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> bytes:
+    """With all that they reach in the user's modules. What they share, their copies share."""
+    import cloudpickle
+
+    reducers = cloudpickle.Pickler.dispatch_table
+
+    def with_its_file(code: CodeType) -> tuple[Any, ...]:
+        """cloudpickle drops its name, without which a traceback cannot point into it."""
+        return _code_in, (code.co_filename, reducers[CodeType](code)[1])
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = ChainMap({CodeType: with_its_file}, reducers)  # noqa: RUF012
+
+        def reducer_override(self, value: Any) -> Any:
+            # It takes `torch.classes` along wherever `torch` and `.classes` stand in one function,
+            # and cannot pickle a module of a class of its own.
+            if isinstance(value, ModuleType) and type(value) is not ModuleType:
+                return import_module, (value.__name__,)
+            recipe = super().reducer_override(value)
+            if isinstance(value, type) and recipe is not NotImplemented and len(recipe) > 2:
+                # Given its tracking id, cloudpickle fills the same class again for every copy.
+                make, (*arguments, _, extra), *rest = recipe
+                return make, (*arguments, None, extra), *rest
+            return recipe
+
+    with ExitStack() as by_value:
+        for module in own_modules:
+            cloudpickle.register_pickle_by_value(module)
+            by_value.callback(cloudpickle.unregister_pickle_by_value, module)
+        Pickler(packed := io.BytesIO()).dump(list(functions))
+    return packed.getvalue()
+
+
+def unpack(packed: bytes) -> list[Function]:
+    functions: list[Function] = pickle.loads(packed)
+    return functions
+
+
+def _code_in(file: str, arguments: tuple[Any, ...]) -> CodeType:
+    return CodeType(*arguments).replace(co_filename=file)
