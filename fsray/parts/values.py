@@ -1,6 +1,9 @@
 """Every setting, those of the parts included: its default, and the check of a value."""
 
+from collections.abc import Iterable
 from functools import cache
+from itertools import islice
+from os import PathLike
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,6 +13,8 @@ from fsray.config.dotted import flatten, general_field
 from fsray.config.settings import NORMS, Experiment, Value
 from fsray.errors import InputError, unknown
 from fsray.parts.registry import REGISTRY, built_in, registered
+
+MOST_VALUES = 10_000
 
 
 def default_settings() -> dict[str, Value]:
@@ -40,6 +45,12 @@ def parse_value(key: str, value: object) -> Value:
     except ValidationError as error:
         raise InputError(f"{key}={value}: {error.errors()[0]['msg']}.") from None
     return parsed
+
+
+def parse_values(key: str, given: Iterable[object]) -> list[Value]:
+    if len(values := list(islice(given, MOST_VALUES + 1))) > MOST_VALUES:
+        raise InputError(f"{key} is given more than {MOST_VALUES:,} values, which is the limit.")
+    return [parse_value(key, str(each) if isinstance(each, PathLike) else each) for each in values]
 
 
 def _field(key: str) -> FieldInfo:

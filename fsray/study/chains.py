@@ -19,6 +19,7 @@ from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
+from fsray.study.limits import check_limits
 from fsray.study.own_checks import check_own_parts
 from fsray.study.shelf import Datasets, Shelf, Wanted
 
@@ -63,6 +64,7 @@ class Inputs:
             datasets = like.datasets
             materials = replace(like.materials, weights=self._weights(experiment))
         else:
+            check_limits(experiment)
             check_combination(experiment, self.shelf.domains(experiment))
             check_own_parts(experiment)
             datasets = self.shelf.datasets(experiment, is_trial)

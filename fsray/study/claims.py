@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from fsray.errors import InputError
-from fsray.parts.values import parse_value
+from fsray.parts.values import parse_value, parse_values
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,7 @@ class Claim:
                 {key: parse_value(key, value) for key, value in side.items()}
                 for side in (self.arm, self.versus)
             )
-            where = {
-                key: [parse_value(key, value) for value in _listed(values)]
-                for key, values in self.where.items()
-            }
+            where = {key: parse_values(key, _listed(values)) for key, values in self.where.items()}
             if arm.keys() != versus.keys() or arm == versus:
                 raise InputError("`arm` and `versus` must give different values to the same axes.")
             if "seed" in arm:

@@ -1,20 +1,22 @@
 """A grid: fixed settings, and axes whose every combination is a cell."""
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
-from os import PathLike
 from typing import Self
 
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.settings import Experiment
 from fsray.errors import InputError
-from fsray.parts.values import built_in_settings, default_settings, parse_value
+from fsray.parts.values import built_in_settings, default_settings, parse_values
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")
+MOST_CELLS = 200_000
 
 Point = dict[str, Value]
 
@@ -95,11 +97,40 @@ class Grid:
         return "; ".join(_spell(hole, " with ") for hole in self.holes)
 
     def points(self) -> Iterator[Point]:
-        for values in itertools.product(*self.axes.values()):
+        for values in self._combinations():
             point = dict(zip(self.axes, values, strict=True))
-            changes = sum(point.get(axis, value) != value for axis, value in self.centre.items())
-            if changes < 2 and not any(_matches(self.settings(point), hole) for hole in self.holes):
+            if not any(_matches(self.settings(point), hole) for hole in self.holes):
                 yield point
+
+    def _combinations(self) -> Iterable[tuple[Value, ...]]:
+        """Holes included, and the last axis changing fastest."""
+        blocks = self._blocks()
+        if (size := sum(math.prod(map(len, block)) for block in blocks)) > MOST_CELLS:
+            varied = (f"{len(each):,} of {axis}" for axis, each in self.axes.items() if each[1:])
+            raise InputError(
+                f"The grid has {size:,} cells, and the limit is {MOST_CELLS:,}. Its values are "
+                f"{', '.join(varied)}. Run it in parts, which share one store."
+            )
+        if not self.centre:
+            return itertools.product(*self.axes.values())
+        places = [{value: at for at, value in enumerate(each)} for each in self.axes.values()]
+        found = (values for block in blocks for values in itertools.product(*block))
+        return sorted(found, key=lambda values: list(map(dict.get, places, values)))
+
+    def _blocks(self) -> list[list[list[Value]]]:
+        """Full grids that make up this one: the centre's, and one for each axis that departs."""
+
+        def block(departing: str | None) -> list[list[Value]]:
+            return [
+                [each for each in values if (each == self.centre[axis]) != (axis == departing)]
+                if axis in self.centre
+                else values
+                for axis, values in self.axes.items()
+            ]
+
+        return [
+            block(axis) for axis in (None, *(each for each in self.axes if each in self.centre))
+        ]
 
     def settings(self, point: Point) -> Point:
         """Every setting of the cell at a point."""
@@ -153,10 +184,10 @@ def _spell(point: Point, joint: str) -> str:
 
 
 def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:
-    values = [parse_value(key, str(one) if isinstance(one, PathLike) else one) for one in given]
+    values = parse_values(key, given)
     if not values:
         raise InputError(f"The axis {key} has no values.")
-    if repeated := [value for value in values if values.count(value) > 1]:
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise InputError(f"The axis {key} has {repeated[0]} twice, which would count it twice.")
     return values
 

@@ -117,14 +117,15 @@ def make_plan(
             checked.add(kin)
             situation = Situation(experiment, chain.method, tuple(inputs.shelf.domains(experiment)))
             check_network(situation)
-            source = next((each.dataset for each in chain.datasets.sources), None)
-            check_steps_on_made_up_images(situation, len(source.classes) if source else None)
             notes |= dict.fromkeys(notes_on(experiment, chain.datasets))
             warnings |= dict.fromkeys(warnings_on(chain.datasets))
             try:
                 check_data(experiment, chain.datasets)
             except InputError as error:
                 refusals.append(str(error))
+            else:  # only now is an episode known to be no larger than the data
+                source = next((each.dataset for each in chain.datasets.sources), None)
+                check_steps_on_made_up_images(situation, len(source.classes) if source else None)
         compared = chains.task_if_any({**axes, **baseline}) if has_baseline else None
         cells.append(
             Cell(
