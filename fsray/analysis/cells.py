@@ -90,6 +90,24 @@ class CellResult:
         """What the `evaluate` stage reported, or None."""
         return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
 
+    def repeats(self, other: "CellResult", in_cost: bool = False) -> bool:
+        """Whether the two accuracies come from one computation, so their difference tells nothing.
+
+        Keys can differ by a setting that left the weights as they were. Costs are then their own.
+        """
+        if self.evaluate_key == other.evaluate_key:
+            return True
+        return (
+            not in_cost
+            and self._computation is not None
+            and self._computation == other._computation
+        )
+
+    @cached_property
+    def _computation(self) -> str | None:
+        made = (s for s in self.stages if s.kind == "evaluate" and s.inputs)
+        return next((key_of([s.code, s.settings, s.inputs]) for s in made), None)
+
     def measured(self, domain: str) -> Manifest | None:
         """The `measure` stage on the `source` or the `target` images."""
         measures = (stage for stage in self.stages if stage.kind == "measure")

@@ -1,6 +1,6 @@
 """Each arm against the baseline, paired by seed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,16 @@ STATISTICS = ("difference", "low", "high", "p", "p_holm", "seeds", "missing", "s
 
 
 def paired_differences(
-    scores: pd.DataFrame, axes: Sequence[str], baseline: Mapping[str, Value]
+    scores: pd.DataFrame,
+    axes: Sequence[str],
+    baseline: Mapping[str, Value],
+    untested: Container[tuple[Value, ...]] = (),
 ) -> pd.DataFrame:
     """A row for each combination of `axes` outside the baseline arm, with `STATISTICS`.
 
     `scores` has `axes`, `seed` and `accuracy`, which is NaN where a cell has no result. `baseline`
     gives a value to some of the axes. `missing` counts the seeds that only one side has, or none.
+    The combinations in `untested` get no test, and do not count in Holm's correction.
     """
     points = scores[list(axes)].drop_duplicates()
     is_baseline = points[list(baseline)].isin({axis: [value] for axis, value in baseline.items()})
@@ -49,4 +53,5 @@ def paired_differences(
         },
         index=arms.index,
     )
+    samples.loc[[row in untested for row in arms.itertuples(False, None)], "spread"] = np.nan
     return arms.join(t_tests(samples)[list(STATISTICS)])

@@ -7,9 +7,13 @@ import pandas as pd
 
 from fsray.analysis.cells import MEASURES, METRICS, CellResult
 
+RAN_TRANSDUCTIVE = "ran_transductive"
+
 
 def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str) -> pd.DataFrame:
     others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
+    # The setting says what was asked for, and the mark what a head did. An axis keeps its name.
+    mark = RAN_TRANSDUCTIVE if "transductive" in cells[0].axes else "transductive"
     return pd.DataFrame(
         {
             **cell.axes,
@@ -20,7 +24,7 @@ def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str)
             "device": cell.device,
             "error": cell.error,
             **{name: cell.measures.get(name, np.nan) for name in others},
-            "transductive": bool(cell.fact("transductive")),
+            mark: bool(cell.fact("transductive")),
         }
         for cell, run_id in zip(cells, run_ids or [""] * len(cells), strict=True)
     )

@@ -23,7 +23,8 @@ def t_tests(samples: pd.DataFrame) -> pd.DataFrame:
     interval inside or outside it. A row that is `exact` has counts, so it needs no spread.
 
     Other rows whose seeds agree exactly get no test. Accuracies move in steps, so two seeds can
-    agree by chance, and p = 0 would survive any correction.
+    agree by chance, and p = 0 would survive any correction. No difference at all gives p = 1, and
+    is no evidence for a margin: most often the setting that varies was never read.
     """
     difference, spread, seeds = (
         samples[name].to_numpy(float) for name in ("difference", "spread", "seeds")
@@ -31,7 +32,7 @@ def t_tests(samples: pd.DataFrame) -> pd.DataFrame:
     margin, exact = (np.asarray(samples.get(name, 0), float) for name in ("margin", "exact"))
     distance = np.abs(np.abs(difference) - margin)
     agree = spread <= ROUNDING * np.maximum(np.abs(difference), 1)
-    certain = agree & ((exact > 0) | (np.abs(difference) <= ROUNDING))
+    certain = agree & ((exact > 0) | ((np.abs(difference) <= ROUNDING) & (margin == 0)))
 
     with np.errstate(invalid="ignore", divide="ignore"):
         error = np.where(agree, np.nan, spread) / np.sqrt(seeds)
@@ -70,10 +71,12 @@ def seeds_needed(effect_size: Floats, level: float) -> Floats:
     return np.where(enough > MOST_SEEDS, np.inf, enough)
 
 
-def why_untested(seeds: int) -> str:
+def why_untested(seeds: int, difference: float = np.nan) -> str:
     """For a row of `t_tests` that has no p value."""
     if seeds == 0:
         return "no seed has both results"
     if seeds == 1:
         return "with one seed nothing follows about the method"
+    if abs(difference) <= ROUNDING:
+        return "the arms give the very same results, as when nothing reads the setting that varies"
     return "the seeds agree exactly, which leaves no spread to test"

@@ -108,14 +108,21 @@ class StudyRecord:
         """Each arm against `reference`, for every target and shot count."""
         if not self.reference:
             return pd.DataFrame(columns=[*self.axes, *STATISTICS, "episode_ci95", "same_episodes"])
-        frame = paired_differences(self.frame, self.axes, self.reference)
+        repeats = {
+            point
+            for point in self.by_point
+            if (pairs := self._pairs(point)) and all(one.repeats(other) for one, other in pairs)
+        }
+        frame = paired_differences(self.frame, self.axes, self.reference, repeats)
         points = frame[self.axes].itertuples(index=False, name=None)
         noise = [self._episode_noise(point) for point in points]
         return frame.join(pd.DataFrame(noise, columns=["episode_ci95", "same_episodes"]))
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
-        return judge(self.heading.claims, self.cells)
+        trials = {tuple(axes.items()): len(e.trials) for e in self.searches for axes in e.cells}
+        budgets = {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
+        return judge(self.heading.claims, self.cells, budgets)
 
     @cached_property
     def full_grid(self) -> tuple[pd.DataFrame, list[tuple[str, object]]]:
@@ -126,14 +133,18 @@ class StudyRecord:
     def effects(self) -> pd.DataFrame:
         return effects.effects(self.full_grid[0], self.axes)
 
-    def _episode_noise(self, point: tuple[Value, ...]) -> tuple[float, bool | None]:
-        """The 95% interval that the episodes alone give a difference, for these trained models."""
+    def _pairs(self, point: tuple[Value, ...]) -> list[tuple[CellResult, CellResult]]:
+        """Its cells, each with that of its seed in the baseline arm."""
         base = (dict(zip(self.axes, point, strict=True)) | self.reference).values()
         partners = {cell.axes["seed"]: cell for cell in self.by_point.get(tuple(base), ())}
+        seeds = ((cell, cell.axes["seed"]) for cell in self.by_point[point])
+        return [(cell, partners[seed]) for cell, seed in seeds if seed in partners]
+
+    def _episode_noise(self, point: tuple[Value, ...]) -> tuple[float, bool | None]:
+        """The 95% interval that the episodes alone give a difference, for these trained models."""
         variances, paired = [], []
-        for cell in self.by_point[point]:
-            partner = partners.get(cell.axes["seed"])
-            if partner is None or cell.accuracies is None or partner.accuracies is None:
+        for cell, partner in self._pairs(point):
+            if cell.accuracies is None or partner.accuracies is None:
                 continue
             paired.append(met_same_episodes(cell, partner))
             one, other = cell.accuracies, partner.accuracies

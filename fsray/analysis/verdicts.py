@@ -1,6 +1,6 @@
 """A verdict on each of a study's claims."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ COLUMNS = (
 )
 
 Pair = tuple[CellResult, CellResult]
+Trials = Mapping[CellResult, int]  # of the search that tuned each cell
 
 
 def check_claims(claims: Sequence[Claim]) -> list[Claim]:
@@ -29,7 +30,7 @@ def check_claims(claims: Sequence[Claim]) -> list[Claim]:
     return [claim.checked() for claim in claims]
 
 
-def judge(claims: Sequence[Claim], cells: Sequence[CellResult]) -> pd.DataFrame:
+def judge(claims: Sequence[Claim], cells: Sequence[CellResult], trials: Trials) -> pd.DataFrame:
     """A row for each claim, with Holm's correction over the claims alone.
 
     A claim with a cell missing stays unresolved, since what fails may be what scores badly. Its
@@ -37,13 +38,13 @@ def judge(claims: Sequence[Claim], cells: Sequence[CellResult]) -> pd.DataFrame:
     """
     if not claims:
         return pd.DataFrame(columns=list(COLUMNS))
-    frame = t_tests(pd.DataFrame(_sample(claim, cells) for claim in claims))
+    frame = t_tests(pd.DataFrame(_sample(claim, cells, trials) for claim in claims))
     is_decided = (frame["p_holm"] < ALPHA) & (frame["missing"] == 0)
     size, margin = frame["difference"], frame["margin"]
     holds = (size.abs() < margin).where(margin > 0, size > 0)
     untested = [
-        [why_untested(seeds)] if np.isnan(p) and pairs else []
-        for p, seeds, pairs in zip(frame["p"], frame["seeds"], frame["pairs"], strict=True)
+        [why_untested(seeds, difference)] if np.isnan(p) and pairs else []
+        for p, seeds, difference, pairs in frame[["p", "seeds", "difference", "pairs"]].to_numpy()
     ]
     return frame.assign(
         verdict=np.where(is_decided, np.where(holds, "supported", "contradicted"), "unresolved"),
@@ -52,14 +53,15 @@ def judge(claims: Sequence[Claim], cells: Sequence[CellResult]) -> pd.DataFrame:
     )[list(COLUMNS)]
 
 
-def _sample(claim: Claim, cells: Sequence[CellResult]) -> dict[str, Any]:
+def _sample(claim: Claim, cells: Sequence[CellResult], trials: Trials) -> dict[str, Any]:
     others = [axis for axis in cells[0].axes if axis not in claim.arm]
     eligible = [cell for cell in cells if cell.has(claim.where)]
     arm, versus = (
         {cell.at(others): cell for cell in eligible if cell.has(side)}
         for side in (claim.arm, claim.versus)
     )
-    pairs = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
+    found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
+    pairs = _informative(found, others, in_cost=claim.metric not in ("accuracy", "ci95"))
     values = np.array([[c.measures.get(claim.metric, np.nan) for c in pair] for pair in pairs])
     values = values.reshape(-1, 2)
     is_unlike = np.array(timed_unlike(pairs, claim.metric), bool) & ~np.isnan(values).any(axis=1)
@@ -79,8 +81,29 @@ def _sample(claim: Claim, cells: Sequence[CellResult]) -> dict[str, Any]:
         "margin": claim.margin or 0,
         "exact": "flops" in claim.metric,
         "pairs": len(pairs),
-        "remarks": list(_remarks(claim, pairs, missing, len(arm) + len(versus) - 2 * len(pairs))),
+        "remarks": [
+            *_left_out(len(found), len(pairs), len(arm) + len(versus) - 2 * len(found)),
+            *_remarks(claim, pairs, missing, trials),
+        ],
     }
+
+
+def _informative(pairs: Sequence[Pair], others: Sequence[str], in_cost: bool) -> list[Pair]:
+    """Without those that are one computation in every seed, whose zeros would dilute the rest."""
+    axes = [axis for axis in others if axis != "seed"]
+    differing = {one.at(axes) for one, other in pairs if not one.repeats(other, in_cost)}
+    return [pair for pair in pairs if pair[0].at(axes) in differing]
+
+
+def _left_out(pairs: int, informative: int, unpaired: int) -> Iterator[str]:
+    if not pairs:
+        yield "this grid has no such pair of cells"
+    elif not informative:
+        yield "the two arms are one computation, so they are no evidence"
+    elif informative < pairs:
+        yield f"{pairs - informative:,} pairs of cells are one computation and are left out"
+    if pairs and unpaired:
+        yield f"{unpaired:,} cells have no counterpart in the grid and are left out"
 
 
 def _contrast(claim: Claim, cells: Sequence[CellResult], others: Sequence[str]) -> str:
@@ -93,15 +116,14 @@ def _contrast(claim: Claim, cells: Sequence[CellResult], others: Sequence[str]) 
     )
 
 
-def _remarks(claim: Claim, pairs: Sequence[Pair], missing: int, unpaired: int) -> Iterator[str]:
+def _remarks(claim: Claim, pairs: Sequence[Pair], missing: int, trials: Trials) -> Iterator[str]:
     cells = [cell for pair in pairs for cell in pair]
     if not pairs:
-        yield "this grid has no such pair of cells"
         return
     if missing:
         yield f"no verdict while {missing:,} of its {len(cells):,} cells have no {claim.metric}"
-    if unpaired:
-        yield f"{unpaired:,} cells have no counterpart in the grid and are left out"
+    if unequal := next(((trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]), None):
+        yield "the arms were not tuned alike: {} trials of a search against {}".format(*unequal)
     if claim.metric.startswith("adaptation"):
         yield "episodes are fitted together here, unlike in a paper's timings"
     if unlike := sum(timed_unlike(pairs, claim.metric)):

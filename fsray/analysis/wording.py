@@ -120,7 +120,8 @@ def difference_entries(row: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def untested_notes(differences: pd.DataFrame) -> list[str]:
-    reasons = map(why_untested, differences.loc[differences["p"].isna(), "seeds"])
+    untested = differences[differences["p"].isna()]
+    reasons = map(why_untested, untested["seeds"], untested["difference"])
     return [f"No p value: {why}." for why in dict.fromkeys(reasons)]
 
 

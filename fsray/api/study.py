@@ -17,7 +17,7 @@ from fsray.running.console import stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES, Grid
-from fsray.study.search import Search, choose_search, is_search_key
+from fsray.study.search import Declared, choose_searches, is_search_key
 
 if TYPE_CHECKING:
     from fsray.analysis.record import Heading
@@ -44,7 +44,8 @@ class Study:
             from each value to the settings that come with it.
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
-        search: A search whose best point the cells take, or several by name to choose from.
+        search: A search whose best point the cells take; a list of them, each for an arm of its
+            own; or a mapping of them by name, of which one runs.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
     """
@@ -58,7 +59,7 @@ class Study:
     settings: Mapping[str, object] = field(default_factory=dict)
     leave_out: Sequence[Mapping[str, object]] = ()
     timed_alone: bool = False
-    search: Search | Mapping[str, Search] | None = None
+    search: Declared = None
     claims: Sequence[Claim] = ()
     published: Sequence[Location] = ()
     arms: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
@@ -193,7 +194,7 @@ class Study:
         from fsray.running.planning import Planner
 
         layers = self._layers(preset, overrides)
-        search = choose_search(self.search, {k: v for layer in layers for k, v in layer.items()})
+        search = choose_searches(self.search, {k: v for layer in layers for k, v in layer.items()})
         inputs = places.inputs(report, download=for_run)
         grid = self._grid(preset, overrides)
         return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places)

@@ -9,29 +9,40 @@ from fsray.running.places import Places
 from fsray.running.search_phase import Searches
 from fsray.study.chains import Inputs
 from fsray.study.grid import Grid
+from fsray.study.idle_axes import idle_axis_warnings
 from fsray.study.objectives import objectives_of, with_best_points
 from fsray.study.plan import Plan, make_plan
-from fsray.study.search import Search
+from fsray.study.search import Searching
+from fsray.study.tuning_notes import tuning_warnings
 
 
 @dataclass(frozen=True)
 class Planner:
     grid: Grid
     baseline: Mapping[str, Value]
-    search: Search | None
+    searching: Searching
     timed_alone: bool
     inputs: Inputs
     places: Places
 
     @cached_property
     def searches(self) -> Searches:
-        objectives = objectives_of(self.search, self.grid, self.inputs, self.places.store)
-        return Searches(objectives, self.inputs, self.places.store, self.places.out).continued()
+        store = self.places.store
+        objectives = objectives_of(self.searching.chosen, self.grid, self.inputs, store)
+        return Searches(objectives, self.inputs, store, self.places.out).continued()
 
     def plan(self) -> Plan:
         """Until a search is done, a stand-in point lets its cells be checked and counted."""
-        objectives = self.searches.objectives
-        grid = with_best_points(self.grid, objectives, self.searches.best_points())
+        objectives, best = self.searches.objectives, self.searches.best_points()
+        grid = with_best_points(self.grid, objectives, best)
         plan = make_plan(grid, self.baseline, self.inputs, self.places.store, self.timed_alone)
         problems = [*plan.problems, *(text for each in objectives for text in each.problems)]
-        return replace(plan, problems=list(dict.fromkeys(problems)))
+        open_ones = (each for each in objectives if each.key not in best)
+        stand_ins = {tuple(axes.items()) for each in open_ones for axes in each.cells}
+        known = [cell for cell in plan.cells if tuple(cell.axes.items()) not in stand_ins]
+        warnings = [
+            *plan.warnings,
+            *idle_axis_warnings(known),
+            *tuning_warnings(self.searching, objectives, self.grid),
+        ]
+        return replace(plan, problems=list(dict.fromkeys(problems)), warnings=warnings)

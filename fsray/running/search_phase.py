@@ -47,10 +47,11 @@ class Searches:
 
     def records(self) -> list[SearchRecord]:
         """As far as they have come. This creates nothing."""
+        arms = {tuple(each.search.arm.items()) for each in self.objectives}
         return [
             SearchRecord(
                 each.key,
-                _name(each),
+                _name(each, with_arm=len(arms) > 1),
                 _scored_on(each),
                 each.cells,
                 [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
@@ -163,12 +164,12 @@ class Searches:
         return announce
 
 
-def _name(objective: Objective) -> str:
+def _name(objective: Objective, with_arm: bool) -> str:
     first, *others = objective.cells
     shared = {
         axis: value
         for axis, value in first.items()
-        if axis not in ("seed", *objective.search.arm)
+        if axis not in ("seed", *(() if with_arm else objective.search.arm))
         and all(other[axis] == value for other in others)
     }
     return f"search/{spell_all(shared)}".rstrip("/")

@@ -55,17 +55,42 @@ class Objective:
 
 
 def objectives_of(
-    search: Search | None, grid: Grid, inputs: Inputs, store: Store
+    searches: Sequence[Search], grid: Grid, inputs: Inputs, store: Store
 ) -> list[Objective]:
-    cells: dict[str, tuple[Point, list[Point]]] = {}
+    arms: list[list[Point]] = [[] for _ in searches]
     for axes in grid.points():
         settings = grid.settings(axes)
-        if search and search.arm.items() <= settings.items():
-            trial = _trial_settings(search, settings | search.middle, inputs)
-            cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
+        taken = [at for at, each in enumerate(searches) if each.arm.items() <= settings.items()]
+        if len(taken) > 1:
+            raise InputError(
+                f"Searches {taken[0] + 1} and {taken[1] + 1} of the list would tune the same "
+                "cells. Give each an `arm` of its own, or join their spaces in one search."
+            )
+        if taken:
+            arms[taken[0]].append(axes)
         elif settings["feature_wise"] == "searched":
             raise InputError("feature_wise=searched needs a search that has it as its arm.")
-    if not search or not cells:
+    objectives = [
+        objective
+        for search, arm in zip(searches, arms, strict=True)
+        for objective in _objectives_of_one(search, arm, grid, inputs, store)
+    ]
+    if len({each.key for each in objectives}) < len(objectives):
+        raise InputError(
+            "Two searches of the list would run the same trials, since no trial reads the target "
+            "or the seed of a cell. One search serves all of those."
+        )
+    return objectives
+
+
+def _objectives_of_one(
+    search: Search, arm: list[Point], grid: Grid, inputs: Inputs, store: Store
+) -> list[Objective]:
+    cells: dict[str, tuple[Point, list[Point]]] = {}
+    for axes in arm:
+        trial = _trial_settings(search, grid.settings(axes) | search.middle, inputs)
+        cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
+    if not cells:
         return []
     if taken := [key for key in search.space if key in grid.axes]:
         raise InputError(f"{taken[0]} is an axis, so it cannot be searched too.")

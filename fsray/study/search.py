@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from fsray.config.dotted import Value
 from fsray.errors import InputError, unknown
-from fsray.parts.values import parse_value
+from fsray.parts.values import parse_value, parse_values
 from fsray.study.grid import Point
 
 Pruner = Literal["median", "halving", "none"]
@@ -104,20 +104,37 @@ def is_search_key(key: str) -> bool:
     return key.partition(".")[0] == PREFIX
 
 
-def choose_search(
-    declared: Search | Mapping[str, Search] | None, settings: Mapping[str, object]
-) -> Search | None:
-    """`search=NAME` picks one of several, the first by default, and `search.*` adjusts it."""
+Declared = Search | Sequence[Search] | Mapping[str, Search] | None
+
+
+@dataclass(frozen=True)
+class Searching:
+    chosen: Sequence[Search] = ()
+    passed_over: Sequence[str] = ()  # the names of a mapping's searches for other arms
+
+
+def choose_searches(declared: Declared, settings: Mapping[str, object]) -> Searching:
+    """All of a list. Of a mapping, `search=NAME` or else the first. `search.*` adjusts each."""
     options = {key.partition(".")[2]: settings[key] for key in settings if is_search_key(key)}
     if not declared:
         if options:
             raise InputError("The study declares no search for the `search` settings to adjust.")
-        return None
+        return Searching()
     by_name = {"default": declared} if isinstance(declared, Search) else declared
+    given = list(by_name.values() if isinstance(by_name, Mapping) else by_name)
+    if strangers := [each for each in given if not isinstance(each, Search)]:
+        raise InputError(
+            f"A study's searches are fsray.Search objects, and {strangers[0]!r} is not."
+        )
+    if not isinstance(by_name, Mapping):
+        if "" in options:
+            raise InputError("A list of searches runs them all. Only a mapping has names to pick.")
+        return Searching([each.checked(options) for each in given])
     name = str(options.pop("", next(iter(by_name))))
     if name not in by_name:
         raise unknown("search", name, by_name)
-    return by_name[name].checked(options)
+    others = [f"the search {key!r}" for key, e in by_name.items() if e.arm != by_name[name].arm]
+    return Searching([by_name[name].checked(options)], others)
 
 
 def _parse_option(name: str, value: object) -> Any:
@@ -143,7 +160,7 @@ def _parse_dimension(key: str, given: object) -> Dimension:
         raise InputError(f"To search {key}, give a Range or a list of values, not {given!r}.")
     if isinstance(given, tuple) and len(given) == 2:
         raise InputError(f"{key}: write Range{given} for a range, or {list(given)} for two values.")
-    return list(dict.fromkeys(parse_value(key, value) for value in given))
+    return list(dict.fromkeys(parse_values(key, given)))
 
 
 def _parse_point(given: Mapping[str, object], space: Mapping[str, Dimension]) -> Point:

@@ -1,0 +1,35 @@
+"""Which arms a search has tuned. A tuned arm against an untuned one is no fair comparison."""
+
+from collections.abc import Iterator, Sequence
+
+from fsray.errors import first_few
+from fsray.study.grid import Grid, Point
+from fsray.study.objectives import Objective
+from fsray.study.search import Searching
+
+
+def tuning_warnings(
+    searching: Searching, objectives: Sequence[Objective], grid: Grid
+) -> Iterator[str]:
+    if searching.passed_over:
+        yield (
+            f"A mapping of searches is a choice of one, so {first_few(searching.passed_over)} did "
+            "not run. To tune several arms, give a list: search=[Search(...), Search(...)]."
+        )
+    axes = list(dict.fromkeys(key for search in searching.chosen for key in search.arm))
+    if not axes:
+        return
+    trials = {tuple(cell.items()): e.search.trials for e in objectives for cell in e.cells}
+
+    def arm(point: Point) -> str:
+        settings = grid.settings(point)
+        return " with ".join(f"{axis}={settings[axis]}" for axis in axes)
+
+    budgets = {arm(point): trials.get(tuple(point.items()), 0) for point in grid.points()}
+    if len(set(budgets.values())) > 1:
+        tuned = [f"{name} ({count} trials)" for name, count in budgets.items() if count]
+        untuned = [name for name, count in budgets.items() if not count]
+        yield (
+            f"The arms are not tuned alike. Tuned by a search: {first_few(tuned, 10)}."
+            + f" Not tuned: {first_few(untuned, 10)}." * bool(untuned)
+        )
