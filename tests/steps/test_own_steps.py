@@ -82,22 +82,24 @@ def test_an_own_adabn_is_fsrays_in_its_encoder_and_its_counted_work(data, tmp_pa
     assert own.work.images_forward == 2 * 2 * 16
 
 
-def test_what_a_step_is_given(data, tmp_path):
-    seen = {}
-
+def test_what_a_step_is_given(data, tmp_path, capsys):
     @register.training
     def looks(model, images, labels):
-        seen["training"] = images.shape, images.min() >= 0 and images.max() <= 1, model.classes
+        print("training", list(images.shape), bool(0 <= images.min() <= images.max() <= 1))
+        print("classes", model.classes)
         return plain(model, images, labels)
 
     @register.adaptation
     def counts(encoder, batches, source):
-        seen["target"] = [len(each) for each in batches], sum(map(len, batches.plain()))
-        seen["source"] = len(source), source.classifier.out_features, set(batches.bank.labels)
+        print("target", [len(each) for each in batches], sum(map(len, batches.plain())))
+        print("source", len(source), source.classifier.out_features)
+        print("labels", *set(batches.bank.labels))
 
     run_without_ray(data, tmp_path, {"method": "looks+counts"})
-    assert seen["training"] == ((16, 3, 16, 16), True, 6)
-    assert (seen["target"], seen["source"]) == (([16], 18), (4, 6, {0}))
+    assert set(capsys.readouterr().out.splitlines()) == {
+        *("training [16, 3, 16, 16] True", "classes 6"),
+        *("target [16] 18", "source 4 6", "labels 0"),
+    }
 
 
 class Memory:
