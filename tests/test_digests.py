@@ -60,6 +60,12 @@ def as_notebook(monkeypatch):
             "class Meta(type):\n  def __call__(cls): return 1 < 2\nclass A(metaclass=Meta): ...",
             "A()",
         ),
+        (
+            "class B(pydantic.BaseModel):\n  gain: bool = 1 < 2\n"
+            "class A(pydantic.BaseModel):\n  inner: list[B]",
+            "A(inner=[{}])",
+        ),
+        ("import functools\nclass A:\n  __call__ = functools.partialmethod(max, 1 < 2)", "A()()"),
         ("class A:\n  __gain__ = 1 < 2", "A.__gain__"),
         ("class A(pydantic.BaseModel):\n  _gain: bool = 1 < 2", "A()._gain"),
         (
@@ -91,6 +97,10 @@ def test_an_edit_of_a_value_changes_the_digest(heading, use, as_script):
         ("from os import getenv", "return getenv('GAIN')", "uses os.getenv"),
         ("", "import os; return os.environ['GAIN']", "part uses os.environ"),
         ("", "from os import getenv; return getenv('GAIN')", "part uses os.getenv"),
+        ("", "import os as o; return o.environ['GAIN']", "part uses os.environ"),
+        ("", "return os.environ.setdefault('GAIN', '1')", "part uses os.environ"),
+        ("", "return os.path.expandvars('$GAIN')", "expandvars as it runs"),
+        ("import argparse", "return argparse.ArgumentParser().parse_args()", "uses parse_args"),
         ("", "return sys.argv[1]", "part uses sys.argv"),
         (
             "",
@@ -110,6 +120,9 @@ def test_the_environment_may_be_read_at_the_top_and_written_anywhere(as_script, 
     def digest(gain):
         monkeypatch.setenv("GAIN", gain)
         text = "GAIN = os.environ['GAIN']\ndef part(net):\n  os.environ['A'] = 'b'\n"
+        text += (
+            "  os.environ.update(A='b')\n  os.environ.setdefault('A', str(net.parse_args([])))\n"
+        )
         return Source(as_script(f"{IMPORTS}{text}  return GAIN, net.modules()")["part"]).digest
 
     assert digest("1") == digest("1") != digest("2")

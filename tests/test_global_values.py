@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -11,12 +13,14 @@ from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_ha
 from torch import nn
 
 from fsray import InputError, register
+from fsray.parts.code import Code
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
 
 HEADING = """
 import copy
+import enum
 import numpy as np
 import torch
 from torch import nn
@@ -36,6 +40,8 @@ def from_weights(weights):
     layer.weight = nn.Parameter(weights)
     return pooled(layer)
 
+Flags = enum.Flag("Flags", "a b")
+
 class Holder:
     layer = LAYER
 """
@@ -53,6 +59,7 @@ CHANGING = {
 ONLY_READING = {
     "a copied layer": BACKBONE + "return pooled(copy.deepcopy(LAYER))",
     "a copied tensor": BACKBONE + "return from_weights(START.clone())",
+    "flags": BACKBONE + "Flags.a | Flags.b\n    return from_weights(START.clone())",
     "a head's list": HEAD + "return query[:, :3] + CALLS[0]",
 }
 
@@ -128,6 +135,50 @@ def test_the_parts_of_a_stage_share_their_classes_and_values(data, tmp_path):
     assert curves["passes"] == curves["layers"] == [12, 12]
 
 
+def test_a_module_and_its_functions_keep_one_set_of_globals(tmp_path, monkeypatch):
+    text = "WIDTH = 4\ndef width(): return WIDTH\ndef widen():\n  global WIDTH\n  WIDTH += 1\n"
+    (tmp_path / "beside_mine.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    helper = __import__("beside_mine")
+    monkeypatch.setitem(sys.modules, "beside_mine", sys.modules.pop("beside_mine"))
+
+    def part():
+        before, helper.WIDTH = helper.WIDTH, 16
+        helper.widen()
+        return before, helper.width(), helper.WIDTH
+
+    code = Code.of(part)
+    assert code.copy()() == code.copy()() == (4, 17, 17)
+    assert helper.WIDTH == 4
+
+
+def test_a_data_set_gives_alone_what_it_gives_after_another(data, tmp_path):
+    def last_key(sides):
+        random = np.random.default_rng(0)
+
+        @register.dataset
+        def noise(side: int = 8):
+            return [
+                (random.integers(256, size=(side, 8), dtype=np.uint8), i % 4) for i in range(60)
+            ]
+
+        return plan_for(data, tmp_path, {"target": "noise", "noise.side": sides}).cells[-1].task.key
+
+    assert last_key([8, 9]) == last_key([9])
+
+
+def test_torchs_switches_do_not_outlive_the_part_that_set_them(data, tmp_path):
+    @register.head
+    def hasty(support, labels, query):
+        torch.set_float32_matmul_precision("medium")
+        torch.backends.mkldnn.enabled = False
+        return query[:, :3]
+
+    run_without_ray(data, tmp_path, {"method": "hasty"})
+    assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.backends.mkldnn.enabled
+
+
 def test_a_data_set_that_changes_what_two_parts_share_is_refused(data, tmp_path):
     random = np.random.default_rng(0)
 
@@ -143,6 +194,7 @@ def test_a_data_set_that_changes_what_two_parts_share_is_refused(data, tmp_path)
 
     @register.dataset
     def noise():
+        os.getenv("HOME")  # so it cannot be copied
         return [(random.integers(256, size=(8, 8), dtype=np.uint8), i % 4) for i in range(60)]
 
     with pytest.raises(InputError, match=r"drawn reads was changed .* a value of its own"):

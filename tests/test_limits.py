@@ -42,6 +42,8 @@ CASES = {
     "dict(settings={'queries': 10**4, 'episodes': 10**5})": "episodes × ways × (shots + queries)",
     "dict(settings={'method': 'mine', 'ways': 30_000, 'queries': 1})": "Too few classes in novel",
     "dict(search=Search({'train.epochs': range(1, 10**9)}))": "train.epochs is given more than",
+    "dict(search=Search({'gnn.width': Range(4, 8000)}, scored_on='base'))": "gnn.width=8000 is",
+    "dict(search=Search({'norm': ['bn', 'fn']}, trials=10**9))": "search.trials=1000000000: Input",
     "dict(claims=[Claim('', {'norm': 'fn'}, {'norm': 'bn'}, where={'seed': range(10**9)})])": (
         "seed is given more than"
     ),

@@ -51,6 +51,15 @@ def test_a_mapping_tunes_one_arm_and_says_so_and_a_list_tunes_them_all(data, tmp
     assert both.cells.at[0, "accuracy"] == one.cells.at[0, "accuracy"]
 
 
+def test_a_search_of_what_an_arm_never_reads_does_not_tune_it(data, tmp_path):
+    search = Search({"mixstyle.p": Range(0, 1)}, trials=3, scored_on="glyphs_faded")
+    assert study_of(search).plan(data=data, out=tmp_path)["warnings"] == [
+        "A search of mixstyle.p tunes nothing for the cells that never read it.",
+        "The arms are not tuned alike. Tuned by a search: method=mixstyle (3 trials). Not tuned: "
+        "method=baseline.",
+    ]
+
+
 @pytest.mark.parametrize(
     ("search", "overrides", "message"),
     [

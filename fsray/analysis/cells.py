@@ -91,22 +91,16 @@ class CellResult:
         return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
 
     def repeats(self, other: "CellResult", in_cost: bool = False) -> bool:
-        """Whether the two accuracies come from one computation, so their difference tells nothing.
+        """Whether the two are one computation, so that their difference tells nothing.
 
-        Keys can differ by a setting that left the weights as they were. Costs are then their own.
+        Keys can differ by a setting that was never read. That shows in equal accuracies in every
+        episode, unless all are perfect. Costs are then their own.
         """
         if self.evaluate_key == other.evaluate_key:
             return True
-        return (
-            not in_cost
-            and self._computation is not None
-            and self._computation == other._computation
-        )
-
-    @cached_property
-    def _computation(self) -> str | None:
-        made = (s for s in self.stages if s.kind == "evaluate" and s.inputs)
-        return next((key_of([s.code, s.settings, s.inputs]) for s in made), None)
+        if in_cost or self.accuracies is None or other.accuracies is None:
+            return False
+        return np.array_equal(self.accuracies, other.accuracies) and self.accuracies.min() < 100
 
     def measured(self, domain: str) -> Manifest | None:
         """The `measure` stage on the `source` or the `target` images."""

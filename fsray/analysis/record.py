@@ -120,7 +120,7 @@ class StudyRecord:
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
-        trials = {tuple(axes.items()): len(e.trials) for e in self.searches for axes in e.cells}
+        trials = {tuple(axes.items()): e.budget for e in self.searches for axes in e.cells}
         budgets = {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
         return judge(self.heading.claims, self.cells, budgets)
 

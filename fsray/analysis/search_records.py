@@ -43,6 +43,12 @@ class SearchRecord:
     log_scales: list[str]
     trials: list[TrialRecord]
     settings: dict[str, Value] = field(default_factory=dict)  # of a trial, but for its point
+    is_idle: bool = False  # no trial reads a setting of the space
+
+    @property
+    def budget(self) -> int:
+        """The trials that have tuned its arm."""
+        return 0 if self.is_idle else len(self.trials)
 
     @property
     def best(self) -> TrialRecord | None:

@@ -22,6 +22,7 @@ from fsray.parts.declaration import Registered
 from fsray.parts.values import parse_value
 from fsray.stages.adapt import Adapt
 from fsray.stages.evaluate import Evaluation
+from fsray.stages.execute import Order
 from fsray.stages.job import Job
 from fsray.stages.recipes import tasks_of
 from fsray.stages.stage import Task
@@ -142,7 +143,7 @@ def _reads_target_labels(subject: Subject, task: Task) -> bool:
             images / "labels.npy", stream(0, "contract").permutation(np.load(images / "labels.npy"))
         )
         job.inputs = {**job.inputs, "images": replace(job.inputs["images"], folder=images)}
-        task.stage.run(job)
+        Order.of(task).carry_out(job)
         checksums = {file.name: checksum(file) for file in folder.iterdir()}
     return checksums != job.store.get(task.key).manifest.checksums
 

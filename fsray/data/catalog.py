@@ -23,6 +23,7 @@ from fsray.data.splits import index_rule, read_split_files
 from fsray.data.workspace import Workspace, fingerprint
 from fsray.errors import InputError, first_few, nearest
 from fsray.host.paths import absolute
+from fsray.parts.code import Code
 from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
 
@@ -103,8 +104,13 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
 def open_own_dataset(
     own: Registered, settings: dict[str, Value], data: Path, workspace: Workspace, index_split: bool
 ) -> Dataset:
+    function = own.function
+    # A copy starts from the same global values for every setting. A data set never travels to a
+    # worker, so it may also hold what cannot be copied, such as an open file.
+    with suppress(InputError), own.blamed():
+        function = Code.of(own.function).copy()
     with own.blamed(), seeding_globals(stream(0, "data set")):
-        rows = own.function(*[data][: len(own.inputs)], **settings)
+        rows = function(*[data][: len(own.inputs)], **settings)
         items = own_items(rows, lambda entries: _items(own.name, entries, workspace))
     # One location whatever the settings, so that it is never taken for another domain than itself.
     dataset = Dataset(own.name, f"registered {own.name}", items, layout="your own function")

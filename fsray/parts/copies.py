@@ -51,9 +51,12 @@ _CURRENT: ContextVar[Copies | None] = ContextVar("copies", default=None)
 @contextmanager
 def copies_of(bundle: Bundle | None) -> Iterator[None]:
     """Outside such a block, each part has a copy to itself."""
+    from fsray.host.device import keeping_torch_settings
+
     token = _CURRENT.set(Copies(bundle) if bundle else None)
     try:
-        yield
+        with keeping_torch_settings():  # they are global values too
+            yield
     finally:
         _CURRENT.reset(token)
 

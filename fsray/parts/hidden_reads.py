@@ -13,6 +13,7 @@ DOTS = ("LOAD_ATTR", "LOAD_METHOD")
 
 _HIDING_ATTRIBUTES = ("import_module", "__subclasses__", "__globals__", "f_globals")
 _HIDING = ("eval", "exec", "globals", "__import__", *_HIDING_ATTRIBUTES)
+_PARSING = ("parse_args", "parse_known_args")  # of the command line, when given nothing
 _USE_A_DICTIONARY = "which hides what code it runs. Choose from a dictionary instead"
 _READ_IT_FIRST = (
     "as it runs, so a change there would not compute anything again. Make it a setting, or read "
@@ -21,24 +22,31 @@ _READ_IT_FIRST = (
 _OF_THE_PROCESS = {
     **{f"os.{name}": _READ_IT_FIRST for name in ("environ", "environb", "getenv", "getenvb")},
     "sys.argv": _READ_IT_FIRST,
+    "posixpath.expandvars": _READ_IT_FIRST,
     "sys.modules": _USE_A_DICTIONARY,
 }
 
 
 def refuse_hidden_reads(function: FunctionType, steps: Sequence[Instruction]) -> None:
-    imported_from = ""
+    imported_from, names = "", dict(function.__globals__)
     for at, step in enumerate(steps):
         name, reason = step.argval, None
         if step.opname == "IMPORT_NAME":
             imported_from = name
+            if name in ("os", "sys") and steps[at + 1].opname.startswith("STORE_"):
+                names[steps[at + 1].argval] = sys.modules[name]
         elif step.opname == "IMPORT_FROM":
             reason = _OF_THE_PROCESS.get(name := f"{imported_from}.{name}")
         elif name in (
             _HIDING if step.opname in GLOBALS else _HIDING_ATTRIBUTES * (step.opname in DOTS)
         ):
             reason = _USE_A_DICTIONARY
-        elif step.opname in DOTS and not _only_writes(steps[at + 1 : at + 3]):
-            owner = function.__globals__.get(before := str(steps[at - 1].argval))
+        elif step.opname in DOTS and name in _PARSING:
+            has_no_words = "CALL" in steps[at + 1].opname and not steps[at + 1].arg
+            reason = _READ_IT_FIRST if has_no_words else None
+        elif step.opname in DOTS and not _only_writes(steps[at + 1 :]):
+            before = str(steps[at - 1].argval)
+            owner = os.path if before == "path" else names.get(before)
             name = f"{owner.__name__ if isinstance(owner, ModuleType) else before}.{name}"
             reason = _OF_THE_PROCESS.get(name)
         if reason:
@@ -49,13 +57,15 @@ def refuse_hidden_value(value: object) -> None:
     """The same things, under a name of the user's own."""
     for name, reason in _OF_THE_PROCESS.items():
         module, _, member = name.partition(".")
-        if value is getattr({"os": os, "sys": sys}[module], member, name):
+        if value is getattr(sys.modules.get(module), member, name):
             raise _refusal("It", name, reason)
 
 
 def _only_writes(after: Sequence[Instruction]) -> bool:
-    stores = [each.opname for each in after] == ["LOAD_CONST", "STORE_SUBSCR"]
-    return stores or any(each.argval == "setdefault" for each in after[:1])
+    if [each.opname for each in after[:2]] == ["LOAD_CONST", "STORE_SUBSCR"]:
+        return True
+    ends = (e.opname for e in after if e.opname.startswith(("POP_TOP", "STORE_", "RETURN_")))
+    return after[0].argval in ("setdefault", "update") and next(ends, "") == "POP_TOP"
 
 
 def _refusal(who: str, name: str, reason: str) -> InputError:

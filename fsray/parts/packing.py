@@ -17,6 +17,7 @@ def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> by
     import cloudpickle
 
     reducers = cloudpickle.Pickler.dispatch_table
+    shells = {module: _shell_of(module) for module in own_modules}
 
     def with_its_file(code: CodeType) -> tuple[Any, ...]:
         """cloudpickle drops its name, without which a traceback cannot point into it."""
@@ -26,6 +27,9 @@ def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> by
         dispatch_table = ChainMap({CodeType: with_its_file}, reducers)  # noqa: RUF012
 
         def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, ModuleType) and value in shells:
+                members = {name: e for name, e in vars(value).items() if name != "__builtins__"}
+                return _itself, (shells[value],), members
             # It takes `torch.classes` along wherever `torch` and `.classes` stand in one function,
             # and cannot pickle a module of a class of its own.
             if isinstance(value, ModuleType) and type(value) is not ModuleType:
@@ -38,16 +42,43 @@ def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> by
             return recipe
 
     with ExitStack() as by_value:
-        for module in own_modules:
+        pickler = Pickler(packed := io.BytesIO())
+        for module, shell in shells.items():
+            # Or else a module's copy and its functions would each have globals of their own.
+            pickler.globals_ref[id(vars(module))] = _Call(vars, shell)
             cloudpickle.register_pickle_by_value(module)
             by_value.callback(cloudpickle.unregister_pickle_by_value, module)
-        Pickler(packed := io.BytesIO()).dump(list(functions))
+        pickler.dump(list(functions))
     return packed.getvalue()
 
 
 def unpack(packed: bytes) -> list[Function]:
     functions: list[Function] = pickle.loads(packed)
     return functions
+
+
+class _Call:
+    """Unpickled, it is the result of the call."""
+
+    def __init__(self, function: Function, *arguments: object) -> None:
+        self._recipe = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def _shell_of(module: ModuleType) -> _Call:
+    names = ("__name__", "__package__", "__path__", "__file__")
+    return _Call(_empty_module, {name: e for name, e in vars(module).items() if name in names})
+
+
+def _empty_module(names: dict[str, Any]) -> ModuleType:
+    vars(module := ModuleType(names["__name__"])).update(names)
+    return module
+
+
+def _itself(value: object) -> object:
+    return value
 
 
 def _code_in(file: str, arguments: tuple[Any, ...]) -> CodeType:

@@ -12,12 +12,13 @@ import random
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from enum import Enum
+from functools import cached_property, partialmethod
 from importlib.util import find_spec
 from itertools import takewhile
 from operator import methodcaller
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from fsray.parts.origins import is_installed
 # Of fsray's public classes. Moving one must not change the digest of a part that uses it.
 _FIRST_HOMES = {InputError.__module__: "fsray.config.errors"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-_METHODS = (FunctionType, staticmethod, classmethod)
+_METHODS = (FunctionType, staticmethod, classmethod, partialmethod)
 _WRAPPED = ("__func__", "fget", "fset", "func")
 _OF_PYTHON = (
     *("__module__", "__doc__", "__qualname__", "__firstlineno__", "__slots__", "__final__"),
@@ -133,8 +134,16 @@ class Source:
             ],
             [(name, each.alias) for name, each in fields.items() if each.alias],
             [e.func for each in fields.values() for e in each.metadata if hasattr(e, "func")],
+            [e for each in fields.values() for e in self._own_classes_in(each.annotation)],
         ]
         return cls.__name__, self._describe([cls.__bases__, members, defaults, *filter(None, rare)])
+
+    def _own_classes_in(self, annotation: Any) -> Iterator[type]:
+        """The models that pydantic builds of a field's value."""
+        if hasattr(annotation, "__pydantic_fields__") and self._is_own(annotation.__module__):
+            yield annotation
+        for each in get_args(annotation):
+            yield from self._own_classes_in(each)
 
     def _tensor(self, tensor: Any, is_parameter: bool) -> tuple[object, ...]:
         flags = [tensor.requires_grad] if is_parameter or tensor.requires_grad else []
@@ -191,6 +200,9 @@ class _State(Source):
 
     def _code_of(self, function: FunctionType) -> object:
         return None  # another machine may lack its text
+
+    def _class(self, cls: type) -> object:
+        return cls.__name__ if issubclass(cls, Enum) else super()._class(cls)  # it caches members
 
     def _tensor(self, tensor: Any, is_parameter: bool) -> tuple[object, ...]:
         return _content(tensor)

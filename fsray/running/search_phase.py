@@ -57,6 +57,7 @@ class Searches:
                 [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
                 self._ledger.settled(_optuna_name(each), each.search),
                 each.settings,
+                each.is_idle,
             )
             for each in self.objectives
         ]

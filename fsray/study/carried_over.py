@@ -44,7 +44,8 @@ def _in_network(architecture: Architecture, side: int) -> bool:
 
 @cache
 def _in_head(head: Choice[Head], size: Size) -> bool:
-    return _leaves_changes(head.own_code, partial(try_head, head, size))
+    codes = *size.architecture.own_code * head.step.sees_images, *head.own_code
+    return _leaves_changes(codes, partial(try_head, head, size))
 
 
 def _leaves_changes(codes: tuple[Code, ...], work: Callable[[], None]) -> bool:
@@ -63,5 +64,5 @@ def _update_once(architecture: Architecture, side: int) -> None:
     encoder.train()(images)
     with torch.no_grad():
         for parameter in encoder.parameters():
-            parameter += parameter.requires_grad
+            parameter.add_(parameter.requires_grad)
         encoder.eval()(images)

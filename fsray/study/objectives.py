@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 
 from fsray.config.dotted import experiment_from
@@ -14,6 +15,7 @@ from fsray.store.keys import key_of
 from fsray.store.store import Store
 from fsray.study.chains import Inputs
 from fsray.study.grid import Grid, Point
+from fsray.study.limits import check_limits
 from fsray.study.notes import shared_images
 from fsray.study.plan import Plan, make_plan
 from fsray.study.search import Range, Search
@@ -32,6 +34,12 @@ class Objective:
     key: str  # changes with all that can change a trial, and not with the budget
     problems: list[str]  # the data that is missing
     task_key: str  # of the trial at the middle of the space
+    is_idle: bool  # no trial reads a setting of the space
+
+    @property
+    def budget(self) -> int:
+        """The trials that can tune its arm."""
+        return 0 if self.is_idle else self.search.trials
 
     def plan(self, point: Point, inputs: Inputs, store: Store) -> Plan:
         return _plan(self.settings | point, inputs, store)
@@ -43,11 +51,7 @@ class Objective:
         known = default_settings().keys() | self.settings.keys()
         earlier = {name: value for name, value in settings.items() if name in known}
 
-        def result(settings: Point) -> str | None:
-            with suppress(InputError):
-                return _plan(settings, inputs, store).cells[0].task.key
-            return None
-
+        result = partial(_task_key, inputs=inputs, store=store)
         points = list(islice(self.search.outline(), _MOST_POINTS_COMPARED + 1))
         return len(points) <= _MOST_POINTS_COMPARED and all(
             result(earlier | point) == result(self.settings | point) for point in points
@@ -137,6 +141,9 @@ def _objective(
     search: Search, trial: Point, cells: list[Point], grid: Grid, inputs: Inputs, store: Store
 ) -> Objective:
     try:
+        for key, each in search.dimensions.items():
+            for value in (each.low, each.high) if isinstance(each, Range) else each:
+                check_limits(experiment_from(trial | {key: value}))
         plan, *_ = (_plan(trial | dict(point), inputs, store) for point in ({}, *search.first))
     except InputError as error:
         raise InputError(f"In the search's trials, scored on {trial['target']}: {error}") from None
@@ -151,7 +158,15 @@ def _objective(
                 "must stay unseen. Name another data set with --set search.scored_on=NAME."
             )
     key = _key(search, trial, cell.task.key)
-    return Objective(search, trial, cells, key, plan.problems, cell.task.key)
+    points = islice(search.outline(), _MOST_POINTS_COMPARED)
+    is_idle = all(_task_key(trial | point, inputs, store) == cell.task.key for point in points)
+    return Objective(search, trial, cells, key, plan.problems, cell.task.key, is_idle)
+
+
+def _task_key(settings: Point, inputs: Inputs, store: Store) -> str | None:
+    with suppress(InputError):
+        return _plan(settings, inputs, store).cells[0].task.key
+    return None
 
 
 def _key(search: Search, trial: Point, task_key: str) -> str:

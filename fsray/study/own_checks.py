@@ -28,7 +28,7 @@ def check_own_parts(experiment: Experiment) -> None:
 
 @cache
 def _check_backbone(part: Part, architecture: Architecture, size: int) -> None:
-    with REGISTRY[part.name].blamed(f"at image_size={size}"):
+    with REGISTRY[part.name].blamed(f"at image_size={size}"), copies_of(None):
         _require_module(part.afresh()())
         _try_encoder(architecture, size)
 

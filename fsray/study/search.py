@@ -4,13 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from fsray.config.dotted import Value
 from fsray.errors import InputError, unknown
-from fsray.parts.values import parse_value, parse_values
+from fsray.parts.values import MOST_VALUES, parse_value, parse_values
 from fsray.study.grid import Point
 
 Pruner = Literal["median", "halving", "none"]
@@ -18,7 +18,7 @@ PREFIX = "search"
 
 # What a preset or `--set` can change, as `search.NAME`.
 _OPTIONS: dict[str, Any] = {
-    "trials": PositiveInt,
+    "trials": Annotated[PositiveInt, Field(le=MOST_VALUES)],
     "pruner": Pruner,
     "seed": NonNegativeInt,
     "scored_on": str | None,

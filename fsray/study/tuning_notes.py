@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fsray.errors import first_few
-from fsray.study.grid import Grid, Point
+from fsray.study.grid import STANDING_AXES, Grid, Point
 from fsray.study.objectives import Objective
 from fsray.study.search import Searching
 
@@ -16,10 +16,16 @@ def tuning_warnings(
             f"A mapping of searches is a choice of one, so {first_few(searching.passed_over)} did "
             "not run. To tune several arms, give a list: search=[Search(...), Search(...)]."
         )
-    axes = list(dict.fromkeys(key for search in searching.chosen for key in search.arm))
-    if not axes:
+    for space in dict.fromkeys(", ".join(e.search.space) for e in objectives if e.is_idle):
+        yield f"A search of {space} tunes nothing for the cells that never read it."
+    trials = {tuple(cell.items()): e.budget for e in objectives for cell in e.cells}
+    named = [key for search in searching.chosen for key in search.arm]
+    if any(each.is_idle for each in objectives):
+        named += [
+            axis for axis, each in grid.axes.items() if each[1:] and axis not in STANDING_AXES
+        ]
+    if not (axes := list(dict.fromkeys(named))):
         return
-    trials = {tuple(cell.items()): e.search.trials for e in objectives for cell in e.cells}
 
     def arm(point: Point) -> str:
         settings = grid.settings(point)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 from helpers import BRIEF, TINY
-from synthetic import make_cells, make_record, plain_stages, stage
+from synthetic import make_cells, make_record
 
 from fsray import Claim, InputError, Study, register
 from fsray.analysis.exhibits.accuracy import accuracy_table
@@ -112,27 +112,29 @@ def test_planning_names_an_axis_that_does_nothing(settings, warning, data, tmp_p
     assert [warning in each for each in plan["warnings"]] == [True] * bool(warning)
 
 
-def test_nor_are_arms_whose_setting_left_the_weights_as_they_were():
-    def stages(axes):
-        pretrain, _ = plain_stages(axes)
-        same = {"inputs": {"features": f"of seed {axes['seed']}"}}
-        return [pretrain, stage("evaluate", *axes.values(), flops=10, **same)]
-
-    cells = make_cells({"norm": ["bn", "fn"], **STANDING}, stages=stages)
-    cells[3:] = [
-        replace(b, accuracies=a.accuracies) for a, b in zip(cells, cells[3:], strict=False)
+def alike_in_both_norms(change):
+    cells = make_cells({"norm": ["bn", "fn"], **STANDING})
+    return [
+        replace(cell, accuracies=change(cells[at % 3].accuracies, cell.axes["norm"]))
+        for at, cell in enumerate(cells)
     ]
+
+
+def test_nor_are_arms_whose_keys_differ_by_a_setting_that_was_never_read():
     arms = {"norm": "fn"}, {"norm": "bn"}
     claims = [Claim("", *arms, margin=1), Claim("", *arms, metric="train_flops", margin=1)]
-    assert make_record(cells, claims).verdicts["verdict"].tolist() == ["unresolved", "supported"]
+    verdicts = make_record(alike_in_both_norms(lambda each, _: each), claims).verdicts
+    assert verdicts["verdict"].tolist() == ["unresolved", "supported"]
+    assert "one computation" in verdicts.at[0, "remarks"]
 
 
-def test_equal_accuracies_of_different_computations_support_no_margin():
-    cells = make_cells({"norm": ["bn", "fn"], **STANDING})
-    cells[3:] = [
-        replace(b, accuracies=a.accuracies) for a, b in zip(cells, cells[3:], strict=False)
-    ]
+@pytest.mark.parametrize(
+    "change",
+    [lambda each, norm: each[::-1] if norm == "fn" else each, lambda each, _: 0 * each + 100],
+    ids=["in another order", "perfect"],
+)
+def test_equal_means_of_different_computations_support_no_margin(change):
     claim = Claim("", {"norm": "fn"}, {"norm": "bn"}, margin=1)
-    (row,) = make_record(cells, [claim]).verdicts.to_dict("records")
-    assert row["verdict"] == "unresolved"
+    (row,) = make_record(alike_in_both_norms(change), [claim]).verdicts.to_dict("records")
+    assert (row["verdict"], row["difference"]) == ("unresolved", pytest.approx(0))
     assert "the very same results" in verdict_line(row)
