@@ -78,6 +78,14 @@ def _require_answer(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
+def dead_servers() -> list[str]:
+    """Of a Ray that this process started, those without which no trial can run."""
+    from ray._private import worker
+
+    dead = worker._global_node.dead_processes() if worker._global_node else []
+    return [name for name, _ in dead if name in ("gcs_server", "raylet")]
+
+
 @contextmanager
 def _connection(**options: Any) -> Iterator[None]:
     import ray

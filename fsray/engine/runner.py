@@ -5,7 +5,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Self
@@ -14,10 +14,11 @@ import torch
 
 from fsray.engine.attempts import attempt
 from fsray.engine.capacity import Capacity, cpus_of_this_node
-from fsray.engine.cluster import joined, ray_for
+from fsray.engine.cluster import dead_servers, joined, ray_for
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
+from fsray.engine.sentinel import ended_by_a_signal
 from fsray.engine.turns import LOOK_SECONDS, Turns
 from fsray.errors import InputError, StageError
 from fsray.stages.execute import Order, execute
@@ -79,8 +80,7 @@ class Runner:
             return
         resources = self._chosen()
         if self._ray is None:
-            self._ray = ExitStack()
-            self._ray.enter_context(ray_for(resources))
+            self._connect(ray_for(resources))
         if not steering:
             resources = replace(resources, workers=min(resources.workers, schedule.trials))
         raise_if_asked()
@@ -91,6 +91,7 @@ class Runner:
         def between_steps() -> None:
             nonlocal look_due
             tick()
+            self._stop_if_ray_died()
             if schedule.held and time.monotonic() >= look_due:
                 self._turns.release_what_is_free(schedule)
                 look_due = time.monotonic() + LOOK_SECONDS
@@ -107,6 +108,17 @@ class Runner:
             self._last_words,
         )
 
+    def _connect(self, connection: AbstractContextManager[None]) -> None:
+        self._ray = ExitStack()
+        self._ray.enter_context(ended_by_a_signal())
+        self._ray.enter_context(connection)
+
+    def _stop_if_ray_died(self) -> None:
+        """Left alone, Ray would wait for a minute and then end this process, with no tables."""
+        if dead := dead_servers():
+            self._say(f"Ray's {' and '.join(dead)} died, as from a lack of memory. The run stops.")
+            raise KeyboardInterrupt
+
     def _last_words(self, key: str) -> str:
         """Of a stage whose worker died."""
         has_log = logs.keys_with_logs(self._store, [key])
@@ -115,8 +127,7 @@ class Runner:
     def _chosen(self) -> Resources:
         if self._resources is None:
             assert self._address
-            self._ray = ExitStack()
-            self._ray.enter_context(joined(self._address))
+            self._connect(joined(self._address))
             self._resources = self._fit_to_cluster()
         return self._resources
 
