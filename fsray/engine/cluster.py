@@ -82,7 +82,9 @@ def dead_servers() -> list[str]:
     """Of a Ray that this process started, those without which no trial can run."""
     from ray._private import worker
 
-    dead = worker._global_node.dead_processes() if worker._global_node else []
+    if worker._global_node is None:
+        return []
+    dead = worker._global_node.dead_processes()
     return [name for name, _ in dead if name in ("gcs_server", "raylet")]
 
 
