@@ -1,8 +1,7 @@
 """Copies to a device, and the memory and threads that a trial may use."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,31 +26,6 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def keeping_torch_settings() -> Iterator[None]:
-    """Puts back those that change results, which would outlive the code that set them."""
-    pairs: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-        (torch.get_default_dtype, torch.set_default_dtype),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        (torch.get_num_threads, torch.set_num_threads),
-        (torch.is_grad_enabled, torch.set_grad_enabled),
-        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-        (lambda: torch.backends.mkldnn.enabled, partial(setattr, torch.backends.mkldnn, "enabled")),
-    ]
-
-    def value_of(read: Callable[[], Any]) -> Any:
-        with suppress(RuntimeError):  # the precision has no one value once backends differ in it
-            return read()
-
-    before = [value_of(read) for read, _ in pairs]
-    try:
-        yield
-    finally:
-        for (read, write), value in zip(pairs, before, strict=True):
-            if value is not None and value_of(read) != value:
-                write(value)
 
 
 def spare_bytes(device: torch.device, sharing: int) -> int:

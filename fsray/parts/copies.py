@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from fsray.host.torch_settings import keeping_torch_settings
 from fsray.parts.packing import Function, unpack
 
 
@@ -51,8 +52,6 @@ _CURRENT: ContextVar[Copies | None] = ContextVar("copies", default=None)
 @contextmanager
 def copies_of(bundle: Bundle | None) -> Iterator[None]:
     """Outside such a block, each part has a copy to itself."""
-    from fsray.host.device import keeping_torch_settings
-
     token = _CURRENT.set(Copies(bundle) if bundle else None)
     try:
         with keeping_torch_settings():  # they are global values too

@@ -1,0 +1,35 @@
+"""The switches of torch that belong to a whole process."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+
+@contextmanager
+def keeping_torch_settings() -> Iterator[None]:
+    """Puts back those that change results, which would outlive the code that set them."""
+    if not (torch := sys.modules.get("torch")):  # results are read without it
+        yield
+        return
+    pairs: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+        (lambda: torch.backends.mkldnn.enabled, partial(setattr, torch.backends.mkldnn, "enabled")),
+    ]
+
+    def value_of(read: Callable[[], Any]) -> Any:
+        with suppress(RuntimeError):  # the precision has no one value once backends differ in it
+            return read()
+
+    before = [value_of(read) for read, _ in pairs]
+    try:
+        yield
+    finally:
+        for (read, write), value in zip(pairs, before, strict=True):
+            if value is not None and value_of(read) != value:
+                write(value)
