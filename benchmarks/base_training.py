@@ -62,7 +62,9 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
 
     pipelines = {n: _train(bench, cell, classes, loader(n)) for n in worker_counts(bench.device)}
     workers = min(pipelines, key=pipelines.__getitem__)
-    (theirs, loss), curve = pipelines[workers], manifests[0].curves["train_loss"]
+    # Each count of workers draws other views, and the check must not hang on which was fastest.
+    theirs, loss = pipelines[workers][0], pipelines[min(pipelines)][1]
+    curve = manifests[0].curves["train_loss"]
     own, decoding = sum(curve) / len(curve), bench.finish(task.parents["images"]).manifest.seconds
     alike = abs(own - loss) <= _LOSS_TOLERANCE * math.log(classes)
     yield Row(

@@ -29,7 +29,7 @@ def test_every_built_in_step_keeps_every_promise():
 
 
 def test_a_step_that_breaks_a_promise_is_found(monkeypatch):
-    updates = []
+    monkeypatch.setattr(torch, "updates", [], raising=False)
 
     @register.head(transductive=True)
     def by_place(support, labels, query):
@@ -47,6 +47,7 @@ def test_a_step_that_breaks_a_promise_is_found(monkeypatch):
 
     @register.training
     def counting(model, images, labels):
+        updates = vars(torch).setdefault("updates", [])  # a library is in no copy of the step
         updates.extend([1] * (len(images) > 8))  # which planning's few images do not show
         return model(images).square().mean() * (1 + len(updates) % 7)
 
