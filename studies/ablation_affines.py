@@ -32,9 +32,9 @@ study = Study(
     presets={
         "demo": {
             **DEMO,
-            "target": ["digits", "glyphs_faded", "glyphs_printed"],
+            "target": "glyphs_faded",
             "shots": [1, 5],
-            "seed": [0, 1],
+            "seed": [0, 1, 2, 3, 4, 5],
         },
         "small": {
             **SMALL,

@@ -39,7 +39,13 @@ REDUCED = {
     **{"episodic.epochs": 1, "episodic.steps": 2, "startup.lr": 0.01},
 }
 NARROWED = {
-    "ablation_affines": {"norm": ["bn", "fn"], "target": "digits", "shots": 5, "model.width": 4},
+    "ablation_affines": {
+        "norm": ["bn", "fn"],
+        "target": "digits",
+        "shots": 5,
+        "model.width": 4,
+        "seed": [0, 1],
+    },
     "search_feature_wise": {"search.trials": 3, "seed": 0, "model.width": 4},
 }
 RUN_REDUCED = f"""

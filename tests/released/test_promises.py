@@ -25,6 +25,7 @@ EARLIER_FORMS = {
     "episodic.auxiliary": "none",
     "startup.validation": "steady",
 }
+EARLIER_DEMO_TARGETS = {"target": ["digits", "glyphs_faded", "glyphs_printed"]}
 METHODS_IN_ANOTHER_FORM = ("maml", "matchingnet", "relationnet", "gnn", "startup")
 
 
@@ -73,7 +74,8 @@ def test_the_keys_of_every_method_transformation_search_and_own_part(data, tmp_p
 @pytest.mark.parametrize("name", pinned("shipped"))
 def test_the_keys_of_a_shipped_study(name, tmp_path):
     forms = EARLIER_FORMS if name.endswith(" paper") else {}
-    keys = recording.shipped_keys(*name.split(), tmp_path, forms)
+    targets = EARLIER_DEMO_TARGETS if name == "ablation_affines demo" else {}
+    keys = recording.shipped_keys(*name.split(), tmp_path, forms | targets)
     assert set(pinned("shipped")[name]) <= set(keys)
 
 
