@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from fsray.api.export import export_encoder
     from fsray.api.study import Study
     from fsray.api.tracked import load_runs
+    from fsray.config.ranges import Range
     from fsray.methods.steps.adaptation import Adaptation
     from fsray.methods.steps.head import Head
     from fsray.methods.steps.learner import Learner
     from fsray.methods.steps.training import Training
     from fsray.study.claims import Claim
-    from fsray.study.search import Range, Search
+    from fsray.study.search import Search
 
 __all__ = [
     "Adaptation",
@@ -48,7 +49,7 @@ _HOMES = {
     "Claim": "study.claims",
     "Head": "methods.steps.head",
     "Learner": "methods.steps.learner",
-    "Range": "study.search",
+    "Range": "config.ranges",
     "Results": "analysis.results",
     "Search": "study.search",
     "Study": "api.study",

@@ -1,5 +1,6 @@
 """Hand-tuned against searched against learned: Optuna looks for the θγ and θβ that Tseng et al.
-(2020) set by hand or learn. `--set search=blocks` gives each block its own."""
+(2020) set by hand or learn. `--set search=blocks` gives each block its own, and
+`--set search=every_arm` also tunes every arm's rates, each with the same budget."""
 
 from fsray import Claim, Range, Search, Study
 from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL
@@ -9,12 +10,16 @@ FT, FT_STAR, SEARCHED, LFT = (
 )
 
 
-def over(*blocks: str) -> Search:
+def over(*blocks: str, with_rate: bool = False) -> Search:
     def point(gamma: object, beta: object) -> dict[str, object]:
         return {f"ft.gamma{b}": gamma for b in blocks} | {f"ft.beta{b}": beta for b in blocks}
 
     space = dict.fromkeys(point(0, 0), Range(0, 1.2))
-    return Search(space, arm=SEARCHED, first=[point(0.3, 0.5), point(1, 1), point(0, 0)])
+    first = [point(0.3, 0.5), point(1, 1), point(0, 0)]
+    if with_rate:
+        space["episodic.lr"] = Range(1e-4, 1e-2, log=True)
+        first = [each | {"episodic.lr": 1e-3} for each in first]
+    return Search(space, arm=SEARCHED, first=first)
 
 
 study = Study(
@@ -22,7 +27,11 @@ study = Study(
     question="Does a search for θ match learning it, and at what cost?",
     axes={"feature_wise": ["none", "ft", "ft_star", "searched", "lft"], "method": ["relationnet"]},
     baseline={"feature_wise": "none"},
-    search={"global": over(""), "blocks": over("_1", "_2", "_3", "_4")},
+    search={
+        "global": over(""),
+        "blocks": over("_1", "_2", "_3", "_4"),
+        "every_arm": [over("", with_rate=True), Search("auto")],
+    },
     claims=[
         Claim("FT beats FT*", FT, FT_STAR),
         Claim("LFT beats FT", LFT, FT),

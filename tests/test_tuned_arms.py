@@ -1,12 +1,16 @@
 """Searches for several arms, and what is said where arms are not tuned alike."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import pytest
-from helpers import TINY
+import torch.nn.functional as F
+from helpers import BRIEF, METHODS, TINY
 
-from fsray import Claim, InputError, Range, Search, Study
+from fsray import Claim, InputError, Range, Search, Study, register
 from fsray.analysis.record_files import read_record
+from fsray.analysis.search_records import spell_point
+from fsray.running.places import Places
 
 PLAIN, MIXED = {"method": "baseline"}, {"method": "mixstyle"}
 SEARCHES = {
@@ -76,3 +80,85 @@ def test_a_search_of_what_an_arm_never_reads_does_not_tune_it(data, tmp_path):
 def test_a_list_with_no_clear_meaning_is_refused(search, overrides, message, data, tmp_path):
     with pytest.raises(InputError, match=message):
         study_of(search).plan(set=overrides, data=data, out=tmp_path)
+
+
+def spaces(study, data, out, **options):
+    places = Places.of(data, out, None)
+    overrides = {"search.scored_on": "glyphs_faded"} | options
+    planner = study._planner("demo", overrides, places, lambda *_: None, False, tune=3)
+    return {e.cells[0]["method"]: e.search for e in planner.searches.objectives}
+
+
+def test_every_arm_is_searched_in_the_space_of_its_steps_from_its_own_point(data, tmp_path):
+    @register.training
+    def smoothed(model, images, labels, smoothing: Annotated[float, Range(0, 0.3)] = 0.5):
+        return F.cross_entropy(model(images), labels, label_smoothing=smoothing)
+
+    methods = ["smoothed+centroid", *METHODS]
+    study = Study("all", presets={"demo": TINY | BRIEF}, axes={"method": methods})
+    searches = spaces(study, data, tmp_path)
+    assert list(searches) == methods
+    assert {search.trials for search in searches.values()} == {3}
+    assert searches["smoothed+centroid"].space == {
+        "train.lr": Range(1e-4, 0.1, log=True),
+        "smoothed.smoothing": Range(0, 0.5),
+    }
+    assert searches["smoothed+centroid"].first == [{"train.lr": 1e-3, "smoothed.smoothing": 0.5}]
+    assert list(searches["relationnet"].space) == ["episodic.lr"]
+    assert list(searches["logistic"].space) == ["train.lr", "logistic.c"]
+
+    def of_baseline(**options):
+        return list(spaces(study, data, tmp_path, method="baseline", **options)["baseline"].space)
+
+    assert of_baseline(**{"train.lr": 0.01}) == ["head.lr", "head.weight_decay"]
+    assert of_baseline(source="none", classifier="adam") == ["adam_head.lr"]
+
+
+def test_one_line_tunes_every_arm_and_the_table_has_them_untuned_too(data, tmp_path):
+    places = {"data": data, "out": tmp_path, "in_process": True, "progress": False}
+    plain = study_of(None).run(**places)
+    tuned = study_of(Search("auto", trials=6, scored_on="glyphs_faded")).run(**places)
+    assert tuned.cells["untuned_accuracy"].tolist() == plain.cells["accuracy"].tolist()
+    searches, block = read_record(tuned.folder).searches, tuned.table.blocks[-1]
+    for row, search, (_, cell) in zip(block.rows, searches, tuned.cells.iterrows(), strict=True):
+        row = dict(zip(block.header, row, strict=True))
+        assert row["untuned"] == f"{cell['untuned_accuracy']:.2f}"
+        assert (row["trials"], row["point"]) == ("6", spell_point(search.best.point))
+        assert search.best.score >= search.trials[0].score
+        assert sum(search.importances.values()) == pytest.approx(1)
+    assert not tuned.claims.at[0, "remarks"].count("tuned alike")
+    assert (tuned.folder / "figures" / "expected_best.png").exists()
+    assert "train.lr" in (tuned.folder / "tables" / "importances.md").read_text()
+    assert "The report lacks" not in (tuned.folder / "report.html").read_text()
+
+
+def test_a_search_for_two_metrics_has_a_front_and_goes_on_from_the_store(data, tmp_path):
+    search = Search(
+        {"model.width": Range(2, 12)},
+        trials=4,
+        scored_on="glyphs_faded",
+        metric=["train_flops", "accuracy"],
+    )
+    study = Study("cheap", presets={"demo": TINY | {"train.epochs": 1}}, search=search)
+    places = {"data": data, "storage": tmp_path / "store", "in_process": True, "progress": False}
+    folder = study.run(**places, out=tmp_path / "a").folder
+    (found,) = read_record(folder).searches
+    assert found.best.point["model.width"] == min(e.point["model.width"] for e in found.trials)
+    assert all(0 < each.second_score <= 100 < each.score for each in found.trials)
+    assert (folder / "figures" / "pareto.png").exists()
+    again = study.run(**places, out=tmp_path / "b", set={"search.trials": 5}).folder
+    assert read_record(again).searches[0].trials[:4] == found.trials
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        ("acuracy", "search.metric 'acuracy'"),
+        ("train_overhead", "search.metric 'train_overhead'"),
+        ("nonzero_percent", "Say which way is better"),
+        (["accuracy"] * 3, "search.metric="),
+    ],
+)
+def test_a_metric_that_cannot_score_a_trial_is_refused(metric, message, data, tmp_path):
+    with pytest.raises(InputError, match=message):
+        study_of(replace(SEARCHES["baseline"], metric=metric)).plan(data=data, out=tmp_path)

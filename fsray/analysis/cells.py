@@ -57,6 +57,7 @@ class CellResult:
     stages: Sequence[Manifest] = ()
     baseline_stages: Sequence[Manifest] = ()
     accuracies: NDArray[np.float64] | None = None
+    untuned_accuracy: float | None = None  # without its search's point, where that was computed
 
     @cached_property
     def key(self) -> str:
@@ -158,6 +159,19 @@ class CellResult:
             "adaptation_flops": float(_cost(self.stages, _ADAPT + _EVAL)[1]),
             "adaptation_seconds": _cost(self.stages, _ADAPT + _EVAL)[0],
         }
+
+
+Pair = tuple[CellResult, CellResult]
+
+
+def met_same_episodes(one: CellResult, other: CellResult) -> bool:
+    digest = one.fact("episodes_digest")
+    return digest is not None and digest == other.fact("episodes_digest")
+
+
+def has_fixed_weights(cell: CellResult) -> bool:
+    is_given = any(each.kind == "weights" and "seed" not in each.settings for each in cell.stages)
+    return is_given and not cell.measures["train_flops"]
 
 
 def groups(

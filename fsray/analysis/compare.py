@@ -9,13 +9,15 @@ import pandas as pd
 
 from fsray.analysis import wording
 from fsray.analysis.axis_guessing import OUTPUTS, guess_axes, transductive_mark
-from fsray.analysis.differences import STATISTICS, paired_differences
+from fsray.analysis.differences import STATISTICS, differences_until_resolved, paired_differences
 from fsray.analysis.inference import ALPHA
+from fsray.analysis.looks import check_most_seeds
 from fsray.analysis.score_files import plain_name
 from fsray.analysis.scores import as_value, place, read_scores
 from fsray.analysis.table import Block, Table
 from fsray.config.dotted import Value
 from fsray.errors import InputError, first_few, unknown
+from fsray.study.claims import check_margin
 
 _SUMMARIES = {"mean", "avg", "average", "median", "std", "sd", "total", "all"}
 
@@ -60,6 +62,8 @@ def compare_file(
     baseline: Sequence[str],
     axes: Sequence[str] | None = None,
     finished: Sequence[str] = (),
+    until_resolved: int | None = None,
+    negligible: float | None = None,
 ) -> Comparison:
     """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given.
 
@@ -67,19 +71,35 @@ def compare_file(
     """
     if len(by) != len(baseline):
         raise InputError(f"--baseline needs one value for each column of --by: {', '.join(by)}.")
+    check_margin(negligible)
+    if until_resolved is not None:
+        check_most_seeds(until_resolved)
+    elif negligible:
+        raise InputError("--negligible ends a comparison early, so it needs --until-resolved.")
     notes: list[str] = []
     scores = read_scores(path, notes.append, [*by, *(axes or ())], finished)
     by = [_column(scores, name) for name in by]
     named = guess_axes(scores, by) if axes is None else [_column(scores, name) for name in axes]
     axes = [axis for axis in dict.fromkeys(named) if axis not in by]
-    if taken := {*axes, *by} & set(STATISTICS) | {"arm"} & set(axes):
+    statistics = [*STATISTICS, *["is_negligible"] * bool(negligible)]
+    if taken := {*axes, *by} & set(statistics) | {"arm"} & set(axes):
         raise InputError(f"Rename the column {min(taken)!r} of {path}: the output has that name.")
     for name in (*by, *axes, "seed"):
         _check_values(path, scores[name])
     reference = {name: _value(scores[name], text) for name, text in zip(by, baseline, strict=True)}
 
     cells = _one_row_a_cell(path, scores, [*by, *axes, "seed"])
-    differences = paired_differences(cells, [*by, *axes], reference)
+    if until_resolved is None:
+        differences = paired_differences(cells, [*by, *axes], reference)
+    else:
+        rule = until_resolved, negligible or 0
+        differences = differences_until_resolved(cells, [*by, *axes], reference, *rule)
+        notes.append(
+            f"Each row stops at its first seed with p < {ALPHA}, or at {until_resolved}. The "
+            "intervals and p values allow for a look after every seed."
+        )
+        if skewed := differences["is_skewed"].sum():
+            notes.append(f"In {skewed:,} of the comparisons {wording.SKEW_NOTE}.")
     if not differences["seeds"].any():
         within = f" within the same {', '.join(axes)} (--axes names others)" if axes else ""
         problem = f"No arm in {path} shares a seed with {','.join(baseline)}{within}."
@@ -90,7 +110,7 @@ def compare_file(
         notes += _unlike_arms(scores.dropna(subset="accuracy"), mark, axes, reference)
     used = {*cells.columns, *OUTPUTS}
     return Comparison(
-        differences.assign(arm=arms)[[*axes, "arm", *STATISTICS]],
+        differences.assign(arm=arms)[[*axes, "arm", *statistics]],
         axes,
         [name for name in scores.columns if name not in used and scores[name].nunique() > 1],
         notes,

@@ -14,6 +14,7 @@ def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str)
     others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
     # The setting says what was asked for, and the mark what a head did. An axis keeps its name.
     mark = RAN_TRANSDUCTIVE if "transductive" in cells[0].axes else "transductive"
+    shows_untuned = any(cell.untuned_accuracy is not None for cell in cells)
     return pd.DataFrame(
         {
             **cell.axes,
@@ -25,6 +26,7 @@ def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str)
             "error": cell.error,
             **{name: cell.measures.get(name, np.nan) for name in others},
             mark: bool(cell.fact("transductive")),
+            **({"untuned_accuracy": cell.untuned_accuracy} if shows_untuned else {}),
         }
         for cell, run_id in zip(cells, run_ids or [""] * len(cells), strict=True)
     )

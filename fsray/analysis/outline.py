@@ -5,12 +5,13 @@ A run leaves its outline in the store, so results can be read with no study file
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from pydantic import TypeAdapter
 
+from fsray.analysis.image_sampling import TargetImages
 from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
@@ -24,12 +25,13 @@ class OutlineCell:
     settings: dict[str, Value]  # its axes, and the settings that come with them
     stages: list[str]  # parents first, and `evaluate` last
     baseline_stages: list[str]
+    untuned_stages: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class OutlineStage:
     kind: str
-    identity: dict[str, Value]  # the settings that name it; an `evaluate` stage has its cells'
+    identity: dict[str, Value]  # the settings that name it; none where cells do, as for `evaluate`
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,18 @@ class Outline:
     warnings: list[str]
     searches: list[SearchRecord]
     format: int = FORMAT
+    targets: dict[str, TargetImages] = field(default_factory=dict)
+
+    def narrowed(self, indices: Iterable[int]) -> "Outline":
+        cells = [self.cells[index] for index in indices]
+        used = {key for cell in cells for key in (*cell.stages, *cell.untuned_stages)}
+        seeds = {cell.settings["seed"] for cell in cells}
+        return replace(
+            self,
+            axes=self.axes | {"seed": [seed for seed in self.axes["seed"] if seed in seeds]},
+            cells=cells,
+            stages={key: stage for key, stage in self.stages.items() if key in used},
+        )
 
 
 _JSON = TypeAdapter(Outline)

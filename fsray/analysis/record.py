@@ -1,7 +1,7 @@
 """All that is known of one run of a study. Every table, figure and page follows from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from fsray.analysis import effects
-from fsray.analysis.cells import CellResult, groups
-from fsray.analysis.differences import STATISTICS, paired_differences
+from fsray.analysis.cells import CellResult, Pair, groups, has_fixed_weights, met_same_episodes
+from fsray.analysis.differences import STATISTICS, paired_samples
 from fsray.analysis.frames import cell_frame, episode_frame
+from fsray.analysis.image_sampling import Targets, image_noise
+from fsray.analysis.inference import for_these_images, t_tests
 from fsray.analysis.published_tables import PublishedTable
 from fsray.analysis.search_records import SearchRecord
-from fsray.analysis.verdicts import judge, met_same_episodes
+from fsray.analysis.verdicts import Rounds, judge, with_seeds
 from fsray.config.dotted import Value
 from fsray.store.manifest import Manifest
 from fsray.study.claims import Claim
@@ -34,6 +36,7 @@ class Heading:
     baseline: dict[str, Value] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
     published: list[PublishedTable] = field(default_factory=list)
+    rounds: Rounds | None = None  # with --until-resolved
 
     @property
     def follows_protocol(self) -> bool:
@@ -53,6 +56,15 @@ class StudyRecord:
     run_ids: Sequence[str] = ()  # one for each cell, or none
     summary: dict[str, Any] = field(default_factory=dict)
     searches: Sequence[SearchRecord] = ()
+    targets: Targets = field(default_factory=dict)  # those of cells with fixed weights
+
+    @cached_property
+    def first_round(self) -> "StudyRecord":
+        """With the seeds that every cell has. Only these can be averaged over several points."""
+        if not (rounds := self.heading.rounds):
+            return self
+        cells = with_seeds(self.cells, rounds.seeds[: rounds.first])
+        return replace(self, heading=replace(self.heading, rounds=None), cells=cells, run_ids=())
 
     @cached_property
     def values(self) -> dict[str, list[Value]]:
@@ -108,48 +120,62 @@ class StudyRecord:
         """Each arm against `reference`, for every target and shot count."""
         if not self.reference:
             return pd.DataFrame(columns=[*self.axes, *STATISTICS, "episode_ci95", "same_episodes"])
-        repeats = {
-            point
-            for point in self.by_point
-            if (pairs := self._pairs(point)) and all(one.repeats(other) for one, other in pairs)
-        }
-        frame = paired_differences(self.frame, self.axes, self.reference, repeats)
-        points = frame[self.axes].itertuples(index=False, name=None)
-        noise = [self._episode_noise(point) for point in points]
-        return frame.join(pd.DataFrame(noise, columns=["episode_ci95", "same_episodes"]))
+        arms, samples, _ = paired_samples(self.frame, self.axes, self.reference)
+        rows = [self._pairs(point) for point in arms.itertuples(index=False, name=None)]
+        is_idle = np.array(
+            [bool(each) and all(a.repeats(b) for a, b in each) for each in rows], bool
+        )
+        samples["spread"] = samples["spread"].mask(is_idle)  # so it gets no test
+        samples = samples.join(pd.DataFrame(image_noise(pairs, self.targets) for pairs in rows))
+        if self.heading.rounds:  # a seed that one side never needed is not missing
+            samples["missing"] = [len(pairs) for pairs in rows] - samples["seeds"]
+            samples["looked"] = list(map(self._was_watched, rows)) & ~is_idle
+        noise = pd.DataFrame(map(_episode_noise, rows), columns=["episode_ci95", "same_episodes"])
+        return arms.join([t_tests(samples)[list(STATISTICS)], noise, for_these_images(samples)])
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
         trials = {tuple(axes.items()): e.budget for e in self.searches for axes in e.cells}
         budgets = {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
-        return judge(self.heading.claims, self.cells, budgets)
+        return judge(self.heading.claims, self.cells, budgets, self.targets, self.heading.rounds)
 
     @cached_property
     def full_grid(self) -> tuple[pd.DataFrame, list[tuple[str, object]]]:
         """The cells that `effects` is of, and the axis values that it leaves out."""
-        return effects.complete_part(self.frame, self.axes)
+        return effects.complete_part(self.first_round.frame, self.axes)
 
     @cached_property
     def effects(self) -> pd.DataFrame:
         return effects.effects(self.full_grid[0], self.axes)
 
-    def _pairs(self, point: tuple[Value, ...]) -> list[tuple[CellResult, CellResult]]:
+    def _pairs(self, point: tuple[Value, ...]) -> list[Pair]:
         """Its cells, each with that of its seed in the baseline arm."""
         base = (dict(zip(self.axes, point, strict=True)) | self.reference).values()
         partners = {cell.axes["seed"]: cell for cell in self.by_point.get(tuple(base), ())}
         seeds = ((cell, cell.axes["seed"]) for cell in self.by_point[point])
         return [(cell, partners[seed]) for cell, seed in seeds if seed in partners]
 
-    def _episode_noise(self, point: tuple[Value, ...]) -> tuple[float, bool | None]:
-        """The 95% interval that the episodes alone give a difference, for these trained models."""
-        variances, paired = [], []
-        for cell, partner in self._pairs(point):
-            if cell.accuracies is None or partner.accuracies is None:
-                continue
-            paired.append(met_same_episodes(cell, partner))
-            one, other = cell.accuracies, partner.accuracies
-            samples = [one - other] if paired[-1] else [one, other]
-            variances.append(sum(sample.var() / len(sample) for sample in samples))
-        if not variances:
-            return np.nan, None
-        return 1.96 * np.sqrt(sum(variances)) / len(variances), all(paired)
+    def _was_watched(self, pairs: Sequence[Pair]) -> bool:
+        """Whether claims could have added seeds to both sides."""
+        if not pairs or all(map(has_fixed_weights, pairs[0])):
+            return False
+        return all(any(_is_about(each, cell) for each in self.heading.claims) for cell in pairs[0])
+
+
+def _is_about(claim: Claim, cell: CellResult) -> bool:
+    return cell.has(claim.where) and (cell.has(claim.arm) or cell.has(claim.versus))
+
+
+def _episode_noise(pairs: Sequence[Pair]) -> tuple[float, bool | None]:
+    """The 95% interval that the episodes alone give a difference, for these trained models."""
+    variances, paired = [], []
+    for cell, partner in pairs:
+        if cell.accuracies is None or partner.accuracies is None:
+            continue
+        paired.append(met_same_episodes(cell, partner))
+        one, other = cell.accuracies, partner.accuracies
+        samples = [one - other] if paired[-1] else [one, other]
+        variances.append(sum(sample.var() / len(sample) for sample in samples))
+    if not variances:
+        return np.nan, None
+    return 1.96 * np.sqrt(sum(variances)) / len(variances), all(paired)

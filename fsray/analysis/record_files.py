@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import pyarrow.parquet
 from pydantic import TypeAdapter, ValidationError
 
 from fsray.analysis.cells import CellResult, Status
+from fsray.analysis.image_sampling import TargetImages
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
@@ -34,6 +35,7 @@ class _Cell:
     baseline_stages: list[str]
     episodes: int
     accuracy: float | None  # shows whether the episodes' file belongs to this one
+    untuned_accuracy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class _Record:
     run_ids: list[str]
     stages: dict[str, Manifest]
     searches: list[SearchRecord]
+    targets: dict[str, TargetImages] = field(default_factory=dict)
 
 
 _JSON = TypeAdapter(_Record)
@@ -67,6 +70,7 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
             [stage.key for stage in cell.baseline_stages],
             0 if cell.accuracies is None else len(cell.accuracies),
             cell.metrics.get("accuracy"),
+            cell.untuned_accuracy,
         )
         for cell in record.cells
     ]
@@ -82,6 +86,7 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
         list(record.run_ids),
         {stage.key: stage for stage in stages},
         list(record.searches),
+        dict(record.targets),
     )
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
 
@@ -114,6 +119,7 @@ def read_record(folder: Path) -> StudyRecord:
         stored.run_ids,
         stored.summary,
         stored.searches,
+        stored.targets,
     )
 
 
@@ -129,6 +135,7 @@ def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
             [stored.stages[key] for key in cell.stages],
             [stored.stages[key] for key in cell.baseline_stages],
             own if cell.status == "finished" else None,
+            cell.untuned_accuracy,
         )
 
 

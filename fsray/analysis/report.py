@@ -11,7 +11,7 @@ import jinja2
 
 from fsray.analysis.exhibits import lineup
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
-from fsray.analysis.exhibits.evidence import CLAIMS_RULE, claims_table, verdict_line
+from fsray.analysis.exhibits.evidence import claims_rule, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
 from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
@@ -33,7 +33,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     with house_style():
         for make in lineup.EXHIBITS if with_figures else ():
             try:
-                for exhibit in make(record):
+                for exhibit in make(record if make in lineup.BY_POINT else record.first_round):
                     if isinstance(exhibit, Chart):
                         images = chart_files(exhibit, origin)
                         files |= {
@@ -51,7 +51,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         heading=record.heading,
         cautions=[*_cautions(record), *problems],
         verdicts=[row | {"line": verdict_line(row)} for row in record.verdicts.to_dict("records")],
-        claims_rule=CLAIMS_RULE,
+        claims_rule=claims_rule(record),
         table=table,
         sections=sections,
         provenance=[block for block in provenance_blocks(record) if block.rows],

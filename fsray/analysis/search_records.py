@@ -1,14 +1,17 @@
 """What a search tried, and what that cost."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fsray.analysis.goals import Goal
 from fsray.config.dotted import Value
 
 State = Literal["complete", "pruned", "failed"]
 Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
+_EDGE = 0.05  # of a range
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class TrialRecord:
     error: str
     times: tuple[float, float]
     stages: Stages = field(default_factory=dict)  # the first release recorded none
+    second_score: float | None = None  # where the search has two metrics
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class SearchRecord:
     trials: list[TrialRecord]
     settings: dict[str, Value] = field(default_factory=dict)  # of a trial, but for its point
     is_idle: bool = False  # no trial reads a setting of the space
+    goals: list[Goal] = field(default_factory=lambda: [Goal()])
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    importances: dict[str, float] = field(default_factory=dict)  # once its budget is spent
 
     @property
     def budget(self) -> int:
@@ -52,8 +59,58 @@ class SearchRecord:
 
     @property
     def best(self) -> TrialRecord | None:
-        scored = [trial for trial in self.trials if trial.score is not None]
-        return max(scored, key=lambda trial: trial.score or 0, default=None)
+        return max(self.scored, key=self.worth, default=None)
+
+    @property
+    def scored(self) -> list[TrialRecord]:
+        return [trial for trial in self.trials if trial.score is not None]
+
+    def worth(self, trial: TrialRecord) -> tuple[float, ...]:
+        """Of one with a score: by each goal, the higher the better."""
+        scores = zip(self.goals, (trial.score, trial.second_score), strict=False)
+        return tuple(goal.worth(score or 0) for goal, score in scores)
+
+    @property
+    def front(self) -> list[TrialRecord]:
+        """The Pareto front: no other trial is as good by both goals and better by one."""
+        front: list[TrialRecord] = []
+        for trial in sorted(self.scored, key=self.worth, reverse=True):
+            last, own = self.worth((front or [trial])[-1]), self.worth(trial)
+            if own == last or own[-1] > last[-1]:
+                front.append(trial)
+        return front
+
+    @property
+    def expected_best(self) -> list[float]:
+        """For 1, 2, ... trials: the mean of the best score over all subsets of that many.
+
+        A trial with no score counts as the worst that has one.
+        """
+        goal, count = self.goals[0], len(self.trials)
+        worths = sorted(self.worth(trial)[0] for trial in self.scored)
+        worths = worths[:1] * (count - len(worths)) + worths
+        return [
+            goal.worth(
+                sum(
+                    math.comb(at, size - 1) / math.comb(count, size) * e
+                    for at, e in enumerate(worths)
+                )
+            )
+            for size in range(1, len(worths) + 1)
+        ]
+
+    @property
+    def warnings(self) -> Iterator[str]:
+        for key, (low, high) in self.ranges.items() if self.best and not self.is_idle else ():
+            assert self.best
+            scale = math.log if key in self.log_scales else float
+            value = self.best.point[key]
+            place = (scale(float(value)) - scale(low)) / (scale(high) - scale(low))
+            if place > 1 - _EDGE or (place < _EDGE and low != 0):
+                yield (
+                    f"{self.name} chose {key}={spell_value(value)}, at the edge of its range from "
+                    f"{low:g} to {high:g}. A better value may lie outside it."
+                )
 
     @property
     def summary(self) -> str:
@@ -88,3 +145,7 @@ def spell_point(point: dict[str, Value]) -> str:
 
 def spell_value(value: Value) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def spell_score(score: float | None) -> str:
+    return "\N{EN DASH}" if score is None else f"{score:.2f}" if score < 1e6 else f"{score:.2e}"

@@ -1,24 +1,52 @@
-"""A verdict on each of a study's claims."""
+"""A verdict on each of a study's claims, at once or as seeds are added."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from fsray.analysis.cells import MEASURES, CellResult, groups, spell_all
-from fsray.analysis.inference import ALPHA, t_tests, why_untested
-from fsray.analysis.time_ratios import is_timed_once, timed_unlike
-from fsray.errors import InputError, first_few, unknown
+from fsray.analysis.cells import MEASURES, CellResult
+from fsray.analysis.contrasts import Contrast, Trials
+from fsray.analysis.image_sampling import Targets
+from fsray.analysis.inference import ALPHA, for_these_images, is_skewed, t_tests, why_untested
+from fsray.analysis.looks import FIRST_LOOK, check_most_seeds
+from fsray.analysis.wording import SKEW_NOTE
+from fsray.errors import InputError, unknown
 from fsray.study.claims import Claim
+from fsray.study.grid import Grid
 
 COLUMNS = (
     *("claim", "verdict", "difference", "low", "high", "p", "p_holm", "margin"),
     *("seeds", "missing", "seeds_needed", "metric", "contrast", "remarks"),
 )
 
-Pair = tuple[CellResult, CellResult]
-Trials = Mapping[CellResult, int]  # of the search that tuned each cell
+
+@dataclass(frozen=True)
+class Rounds:
+    """Every cell has the first seeds. The others are for the cells of claims that are open."""
+
+    seeds: list[int]  # in rising order
+    first: int  # how many
+
+    @classmethod
+    def of(cls, grid: Grid, most: int, claims: Sequence[Claim]) -> "Rounds":
+        check_most_seeds(most)
+        first = sorted(map(int, grid.axes["seed"]))
+        if not claims:
+            raise InputError("--until-resolved adds seeds for claims, and the study has none.")
+        if any("seed" in claim.where for claim in check_claims(claims)):
+            raise InputError("--until-resolved cannot add seeds to a claim that names its seeds.")
+        if most < len(first):
+            raise InputError(
+                f"--until-resolved {most} is below the study's own {len(first)} seeds. Raise it, "
+                "or start from fewer with --set seed=0,1,2."
+            )
+        return cls([*first, *range(first[-1] + 1, first[-1] + 1 + most - len(first))], len(first))
+
+    @property
+    def looks(self) -> range:
+        return range(max(self.first, FIRST_LOOK), len(self.seeds) + 1)
 
 
 def check_claims(claims: Sequence[Claim]) -> list[Claim]:
@@ -30,121 +58,83 @@ def check_claims(claims: Sequence[Claim]) -> list[Claim]:
     return [claim.checked() for claim in claims]
 
 
-def judge(claims: Sequence[Claim], cells: Sequence[CellResult], trials: Trials) -> pd.DataFrame:
-    """A row for each claim, with Holm's correction over the claims alone.
+class Hearing:
+    """The claims from look to look. One that is closed keeps the seeds that closed it.
 
-    A claim with a cell missing stays unresolved, since what fails may be what scores badly. Its
+    A claim with a cell missing closes unresolved, since what fails may be what scores badly. Its
     effect is then that of the seeds that are complete.
     """
+
+    def __init__(self, claims: Sequence[Claim], targets: Targets, is_watched: bool) -> None:
+        self._claims, self._targets, self._is_watched = claims, targets, is_watched
+        self.contrasts: dict[int, Contrast] = {}
+        self.open = list(range(len(claims)))
+
+    def look(self, cells: Sequence[CellResult]) -> None:
+        for at in self.open:
+            self.contrasts[at] = Contrast.of(self._claims[at], cells, self._targets)
+        tests = self._tests()
+        goes_on = tests["looked"] & (tests["missing"] == 0) & ~(tests["p_holm"] < ALPHA)
+        goes_on &= ~(tests["exact"] & (tests["low"] == tests["high"]))  # counts that never vary
+        self.open = [at for at in self.open if goes_on[at]]
+
+    def verdicts(self, trials: Trials) -> pd.DataFrame:
+        """With Holm's correction over the claims alone."""
+        frame = self._tests()
+        frame = frame.join(these := for_these_images(frame))
+        is_decided = (frame["p_holm"] < ALPHA) & (frame["missing"] == 0)
+        size, margin = frame["difference"], frame["margin"]
+        holds = (size.abs() < margin).where(margin > 0, size > 0)
+        contrasts = self.contrasts.values()
+
+        def remarks(at: int) -> Iterator[str]:
+            contrast, row = self.contrasts[at], frame.loc[at].to_dict()
+            if np.isnan(row["p"]) and contrast.pairs:
+                yield why_untested(row)
+            yield from contrast.remarks(trials)
+            if row["is_negligible"] and is_decided[at]:
+                yield f"the difference is within ±{row['negligible']:g}"
+            if row["looked"] and is_skewed(contrast.by_seed):
+                yield SKEW_NOTE
+
+        return frame.assign(
+            claim=[each.claim.text for each in contrasts],
+            verdict=np.select(
+                [~is_decided, frame["is_negligible"], holds.astype(bool)],
+                ["unresolved", "negligible", "supported"],
+                "contradicted",
+            ),
+            margin=margin.where(margin > 0),
+            metric=[each.claim.metric for each in contrasts],
+            contrast=[each.text for each in contrasts],
+            remarks=["; ".join(remarks(at)) for at in self.contrasts],
+        )[[*COLUMNS, *these.columns]]
+
+    def _tests(self) -> pd.DataFrame:
+        samples = (
+            each.sample | {"looked": self._is_watched and each.gains_from_seeds}
+            for each in self.contrasts.values()
+        )
+        return t_tests(pd.DataFrame(samples))
+
+
+def judge(
+    claims: Sequence[Claim],
+    cells: Sequence[CellResult],
+    trials: Trials,
+    targets: Targets,
+    rounds: Rounds | None,
+) -> pd.DataFrame:
+    """A row for each claim. The looks are taken again, so it follows from the cells alone."""
     if not claims:
         return pd.DataFrame(columns=list(COLUMNS))
-    frame = t_tests(pd.DataFrame(_sample(claim, cells, trials) for claim in claims))
-    is_decided = (frame["p_holm"] < ALPHA) & (frame["missing"] == 0)
-    size, margin = frame["difference"], frame["margin"]
-    holds = (size.abs() < margin).where(margin > 0, size > 0)
-    untested = [
-        [why_untested(seeds, difference)] if np.isnan(p) and pairs else []
-        for p, seeds, difference, pairs in frame[["p", "seeds", "difference", "pairs"]].to_numpy()
-    ]
-    return frame.assign(
-        verdict=np.where(is_decided, np.where(holds, "supported", "contradicted"), "unresolved"),
-        margin=margin.where(margin > 0),
-        remarks=["; ".join(a + b) for a, b in zip(untested, frame["remarks"], strict=True)],
-    )[list(COLUMNS)]
+    hearing = Hearing(claims, targets, rounds is not None)
+    for seeds in (rounds.seeds[:count] for count in rounds.looks) if rounds else [None]:
+        if hearing.open:
+            hearing.look(cells if seeds is None else with_seeds(cells, seeds))
+    return hearing.verdicts(trials)
 
 
-def _sample(claim: Claim, cells: Sequence[CellResult], trials: Trials) -> dict[str, Any]:
-    others = [axis for axis in cells[0].axes if axis not in claim.arm]
-    eligible = [cell for cell in cells if cell.has(claim.where)]
-    arm, versus = (
-        {cell.at(others): cell for cell in eligible if cell.has(side)}
-        for side in (claim.arm, claim.versus)
-    )
-    found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
-    pairs = _informative(found, others, in_cost=claim.metric not in ("accuracy", "ci95"))
-    values = np.array([[c.measures.get(claim.metric, np.nan) for c in pair] for pair in pairs])
-    values = values.reshape(-1, 2)
-    is_unlike = np.array(timed_unlike(pairs, claim.metric), bool) & ~np.isnan(values).any(axis=1)
-    differences = pd.Series(values[:, 0] - values[:, 1]).mask(is_unlike)
-    by_seed = differences.groupby([cell.axes["seed"] for cell, _ in pairs]).mean(skipna=False)
-    if is_timed_once(pairs, claim.metric):
-        by_seed = pd.Series([by_seed.mean()])
-    missing = int(np.isnan(values).sum())
-    return {
-        "claim": claim.text,
-        "metric": claim.metric,
-        "contrast": _contrast(claim, [cell for cell, _ in pairs], others),
-        "difference": by_seed.mean(),
-        "spread": by_seed.std(),
-        "seeds": by_seed.count(),
-        "missing": missing + int(is_unlike.sum()),
-        "margin": claim.margin or 0,
-        "exact": "flops" in claim.metric,
-        "pairs": len(pairs),
-        "remarks": [
-            *_left_out(len(found), len(pairs), len(arm) + len(versus) - 2 * len(found)),
-            *_remarks(claim, pairs, missing, trials),
-        ],
-    }
-
-
-def _informative(pairs: Sequence[Pair], others: Sequence[str], in_cost: bool) -> list[Pair]:
-    """Without those that are one computation in every seed, whose zeros would dilute the rest."""
-    axes = [axis for axis in others if axis != "seed"]
-    differing = {one.at(axes) for one, other in pairs if not one.repeats(other, in_cost)}
-    return [pair for pair in pairs if pair[0].at(axes) in differing]
-
-
-def _left_out(pairs: int, informative: int, unpaired: int) -> Iterator[str]:
-    if not pairs:
-        yield "this grid has no such pair of cells"
-    elif not informative:
-        yield "the two arms are one computation, so they are no evidence"
-    elif informative < pairs:
-        yield f"{pairs - informative:,} pairs of cells are one computation and are left out"
-    if pairs and unpaired:
-        yield f"{unpaired:,} cells have no counterpart in the grid and are left out"
-
-
-def _contrast(claim: Claim, cells: Sequence[CellResult], others: Sequence[str]) -> str:
-    """What was compared, which a narrowed grid can make less than what was claimed."""
-    keys = [key for key in dict.fromkeys([*others, *claim.where]) if key != "seed"]
-    scope = {key: [v for (v,) in groups(cells, [key])] for key in keys} if cells else claim.where
-    parts = (f"{key} {first_few(map(str, values), 10)}" for key, values in scope.items())
-    return f"{spell_all(claim.arm)} − {spell_all(claim.versus)}" + (
-        f", over {'; '.join(parts)}" if scope else ""
-    )
-
-
-def _remarks(claim: Claim, pairs: Sequence[Pair], missing: int, trials: Trials) -> Iterator[str]:
-    cells = [cell for pair in pairs for cell in pair]
-    if not pairs:
-        return
-    if missing:
-        yield f"no verdict while {missing:,} of its {len(cells):,} cells have no {claim.metric}"
-    if unequal := next(((trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]), None):
-        yield "the arms were not tuned alike: {} trials of a search against {}".format(*unequal)
-    if claim.metric.startswith("adaptation"):
-        yield "episodes are fitted together here, unlike in a paper's timings"
-    if unlike := sum(timed_unlike(pairs, claim.metric)):
-        yield f"{unlike:,} of its {len(pairs):,} pairs of cells were not timed alike"
-    if is_timed_once(pairs, claim.metric):
-        yield "a stage that was timed once serves all seeds, so they count as one"
-    if claim.metric != "accuracy":
-        return
-    if any(cell.fact("transductive") for cell in cells):
-        yield "some cells are transductive"
-    if any(a.stages and b.stages and not met_same_episodes(a, b) for a, b in pairs):
-        yield "the arms met different episodes, and are paired by seed only"
-    if all(map(_has_fixed_weights, cells)):
-        yield "the weights are fixed, so the seeds do not measure the variance of base training"
-
-
-def met_same_episodes(one: CellResult, other: CellResult) -> bool:
-    digest = one.fact("episodes_digest")
-    return digest is not None and digest == other.fact("episodes_digest")
-
-
-def _has_fixed_weights(cell: CellResult) -> bool:
-    is_given = any(each.kind == "weights" and "seed" not in each.settings for each in cell.stages)
-    return is_given and not cell.measures["train_flops"]
+def with_seeds(cells: Sequence[CellResult], seeds: Sequence[int]) -> list[CellResult]:
+    wanted = set(seeds)
+    return [cell for cell in cells if cell.axes["seed"] in wanted]

@@ -25,6 +25,15 @@ SEEDS_NEEDED_NOTE = (
     f"Seeds needed: the total at which a difference and spread like these would pass the corrected "
     f"test {POWER:.0%} of the time. From few seeds it is a rough guide."
 )
+LOOKS_NOTE = (
+    "Seeds were added while the results were watched. The intervals and p values allow for a look "
+    "after every seed, and stay valid if more are added with --until-resolved."
+)
+NEW_IMAGES_NOTE = (
+    "Where both arms have fixed weights, the images are the sample: intervals and p values hold "
+    "for new images of the same kind. More seeds narrow them little, and more images do."
+)
+SKEW_NOTE = "the seeds' differences look skewed, which makes a false verdict more likely"
 
 
 def over_seeds(cells: Sequence[CellResult], metric: str) -> list[float] | None:
@@ -48,10 +57,7 @@ def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
     if form := _cost_form(metric):
         return form(fmean(means))
     digits = 2 if metric == "accuracy" else 1
-    text = f"{fmean(means):.{digits}f}"
-    if len(means) > 1:
-        return f"{text} ± {stdev(means):.{digits}f}"
-    is_one_accuracy = metric == "accuracy" and len(cells) == 1
+    text, is_one_accuracy = mean_and_spread(means, digits), metric == "accuracy" and len(cells) == 1
     return f"{text} ± {cells[0].metrics['ci95']:.2f}" if is_one_accuracy else text
 
 
@@ -65,6 +71,10 @@ def ratio_entries(cells: Sequence[CellResult], metric: str) -> tuple[str, str]:
         ends = " to ".join(ratio(end).removesuffix("×") for end in found.interval)
         return ratio(found.value), ends + f", n={found.seeds}" * lacks_seeds
     return ratio(found.value), "" if found.is_exact else "timed once"
+
+
+def mean_and_spread(values: Sequence[float], digits: int = 2) -> str:
+    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
 
 
 def ratio(value: float) -> str:
@@ -108,7 +118,7 @@ def seeds_needed(count: float) -> str:
 
 def difference_entries(row: Mapping[Any, Any]) -> dict[str, str]:
     """A row of paired differences, by heading."""
-    return {
+    entries = {
         "difference": signed(row["difference"]),
         "95% interval": interval(row["low"], row["high"]),
         "p": p_value(row["p"]),
@@ -117,11 +127,16 @@ def difference_entries(row: Mapping[Any, Any]) -> dict[str, str]:
         + (f" of {row['seeds'] + row['missing']}" * (row["missing"] > 0)),
         "seeds needed": seeds_needed(row["seeds_needed"]),
     }
+    if "these_images_p" in row:
+        entries["these images only"] = interval(row["these_images_low"], row["these_images_high"])
+    if "is_negligible" in row:
+        entries["negligible"] = "yes" * row["is_negligible"]
+    return entries
 
 
 def untested_notes(differences: pd.DataFrame) -> list[str]:
     untested = differences[differences["p"].isna()]
-    reasons = map(why_untested, untested["seeds"], untested["difference"])
+    reasons = map(why_untested, untested.to_dict("records"))
     return [f"No p value: {why}." for why in dict.fromkeys(reasons)]
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,6 +22,7 @@ from fsray.study.search import Declared, choose_searches, is_search_key
 if TYPE_CHECKING:
     from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
+    from fsray.analysis.verdicts import Rounds
     from fsray.running.planning import Planner
 
 # A mapping such as {"shots": [1, 5]}, or texts as on the command line, such as ["shots=1,5"].
@@ -45,7 +46,8 @@ class Study:
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
         search: A search whose best point the cells take; a list of them, each for an arm of its
-            own; or a mapping of them by name, of which one runs.
+            own; or a mapping of them by name, of which one runs. `Search("auto")` tunes every
+            arm in the space that its steps declare.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
     """
@@ -81,6 +83,8 @@ class Study:
         progress: bool = True,
         address: str | None = None,
         in_process: bool = False,
+        until_resolved: int | None = None,
+        tune: int | None = None,
     ) -> "Results":
         """Compute what the store lacks, write the result files and log to MLflow.
 
@@ -89,6 +93,8 @@ class Study:
         `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
 
         With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
+        `until_resolved` adds seeds, up to that many, while a claim is open. `tune` gives every arm
+        a search of that many trials.
         """
         from fsray.api.fetch_and_check import download_for
         from fsray.engine.debugging import InProcessRunner
@@ -99,7 +105,7 @@ class Study:
 
         # A live bar would draw over a debugger's prompt.
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
-        heading = self._heading(preset, grid)
+        heading = self._heading(preset, grid, until_resolved)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
@@ -108,7 +114,7 @@ class Study:
             download_for(grid, places.data_folder("--download"), places.workspace(report))
         return run_study(
             heading,
-            lambda: self._planner(preset, set, places, report, for_run=True),
+            lambda: self._planner(preset, set, places, report, True, heading.rounds, tune),
             places,
             runner,
             Link(places.tracking_uri(tracking_uri), places.out, self.name, preset, say),
@@ -127,34 +133,24 @@ class Study:
         workers: int | None = None,
         cpus_per_trial: int = 1,
         gpus_per_trial: float | None = None,
+        until_resolved: int | None = None,
+        tune: int | None = None,
     ) -> dict[str, Any]:
         """The work that `run` would do. It starts nothing, and works before the data is there.
 
         With `estimate` it needs the data, and times a few steps of each kind of stage here.
         """
-        grid, places = self._grid(preset, set), Places.of(data, out, storage)
-        self._heading(preset, grid)  # refuses what a run would
-        places.has_store()
-        planner = self._planner(
-            preset, set, places, step_reporter(stderr_console()), for_run=estimate
-        )
-        plan = planner.plan()
-        work = {
-            "preset": preset,
-            "cells": len(plan.cells),
-            "axes": plan.grid.axes,
-            "stages": plan.counts(),
-            "searches": planner.searches.counts(),
-            "warnings": plan.warnings,
-            "problems": plan.problems,
-        }
-        if estimate:
-            from fsray.engine.resources import Machine, Request
-            from fsray.running.estimate import estimate_cost
+        from fsray.engine.resources import Request
+        from fsray.running.preview import preview
 
-            request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
-            work["estimate"] = estimate_cost(planner, plan, request.on_machine(Machine.here()))
-        return work
+        heading = self._heading(preset, self._grid(preset, set), until_resolved)
+        places, report = Places.of(data, out, storage), step_reporter(stderr_console())
+        places.has_store()
+        planner = self._planner(preset, set, places, report, estimate, heading.rounds, tune)
+        request = (
+            Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone) if estimate else None
+        )
+        return preview(planner, heading, request)
 
     def main(self, args: Sequence[str] | None = None) -> NoReturn:
         """Run as the command line says, and exit."""
@@ -189,15 +185,25 @@ class Study:
         return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - layers[-1].keys())
 
     def _planner(
-        self, preset: str, overrides: Overrides, places: Places, report: Reporter, for_run: bool
+        self,
+        preset: str,
+        overrides: Overrides,
+        places: Places,
+        report: Reporter,
+        for_run: bool,
+        rounds: "Rounds | None" = None,
+        tune: int | None = None,
     ) -> "Planner":
         from fsray.running.planning import Planner
 
         layers = self._layers(preset, overrides)
-        search = choose_searches(self.search, {k: v for layer in layers for k, v in layer.items()})
+        settings = {key: value for layer in layers for key, value in layer.items()}
+        search = choose_searches(self.search, settings, tune, held=layers[-1].keys())
         inputs = places.inputs(report, download=for_run)
         grid = self._grid(preset, overrides)
-        return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places)
+        if rounds:
+            grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
+        return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places, rounds)
 
     def _baseline(self) -> dict[str, Value]:
         """An axis that must have a baseline and is given none has its first value."""
@@ -209,10 +215,10 @@ class Study:
         }
         return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
 
-    def _heading(self, preset: str, grid: Grid) -> "Heading":
+    def _heading(self, preset: str, grid: Grid, until_resolved: int | None = None) -> "Heading":
         from fsray.analysis.published_tables import read_published
         from fsray.analysis.record import Heading
-        from fsray.analysis.verdicts import check_claims
+        from fsray.analysis.verdicts import Rounds, check_claims
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")
@@ -227,6 +233,7 @@ class Study:
             self._baseline(),
             check_claims(self.claims),
             list(map(read_published, self.published)),
+            None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
         )
 
 

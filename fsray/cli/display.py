@@ -42,12 +42,14 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
                 row += [duration(own["seconds"]), decimal(own["disk_bytes"])]
     show_rows(header, rows, label_columns=1)
     if cost:
+        searches = " It includes the searches, as if no trial were pruned." * bool(plan["searches"])
+        console.print(f"Estimate: {_cost(cost)}.{searches}", soft_wrap=True)
+    if most := plan.get("at_most"):
+        due = sum(count["total"] - count["cached"] for count in most["stages"].values())
         console.print(
-            f"Estimate: {cost['device_hours']:,.2f} device-hours ({cost['device']}) and "
-            f"{decimal(cost['disk_bytes'])}; about {duration(3600 * cost['hours'])} here with "
-            f"{cost['workers']} workers."
-            + " It includes the searches, as if no trial were pruned."
-            * bool(plan["searches"]),
+            f"That is the least. If claims stay open up to {most['seeds']} seeds, it is "
+            f"{most['cells']:,} cells with {due:,} stages to run"
+            + (f": {_cost(most['estimate'])}." if cost else "."),
             soft_wrap=True,
         )
     for search in plan["searches"]:
@@ -156,6 +158,14 @@ def show_rows(
         table.add_row(*(Text(text, "bold" * ((at, i) in bold)) for i, text in cells))
     # A table squeezed into the window would lose digits; a line that wraps loses nothing.
     _console(width=10_000).print(table, "")
+
+
+def _cost(cost: Mapping[str, Any]) -> str:
+    return (
+        f"{cost['device_hours']:,.2f} device-hours ({cost['device']}) and "
+        f"{decimal(cost['disk_bytes'])}; about {duration(3600 * cost['hours'])} here with "
+        f"{cost['workers']} workers"
+    )
 
 
 def _ui_command(out: Path) -> str:

@@ -34,6 +34,14 @@ def compare(
         str | None,
         typer.Option(metavar="V[,V...]", help="Your own statuses that mean a finished run."),
     ] = None,
+    until_resolved: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Take seeds in rising order, until a row is decided or N."),
+    ] = None,
+    negligible: Annotated[
+        float | None,
+        typer.Option(metavar="MARGIN", help="Also stop once the interval lies within this."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Test each arm of a table against a baseline, paired by seed."""
@@ -46,6 +54,8 @@ def compare(
             baseline.split(",") if "," in by else [baseline],
             None if axes is None else [axis for axis in axes.split(",") if axis],
             () if finished is None else finished.split(","),
+            until_resolved,
+            negligible,
         )
     if not as_json:
         display.show_blocks(comparison.table(baseline))

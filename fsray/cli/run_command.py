@@ -50,6 +50,14 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
             bool,
             typer.Option("--estimate", help="Plan, and time a few steps for the hours and disk."),
         ] = False,
+        until_resolved: Annotated[
+            int | None,
+            typer.Option(metavar="N", help="Add seeds, up to N, while a claim is open."),
+        ] = None,
+        tune: Annotated[
+            int | None,
+            typer.Option(metavar="TRIALS", help="Give every arm a search with this budget."),
+        ] = None,
         as_json: Json = False,
         workers: Annotated[
             int | None, typer.Option(help="Trials at a time. Default: as many as fit.")
@@ -78,7 +86,7 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
         common: dict[str, Any] = {
             **{"set": assignments or (), "data": data, "out": out, "storage": storage},
             **{"cpus_per_trial": cpus_per_trial, "gpus_per_trial": gpus_per_trial},
-            "workers": workers,
+            **{"workers": workers, "until_resolved": until_resolved, "tune": tune},
         }
         if plan or estimate:
             with plain_errors(), keeping_stdout_clear(as_json):

@@ -16,6 +16,7 @@ import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from fsray.analysis.goals import Goal, goals_of
 from fsray.analysis.search_records import Cost, Stages, State, TrialRecord
 from fsray.engine.search_copies import load_trials, save_trials
 from fsray.host.paths import sqlite_url
@@ -43,20 +44,29 @@ class Ledger:
     def __init__(self, file: Path, copies: Files) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._file, self._copies = file, copies
+        self._importances: dict[str, dict[str, float]] = {}
 
     def proposals(self, name: str, search: Search) -> "Proposals":
         own, copied = self._own_trials(name), load_trials(self._copies, name)
         if not own and copied:
-            study = optuna.create_study(
-                storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
-            )
-            study.add_trials(copied)
+            _study(self._storage, name, search).add_trials(copied)
         return Proposals(self._storage, name, search, partial(save_trials, self._copies, name))
 
     def settled(self, name: str, search: Search) -> list[TrialRecord]:
         """Those within the budget, so that a lower one gives what it gave before."""
+        return [_record(each, search) for each in self._settled(name, search)]
+
+    def importances(self, name: str, search: Search) -> dict[str, float]:
+        """Each setting's share in the first metric. None until the budget is spent."""
+        if name not in self._importances:
+            if len(trials := self._settled(name, search)) < search.trials:
+                return {}
+            self._importances[name] = _importances(trials, search)
+        return self._importances[name]
+
+    def _settled(self, name: str, search: Search) -> list[FrozenTrial]:
         trials = (self._own_trials(name) or load_trials(self._copies, name))[: search.trials]
-        return [_record(each, search) for each in trials if each.state in _STATES]
+        return [each for each in trials if each.state in _STATES]
 
     def _own_trials(self, name: str) -> list[FrozenTrial]:
         """Opening a database that is not there would create it."""
@@ -80,13 +90,7 @@ class Proposals:
         copy: Callable[[Sequence[FrozenTrial]], None],
     ) -> None:
         self._storage, self._search, self._copy = storage, search, copy
-        self._study = optuna.create_study(
-            storage=storage,
-            study_name=name,
-            direction="maximize",
-            pruner=_pruner(search),
-            load_if_exists=True,
-        )
+        self._study, self.goals = _study(storage, name, search), goals_of(search.metrics)
         self._id = storage.get_study_id_from_name(name)
         for point in search.first:
             self._study.enqueue_trial(dict(point), skip_if_exists=True)
@@ -115,6 +119,8 @@ class Proposals:
 
     def lags(self, number: int, curve: Sequence[float]) -> bool:
         """Record a trial's validation accuracies so far, and say whether to prune it."""
+        if self.goals != [Goal()]:  # the curve says nothing of any other goal
+            return False
         trial = self._trial(number)
         known = self._storage.get_trial(self._trial_id(number)).intermediate_values
         for epoch, accuracy in enumerate(curve, 1):
@@ -131,7 +137,12 @@ class Proposals:
         return before
 
     def settle(
-        self, number: int, state: State, costs: Mapping[str, Cost], score: float | None, error: str
+        self,
+        number: int,
+        state: State,
+        costs: Mapping[str, Cost],
+        score: float | Sequence[float] | None,
+        error: str,
     ) -> None:
         trial = self._trial(number)
         trial.set_user_attr("costs", {key: asdict(cost) for key, cost in costs.items()})
@@ -153,21 +164,52 @@ class Proposals:
         return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
 
 
+def _study(storage: RDBStorage | None, name: str, search: Search) -> optuna.Study:
+    goals, way = goals_of(search.metrics), optuna.study.StudyDirection
+    ways = [way.MAXIMIZE if each.is_raised else way.MINIMIZE for each in goals]
+    return optuna.create_study(
+        storage=storage,
+        study_name=name,
+        directions=ways,
+        pruner=_pruner(search),
+        load_if_exists=True,
+    )
+
+
+def _importances(trials: Sequence[FrozenTrial], search: Search) -> dict[str, float]:
+    complete = [each for each in trials if each.state == TrialState.COMPLETE]
+    scores = {each.values[0] for each in complete}
+    if len(search.dimensions) < 2 or len(complete) < _TRIALS_BEFORE_MODELLING or len(scores) < 2:
+        return {}
+    (study := _study(None, "importances", search)).add_trials(complete)
+    goal = goals_of(search.metrics)[0]
+    with warnings.catch_warnings(action="ignore"):
+        shares = optuna.importance.get_param_importances(
+            study,
+            evaluator=optuna.importance.PedAnovaImportanceEvaluator(),
+            target=lambda trial: -goal.worth(trial.values[0]),  # it looks among the lowest
+        )
+    return {key: float(share) for key, share in shares.items()}
+
+
 def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
     assert trial.datetime_start
     assert trial.datetime_complete
-    point = {key: trial.params[key] for key in search.space}
+    point = {key: trial.params[key] for key in search.dimensions}
+    scores = trial.values if trial.state == TrialState.COMPLETE else []
+    score, second, *_ = [*scores, None, None]
     return TrialRecord(
         trial.number,
         point,
         _STATES[trial.state],
-        trial.value if trial.state == TrialState.COMPLETE else None,
+        score,
         point in search.first,
         [accuracy for _, accuracy in sorted(trial.intermediate_values.items())],
         {key: Cost(**cost) for key, cost in trial.user_attrs.get("costs", {}).items()},
         trial.user_attrs.get("error", ""),
         (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),
         trial.user_attrs.get("stages", {}),
+        second,
     )
 
 

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -93,6 +93,19 @@ class Schedule:
     @property
     def under_way(self) -> int:
         return len(self._running)
+
+    def leaves_idle(self, workers: int) -> bool:
+        return len(self._ready) + self.under_way < workers
+
+    def drop_waiting(self, keep: Container[str]) -> None:
+        """Forget the other tasks that have not begun. What is kept must have its parents kept."""
+        begun = self.finished, self.errors, self._running, self.held
+        dropped = {key for key in self.tasks if not any(key in e for e in (keep, *begun))}
+        self.tasks = {key: task for key, task in self.tasks.items() if key not in dropped}
+        self._ready = sorted(each for each in self._ready if each[2] not in dropped)
+        for key in dropped:
+            for parent in self._waits_for.pop(key):
+                self._children[parent].remove(key)
 
     def is_due(self, key: str) -> bool:
         return key in self.tasks and key not in self.finished

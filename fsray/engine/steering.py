@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fsray.analysis.cells import CellResult
 from fsray.analysis.search_records import Cost, Stages, State
 from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
 from fsray.stages.job import Observation
-from fsray.stages.stage import Task
 from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
 from fsray.study.grid import Point
-from fsray.study.plan import Plan
+from fsray.study.plan import Cell, Plan
 
 if TYPE_CHECKING:
     from fsray.engine.proposals import Proposals
@@ -36,12 +36,14 @@ class Quest:
 class _Trial:
     proposals: "Proposals"
     number: int
-    task: Task
+    cell: Cell
 
     @property
     def watched(self) -> str | None:
         """The key of its last training stage, if that has a validation accuracy to go by."""
-        trainings = [t for t in self.task.lineage.values() if t.stage.kind in ("pretrain", "adapt")]
+        trainings = [
+            t for t in self.cell.task.lineage.values() if t.stage.kind in ("pretrain", "adapt")
+        ]
         return trainings[-1].key if trainings and "validation" in trainings[-1].parents else None
 
 
@@ -90,19 +92,27 @@ class SearchSteering:
             self._on_settled()
             return
         quest.proposals.note_stages(number, quest.stages(plan))
-        self._live.append(_Trial(quest.proposals, number, plan.cells[0].task))
+        self._live.append(_Trial(quest.proposals, number, plan.cells[0]))
         self._users.update(plan.tasks.keys())
         self._schedule.add(plan.pending)
         run_input_stages(self._schedule, self._store, lambda: None)
 
     def _settle(self, trial: _Trial) -> bool:
-        key, schedule, lineage = trial.task.key, self._schedule, trial.task.lineage.keys()
-        if key in schedule.tasks and key not in schedule.finished and key not in schedule.errors:
+        schedule, lineage = self._schedule, trial.cell.lineage.keys()
+        ends = [task.key for task in (trial.cell.task, *trial.cell.measures)]
+        if any(schedule.is_due(key) and key not in schedule.errors for key in ends):
             return False
         state: State = "complete"
-        score, error = None, schedule.errors.get(key, "")
+        score, error = None, next(filter(None, map(schedule.errors.get, ends)), "")
         if not error:
-            score = float(read_accuracies(self._store.fetch(self._store.get(key))).mean())
+            measures, metrics = (
+                self._measures(trial.cell),
+                [e.metric for e in trial.proposals.goals],
+            )
+            if lacking := [each for each in metrics if each not in measures]:
+                state, error = "failed", f"Its cell has no {lacking[0]}."
+            else:
+                score = [measures[each] for each in metrics]
         elif not schedule.stopped.isdisjoint(lineage):
             state, error = "pruned", ""
         elif not schedule.diverged.isdisjoint(lineage) or (
@@ -118,6 +128,12 @@ class SearchSteering:
         trial.proposals.settle(trial.number, state, costs, score, error)
         self._on_settled()
         return True
+
+    def _measures(self, cell: Cell) -> dict[str, float]:
+        key, store = cell.task.key, self._store
+        stages = [each.manifest for each in store.find_all(cell.lineage).values()]
+        accuracies = read_accuracies(store.fetch(store.get(key)))
+        return CellResult({}, cell.experiment, key, "finished", "", stages, (), accuracies).measures
 
     def _cost(self, key: str) -> Cost | None:
         if artifact := self._store.find(key):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, create_model
 
 from fsray.config.dotted import GROUPS
+from fsray.config.ranges import Range
 from fsray.config.settings import STEP_AXES, Experiment, Settings, Value
 from fsray.errors import InputError, StageError
 from fsray.parts.origins import described
@@ -112,6 +113,12 @@ class Registered:
     @cached_property
     def defaults(self) -> dict[str, Value]:
         return self._checked({}, "The default of ")
+
+    @cached_property
+    def space(self) -> dict[str, Range]:
+        """Of the settings that are annotated with a range to tune them in."""
+        fields = self.model.model_fields.items()
+        return {key: e for key, each in fields for e in each.metadata if isinstance(e, Range)}
 
     def settings_in(self, of_parts: tuple[tuple[str, Value], ...]) -> dict[str, Value]:
         """By the names of its parameters."""

@@ -28,7 +28,10 @@ from fsray.parts.hidden_reads import DOTS, GLOBALS, refuse_hidden_reads, refuse_
 from fsray.parts.origins import is_installed
 
 # Of fsray's public classes. Moving one must not change the digest of a part that uses it.
-_FIRST_HOMES = {InputError.__module__: "fsray.config.errors"}
+_FIRST_HOMES = {
+    InputError.__module__: "fsray.config.errors",
+    "fsray.config.ranges": "fsray.study.search",
+}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _METHODS = (FunctionType, staticmethod, classmethod, partialmethod)
 _WRAPPED = ("__func__", "fget", "fset", "func")

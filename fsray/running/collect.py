@@ -1,13 +1,15 @@
 """Reads an outline's results from the store, while its study runs and afterwards."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from fsray.analysis.cells import CellResult, spell_all
 from fsray.analysis.outline import Outline
 from fsray.analysis.record import StudyRecord
 from fsray.config.dotted import Value
+from fsray.engine.schedule import PRUNED
 from fsray.errors import DamageError
 from fsray.store.accuracies import read_accuracies
 from fsray.store.manifest import KINDS, Manifest
@@ -40,8 +42,10 @@ class Collector:
         self._artifacts = store.find_all(key for key in keys if not is_due(key))
 
     def cells(self) -> list[CellResult]:
+        return self.some_cells(range(len(self.outline.cells)))
+
+    def some_cells(self, indices: Sequence[int]) -> list[CellResult]:
         self._look_again()
-        indices = range(len(self.outline.cells))
         open_ones = [index for index in indices if index not in self._final]
         fresh = dict(zip(open_ones, self.store.files.map(self._result, open_ones), strict=True))
         return [fresh.get(index) or self._final[index] for index in indices]
@@ -50,7 +54,7 @@ class Collector:
         """Each finished stage before `evaluate`, with the settings that name it."""
         self._look_again()
         for key, stage in self.outline.stages.items():
-            if stage.kind != "evaluate" and key in self._artifacts:
+            if (stage.kind != "evaluate" or stage.identity) and key in self._artifacts:
                 yield self._artifacts[key].manifest, stage.identity
 
     def attempts(self) -> list[str]:
@@ -82,7 +86,8 @@ class Collector:
         ]
         notes = [*outline.notes, *(each.summary for each in outline.searches), *self.warnings()]
         ids = [run_ids.get(cell.key, "") for cell in cells]
-        return StudyRecord(outline.heading, cells, notes, inputs, ids, summary, outline.searches)
+        rest = outline.searches, outline.targets
+        return StudyRecord(outline.heading, cells, notes, inputs, ids, summary, *rest)
 
     def warnings(self) -> list[str]:
         """The plan's, and those that only decoding or training could give."""
@@ -99,6 +104,7 @@ class Collector:
             for fact, words in _ODD_IMAGES.items()
             if (count := stage.facts.get(fact))
         ]
+        at_edge = [text for search in self.outline.searches for text in search.warnings]
         at_chance = [
             f"The training of {spell_all(identity)} stayed at "
             "chance, so its cells say nothing about the method. It may need more steps, or "
@@ -106,7 +112,7 @@ class Collector:
             for stage, identity in stages
             if stage.facts.get("at_chance")
         ]
-        return self.outline.warnings + upsampled + blank + at_chance
+        return self.outline.warnings + at_edge + upsampled + blank + at_chance
 
     def _look_again(self) -> None:
         new = (key for key in self.outline.stages if key not in self._artifacts)
@@ -117,7 +123,8 @@ class Collector:
         axes, key = {axis: cell.settings[axis] for axis in self.outline.axes}, cell.stages[-1]
         stages = self._manifests(cell.stages)
         if not stages:
-            if error := next(filter(None, map(self._errors.get, cell.stages)), None):
+            error = next(filter(None, map(self._errors.get, cell.stages)), None)
+            if error and not error.endswith(PRUNED):  # as a seed is that was not needed
                 return CellResult(axes, experiment, key, "failed", error)
             return CellResult(axes, experiment, key, "unfinished")
         try:
@@ -125,10 +132,20 @@ class Collector:
         except DamageError as damage:
             return CellResult(axes, experiment, key, "failed", str(damage))
         baseline = self._manifests(cell.baseline_stages)
-        result = CellResult(axes, experiment, key, "finished", "", stages, baseline, accuracies)
+        untuned = self._untuned_accuracy(cell.untuned_stages)
+        parts = stages, baseline, accuracies, untuned
+        result = CellResult(axes, experiment, key, "finished", "", *parts)
+        if cell.untuned_stages and untuned is None:
+            return result
         if baseline or not any(each in self.outline.stages for each in cell.baseline_stages[-1:]):
             self._final[index] = result
         return result
+
+    def _untuned_accuracy(self, keys: Sequence[str]) -> float | None:
+        with suppress(DamageError):
+            if self._manifests(keys):
+                return float(read_accuracies(self.store.fetch(self._artifacts[keys[-1]])).mean())
+        return None
 
     def _manifests(self, keys: Iterable[str]) -> list[Manifest]:
         """None, unless all the stages are finished."""

@@ -1,5 +1,6 @@
 """What a plan will cost, from a few steps of each kind of stage on this machine."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -41,16 +42,26 @@ class _Due:
         return key_of([stage.family, settings, experiment.backbone, experiment.model.width])
 
 
-def estimate_cost(planner: Planner, plan: Plan, resources: Resources) -> dict[str, Any]:
-    if plan.problems:
-        raise InputError("\n".join(["An estimate needs the data.", *plan.problems]))
-    work = [(due, due.likeness) for due in _work(planner, plan)]
+def estimate_costs(
+    planner: Planner, plans: Sequence[Plan], resources: Resources
+) -> list[dict[str, Any]]:
+    if problems := plans[0].problems:
+        raise InputError("\n".join(["An estimate needs the data.", *problems]))
+    works = [[(due, due.likeness) for due in _work(planner, plan)] for plan in plans]
     samples: dict[str, Task] = {}
-    for due, likeness in work:
+    for due, likeness in itertools.chain(*works):
         if likeness not in samples:
             samples[likeness] = next(b for a, b in miniatures(due.cell) if a.key == due.task.key)
     timings = _time(samples, resources)
+    return [_scaled(work, samples, timings, resources) for work in works]
 
+
+def _scaled(
+    work: Sequence[tuple[_Due, str]],
+    samples: Mapping[str, Task],
+    timings: Mapping[str, Sequence[Timing]],
+    resources: Resources,
+) -> dict[str, Any]:
     seconds, sizes = dict.fromkeys(KINDS, 0.0), Counter[str]()
     for due, likeness in work:
         task, sample, kind = due.task, samples[likeness], due.task.stage.kind
@@ -82,7 +93,7 @@ def _work(planner: Planner, plan: Plan) -> Iterator[_Due]:
     seen: set[str] = set()
 
     def pending(plan: Plan) -> Iterator[tuple[Task, Cell]]:
-        for cell in plan.cells:
+        for cell in filter(None, (e for each in plan.cells for e in (each, each.untuned))):
             for key, task in cell.lineage.items():
                 if key in plan.pending and key not in seen:
                     seen.add(key)

@@ -1,7 +1,8 @@
 """From a plan to the outline that is kept of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
+from fsray.analysis.image_sampling import TargetImages
 from fsray.analysis.outline import Outline, OutlineCell, OutlineStage
 from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord
@@ -11,23 +12,47 @@ from fsray.stages.adapt import Adapt
 from fsray.stages.intake import Images
 from fsray.stages.stage import StepStage, Task
 from fsray.stages.train_episodes import EpisodicTraining
-from fsray.study.plan import Plan
+from fsray.study.plan import Cell, Plan
 
 
 def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = ()) -> Outline:
     fixed, cells = plan.grid.fixed, []
     names = ["backbone", "norm"] if len(plan.grid.values("backbone")) > 1 else ["norm"]
     stages: dict[str, OutlineStage] = {}
+    targets: dict[str, TargetImages] = {}
+    given = {key for key, task in plan.tasks.items() if _gives_weights(task)}
     for cell in plan.cells:
         own, lineage = plan.grid.own_settings(cell.axes), cell.lineage
         for key, task in lineage.items():
             if key not in stages:
                 stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own, names))
+        if not given.isdisjoint(lineage):
+            targets |= _target_of(cell, known=targets)
         baseline = cell.baseline.lineage if cell.baseline else ()
-        cells.append(OutlineCell(own, list(lineage), list(baseline)))
+        untuned = cell.untuned.task.lineage if cell.untuned else {}
+        cells.append(OutlineCell(own, list(lineage), list(baseline), list(untuned)))
+    for cell, outlined in zip(plan.cells, cells, strict=True):
+        for key, task in cell.untuned.task.lineage.items() if cell.untuned else ():
+            if key not in stages:
+                identity = _identity(task, fixed | outlined.settings, names) or cell.axes
+                stages[key] = OutlineStage(task.stage.kind, identity | {"tuned": False})
+    words = plan.notes, plan.warnings
     return Outline(
-        heading, plan.grid.axes, fixed, cells, stages, plan.notes, plan.warnings, list(searches)
+        heading, plan.grid.axes, fixed, cells, stages, *words, list(searches), targets=targets
     )
+
+
+def _gives_weights(task: Task) -> bool:
+    return task.stage.kind == "weights" and "seed" not in task.stage.keyed_settings
+
+
+def _target_of(cell: Cell, known: Container[str]) -> dict[str, TargetImages]:
+    target = cell.datasets.target.dataset
+    for key, task in cell.lineage.items():
+        if target and key not in known and getattr(task.stage, "dataset", None) is target:
+            groups = None if target.groups is None else target.groups.tolist()
+            return {key: TargetImages(target.labels.tolist(), groups)}
+    return {}
 
 
 def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:

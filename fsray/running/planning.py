@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from fsray.analysis.goals import goals_of
+from fsray.analysis.verdicts import Rounds
 from fsray.config.dotted import Value
 from fsray.running.places import Places
 from fsray.running.search_phase import Searches
@@ -24,18 +26,26 @@ class Planner:
     timed_alone: bool
     inputs: Inputs
     places: Places
+    rounds: Rounds | None = None
 
     @cached_property
     def searches(self) -> Searches:
         store = self.places.store
-        objectives = objectives_of(self.searching.chosen, self.grid, self.inputs, store)
+        for search in self.searching.chosen:
+            goals_of(search.metrics)  # refuses an unknown one
+        objectives = objectives_of(self.searching, self.grid, self.inputs, store)
         return Searches(objectives, self.inputs, store, self.places.out).continued()
 
     def plan(self) -> Plan:
         """Until a search is done, a stand-in point lets its cells be checked and counted."""
         objectives, best = self.searches.objectives, self.searches.best_points()
         grid = with_best_points(self.grid, objectives, best)
-        plan = make_plan(grid, self.baseline, self.inputs, self.places.store, self.timed_alone)
+        where = self.inputs, self.places.store, self.timed_alone
+        plan = make_plan(grid, self.baseline, *where)
+        if self.searching.shows_untuned and objectives:
+            later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
+            tuned = {axes for axes in grid.tuned if dict(axes)["seed"] not in later}
+            plan = plan.with_untuned(make_plan(self.grid, {}, *where), tuned)
         problems = [*plan.problems, *(text for each in objectives for text in each.problems)]
         open_ones = (each for each in objectives if each.key not in best)
         stand_ins = {tuple(axes.items()) for each in open_ones for axes in each.cells}

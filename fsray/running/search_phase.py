@@ -10,9 +10,10 @@ from filelock import FileLock
 from rich.console import Console
 
 from fsray.analysis.cells import spell_all
+from fsray.analysis.goals import goals_of
 from fsray.analysis.outline import stored_searches
 from fsray.analysis.record import Heading
-from fsray.analysis.search_records import SearchRecord, Stages, spell_point
+from fsray.analysis.search_records import SearchRecord, Stages, spell_point, spell_score
 from fsray.config.dotted import experiment_from
 from fsray.data.sampling import POOL_WORDS
 from fsray.engine.runner import Runner
@@ -54,10 +55,13 @@ class Searches:
                 _name(each, with_arm=len(arms) > 1),
                 _scored_on(each),
                 each.cells,
-                [key for key, d in each.search.space.items() if isinstance(d, Range) and d.log],
+                [key for key, dimension in _ranges(each).items() if dimension.log],
                 self._ledger.settled(_optuna_name(each), each.search),
                 each.settings,
                 each.is_idle,
+                goals_of(each.search.metrics),
+                {key: (float(e.low), float(e.high)) for key, e in _ranges(each).items()},
+                self._ledger.importances(_optuna_name(each), each.search),
             )
             for each in self.objectives
         ]
@@ -158,11 +162,15 @@ class Searches:
             for record, trial in ((each, trial) for each in records for trial in each.trials):
                 if (record.key, trial.number) not in told:
                     told.add((record.key, trial.number))
-                    outcome = trial.state if trial.score is None else f"{trial.score:.2f}"
+                    outcome = trial.state if trial.score is None else spell_score(trial.score)
                     line = f"{record.name}/trial-{trial.number}: {spell_point(trial.point)}"
                     console.print(f"{line}: {outcome}", soft_wrap=True)
 
         return announce
+
+
+def _ranges(objective: Objective) -> dict[str, Range]:
+    return {key: e for key, e in objective.search.dimensions.items() if isinstance(e, Range)}
 
 
 def _name(objective: Objective, with_arm: bool) -> str:

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
-from fsray.analysis.outline import save_outline
+from fsray.analysis.outline import Outline, save_outline
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.results import Results, write_progress, write_results, write_summary
 from fsray.engine.in_process import run_input_stages
@@ -22,6 +23,7 @@ from fsray.running.places import Places
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
+from fsray.running.rounds import SeedSteering
 from fsray.store import logs
 from fsray.store.logbook import Logbook
 from fsray.study.plan import Plan
@@ -45,35 +47,50 @@ def run_study(
     places.create()
     with interruptible():
         planner = make_planner()
-        plan = planner.plan()
-        plan.prepare(store)
+        plan = _prepared(planner)
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()
             # It names the searches' settings, by which a later run may have to find them.
             save_outline(outline_of(plan, heading, planner.searches.records()), store)
             planner.searches.run(runner, link, console, logbook)
-            plan = planner.plan()
-            plan.prepare(store)
-        schedule = Schedule(plan.pending)
-        runner.prepare(schedule)
-        say(_announcement(heading, plan, runner, schedule))
+            plan = _prepared(planner)
         outline = outline_of(plan, heading, planner.searches.records())
-        logbook.note(outline=(digest := save_outline(outline, store)))
+        seeding = SeedSteering(plan, outline, store, runner.workers) if heading.rounds else None
+        if seeding:
+            schedule, collector = seeding.schedule, seeding.collector
+        else:
+            schedule = Schedule(plan.pending)
+            collector = Collector(outline, store, schedule.is_due, schedule.errors)
+        runner.prepare(schedule)
+        say(
+            _announcement(
+                heading, plan.narrowed(seeding.needed, store) if seeding else plan, runner, schedule
+            )
+        )
+
+        def note_outline() -> tuple[Outline, str]:
+            shown = outline.narrowed(seeding.needed) if seeding else outline
+            logbook.note(outline=(digest := save_outline(shown, store)))
+            return shown, digest
+
+        _, digest = note_outline()
         logbook.save()
-        collector = Collector(outline, store, schedule.is_due, schedule.errors)
 
         def record(interrupted: bool) -> StudyRecord:
             seconds = time.monotonic() - start
             computed = schedule.tasks.keys() - schedule.adopted
-            return collector.record(link.run_ids, computed, interrupted, seconds)
+            reader = collector
+            if seeding:
+                reader = Collector(note_outline()[0], store, seeding.is_due, schedule.errors)
+            return reader.record(link.run_ids, computed, interrupted, seconds)
 
         def save_progress() -> None:
             """What `fsray report` finds while this runs, or after it is killed."""
             logbook.note(errors=dict(schedule.errors))
             write_progress(record(interrupted=True), folder)
 
-        receipt = None if plan.pending else read_receipt(folder, [digest, *collector.attempts()])
+        receipt = None if schedule.tasks else read_receipt(folder, [digest, *collector.attempts()])
         if receipt and _is_logged(receipt, link, collector):
             results = write_summary(record(interrupted=False), folder)
             write_receipt(folder, [digest, *collector.attempts()], link)
@@ -87,7 +104,7 @@ def run_study(
             link.open()
             try:
                 with mirroring(link, collector, lambda: schedule.settled, save_progress):
-                    runner.run(schedule, tick)
+                    runner.run(schedule, tick, seeding)
             except KeyboardInterrupt:
                 interrupted = True
         runner.close()
@@ -102,8 +119,15 @@ def run_study(
         if interrupted or not results.finished:
             logbook.note(state="interrupted" if interrupted else "failed")
         elif not link.trouble:
-            write_receipt(folder, [digest, *collector.attempts()], link)
+            write_receipt(folder, [note_outline()[1], *collector.attempts()], link)
         return results
+
+
+def _prepared(planner: Planner) -> Plan:
+    """Where seeds are added, what is damaged makes way only once a cell needs it."""
+    plan = planner.plan()
+    (replace(plan, damaged=[]) if planner.rounds else plan).prepare(planner.places.store)
+    return plan
 
 
 def _is_logged(receipt: Receipt, link: Link, collector: Collector) -> bool:
@@ -145,6 +169,8 @@ def _announcement(heading: Heading, plan: Plan, runner: Runner, schedule: Schedu
     cached = len(plan.tasks) - len(plan.pending)
     text = f"{heading.title}: {len(plan.cells):,} cells in {len(plan.tasks):,} stages"
     text += f", {cached:,} cached"
+    if heading.rounds:
+        text += f"; open claims get more seeds, up to {len(heading.rounds.seeds)}"
     if plan.damaged:
         text += f", {len(plan.damaged)} damaged or cleared in the store"
     if schedule.trials:

@@ -20,6 +20,7 @@ class Claim:
         where: Only the cells with these settings count. Any value of a list will do.
         margin: Makes it a claim of no effect: that the two differ by less than this.
         metric: The column of `cells.csv` that is compared.
+        negligible: Lets it also end as negligible, once the two are shown to differ by less.
     """
 
     text: str
@@ -29,6 +30,7 @@ class Claim:
     where: Mapping[str, Any] = field(default_factory=dict)
     margin: float | None = None
     metric: str = "accuracy"
+    negligible: float | None = None
 
     def checked(self) -> Self:
         """With each value in its setting's type, and those of `where` in lists."""
@@ -44,11 +46,18 @@ class Claim:
                 raise InputError("`arm` and `versus` must give different values to the same axes.")
             if "seed" in arm:
                 raise InputError("Seeds are replicates, and cannot be arms.")
-            if self.margin is not None and not 0 < self.margin < math.inf:
-                raise InputError(f"The margin must be a positive number, not {self.margin}.")
+            for margin in (self.margin, self.negligible):
+                check_margin(margin)
+            if self.margin and self.negligible:
+                raise InputError("A claim with a `margin` is one of no effect. Drop `negligible`.")
         except InputError as error:
             raise InputError(f"In the claim {self.text!r}: {error}") from None
         return replace(self, arm=arm, versus=versus, where=where)
+
+
+def check_margin(margin: float | None) -> None:
+    if margin is not None and not 0 < margin < math.inf:
+        raise InputError(f"The margin must be a positive number, not {margin}.")
 
 
 def _listed(given: object) -> Iterable[object]:

@@ -1,12 +1,12 @@
 """What a search's trials are scored by. The study's targets have no part in it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
 
-from fsray.config.dotted import experiment_from
+from fsray.config.dotted import Value, experiment_from
 from fsray.config.format_1 import spelled
 from fsray.errors import InputError
 from fsray.methods.method import method_of
@@ -18,7 +18,8 @@ from fsray.study.grid import Grid, Point
 from fsray.study.limits import check_limits
 from fsray.study.notes import shared_images
 from fsray.study.plan import Plan, make_plan
-from fsray.study.search import Range, Search
+from fsray.study.search import Range, Search, Searching
+from fsray.study.step_spaces import in_space_of_steps
 
 _MOST_POINTS_COMPARED = 256
 _ABOUT_THE_TARGET: Point = {"measure": "none", "novel_classes": False}
@@ -59,12 +60,14 @@ class Objective:
 
 
 def objectives_of(
-    searches: Sequence[Search], grid: Grid, inputs: Inputs, store: Store
+    searching: Searching, grid: Grid, inputs: Inputs, store: Store
 ) -> list[Objective]:
+    searches = searching.chosen
     arms: list[list[Point]] = [[] for _ in searches]
     for axes in grid.points():
         settings = grid.settings(axes)
         taken = [at for at, each in enumerate(searches) if each.arm.items() <= settings.items()]
+        taken = [at for at in taken if not searches[at].is_for_the_rest] or taken
         if len(taken) > 1:
             raise InputError(
                 f"Searches {taken[0] + 1} and {taken[1] + 1} of the list would tune the same "
@@ -74,9 +77,18 @@ def objectives_of(
             arms[taken[0]].append(axes)
         elif settings["feature_wise"] == "searched":
             raise InputError("feature_wise=searched needs a search that has it as its arm.")
+    made = [
+        each
+        for search, arm in zip(searches, arms, strict=True)
+        for each in (
+            [(search, arm)]
+            if not search.is_auto
+            else _by_their_steps(search, arm, searching.held, grid, inputs, store)
+        )
+    ]
     objectives = [
         objective
-        for search, arm in zip(searches, arms, strict=True)
+        for search, arm in made
         for objective in _objectives_of_one(search, arm, grid, inputs, store)
     ]
     if len({each.key for each in objectives}) < len(objectives):
@@ -87,23 +99,59 @@ def objectives_of(
     return objectives
 
 
-def _objectives_of_one(
-    search: Search, arm: list[Point], grid: Grid, inputs: Inputs, store: Store
-) -> list[Objective]:
+def _by_their_steps(
+    search: Search,
+    arm: list[Point],
+    held: Collection[str],
+    grid: Grid,
+    inputs: Inputs,
+    store: Store,
+) -> Iterator[tuple[Search, list[Point]]]:
+    for trial, cells in _by_trial(search, arm, grid, inputs):
+        with _in_trials_of(trial):
+            usual = _plan(trial, inputs, store).cells[0].task.key
+
+        def is_read(key: str, value: Value, trial: Point = trial, usual: str = usual) -> bool:
+            return _task_key(trial | {key: value}, inputs, store) != usual
+
+        # What sets an arm apart from the others is not for a search to move.
+        fixed = {*held, *grid.own_settings(cells[0])}
+        if found := in_space_of_steps(search, trial, fixed, is_read):
+            yield found, cells
+
+
+def _by_trial(
+    search: Search, arm: list[Point], grid: Grid, inputs: Inputs
+) -> list[tuple[Point, list[Point]]]:
+    """The settings of a trial, with the cells that share it."""
     cells: dict[str, tuple[Point, list[Point]]] = {}
     for axes in arm:
         trial = _trial_settings(search, grid.settings(axes) | search.middle, inputs)
         cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
-    if not cells:
+    return list(cells.values())
+
+
+@contextmanager
+def _in_trials_of(trial: Point) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In the search's trials, scored on {trial['target']}: {error}") from None
+
+
+def _objectives_of_one(
+    search: Search, arm: list[Point], grid: Grid, inputs: Inputs, store: Store
+) -> list[Objective]:
+    if not (cells := _by_trial(search, arm, grid, inputs)):
         return []
-    if taken := [key for key in search.space if key in grid.axes]:
+    if taken := [key for key in search.dimensions if key in grid.axes]:
         raise InputError(f"{taken[0]} is an axis, so it cannot be searched too.")
     if search.seed in grid.axes["seed"]:
         raise InputError(
             f"seed={search.seed} is the search's own, and its best point is partly luck with that "
             "seed, so the cells need fresh ones. search.seed sets the search's."
         )
-    return [_objective(search, *each, grid, inputs, store) for each in cells.values()]
+    return [_objective(search, *each, grid, inputs, store) for each in cells]
 
 
 def with_best_points(
@@ -129,6 +177,8 @@ def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
             "search.scored_on=NAME."
         )
     trial: Point = {**settings, **_ABOUT_THE_TARGET, "seed": search.seed, "target": scored_on}
+    if any("nonzero" in metric for metric in search.metrics):
+        trial["measure"] = "activations"
     if domains == [scored_on]:
         return trial | {"pool": "val_classes"}
     if scored_on in domains:
@@ -140,13 +190,11 @@ def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
 def _objective(
     search: Search, trial: Point, cells: list[Point], grid: Grid, inputs: Inputs, store: Store
 ) -> Objective:
-    try:
+    with _in_trials_of(trial):
         for key, each in search.dimensions.items():
             for value in (each.low, each.high) if isinstance(each, Range) else each:
                 check_limits(experiment_from(trial | {key: value}))
         plan, *_ = (_plan(trial | dict(point), inputs, store) for point in ({}, *search.first))
-    except InputError as error:
-        raise InputError(f"In the search's trials, scored on {trial['target']}: {error}") from None
     (cell,) = plan.cells
     scored = cell.datasets.target.dataset
     for axes in cells:
@@ -171,7 +219,9 @@ def _task_key(settings: Point, inputs: Inputs, store: Store) -> str | None:
 
 def _key(search: Search, trial: Point, task_key: str) -> str:
     space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
-    return key_of([space, search.first, search.pruner, spelled(experiment_from(trial)), task_key])
+    goal = [search.metrics] * (search.metrics != ["accuracy"])
+    settings = spelled(experiment_from(trial))
+    return key_of([space, search.first, search.pruner, settings, task_key, *goal])
 
 
 def _plan(settings: Point, inputs: Inputs, store: Store) -> Plan:

@@ -2,9 +2,9 @@
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsray.config.dotted import Value
@@ -42,6 +42,11 @@ class Cell:
     measures: list[Task]
     datasets: Datasets
     materials: Materials
+    untuned: "Cell | None" = None  # the same without its search's point, where tables show both
+
+    @property
+    def needs(self) -> dict[str, Task]:
+        return self.lineage | self.untuned.task.lineage if self.untuned else self.lineage
 
     @cached_property
     def lineage(self) -> dict[str, Task]:
@@ -70,6 +75,30 @@ class Plan:
             for kind in KINDS
             if total[kind]
         }
+
+    def narrowed(self, indices: Iterable[int], store: Store | None = None) -> "Plan":
+        """Given the store, it leaves alone what is damaged and only the other cells would read."""
+        cells = [self.cells[index] for index in indices]
+        tasks = {key: task for cell in cells for key, task in cell.needs.items()}
+        pending = {key: task for key, task in tasks.items() if key in self.pending}
+        damaged = self.damaged
+        if damaged and store:
+            ends = {e.task.key for cell in cells for e in (cell, cell.untuned) if e}
+            pending, damaged = find_pending(tasks, ends, store)
+        return replace(self, cells=cells, tasks=tasks, pending=pending, damaged=damaged)
+
+    def with_untuned(self, plain: "Plan", wanted: Container[Hashable]) -> "Plan":
+        """`plain` is of this grid with nothing tuned. `wanted` has the items of cells' axes."""
+        both = replace(
+            self,
+            cells=[
+                replace(cell, untuned=other) if tuple(cell.axes.items()) in wanted else cell
+                for cell, other in zip(self.cells, plain.cells, strict=True)
+            ],
+            pending=plain.pending | self.pending,
+            damaged=list(dict.fromkeys([*self.damaged, *plain.damaged])),
+        )
+        return both.narrowed(range(len(self.cells)))
 
     def prepare(self, store: Store) -> None:
         """Before a run: refuse it if data is missing, and make way for what was damaged."""

@@ -2,13 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from fsray.config.dotted import Value
+from fsray.config.ranges import Dimension as Dimension
+from fsray.config.ranges import Range as Range
+from fsray.config.settings import AUTO
 from fsray.errors import InputError, unknown
 from fsray.parts.values import MOST_VALUES, parse_value, parse_values
 from fsray.study.grid import Point
@@ -22,22 +25,10 @@ _OPTIONS: dict[str, Any] = {
     "pruner": Pruner,
     "seed": NonNegativeInt,
     "scored_on": str | None,
+    "metric": str | Annotated[list[str], Field(min_length=1, max_length=2)],
 }
 # These say what is measured, so the easiest value would win.
 _NOT_SEARCHABLE = ("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes")
-
-
-@dataclass(frozen=True)
-class Range:
-    """The numbers from `low` to `high`, both included; whole ones if the setting takes those."""
-
-    low: int | float
-    high: int | float
-    _: KW_ONLY
-    log: bool = False
-
-
-Dimension = Range | list[Value]
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,8 @@ class Search:
     """Finds the best values of some settings, which the study's cells then take.
 
     Args:
-        space: For each setting, a `Range` or a list of choices.
+        space: For each setting, a `Range` or a list of choices. With `auto`, each arm is searched
+            in the space that its steps declare, starting from its own values.
         arm: Only the cells with these axis values take the best point. Default: all cells.
         first: Points to try before any other. They are never pruned.
         trials: The budget, pruned and failed trials included.
@@ -53,9 +45,11 @@ class Search:
         seed: Of every trial and of the proposals. It must not be one of the cells' seeds.
         scored_on: The data set that scores a trial. Default: the last of several seen domains,
             which the trial does not train on, or else the source's validation classes.
+        metric: What a trial is scored by, or two metrics, of which the first picks the best point.
+            Accuracies are raised and costs lowered, unless a name starts with `min:` or `max:`.
     """
 
-    space: Mapping[str, Range | Sequence[Any]]
+    space: Mapping[str, Range | Sequence[Any]] | Literal["auto"]
     _: KW_ONLY
     arm: Mapping[str, Any] = field(default_factory=dict)
     first: Sequence[Mapping[str, Any]] = ()
@@ -63,12 +57,25 @@ class Search:
     pruner: Pruner = "median"
     seed: int = 1000
     scored_on: str | None = None
+    metric: str | Sequence[str] = "accuracy"
+
+    @property
+    def is_auto(self) -> bool:
+        return self.space == AUTO
+
+    @property
+    def is_for_the_rest(self) -> bool:
+        """Whether it takes the cells that no other search does."""
+        return self.is_auto and not self.arm
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.metric] if isinstance(self.metric, str) else list(self.metric)
 
     @property
     def dimensions(self) -> dict[str, Dimension]:
-        return {
-            key: each if isinstance(each, Range) else list(each) for key, each in self.space.items()
-        }
+        space = () if isinstance(self.space, str) else self.space.items()
+        return {key: each if isinstance(each, Range) else list(each) for key, each in space}
 
     @property
     def middle(self) -> Point:
@@ -88,53 +95,82 @@ class Search:
         """With `options` laid over it, and each value in its setting's type."""
         given = {name: getattr(self, name) for name in _OPTIONS} | dict(options)
         parsed = {name: _parse_option(name, value) for name, value in given.items()}
-        if not self.space:
-            raise InputError("A search needs a setting to search over.")
-        space = {key: _parse_dimension(key, each) for key, each in self.space.items()}
+        given_space = self.space if isinstance(self.space, Mapping) else {}
+        if not given_space and (self.first or not self.is_auto):
+            raise InputError("A search needs a setting to search over, or the space 'auto'.")
+        space = {key: _parse_dimension(key, each) for key, each in given_space.items()}
         first = [_parse_point(point, space) for point in self.first]
         if len(first) > parsed["trials"]:
             raise InputError(
                 f"search.trials={parsed['trials']} is below the {len(first)} points to try first."
             )
         arm = {key: parse_value(key, value) for key, value in self.arm.items()}
-        return replace(self, space=space, first=first, arm=arm, **parsed)
+        return replace(self, space=space or self.space, first=first, arm=arm, **parsed)
 
 
 def is_search_key(key: str) -> bool:
     return key.partition(".")[0] == PREFIX
 
 
-Declared = Search | Sequence[Search] | Mapping[str, Search] | None
+Declared = Search | Sequence[Search] | Mapping[str, Search | Sequence[Search]] | None
 
 
 @dataclass(frozen=True)
 class Searching:
     chosen: Sequence[Search] = ()
     passed_over: Sequence[str] = ()  # the names of a mapping's searches for other arms
+    shows_untuned: bool = False  # whether the tuned cells are computed without their point too
+    held: Collection[str] = ()  # what the user has set for this run, which no step's space moves
 
 
-def choose_searches(declared: Declared, settings: Mapping[str, object]) -> Searching:
-    """All of a list. Of a mapping, `search=NAME` or else the first. `search.*` adjusts each."""
+def choose_searches(
+    declared: Declared, settings: Mapping[str, object], tune: int | None, held: Collection[str]
+) -> Searching:
+    """`tune` is one budget for them all, and for a search of each arm that has none."""
     options = {key.partition(".")[2]: settings[key] for key in settings if is_search_key(key)}
+    if tune is None:
+        found = _declared(declared, options)
+    else:
+        options["trials"] = tune
+        found = _declared(declared, options) if declared else Searching()
+        rest = [] if any(e.is_for_the_rest for e in found.chosen) else [Search("auto")]
+        found = replace(found, chosen=[*found.chosen, *(e.checked(options) for e in rest)])
+    is_for_arms = found.shows_untuned or any(each.is_auto for each in found.chosen)
+    return replace(found, shows_untuned=is_for_arms, held=held)
+
+
+def _declared(declared: Declared, options: dict[str, object]) -> Searching:
+    """All of a list. Of a mapping, `search=NAME` or else the first. `search.*` adjusts each."""
     if not declared:
         if options:
             raise InputError("The study declares no search for the `search` settings to adjust.")
         return Searching()
-    by_name = {"default": declared} if isinstance(declared, Search) else declared
-    given = list(by_name.values() if isinstance(by_name, Mapping) else by_name)
-    if strangers := [each for each in given if not isinstance(each, Search)]:
-        raise InputError(
-            f"A study's searches are fsray.Search objects, and {strangers[0]!r} is not."
-        )
-    if not isinstance(by_name, Mapping):
-        if "" in options:
+    if not isinstance(declared, Mapping):
+        is_list = isinstance(declared, Sequence)
+        if "" in options and is_list:
             raise InputError("A list of searches runs them all. Only a mapping has names to pick.")
-        return Searching([each.checked(options) for each in given])
+        declared = {"default": declared}
+    by_name = {name: _listed(each) for name, each in declared.items()}
     name = str(options.pop("", next(iter(by_name))))
     if name not in by_name:
         raise unknown("search", name, by_name)
-    others = [f"the search {key!r}" for key, e in by_name.items() if e.arm != by_name[name].arm]
-    return Searching([by_name[name].checked(options)], others)
+    arms = [each.arm for each in by_name[name]]
+    others = [
+        f"the search {key!r}"
+        for key, (only, *more) in by_name.items()
+        if not more and only.arm not in arms and {} not in arms
+    ]
+    chosen = [each.checked(options) for each in by_name[name]]
+    return Searching(chosen, others, shows_untuned=isinstance(declared[name], Sequence))
+
+
+def _listed(given: object) -> list[Search]:
+    searches: list[Any] = list(given) if isinstance(given, Sequence) and given else [given]
+    if strangers := [each for each in searches if not isinstance(each, Search)]:
+        raise InputError(
+            f"A study's searches are fsray.Search objects, and {strangers[0]!r} is not."
+        )
+    return searches
 
 
 def _parse_option(name: str, value: object) -> Any:

@@ -16,11 +16,11 @@ def tuning_warnings(
             f"A mapping of searches is a choice of one, so {first_few(searching.passed_over)} did "
             "not run. To tune several arms, give a list: search=[Search(...), Search(...)]."
         )
-    for space in dict.fromkeys(", ".join(e.search.space) for e in objectives if e.is_idle):
+    for space in dict.fromkeys(", ".join(e.search.dimensions) for e in objectives if e.is_idle):
         yield f"A search of {space} tunes nothing for the cells that never read it."
     trials = {tuple(cell.items()): e.budget for e in objectives for cell in e.cells}
     named = [key for search in searching.chosen for key in search.arm]
-    if any(each.is_idle for each in objectives):
+    if any(each.is_idle for each in objectives) or any(e.is_auto for e in searching.chosen):
         named += [
             axis for axis, each in grid.axes.items() if each[1:] and axis not in STANDING_AXES
         ]
@@ -34,8 +34,10 @@ def tuning_warnings(
     budgets = {arm(point): trials.get(tuple(point.items()), 0) for point in grid.points()}
     if len(set(budgets.values())) > 1:
         tuned = [f"{name} ({count} trials)" for name, count in budgets.items() if count]
+        is_for_all = any(each.is_for_the_rest for each in searching.chosen)
         untuned = [name for name, count in budgets.items() if not count]
         yield (
             f"The arms are not tuned alike. Tuned by a search: {first_few(tuned, 10)}."
-            + f" Not tuned: {first_few(untuned, 10)}." * bool(untuned)
+            + f" {'With nothing to tune' if is_for_all else 'Not tuned'}: {first_few(untuned, 10)}."
+            * bool(untuned)
         )

@@ -112,7 +112,7 @@ def summary_record(
         for status in ("finished", "failed", "unfinished")
     }
     axes = record.varied_arm_axes
-    arms = groups(record.cells, axes)
+    arms = groups(record.first_round.cells, axes)
     names = [_metric_name(dict(zip(axes, values, strict=True))) for values in arms]
     if len(set(names)) == len(arms) <= _MOST_ARMS:
         for name, arm in zip(names, arms.values(), strict=True):

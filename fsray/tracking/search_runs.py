@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from fsray.analysis.goals import Goal
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_point
 from fsray.store.keys import key_of
 from fsray.store.store import Store
@@ -35,6 +36,8 @@ def _search_record(search: SearchRecord) -> RunRecord:
         metrics["best_score"] = best.score
         tags["fsray.best"] = f"trial-{best.number}: {spell_point(best.point)}"
     params = {"scored_on": search.scored_on}
+    if search.goals != [Goal()]:
+        params["metric"] = ", ".join(goal.metric for goal in search.goals)
     return RunRecord(search.key, search.name, "FINISHED", params, tags, metrics)
 
 
@@ -42,6 +45,7 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
     """A trial's accuracy is its `score`, so that it never mixes with the cells' on a target."""
     cost = sum(trial.costs.values(), Cost())
     scored = {} if trial.score is None else {"score": trial.score}
+    scored |= {} if trial.second_score is None else {"second_score": trial.second_score}
     tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
     tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
     return RunRecord(

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from fsray.analysis import wording
 from fsray.analysis.cells import TIME_RATIOS, CellResult, differ_in_training, groups, spell_all
+from fsray.analysis.exhibits.evidence import sampling_notes
+from fsray.analysis.exhibits.tuning_gains import tuning_blocks
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
@@ -24,6 +26,7 @@ def accuracy_table(record: StudyRecord) -> Table:
     above = differences[(differences["p_holm"] < ALPHA) & (differences["difference"] > 0)]
     better = set(above.loc[above["missing"] == 0, record.axes].itertuples(index=False, name=None))
     blocks = [_block(record, group, costs, better) for group in groups(cells, ["shots"]).values()]
+    blocks += tuning_blocks(record)
     heading = record.heading
     notes = [*_legend(record, costs), heading.protocol_note, *record.notes, *_failures(cells)]
     return Table(heading.title, heading.question, blocks, notes)
@@ -45,11 +48,12 @@ def _block(
                 bold.add((len(rows), len(row)))
             is_short = 0 < len(seeds) < len(record.values["seed"])
             row.append(wording.entry(seeds) + (f" (n={len(seeds)})" if is_short else ""))
+        even = [cell for cell in arm if cell.axes["seed"] in record.first_round.values["seed"]]
         for metric in costs.values():
             if metric in TIME_RATIOS:
-                row += wording.ratio_entries(arm, metric)
+                row += wording.ratio_entries(even, metric)
             else:
-                row.append(wording.entry(arm, metric) if wording.over_seeds(arm, metric) else "")
+                row.append(wording.entry(even, metric) if wording.over_seeds(even, metric) else "")
         rows.append(row)
     title = wording.task_name(cells) + ("" if arm_axes else wording.mark(cells))
     header = [*arm_axes, *map(str, targets)]
@@ -73,6 +77,12 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
         yield (
             f"Bold: above {spell_all(record.reference)} by a two-sided paired t test over seeds, "
             f"p < {ALPHA} after Holm's correction for {tests:,} comparisons."
+        )
+    yield from sampling_notes(record)
+    if rounds := record.heading.rounds:
+        yield (
+            "A cell with fewer seeds gives its n. Costs, effects and most figures are of the "
+            f"first {rounds.first}, which every cell has."
         )
     yield from wording.marks_note(cells)
     if costs:

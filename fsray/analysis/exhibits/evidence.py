@@ -1,5 +1,6 @@
 """The statistics as tables: claims, differences and effects."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,20 @@ from fsray.analysis.table import Block, Table
 CLAIMS_RULE = (
     "Each claim is one contrast, averaged over its cells within each seed and given a two-sided "
     f"paired t test. A verdict needs p < {ALPHA} after Holm's correction over these claims. A "
-    "claim of no effect is tested against its margin. The intervals are not corrected."
+    "claim of no effect is tested against its margin. The intervals are not corrected for "
+    "the number of claims."
 )
+
+
+def claims_rule(record: StudyRecord) -> str:
+    return CLAIMS_RULE + f" {wording.LOOKS_NOTE}" * bool(record.heading.rounds)
+
+
+def sampling_notes(record: StudyRecord) -> Iterator[str]:
+    if record.heading.rounds:
+        yield wording.LOOKS_NOTE
+    if "these_images_p" in record.differences:
+        yield wording.NEW_IMAGES_NOTE
 
 
 def verdict_line(row: Mapping[Any, Any]) -> str:
@@ -28,6 +41,9 @@ def verdict_line(row: Mapping[Any, Any]) -> str:
             effect += f", margin ±{row['margin']:g}" if row["margin"] > 0 else ""
             effect += f"; Holm's p {wording.p_value(row['p_holm'])} over {row['seeds']} seeds"
         parts.append(effect)
+    if row.get("these_images_p", math.nan) >= 0:
+        interval = wording.interval(row["these_images_low"], row["these_images_high"])
+        parts.append(f"for these images only, the interval is {interval}")
     if needed := wording.seeds_needed(row["seeds_needed"]):
         parts.append(f"at this size it would take {needed} seeds to resolve")
     parts += [row["remarks"]] if row["remarks"] else []
@@ -56,7 +72,7 @@ def claims_table(record: StudyRecord) -> Iterator[Table]:
         + (f"; {row['remarks']}." if row["remarks"] else ".")
         for number, row in enumerate(verdicts, 1)
     ]
-    yield Table("Claims", CLAIMS_RULE, [Block("", header, rows, 2)], notes, name="claims")
+    yield Table("Claims", claims_rule(record), [Block("", header, rows, 2)], notes, name="claims")
 
 
 def differences_table(record: StudyRecord) -> Iterator[Table]:
@@ -78,6 +94,7 @@ def differences_table(record: StudyRecord) -> Iterator[Table]:
         "Episodes alone: the 95% interval for these very models, which says nothing of training "
         "them again. It is unpaired where the arms did not meet the same episodes.",
         *wording.untested_notes(differences),
+        *sampling_notes(record),
         *wording.marks_note(record.cells),
     ]
     yield Table(
@@ -163,12 +180,14 @@ def _effect_notes(record: StudyRecord) -> Iterator[str]:
     grid, left_out = record.full_grid
     yield from _noise_note(record)
     if grid["seed"].nunique() == 1:
-        yield f"There is no test: {why_untested(1)}."
+        yield f"There is no test: {why_untested({'seeds': 1})}."
     else:
         yield (
             f"Bold: p < {ALPHA} after Holm's correction over this table, in a repeated-measures "
             "ANOVA over seeds with Greenhouse and Geisser's correction."
         )
+    if record.targets:
+        yield "With fixed weights, these tests are for these images only."
     yield "An effect is what a value adds to the mean; an interaction, to the two main effects."
     if left_out:
         names = ", ".join(f"{axis}={value}" for axis, value in left_out)

@@ -10,6 +10,7 @@ from fsray.analysis import wording
 from fsray.analysis.cells import groups, spell, spell_all
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, MARKERS, Chart
+from fsray.analysis.exhibits.evidence import sampling_notes
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.record import StudyRecord
 
@@ -60,7 +61,8 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
     drawing.add_legend(figure, legend)
     caption = (
         f"Each arm minus {reference}, paired by seed, with its 95% t interval. A filled mark has "
-        f"p < {ALPHA} after Holm's correction; the intervals are not corrected."
+        f"p < {ALPHA} after Holm's correction; the intervals lack that correction."
+        + "".join(f" {note}" for note in sampling_notes(record))
         + " A cross lacks some of its seeds." * bool(rows["missing"].any())
         + " One seed gives no interval." * bool((rows["seeds"] == 1).any())
         + drawing.only_first(len(row_of), len(compared), "arms")

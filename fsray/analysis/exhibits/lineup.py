@@ -11,6 +11,7 @@ from fsray.analysis.exhibits import (
     feature_wise,
     search_outcomes,
     shots,
+    tuning,
 )
 from fsray.analysis.exhibits.drawing import Chart
 from fsray.analysis.exhibits.forest import forest_plot
@@ -24,6 +25,9 @@ EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
     search_outcomes.search_table,
     forest_plot,
     evidence.differences_table,
+    tuning.expected_best,
+    tuning.importances_table,
+    tuning.pareto_fronts,
     search_outcomes.search_charts,
     search_outcomes.trials_table,
     beside_published.published_tables,
@@ -36,3 +40,5 @@ EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
     feature_wise.domain_maps,
     curves.training_curves,
 ]
+# These keep each point's seeds apart, so they get the seeds that only some points have too.
+BY_POINT = (search_outcomes.search_table, forest_plot, evidence.differences_table)

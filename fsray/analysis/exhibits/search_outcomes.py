@@ -11,8 +11,9 @@ from fsray.analysis.cells import CellResult, groups
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, Chart
 from fsray.analysis.exhibits.feature_wise import THETAS, learned_theta
+from fsray.analysis.goals import Goal
 from fsray.analysis.record import StudyRecord
-from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_value
+from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_score, spell_value
 from fsray.analysis.table import Block, Table
 
 _HAND_TUNED = {(0.3, 0.5): "ft", (1.0, 1.0): "ft_star", (0.0, 0.0): "none"}
@@ -58,13 +59,13 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
     blocks = [
         Block(
             f"{search.name}, scored on {search.scored_on}",
-            ["trial", "state", *search.trials[0].point, "score", "seconds so far"],
+            ["trial", "state", *search.trials[0].point, *_scores(search), "seconds so far"],
             [
                 [
                     str(trial.number),
                     trial.state,
                     *map(spell_value, trial.point.values()),
-                    wording.ABSENT if trial.score is None else f"{trial.score:.2f}",
+                    *map(spell_score, (trial.score, trial.second_score)[: len(search.goals)]),
                     f"{cost.seconds:,.0f}",
                 ]
                 for trial, cost in zip(search.trials, search.costs_so_far, strict=True)
@@ -83,6 +84,10 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
     ]
     if blocks:
         yield Table("Trials", "Each search's trials.", blocks, notes, name="trials", folded=True)
+
+
+def _scores(search: SearchRecord) -> list[str]:
+    return ["score"] if search.goals == [Goal()] else [each.metric for each in search.goals]
 
 
 def search_charts(record: StudyRecord) -> Iterator[Chart]:
@@ -139,7 +144,7 @@ def _landscape(
     scored = [trial for trial in search.trials if trial.score is not None]
     x, y = np.transpose([place(trial) for trial in scored])
     dots = panel.scatter(x, y, 110, [trial.score or 0 for trial in scored], edgecolors="#333333")
-    figure.colorbar(dots, label=f"accuracy on {drawing.short(search.scored_on, 44)}, %")
+    figure.colorbar(dots, label=f"{search.goals[0].label} on {drawing.short(search.scored_on, 44)}")
     legend = _mark(panel, "best", [place(search.best)] if search.best else [], "o", 16, COLOURS[1])
     for state, marker in _UNSCORED.items():
         places = [place(trial) for trial in search.trials if trial.state == state]
@@ -179,7 +184,8 @@ def _best_so_far(search: SearchRecord, name: str) -> Chart:
     seconds = np.array([cost.seconds for cost in search.costs_so_far])
     scores = np.array([trial.score for trial in search.trials], dtype=float)
     line = {"color": COLOURS[0]}
-    panel.step(seconds, np.fmax.accumulate(scores), where="post", color=COLOURS[0])
+    better = np.fmax if search.goals[0].is_raised else np.fmin
+    panel.step(seconds, better.accumulate(scores), where="post", color=COLOURS[0])
     legend: drawing.Legend = {"best so far": line}
     for label, is_first, marker, colour in (
         ("tried first", True, "s", COLOURS[1]),
@@ -191,10 +197,10 @@ def _best_so_far(search: SearchRecord, name: str) -> Chart:
             if trial.score is not None and trial.is_first == is_first
         ]
         legend |= _mark(panel, label, places, marker, 5, colour)
-    panel.set(xlabel="compute, seconds", ylabel="score, %", xlim=(0, None))
+    panel.set(xlabel="compute, seconds", ylabel=search.goals[0].label, xlim=(0, None))
     drawing.add_legend(figure, legend)
     caption = (
-        f"Accuracy on {search.scored_on}, against the seconds of all the trials' stages so far, "
+        f"The score on {search.scored_on}, against the seconds of all the trials' stages so far, "
         "pruned and failed ones included."
     )
     return Chart(name, f"Best so far against compute: {search.name}", caption, figure)

@@ -4,11 +4,13 @@ Statistics go on from where they are, and each batch passes twice, as two augmen
 """
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from pydantic import PositiveInt
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.config.settings import NormBatch
 from fsray.methods.loops.batches import Batches
 from fsray.methods.steps.adaptation import Adaptation
@@ -26,7 +28,7 @@ class AdaBN(Adaptation):
 
     learns_weights = False
 
-    epochs: PositiveInt = 10
+    epochs: Annotated[PositiveInt, Range(1, 20, log=True)] = 10
     batch_size: NormBatch = 256
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.config.settings import NormBatch, Share, Value
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
@@ -53,7 +54,7 @@ class Startup(Adaptation):
     batch_size: NormBatch = 256
     lr: PositiveFloat | Literal["probe"] = "probe"
     probe_steps: PositiveInt = 50
-    temperature: PositiveFloat = 1.0
+    temperature: Annotated[PositiveFloat, Range(0.1, 2, log=True)] = 1.0
     source_holdout: Share = 0.05
     target_holdout: Share = 0.1
     validation: Literal["steady", "authors"] = "steady"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import grad
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.methods.steps.learner import EpisodeModel, PublishedLearner, class_labels
 from fsray.methods.steps.step import Situation
 from fsray.models.encoder import Encoder
@@ -59,7 +61,7 @@ class Maml(PublishedLearner):
     norm: str
     transductive: bool
     steps: PositiveInt = 5
-    lr: PositiveFloat = 0.01
+    lr: Annotated[PositiveFloat, Range(1e-3, 0.5, log=True)] = 0.01
     tasks: PositiveInt = 4
     first_order: bool = False
 

@@ -5,7 +5,7 @@ probability, so neither gets a gradient; Adam treats each weight alone, so they 
 """
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, Episodes, EpisodeSampler
 from fsray.host.device import upload
@@ -35,7 +36,7 @@ class AdamHead(Head):
     stand_ins: ClassVar[Mapping[str, str]] = {"adam": "adam_head"}
 
     steps: PositiveInt = 199
-    lr: PositiveFloat = 0.01
+    lr: Annotated[PositiveFloat, Range(1e-4, 1, log=True)] = 0.01
 
     def effort(self, sampler: EpisodeSampler) -> float:
         return sampler.episodes * self.steps / 10

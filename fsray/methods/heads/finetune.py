@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.config.settings import HeadSgd
 from fsray.data.sampling import Episodes, EpisodeSampler
 from fsray.methods.features import images_per_pass
@@ -32,7 +33,7 @@ class Finetune(SgdHead):
 
     sees_images = True
 
-    lr: PositiveFloat = 0.01
+    lr: Annotated[PositiveFloat, Range(1e-5, 0.1, log=True)] = 0.01
     statistics: Statistics = "support"
 
     def learned(self, network: nn.Module) -> Iterator[nn.Parameter]:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsray import register
+from fsray.config.ranges import Dimension, Range
 from fsray.config.settings import HeadSgd
 from fsray.data.sampling import Episodes, EpisodeSampler
 from fsray.host.device import upload
@@ -63,6 +64,10 @@ class HeadDraws:
 class SgdHead(Head):
     """A linear classifier that is fitted to each episode with the settings of `head.*`."""
 
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {
+        "head.lr": Range(1e-4, 1.0, log=True),
+        "head.weight_decay": Range(1e-5, 1e-1, log=True),
+    }
     uses = ("linear_head",)
 
     head: HeadSgd

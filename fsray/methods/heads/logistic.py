@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.data.sampling import Episodes, EpisodeSampler
 from fsray.errors import StageError
 from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, feature_look_up
@@ -28,7 +29,7 @@ class Logistic(Head):
     version = 0
     uses = ("convex_heads",)
 
-    c: Annotated[float, Field(gt=0, le=1000)] = 1.0  # as scikit-learn's C
+    c: Annotated[float, Field(gt=0, le=1000), Range(0.01, 100, log=True)] = 1.0  # scikit-learn's C
 
     def effort(self, sampler: EpisodeSampler) -> float:
         return sampler.episodes * sampler.shots / 10

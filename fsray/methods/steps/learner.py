@@ -1,12 +1,13 @@
 """A training on episodes: an encoder, and a head that classifies queries given a support set."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsray.config.ranges import Dimension, Range
 from fsray.errors import StageError
 from fsray.methods.steps.step import Situation, Step
 from fsray.models.encoder import Encoder
@@ -38,6 +39,10 @@ class Learner(Step):
     """Is trained on episodes with the settings of `episodic.*`, and brings its own head."""
 
     adjustable = ("transductive", "warm_start", "episodes_per_update")
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {
+        "episodic.lr": Range(1e-4, 1e-2, log=True),
+        "lft.lr": Range(1e-4, 1e-1, log=True),
+    }
     reads: ClassVar[Reads] = "features"
     # Whether it starts from base training, and whether that has a cosine classifier.
     warm_start = True

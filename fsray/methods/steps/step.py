@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
+from fsray.config.ranges import Dimension
 from fsray.config.settings import Experiment, Value
 from fsray.errors import StageError
 from fsray.models.traits import Traits
@@ -42,6 +43,8 @@ class Step:
     # Settings that a released step has gained. Keys leave each out while it has its default.
     added_settings: ClassVar[tuple[str, ...]] = ()
     also_keyed_by: ClassVar[Mapping[str, Value]] = {}
+    # Its space for tuning, beside its own settings that are annotated with a `Range`.
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {}
     # The attributes of a kind of step that a setting may take the place of.
     adjustable: ClassVar[tuple[str, ...]] = ()
 

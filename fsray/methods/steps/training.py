@@ -1,11 +1,13 @@
 """A training on batches of the labelled source."""
 
 from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsray.config.ranges import Dimension, Range
 from fsray.errors import StageError
 from fsray.methods.steps.step import Step
 from fsray.models.blocks import block_ends
@@ -64,6 +66,7 @@ class Training(Step):
     """
 
     adjustable = ("views",)
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {"train.lr": Range(1e-4, 1e-1, log=True)}
     views = 1  # with more, `images` is a list of that many views of the batch
 
     def setup(self, model: Model) -> None:

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from fsray import register
+from fsray.config.ranges import Range
 from fsray.errors import StageError
 from fsray.host.device import upload
 from fsray.methods.steps.training import Model, Training
@@ -23,8 +24,9 @@ _VARIANCE_FLOOR = 1e-6
 class MixStyle(Training):
     """Cross-entropy, while pairs of images mix the means and deviations of their maps."""
 
-    p: Annotated[float, Field(ge=0, le=1)] = 0.5  # of mixing, for each batch and block
-    alpha: PositiveFloat = 0.1  # an image's share of its own statistics is Beta(alpha, alpha)
+    p: Annotated[float, Field(ge=0, le=1), Range(0.1, 1)] = 0.5  # of mixing a batch in a block
+    # An image's share of its own statistics is Beta(alpha, alpha).
+    alpha: Annotated[PositiveFloat, Range(0.03, 1, log=True)] = 0.1
     blocks: PositiveInt = 3  # the authors advise against the last one
 
     def setup(self, model: Model) -> None:

@@ -1,0 +1,155 @@
+"""The pairs of cells that a claim is about, and their differences by seed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from fsray.analysis.cells import (
+    CellResult,
+    Pair,
+    groups,
+    has_fixed_weights,
+    met_same_episodes,
+    spell_all,
+)
+from fsray.analysis.image_sampling import Targets, image_noise
+from fsray.analysis.inference import Floats
+from fsray.analysis.time_ratios import is_timed_once, timed_unlike
+from fsray.errors import first_few
+from fsray.study.claims import Claim
+
+Trials = Mapping[CellResult, int]  # of the search that tuned each cell
+
+
+@dataclass(frozen=True)
+class Contrast:
+    claim: Claim
+    others: list[str]  # the axes on which cells are paired
+    pairs: list[Pair]
+    # Pairs that are one computation in every seed are left out, or their zeros would dilute it.
+    repeats: int
+    unpaired: int
+    targets: Targets
+
+    @classmethod
+    def of(cls, claim: Claim, cells: Sequence[CellResult], targets: Targets) -> Self:
+        others = [axis for axis in cells[0].axes if axis not in claim.arm]
+        eligible = [cell for cell in cells if cell.has(claim.where)]
+        arm, versus = (
+            {cell.at(others): cell for cell in eligible if cell.has(side)}
+            for side in (claim.arm, claim.versus)
+        )
+        found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
+        axes = [axis for axis in others if axis != "seed"]
+        in_cost = claim.metric not in ("accuracy", "ci95")
+        differing = {one.at(axes) for one, other in found if not one.repeats(other, in_cost)}
+        pairs = [pair for pair in found if pair[0].at(axes) in differing]
+        unpaired = len(arm) + len(versus) - 2 * len(found)
+        return cls(claim, others, pairs, len(found) - len(pairs), unpaired, targets)
+
+    @property
+    def cells(self) -> list[CellResult]:
+        return [cell for pair in self.pairs for cell in pair]
+
+    @cached_property
+    def by_seed(self) -> Floats:
+        """The mean difference of each seed that is complete."""
+        differences = pd.Series(self._values[:, 0] - self._values[:, 1]).mask(self._is_unlike)
+        means = differences.groupby([cell.axes["seed"] for cell, _ in self.pairs]).mean(
+            skipna=False
+        )
+        if is_timed_once(self.pairs, self.claim.metric):
+            means = pd.Series([means.mean()])
+        return np.asarray(means.dropna(), np.float64)
+
+    @cached_property
+    def missing(self) -> int:
+        return int(np.isnan(self._values).sum() + self._is_unlike.sum())
+
+    @cached_property
+    def is_of_fixed_weights(self) -> bool:
+        done = [cell for cell in self.cells if cell.status == "finished"]
+        return self.claim.metric == "accuracy" and bool(done) and all(map(has_fixed_weights, done))
+
+    @property
+    def gains_from_seeds(self) -> bool:
+        is_one_timing = is_timed_once(self.pairs, self.claim.metric)
+        return bool(self.pairs) and not self.is_of_fixed_weights and not is_one_timing
+
+    @cached_property
+    def sample(self) -> dict[str, Any]:
+        """As `t_tests` takes it."""
+        by_seed = pd.Series(self.by_seed)
+        return {
+            "difference": by_seed.mean(),
+            "spread": by_seed.std(),
+            "seeds": len(by_seed),
+            "missing": self.missing,
+            "margin": self.claim.margin or 0,
+            "negligible": self.claim.negligible or 0,
+            "exact": "flops" in self.claim.metric,
+            **image_noise(self.pairs if self.is_of_fixed_weights else (), self.targets),
+        }
+
+    @property
+    def text(self) -> str:
+        """What was compared, which a narrowed grid can make less than what was claimed."""
+        claim, cells = self.claim, [cell for cell, _ in self.pairs]
+        keys = [key for key in dict.fromkeys([*self.others, *claim.where]) if key != "seed"]
+        scope = (
+            {key: [v for (v,) in groups(cells, [key])] for key in keys} if cells else claim.where
+        )
+        parts = (f"{key} {first_few(map(str, values), 10)}" for key, values in scope.items())
+        return f"{spell_all(claim.arm)} − {spell_all(claim.versus)}" + (
+            f", over {'; '.join(parts)}" if scope else ""
+        )
+
+    def remarks(self, trials: Trials) -> Iterator[str]:
+        pairs, cells, metric = self.pairs, self.cells, self.claim.metric
+        if not pairs:
+            one_computation = "the two arms are one computation, so they are no evidence"
+            yield one_computation if self.repeats else "this grid has no such pair of cells"
+            return
+        if self.repeats:
+            yield f"{self.repeats:,} pairs of cells are one computation and are left out"
+        if self.unpaired:
+            yield f"{self.unpaired:,} cells have no counterpart in the grid and are left out"
+        if absent := np.isnan(self._values).sum():
+            yield f"no verdict while {absent:,} of its {len(cells):,} cells have no {metric}"
+        if unequal := [(trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]]:
+            yield "the arms were not tuned alike: {} trials of a search against {}".format(
+                *unequal[0]
+            )
+        if metric.startswith("adaptation"):
+            yield "episodes are fitted together here, unlike in a paper's timings"
+        if unlike := sum(timed_unlike(pairs, metric)):
+            yield f"{unlike:,} of its {len(pairs):,} pairs of cells were not timed alike"
+        if is_timed_once(pairs, metric):
+            yield "a stage that was timed once serves all seeds, so they count as one"
+        if metric != "accuracy":
+            return
+        if any(cell.fact("transductive") for cell in cells):
+            yield "some cells are transductive"
+        if any(a.stages and b.stages and not met_same_episodes(a, b) for a, b in pairs):
+            yield "the arms met different episodes, and are paired by seed only"
+        if self.is_of_fixed_weights:
+            is_general = self.sample["image_variance"] > 0
+            scope = "new images of the same kind" if is_general else "these images only"
+            yield "the weights are fixed, so the seeds do not measure the variance of base training"
+            yield f"the test is for {scope}"
+        elif any(has_fixed_weights(one) and has_fixed_weights(other) for one, other in pairs):
+            yield "only some of its cells have fixed weights, so the test is for these images only"
+
+    @cached_property
+    def _values(self) -> Floats:
+        values = [cell.measures.get(self.claim.metric, np.nan) for cell in self.cells]
+        return np.array(values, float).reshape(-1, 2)
+
+    @cached_property
+    def _is_unlike(self) -> Any:
+        is_unlike = np.array(timed_unlike(self.pairs, self.claim.metric), bool)
+        return is_unlike & ~np.isnan(self._values).any(axis=1)

@@ -1,0 +1,52 @@
+"""Each arm untuned and tuned, with its point, its trials and their compute."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from fsray.analysis import wording
+from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_records import SearchRecord, spell_point
+from fsray.analysis.table import Block
+
+
+def tuning_blocks(record: StudyRecord) -> Iterator[Block]:
+    """Over the seeds that have both results."""
+    rounds, record = record.heading.rounds, record.first_round
+    seeds = f", first {rounds.first} seeds" if rounds else ""
+    if all(cell.untuned_accuracy is None for cell in record.cells):
+        return
+    axes = record.varied_arm_axes
+    header = [
+        *axes,
+        "untuned",
+        "tuned",
+        "gain",
+        "trials",
+        "search seconds",
+        "search FLOPs",
+        "point",
+    ]
+    for (target, _), cells in groups(record.cells, ["target", "shots"]).items():
+        arms = groups(cells, axes).values()
+        rows = [[*wording.labels(arm, axes), *_tuning(arm, record.searches)] for arm in arms]
+        yield Block(
+            f"Untuned and tuned: {target}, {wording.task_name(cells)}{seeds}",
+            header,
+            rows,
+            len(axes),
+        )
+
+
+def _tuning(arm: Sequence[CellResult], searches: Sequence[SearchRecord]) -> list[str]:
+    search = next((each for each in searches if arm[0].axes in each.cells), None)
+    if search is None or search.best is None:
+        return [wording.entry(arm), wording.ABSENT, "", "0", "", "", ""]
+    untuned = [cell.untuned_accuracy for cell in arm if cell.untuned_accuracy is not None]
+    before = gain = wording.ABSENT
+    if len(untuned) == len(arm):
+        before = wording.mean_and_spread(untuned)
+        gain = wording.signed(fmean(cell.metrics["accuracy"] for cell in arm) - fmean(untuned))
+    costs = f"{search.cost.seconds:,.0f}", f"{search.cost.flops:.2e}"
+    point = spell_point(search.best.point)
+    return [before, wording.entry(arm), gain, str(search.budget), *costs, point]

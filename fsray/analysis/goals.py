@@ -1,0 +1,38 @@
+"""The metrics that a search scores its trials by, and which way is better."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fsray.analysis.cells import MEASURES
+from fsray.errors import InputError, unknown
+
+# A trial has no baseline to have an overhead over.
+_OF_TRIALS = [name for name in MEASURES if not name.endswith("overhead")]
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str = "accuracy"
+    is_raised: bool = True
+
+    @property
+    def label(self) -> str:
+        return self.metric + " (%)" * self.metric.endswith("accuracy")
+
+    def worth(self, value: float) -> float:
+        """The higher, the better."""
+        return value if self.is_raised else -value
+
+
+def goals_of(names: Sequence[str]) -> list[Goal]:
+    goals = []
+    for name in names:
+        way, _, metric = name.rpartition(":")
+        if metric not in _OF_TRIALS or way not in ("", "min", "max"):
+            raise unknown("search.metric", name, _OF_TRIALS)
+        if not way and metric.endswith("percent"):
+            raise InputError(f"Say which way is better: min:{metric} or max:{metric}.")
+        goals.append(Goal(metric, way == "max" if way else metric.endswith("accuracy")))
+    if len({each.metric for each in goals}) < len(goals):
+        raise InputError(f"A search names the metric {goals[0].metric} twice.")
+    return goals

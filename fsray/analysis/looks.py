@@ -1,0 +1,113 @@
+"""What a t test may conclude when it is repeated after every seed.
+
+This is Lan and DeMets's error spending. The error that each look may spend does not depend on when
+the user means to stop, so a run can go on with a higher limit.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from fsray.errors import InputError
+
+Floats = NDArray[np.float64]
+
+FIRST_LOOK, LAST_LOOK = 3, 200
+_MAIN_LOOK = 30
+# Shares of the error. The first ends clear cases early, and the second decides close ones.
+_EVENLY, _NEAR_THE_MAIN_LOOK = 0.5, 0.42
+
+# The total errors for which boundaries are computed. Others are interpolated.
+_TOTALS = np.union1d(np.geomspace(1e-9, 0.99, 60), [0.05])
+# Bins of |z|, the normal score of the t statistic.
+_EDGES = np.linspace(0, 8, 321)
+_TAILS = 2 * special.ndtr(-_EDGES)
+
+
+def spent_by(seeds: int) -> float:
+    """The share of the total error that the looks up to this one may spend."""
+    if seeds < FIRST_LOOK:
+        return 0.0
+    if seeds <= _MAIN_LOOK:
+        looks = (seeds - FIRST_LOOK + 1) / (_MAIN_LOOK - FIRST_LOOK + 1)
+        return _EVENLY * looks + _NEAR_THE_MAIN_LOOK * (seeds / _MAIN_LOOK) ** 10
+    later = np.log([_MAIN_LOOK, LAST_LOOK])
+    return float(np.interp(np.log(seeds), later, [spent_by(_MAIN_LOOK), 1]))
+
+
+def check_most_seeds(most: int) -> None:
+    if not FIRST_LOOK <= most <= LAST_LOOK:
+        raise InputError(f"--until-resolved takes {FIRST_LOOK} to {LAST_LOOK} seeds, not {most}.")
+
+
+def level_of_one_look(total: float, seeds: Floats) -> Floats:
+    """The plain p below which a look ends the test. NaN where there is no look."""
+    levels = np.full(len(seeds), np.nan)
+    for count in _looks_among(seeds):
+        levels[seeds == count] = _between(np.array(total), _TOTALS, _look(count)[0])
+    return levels
+
+
+def allowing_for_looks(p: Floats, seeds: Floats) -> Floats:
+    """The repeated p value: the least total error at which this look would end the test."""
+    repeated = np.full(len(p), np.nan)
+    for count in _looks_among(seeds):
+        levels, plain = _look(count)[0], p[seeds == count]
+        within = _between(plain.clip(min=levels[0]), levels, _TOTALS)
+        within *= (plain / levels[0]).clip(max=1)
+        repeated[seeds == count] = np.where(plain > levels[-1], 1, within)
+    return repeated
+
+
+def _looks_among(seeds: Floats) -> list[int]:
+    return [int(each) for each in np.unique(seeds) if FIRST_LOOK <= each <= LAST_LOOK]
+
+
+def _between(values: Floats, known: Floats, results: Floats) -> Floats:
+    return np.exp(np.interp(np.log(values), np.log(known), np.log(results)))
+
+
+@cache
+def _look(seeds: int) -> tuple[Floats, Floats]:
+    """For each total: this look's level, and each bin's share of paths that are still going."""
+    masses, going = -np.diff(_TAILS), np.ones((len(_TOTALS), len(_EDGES) - 1))
+    if seeds > FIRST_LOOK:
+        flow = masses[:, None] * _moves(seeds - 1)
+        going = _look(seeds - 1)[1] @ flow / flow.sum(axis=0).clip(min=1e-300)
+    beyond = np.pad(np.cumsum((going * masses)[:, ::-1], axis=1), ((0, 0), (1, 0)))
+    allowed = _TOTALS * (spent_by(seeds) - spent_by(seeds - 1))
+    levels = np.array(
+        [np.interp(*each, _TAILS[::-1]) for each in zip(allowed, beyond, strict=True)]
+    )
+    kept = ((_TAILS[:-1] - levels[:, None]) / masses).clip(0, 1)
+    return np.maximum.accumulate(levels), going * kept
+
+
+def _moves(seeds: int) -> Floats:
+    """From bin to bin with one more seed, where the true difference is 0.
+
+    A t statistic is the angle between the sample and the diagonal. A new value turns the sample by
+    an angle of its own, whose tangent has a t distribution whatever came before.
+    """
+    old = _cosine((_EDGES[:-1] + _EDGES[1:]) / 2, seeds)[:, None] * np.sqrt(seeds)
+    reach = np.arcsin(
+        (_cosine(_EDGES, seeds + 1) * np.sqrt((seeds + 1) / (old**2 + 1))).clip(max=1)
+    )
+    turns = np.linspace(-np.pi / 2, np.pi / 2, 8001)
+    chances = special.stdtr(seeds, -np.sqrt(seeds) * np.tan(turns))
+
+    def further(turn: Floats) -> Floats:
+        return np.interp(turn, turns, chances)
+
+    tilts = np.arctan(old), -np.arctan(old)  # to end on its own side, and on the other
+    outside = sum(further(reach - tilt) - further(np.pi - reach - tilt) for tilt in tilts)
+    moves: Floats = -np.diff(outside, axis=1).clip(max=0)
+    return moves
+
+
+def _cosine(scores: Floats, seeds: int) -> Floats:
+    t = -special.stdtrit(seeds - 1, special.ndtr(-scores))
+    cosines: Floats = t / np.sqrt(seeds - 1 + t**2)
+    return cosines

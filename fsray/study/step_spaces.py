@@ -1,0 +1,43 @@
+"""The space in which a cell is tuned where its search names none: that of its steps."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+
+from fsray.config.dotted import Value, experiment_from
+from fsray.config.ranges import Dimension, Range
+from fsray.methods.method import method_of
+from fsray.parts.registry import REGISTRY, built_in
+from fsray.study.grid import Point
+from fsray.study.search import Search
+
+
+def in_space_of_steps(
+    search: Search, settings: Point, held: Container[str], is_read: Callable[[str, Value], bool]
+) -> Search | None:
+    """Its first trial is the cell's own point. None if the steps have nothing to tune.
+
+    `is_read` says whether another value of a setting would change the cell's stages.
+    """
+    declared: dict[str, Dimension] = {}
+    for choice in method_of(experiment_from(settings)).steps:
+        part = (REGISTRY if choice.is_own else built_in())[choice.name] if choice.settings else None
+        declared |= {**choice.step.also_tunes, **(part.space if part else {})}
+    space: dict[str, Dimension] = {}
+    for key, dimension in declared.items():
+        own = settings[key]
+        if key not in held and (widened := _holding(dimension, own)):
+            values = [widened.low, widened.high] if isinstance(widened, Range) else widened
+            if any(is_read(key, each) for each in values if each != own):
+                space[key] = widened
+    if not space:
+        return None
+    return replace(search, space=space, first=[{key: settings[key] for key in space}]).checked({})
+
+
+def _holding(dimension: Dimension, own: Value) -> Dimension | None:
+    """None for a setting that is off the scale, such as a rate of 0."""
+    if not isinstance(dimension, Range):
+        return list(dict.fromkeys([own, *dimension]))
+    if isinstance(own, str) or (dimension.log and own <= 0):
+        return None
+    return replace(dimension, low=min(dimension.low, own), high=max(dimension.high, own))

@@ -1,0 +1,158 @@
+"""Error rates and verdicts where seeds are added until a question is answered."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import fsray_command
+from scipy import stats
+from synthetic import make_cells, make_record
+
+from fsray import Claim, InputError
+from fsray.analysis.differences import differences_until_resolved
+from fsray.analysis.exhibits.accuracy import accuracy_table
+from fsray.analysis.exhibits.evidence import verdict_line
+from fsray.analysis.inference import t_tests
+from fsray.analysis.looks import allowing_for_looks, level_of_one_look, spent_by
+from fsray.analysis.verdicts import Rounds
+
+FN, BN = {"norm": "fn"}, {"norm": "bn"}
+
+
+def table_of(differences):
+    """A comparison for each row of differences, and a seed for each column."""
+    table, seed = np.indices(differences.shape).reshape(2, -1)
+    ours = pd.DataFrame({"table": table, "seed": seed, "accuracy": 50 + differences.ravel()})
+    return pd.concat([ours.assign(**FN), ours.assign(**BN, accuracy=50.0)], ignore_index=True)
+
+
+def resolved(differences, most=30, negligible=0):
+    scores = table_of(differences)
+    return differences_until_resolved(scores, ["norm", "table"], BN, most, negligible)
+
+
+def normal(mean, rows=6000, seeds=30):
+    return np.random.RandomState(0).normal(mean, 1, (rows, seeds))
+
+
+def test_the_error_rate_the_power_and_the_seeds_spent():
+    none, half, two = (resolved(normal(mean)) for mean in (0, 0.5, 2))
+    assert 0.035 < (none["p"] < 0.05).mean() <= 0.06
+    assert (half["p"] < 0.05).mean() >= 0.65
+    assert two["seeds"].mean() <= 8
+    for rows, truth in ((none, 0), (half, 0.5), (two, 2)):
+        assert ((rows["low"] < truth) & (truth < rows["high"])).mean() >= 0.94
+        assert ((rows["low"] > 0) | (rows["high"] < 0)).equals(rows["p"] < 0.05)
+
+
+def test_a_row_stops_where_a_plain_loop_of_t_tests_does():
+    differences = normal(0.7, rows=40)
+    levels = level_of_one_look(0.05, np.arange(31.0))
+    for row, values in zip(resolved(differences).to_dict("records"), differences, strict=True):
+        tests = {count: stats.ttest_1samp(values[:count], 0) for count in range(3, 31)}
+        count = next((count for count, test in tests.items() if test.pvalue < levels[count]), 30)
+        interval = tests[count].confidence_interval(1 - levels[count])
+        assert [row["seeds"], row["low"], row["high"]] == pytest.approx([count, *interval])
+
+
+@pytest.mark.parametrize("total", [0.005, 0.05, 0.3])
+def test_each_look_spends_its_share_of_any_total(total):
+    """Holm's correction needs the totals below 0.05, and a higher limit the looks after 30."""
+    values, counts = normal(0, rows=60_000, seeds=45), np.arange(3.0, 46)
+    means = values.cumsum(axis=1)[:, 2:] / counts
+    variances = ((values**2).cumsum(axis=1)[:, 2:] - counts * means**2) / (counts - 1)
+    bounds = stats.t.isf((levels := level_of_one_look(total, counts)) / 2, counts - 1)
+    ended = np.maximum.accumulate(np.abs(means) > bounds * np.sqrt(variances / counts), axis=1)
+    for count in (5, 10, 30, 45):
+        allowed = total * spent_by(count)
+        noise = 3.5 * np.sqrt(allowed / len(values))
+        assert ended[:, count - 3].mean() == pytest.approx(allowed, abs=noise)
+    np.testing.assert_allclose(allowing_for_looks(levels, counts), total)
+    assert spent_by(200) == 1
+
+
+def test_a_higher_limit_keeps_every_verdict_of_a_lower_one():
+    differences = normal(0.6, rows=300)
+    early, late = resolved(differences, 11), resolved(differences, 30)
+    is_decided, columns = early["p"] < 0.05, ["difference", "low", "high", "p", "seeds"]
+    assert 0 < is_decided.sum() < (late["p"] < 0.05).sum()
+    assert early[is_decided][columns].equals(late[is_decided][columns])
+
+
+@pytest.mark.parametrize(
+    ("shape", "false_verdicts", "warned"),
+    [(stats.norm(), 0.047, 0.05), (stats.expon(), 0.136, 0.81), (stats.lognorm(1), 0.229, 0.83)],
+    ids=["normal", "exponential", "lognormal"],
+)
+def test_skew_raises_the_error_rate_and_draws_a_warning(shape, false_verdicts, warned):
+    """These are the figures that the manual gives."""
+    rows = resolved(shape.rvs((4000, 30), random_state=0) - shape.mean())
+    assert (rows["p"] < 0.05).mean() == pytest.approx(false_verdicts, abs=0.015)
+    assert rows["is_skewed"].mean() == pytest.approx(warned, abs=0.03)
+
+
+def test_a_difference_at_the_margin_is_seldom_called_negligible():
+    at_margin, none = (resolved(normal(mean, rows=3000), negligible=1) for mean in (1, 0))
+    assert at_margin["is_negligible"].mean() < 0.03
+    assert none["is_negligible"].mean() > 0.9
+    assert (none["p"] < 0.05).mean() < 0.05
+    assert (none[none["is_negligible"]][["low", "high"]].abs() < 1).all(axis=None)
+
+
+def test_the_command_takes_seeds_in_rising_order_whatever_the_files(tmp_path):
+    differences = normal(1, rows=3)
+    scores = table_of(differences).sample(frac=1, random_state=0)
+    for name, seeds in (("numbers", scores["seed"]), ("names", "run" + scores["seed"].map(str))):
+        scores.assign(seed=seeds).to_csv(file := tmp_path / f"{name}.csv", index=False)
+        words = "compare", file, "--by", "norm", "--baseline", "bn", "--until-resolved"
+        rows = json.loads(fsray_command(*words, 20, "--json").stdout)
+        found = pd.DataFrame(rows).set_index("table").sort_index()[["seeds", "low", "high", "p"]]
+        np.testing.assert_allclose(found, resolved(differences, 20)[found.columns])
+    assert "negligible" in fsray_command(*words, 20, "--negligible", 3).stdout
+    refused = fsray_command(*words, 2)
+    assert (refused.exit_code, "takes 3 to 200 seeds" in refused.stderr) == (2, True)
+
+
+def watched(cells, claims, most, first=3):
+    record = make_record(cells, claims)
+    return replace(record, heading=replace(record.heading, rounds=Rounds([*range(most)], first)))
+
+
+def test_claims_close_one_by_one_under_holms_correction():
+    gains = {"eurosat": 3, "isic": 0.45, "dtd": 0, "cub": 0}
+    axes = {"norm": ["bn", "fn"], "target": list(gains), "shots": [5], "seed": range(30)}
+    cells = make_cells(axes, lambda cell: 60 + gains[cell["target"]] * (cell["norm"] == "fn"))
+    claims = [Claim("", FN, BN, where={"target": each}) for each in gains]
+    claims[3] = replace(claims[3], negligible=0.6)
+    verdicts = watched(cells, claims, 30).verdicts
+    assert verdicts["verdict"].tolist() == ["supported", "supported", "unresolved", "negligible"]
+    assert verdicts.at[0, "seeds"] < verdicts.at[1, "seeds"] < verdicts.at[2, "seeds"] == 30
+    assert "within ±0.6" in verdict_line(verdicts.loc[3])
+
+    # The cells after a claim's last seed are of no account, so a run can leave them out.
+    last = dict(zip(gains, verdicts["seeds"], strict=True))
+    needed = [cell for cell in cells if cell.axes["seed"] < last[cell.axes["target"]]]
+    record = watched(needed, claims, 30)
+    pd.testing.assert_frame_equal(record.verdicts, verdicts)
+    np.testing.assert_allclose(record.differences[["low", "p"]][:3], verdicts[["low", "p"]][:3])
+    assert (record.differences["missing"] == 0).all()
+    assert record.full_grid[0]["seed"].nunique() == 3
+    assert f"(n={last['eurosat']})" in accuracy_table(record).blocks[0].rows[0][1]
+
+
+def test_a_failed_cell_ends_its_claim_with_no_verdict():
+    axes = {"norm": ["bn", "fn"], "target": ["isic"], "shots": [5], "seed": range(5)}
+    cells = make_cells(axes, lambda cell: "failed" if cell["seed"] == 4 else 60)
+    (row,) = watched(cells, [Claim("", FN, BN)], 30).verdicts.to_dict("records")
+    assert (row["verdict"], row["seeds"], row["missing"]) == ("unresolved", 4, 2)
+
+
+def test_with_a_fixed_number_of_seeds_a_claim_can_be_negligible_too():
+    samples = pd.DataFrame({"difference": [0.1, 0.9, 3], "spread": 0.2, "seeds": 5})
+    rows = t_tests(samples.assign(negligible=1))
+    assert rows["is_negligible"].tolist() == [True, False, False]
+    assert rows.at[0, "p"] == pytest.approx(t_tests(samples.assign(margin=1)).at[0, "p"])
+    with pytest.raises(InputError, match="Drop `negligible`"):
+        Claim("", FN, BN, margin=1, negligible=1).checked()
