@@ -99,12 +99,11 @@ def _moves(seeds: int) -> Floats:
     chances = special.stdtr(seeds, -np.sqrt(seeds) * np.tan(turns))
 
     def further(turn: Floats) -> Floats:
-        return np.interp(turn, turns, chances)
+        return np.asarray(np.interp(turn, turns, chances), np.float64)
 
     tilts = np.arctan(old), -np.arctan(old)  # to end on its own side, and on the other
     outside = sum(further(reach - tilt) - further(np.pi - reach - tilt) for tilt in tilts)
-    moves: Floats = -np.diff(outside, axis=1).clip(max=0)
-    return moves
+    return np.asarray(-np.diff(outside, axis=1).clip(max=0), np.float64)
 
 
 def _cosine(scores: Floats, seeds: int) -> Floats:

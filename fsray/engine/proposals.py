@@ -196,7 +196,7 @@ def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
     assert trial.datetime_start
     assert trial.datetime_complete
     point = {key: trial.params[key] for key in search.dimensions}
-    scores = trial.values if trial.state == TrialState.COMPLETE else []
+    scores: list[float] = trial.values if trial.state == TrialState.COMPLETE else []
     score, second, *_ = [*scores, None, None]
     return TrialRecord(
         trial.number,

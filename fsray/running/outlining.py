@@ -47,12 +47,12 @@ def _gives_weights(task: Task) -> bool:
 
 
 def _target_of(cell: Cell, known: Container[str]) -> dict[str, TargetImages]:
-    target = cell.datasets.target.dataset
-    for key, task in cell.lineage.items():
-        if target and key not in known and getattr(task.stage, "dataset", None) is target:
-            groups = None if target.groups is None else target.groups.tolist()
-            return {key: TargetImages(target.labels.tolist(), groups)}
-    return {}
+    target, lineage = cell.datasets.target.dataset, cell.lineage.items()
+    key = next((k for k, task in lineage if getattr(task.stage, "dataset", None) is target), "")
+    if target is None or not key or key in known:
+        return {}
+    groups = None if target.groups is None else target.groups.tolist()
+    return {key: TargetImages(target.labels.tolist(), groups)}
 
 
 def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:
