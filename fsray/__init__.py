@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fsray.methods.steps.head import Head
     from fsray.methods.steps.learner import Learner
     from fsray.methods.steps.training import Training
+    from fsray.methods.steps.wrapper import Wrapper
     from fsray.study.claims import Claim
     from fsray.study.search import Search
 
@@ -36,6 +37,7 @@ __all__ = [
     "StageError",
     "Study",
     "Training",
+    "Wrapper",
     "check_steps",
     "evaluate",
     "export_encoder",
@@ -54,6 +56,7 @@ _HOMES = {
     "Search": "study.search",
     "Study": "api.study",
     "Training": "methods.steps.training",
+    "Wrapper": "methods.steps.wrapper",
     "check_steps": "api.check",
     "evaluate": "api.evaluate",
     "export_encoder": "api.export",

@@ -50,7 +50,8 @@ training = _Decorator(
     "training",
     """`(model, images, labels) -> loss`, on one batch of the source's augmented images.
 
-    Or a class derived from `fsray.Training`, or from `fsray.Learner` to train on episodes.
+    Or a class derived from `fsray.Training`, from `fsray.Learner` to train on episodes, or from
+    `fsray.Wrapper` to go around any learner.
     """,
 )
 adaptation = _Decorator(
@@ -66,6 +67,7 @@ head = method = _Decorator(
     """`(support, labels, query) -> logits [queries, ways]`, on one episode's features.
 
     `(encoder, support, labels, query)` gets images instead, and a copy of the encoder to change.
+    A last argument called `names` gets the names of the episode's classes.
     Give `transductive=True` if a query's logits depend on the other queries.
     """,
 )

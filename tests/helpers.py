@@ -59,6 +59,19 @@ BRIEF = {
     "maml.tasks": 2,
     "gnn.width": 4,
     "adam_head.steps": 5,
+    "ata.steps": 1,
+    "ata.step_size": 1.0,
+    "styleadv.blocks": 1,
+    "simclr.epochs": 2,
+    "simclr.batch_size": 8,
+    "simclr.probe_steps": 1,
+    "dynamic_distillation.epochs": 2,
+    "tim.steps": 5,
+    "alpha_tim.steps": 5,
+    "pt_map.steps": 3,
+    "tsa.steps": 3,
+    "pmf.steps": 3,
+    "lora.steps_per_shot": 2,
 }
 
 

@@ -21,7 +21,16 @@ _SURE_AXES = {
 # Whether a row's queries influenced each other. fsray's tables say it under the second name
 # where the first is an axis.
 _TRANSDUCTIVE, _RAN_TRANSDUCTIVE = "transductive", "ran_transductive"
-OUTPUTS = {*MEASURES, "seed", "episode", "run_id", "error", "untuned_accuracy", _RAN_TRANSDUCTIVE}
+OUTPUTS = {
+    *MEASURES,
+    "seed",
+    "episode",
+    "run_id",
+    "error",
+    "untuned_accuracy",
+    "saw",
+    _RAN_TRANSDUCTIVE,
+}
 _COST = re.compile(
     r"(?<![a-z])(seconds|secs?|ms|minutes|hours|(run)?time|duration|elapsed|flops)\W*s?\W*$"
 )

@@ -33,6 +33,13 @@ ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
 
+SAW_UNLABELLED = "unlabelled images"
+_SEEN = {
+    "transductive": "other queries",
+    "count_prior": "count prior",
+    "class_names": "class names",
+}
+
 _TRAIN = ("pretrain",)
 _ADAPT = ("adapt",)
 _EVAL = ("features", "evaluate")
@@ -90,6 +97,13 @@ class CellResult:
     def fact(self, name: str) -> Any:
         """What the `evaluate` stage reported, or None."""
         return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
+
+    @property
+    def saw(self) -> list[str]:
+        """Of the target, beside the support set and the query itself."""
+        is_adapted = any(_charged_as(stage) == "adapt" for stage in self.stages)
+        seen = (words for fact, words in _SEEN.items() if self.fact(fact))
+        return [*[SAW_UNLABELLED] * is_adapted, *seen]
 
     def repeats(self, other: "CellResult", in_cost: bool = False) -> bool:
         """Whether the two are one computation, so that their difference tells nothing.

@@ -26,6 +26,7 @@ def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str)
             "error": cell.error,
             **{name: cell.measures.get(name, np.nan) for name in others},
             mark: bool(cell.fact("transductive")),
+            "saw": ", ".join(cell.saw),
             **({"untuned_accuracy": cell.untuned_accuracy} if shows_untuned else {}),
         }
         for cell, run_id in zip(cells, run_ids or [""] * len(cells), strict=True)

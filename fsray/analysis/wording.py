@@ -17,6 +17,11 @@ TRANSDUCTIVE = "†"
 TRANSDUCTIVE_NOTE = (
     f"{TRANSDUCTIVE} Transductive: a query's prediction depends on the other queries."
 )
+SAW_NOTE = (
+    "Also saw: what a row had of the target beside the support set. That can be its unlabelled "
+    "images, the episode's other queries, the prior that classes have equal counts of queries, or "
+    "the class names."
+)
 TIME_RATIO_NOTE = (
     "A ratio of times is a geometric mean, with its 95% t interval over seeds. One that was timed "
     "once, or whose interval holds 1, does not show that an arm is slower or faster."

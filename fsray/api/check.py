@@ -9,7 +9,14 @@ import pandas as pd
 
 from fsray.config.dotted import parse_assignments
 from fsray.contract.promises import PROMISES, Subject
-from fsray.contract.toy_cells import Contents, Workshop, in_a_worker, orders_of, run_orders
+from fsray.contract.toy_cells import (
+    Contents,
+    Workshop,
+    in_a_worker,
+    orders_of,
+    run_orders,
+    with_toy_towers,
+)
 from fsray.errors import unknown
 from fsray.host.device import using_threads
 from fsray.host.output import silenced
@@ -36,7 +43,12 @@ def check_steps(*names: str, set: Mapping[str, object] | Sequence[str] = ()) -> 
             raise unknown("step", name, steps)
     chosen = list(names) or [name for name in steps if not steps[name].is_built_in] or list(steps)
     overrides = set if isinstance(set, Mapping) else parse_assignments(set)
-    with tempfile.TemporaryDirectory(prefix="fsray-check-") as folder, using_threads(1), silenced():
+    with (
+        tempfile.TemporaryDirectory(prefix="fsray-check-") as folder,
+        using_threads(1),
+        silenced(),
+        with_toy_towers(),
+    ):
         rows = list(_faults([steps[name] for name in chosen], Workshop(Path(folder), overrides)))
     frame = pd.DataFrame(rows, columns=["step", "promise", "fault"])
     frame.insert(2, "kept", frame["fault"] == "")
@@ -49,7 +61,7 @@ def _faults(parts: list[Registered], workshop: Workshop) -> Iterator[tuple[str, 
     contents: dict[str, Contents] = {}
     for part in parts:
         try:
-            own = workshop.cells(part.name)
+            own = workshop.cells(part)
             contents[part.name] = run_orders(orders_of(own), workshop.store("plain"))
             cells[part.name] = own
         except Exception as error:

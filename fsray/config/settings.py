@@ -29,6 +29,9 @@ Name = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NormBatch = Annotated[int, Field(ge=2)]  # batch statistics need two images
 Share = Annotated[float, Field(gt=0, lt=1)]
+# The concentration of the classes' shares of an episode's queries, if they are not equal.
+Dirichlet = Annotated[float, Field(ge=0.01)] | Literal["none"]
+FeatureLength = PositiveFloat | Literal["same"]
 
 NORMS = ("bn", "bn_gamma", "bn_beta", "fn")
 NO_SOURCE = "none"
@@ -135,12 +138,17 @@ class Experiment(Settings):
     skip_unreadable: bool = added(False)
     index_split: Name = added("none")
     novel_classes: bool = added(False)
+    dirichlet: Dirichlet = added("none")
+    feature_length: FeatureLength = added("same")
+    class_names: Name = added("labels")
+    prompts: Name = added("a photo of a {}.")
 
     image_size: Annotated[int, Field(ge=8, le=2048)] = 224
     zoom: Annotated[float, Field(ge=1, le=2)] = 1.15
     precision: Precision = "fp32"
     target_size: Annotated[int, Field(ge=8, le=2048)] | Literal["same"] = added("same")
     target_aspect: Aspect = added("squash")
+    preprocessing: Literal["auto", "protocol", "own"] = added("auto")
 
     model: Shape = Shape()
     augment: Augment = Augment()

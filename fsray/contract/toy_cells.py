@@ -1,7 +1,7 @@
 """A step's cells at toy size, and ways to run them."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -11,12 +11,15 @@ import torch
 from PIL import Image
 
 from fsray.config.dotted import experiment_from
+from fsray.contract.toy_towers import toy_towers
 from fsray.data.workspace import Workspace
 from fsray.errors import Stopped
 from fsray.host.device import using_threads
 from fsray.host.output import silenced
-from fsray.methods.method import method_of
+from fsray.methods.method import least_method, method_of
+from fsray.parts.declaration import Registered
 from fsray.parts.origins import described
+from fsray.parts.registry import REGISTRY
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.stages.stage import Task
@@ -27,7 +30,8 @@ from fsray.study.grid import Grid
 from fsray.study.plan import Cell, make_plan
 
 CPU = torch.device("cpu")
-_CLASSES, _IMAGES, _SIDE = 6, 16, 20
+_CLASSES, _IMAGES, _SIDE = ("ant", "bee", "cat", "dog", "eel", "fox"), 16, 20
+_TOWERS = Registered("backbone", "toy_towers", toy_towers)
 _TOY = {
     **{"source": "source", "target": "target", "seed": [0, 1], "image_size": 16},
     **{"model.width": 4, "model.stem": "small", "train.epochs": 2, "train.batch_size": 16},
@@ -50,8 +54,8 @@ class Workshop:
         Grid.of(self.overrides)  # refuses a bad setting before any step is blamed for it
         for name in ("source", "target"):
             random = stream(0, name)
-            for label in range(_CLASSES):
-                (folder := self.folder / "data" / name / str(label)).mkdir(parents=True)
+            for label in _CLASSES:
+                (folder := self.folder / "data" / name / label).mkdir(parents=True)
                 pattern = random.rand(2, 2, 3).repeat(_SIDE // 2, 0).repeat(_SIDE // 2, 1)
                 for number in range(_IMAGES):
                     pixels = 102 * pattern + 153 * random.rand(_SIDE, _SIDE, 3)
@@ -60,9 +64,11 @@ class Workshop:
     def store(self, name: str) -> Store:
         return Store(self.folder / name, cached=False)
 
-    def cells(self, step: str) -> list[Cell]:
+    def cells(self, step: Registered) -> list[Cell]:
         """One for each of two seeds."""
-        named = _TOY | {"method": step}
+        named = _TOY | {"method": least_method(step)}
+        if getattr(step.function, "network_needs", ()) or "names" in step.inputs:
+            named["backbone"] = _TOWERS.name
         grid = Grid.of(named, self.overrides)
         steps = method_of(experiment_from(grid.settings(next(grid.points())))).steps
         brief = {key: value for each in steps for key, value in each.brief_settings.items()}
@@ -70,6 +76,11 @@ class Workshop:
         plan = make_plan(Grid.of(named, brief, self.overrides), {}, inputs, self.store("none"))
         plan.prepare(self.store("none"))
         return plan.cells
+
+
+def with_toy_towers() -> AbstractContextManager[object]:
+    """Their name is a value of `backbone` within this block alone."""
+    return mock.patch.dict(REGISTRY, {_TOWERS.name: _TOWERS})
 
 
 def orders_of(cells: Iterable[Cell]) -> list[Order]:

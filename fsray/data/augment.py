@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsray.config.settings import Augment
 from fsray.data.bank import ImageBank, as_images, centre_offset
+from fsray.data.colours import jittered
 from fsray.data.dataset import Indices
 from fsray.data.packed import PackedImages
 from fsray.host.device import upload
@@ -103,18 +104,6 @@ def _resized_boxes(
 
 def _finish(views: Tensor, draws: Draws) -> Tensor:
     if draws.jitter is not None:
-        views = _jitter(views, upload(torch.from_numpy(draws.jitter).to(views.dtype), views.device))
+        factors = upload(torch.from_numpy(draws.jitter).to(views.dtype), views.device)
+        views = jittered(views, factors)
     return views.contiguous(memory_format=torch.channels_last)
-
-
-def _jitter(images: Tensor, factors: Tensor) -> Tensor:
-    brightness, contrast, saturation = factors.T[..., None, None, None]
-    images = (images * brightness).clamp_(0, 1)
-    images = _grey(images).mean(dim=(2, 3), keepdim=True).lerp(images, contrast).clamp_(0, 1)
-    return _grey(images).lerp(images, saturation).clamp_(0, 1)
-
-
-def _grey(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    grey: Tensor = (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-    return grey

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fsray.config.settings import Aspect
+from fsray.config.settings import Aspect, Settings
 from fsray.data.bank import centre_offset
 from fsray.data.dataset import Item
 from fsray.data.health import Finding, inspect
@@ -26,8 +26,20 @@ def stored_side(image_size: int, zoom: float) -> int:
     return int(image_size * zoom)
 
 
+class Resizing(Settings):
+    """A published network's own."""
+
+    interpolation: str
+    crop: int  # the side that evaluation will cut from the square's centre
+
+
 def decode(
-    items: Sequence[Item], side: int, path: Path, done: int = 0, aspect: Aspect = "squash"
+    items: Sequence[Item],
+    side: int,
+    path: Path,
+    done: int = 0,
+    aspect: Aspect = "squash",
+    resizing: Resizing | None = None,
 ) -> Iterator[list[Finding]]:
     """Write the images after the first `done` as squares, yielding each block's findings.
 
@@ -41,7 +53,7 @@ def decode(
         np.lib.format.write_array_header_1_0(file, header)
         file.seek(done * image_bytes, os.SEEK_CUR)
         for pixels, findings in map_blocks(
-            partial(_decode_block, side, aspect), items[done:], block_size
+            partial(_decode_block, side, aspect, resizing), items[done:], block_size
         ):
             file.write(pixels.data)
             file.flush()
@@ -49,39 +61,48 @@ def decode(
 
 
 def _decode_block(
-    side: int, aspect: Aspect, items: Sequence[Item]
+    side: int, aspect: Aspect, resizing: Resizing | None, items: Sequence[Item]
 ) -> tuple[NDArray[np.uint8], list[Finding]]:
     pixels, findings = np.zeros((len(items), side, side, 3), np.uint8), []
     for square, item in zip(pixels, items, strict=True):
         image, finding = inspect(item)
         findings.append(finding)
         if image is not None:
-            square[:] = np.asarray(_as_square(image, side, aspect))
+            square[:] = np.asarray(_as_square(image, side, aspect, resizing))
     return pixels, findings
 
 
-def _as_square(image: Image.Image, side: int, aspect: Aspect) -> Image.Image:
+def _as_square(
+    image: Image.Image, side: int, aspect: Aspect, resizing: Resizing | None = None
+) -> Image.Image:
     """To keep the aspect ratio is to resize the shorter side and crop the centre of the longer."""
+    method = Image.Resampling[resizing.interpolation.upper() if resizing else "BILINEAR"]
     if aspect == "squash":
-        return image.resize((side, side), Image.Resampling.BILINEAR)
+        return image.resize((side, side), method)
     width, height = (side * length // min(image.size) for length in image.size)
-    left, top = centre_offset(width, side), centre_offset(height, side)
+    # Two centre crops would round twice, and miss the place of the one that they stand for.
+    crop = resizing.crop if resizing else side
+    left, top = (centre_offset(each, crop) - centre_offset(side, crop) for each in (width, height))
     if is_strip(image.size):
-        return _resized_part(image, (width, height), (left, top), side)
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+        return _resized_part(image, (width, height), (left, top), side, method)
+    resized = image.resize((width, height), method)
     return resized.crop((left, top, left + side, top + side))
 
 
 def _resized_part(
-    image: Image.Image, resized: tuple[int, int], corner: tuple[int, int], side: int
+    image: Image.Image,
+    resized: tuple[int, int],
+    corner: tuple[int, int],
+    side: int,
+    method: Image.Resampling,
 ) -> Image.Image:
     """A square of the resized image, but for rounding, without the gigabytes of all the rest."""
     scale = np.divide(image.size, resized)
     start, end = scale * corner, scale * np.add(corner, side)
     # Pillow holds a box in single precision, so it is given within a window of whole pixels.
-    reach = math.ceil(scale.max()) + 1
+    reach = math.ceil(scale.max()) * (1 if method == Image.Resampling.BILINEAR else 3) + 1
     low = np.maximum(np.floor(start) - reach, 0)
     high = np.minimum(np.ceil(end) + reach, image.size)
     window = image.crop((*low.tolist(), *high.tolist()))
     box = (*(start - low).tolist(), *(np.minimum(end, high) - low).tolist())
-    return window.resize((side, side), Image.Resampling.BILINEAR, box)
+    return window.resize((side, side), method, box)

@@ -1,15 +1,16 @@
 """Which images are used: the 20/80 split, training batches and episodes."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from fsray.config.settings import Pool, Settings
+from fsray.config.settings import Dirichlet, Pool, Settings, added
 from fsray.data.dataset import Dataset, Indices
 from fsray.errors import StageError
 from fsray.streams import stream
@@ -24,6 +25,7 @@ POOL_WORDS: dict[Pool, str] = {
 
 PADDING = -1
 _GROUP_ATTEMPTS = 100
+_SHARE_ATTEMPTS = 1000
 
 
 def split_20_80(count: int, groups: Indices | None) -> tuple[Indices, Indices]:
@@ -123,6 +125,20 @@ class Episodes:
         return hashlib.sha256(self.support.tobytes() + self.query.tobytes()).hexdigest()
 
 
+@dataclass(frozen=True)
+class ImbalancedEpisodes(Episodes):
+    """A class has any number of the queries, perhaps none."""
+
+    query_classes: Indices  # [episodes, query]
+
+    def __getitem__(self, part: slice) -> Self:
+        return replace(super().__getitem__(part), query_classes=self.query_classes[part])
+
+    @property
+    def query_labels(self) -> Indices:
+        return self.query_classes
+
+
 class EpisodeSampler(Settings):
     """Draws classes, then images, uniformly without replacement.
 
@@ -136,55 +152,104 @@ class EpisodeSampler(Settings):
     episodes: PositiveInt
     min_class_size: int
     seed: int
+    dirichlet: Dirichlet = added("none")
 
     def draw(self, pool: EpisodePool, purpose: str = "episodes", *position: int) -> Episodes:
         """`purpose` and `position` name the stream, for episodes other than the test's."""
         members = list(pool.members(self.min_class_size).values())
-        drawn = np.empty((self.episodes, self.ways, self.queries + self.shots), dtype=np.int64)
-        for number, episode in enumerate(drawn):
+        support = np.empty((self.episodes, self.ways, self.shots), dtype=np.int64)
+        query = np.empty((self.episodes, self.ways * self.queries), dtype=np.int64)
+        counts = np.full((self.episodes, self.ways), self.queries)
+        for number in range(self.episodes):
             random = stream(self.seed, purpose, *position, number)
             # The start of a permutation is what `choice` draws without replacement, but sooner.
             classes = [members[i] for i in random.permutation(len(members))[: self.ways]]
-            if pool.groups is None:
-                episode[:] = [random.permutation(each)[: episode.shape[1]] for each in classes]
+            if self.dirichlet == "none":
+                drawn = self._images(classes, [self.queries] * self.ways, pool.groups, random)
             else:
-                episode[:] = self._draw_apart(classes, pool.groups, random)
-        return Episodes(
-            self.ways,
-            support=drawn[..., self.queries :].reshape(self.episodes, -1),
-            query=drawn[..., : self.queries].reshape(self.episodes, -1),
-            numbers=np.arange(self.episodes),
+                shares = stream(self.seed, f"{purpose} shares", *position, number)
+                drawn = self._imbalanced(classes, pool.groups, random, shares)
+                counts[number] = [len(each) for each, _ in drawn]
+            query[number] = np.concatenate([each for each, _ in drawn])
+            support[number] = [each for _, each in drawn]
+        parts = self.ways, support.reshape(self.episodes, -1), query, np.arange(self.episodes)
+        if self.dirichlet == "none":
+            return Episodes(*parts)
+        return ImbalancedEpisodes(
+            *parts, np.stack([np.arange(self.ways).repeat(e) for e in counts])
         )
 
+    def _imbalanced(
+        self,
+        classes: list[Indices],
+        groups: Indices | None,
+        random: np.random.RandomState,
+        shares: np.random.RandomState,
+    ) -> list[tuple[Indices, Indices]]:
+        """Shares that ask a class for more images than it has are drawn again."""
+        spare = np.array([len(each) - self.shots for each in classes])
+        for _ in range(_SHARE_ATTEMPTS):
+            drawn = shares.dirichlet(np.full(self.ways, self.dirichlet))
+            counts = apportioned(drawn, self.ways * self.queries)
+            with suppress(StageError):
+                if (counts <= spare).all():
+                    return self._images(classes, counts.tolist(), groups, random, attempts=3)
+        raise StageError(
+            f"Its classes have too few images to spare for the uneven shares of "
+            f"dirichlet={self.dirichlet}."
+        )
+
+    def _images(
+        self,
+        classes: list[Indices],
+        counts: list[int],
+        groups: Indices | None,
+        random: np.random.RandomState,
+        attempts: int = _GROUP_ATTEMPTS,
+    ) -> list[tuple[Indices, Indices]]:
+        """Each class's queries and support. Without groups, the counts do not move the support."""
+        if groups is not None:
+            return self._draw_apart(classes, counts, groups, random, attempts)
+        start, end = self.queries, self.queries + self.shots
+        return [
+            (
+                each[:count] if count <= start else np.r_[each[:start], each[end:]][:count],
+                each[start:end],
+            )
+            for each, count in zip(map(random.permutation, classes), counts, strict=True)
+        ]
+
     def _draw_apart(
-        self, classes: list[Indices], groups: Indices, random: np.random.RandomState
-    ) -> list[Indices]:
+        self,
+        classes: list[Indices],
+        counts: list[int],
+        groups: Indices,
+        random: np.random.RandomState,
+        attempts: int,
+    ) -> list[tuple[Indices, Indices]]:
         """Deal the groups to the query and support sides, then draw each side's images."""
-        needs = (self.queries, self.shots)
-        for _ in range(_GROUP_ATTEMPTS):
+        for _ in range(attempts):
             side_of = np.full(groups.max() + 1, -1)
-            for images in classes:
-                _deal(groups[images], side_of, needs, random)
+            for images, count in zip(classes, counts, strict=True):
+                _deal(groups[images], side_of, (max(count, 1), self.shots), random)
             sides = [
                 [images[side_of[groups[images]] == side] for side in (0, 1)] for images in classes
             ]
-            if all(
-                len(query) >= self.queries and len(support) >= self.shots
-                for query, support in sides
-            ):
-                return [
-                    np.concatenate(
-                        [
-                            random.choice(*each, replace=False)
-                            for each in zip(pair, needs, strict=True)
-                        ]
-                    )
-                    for pair in sides
-                ]
+            wanted = list(zip(sides, counts, strict=True))
+            if all(len(query) >= n and len(rest) >= self.shots for (query, rest), n in wanted):
+                choose = partial(random.choice, replace=False)
+                return [(choose(query, n), choose(rest, self.shots)) for (query, rest), n in wanted]
         raise StageError(
             f"Its groups cannot be divided so that each class has {self.shots} support and "
             f"{self.queries} query images with no group on both sides."
         )
+
+
+def apportioned(shares: NDArray[np.float64], total: int) -> Indices:
+    """Whole counts with that total: those with the largest remainders are rounded up."""
+    counts = np.floor(shares * total).astype(np.int64)
+    counts[np.argsort(counts - shares * total, kind="stable")[: total - counts.sum()]] += 1
+    return counts
 
 
 def _deal(

@@ -2,11 +2,30 @@
 
 # ruff: noqa: F401
 
-from fsray.methods.adaptation import adabn, startup
-from fsray.methods.episodic import gnn, lft, maml, matchingnet, protonet, relationnet
-from fsray.methods.heads import adam_head, centroid, cosine, fine_affine, finetune, linear, logistic
+from fsray.methods.adaptation import adabn, dynamic_distillation, simclr, startup
+from fsray.methods.episodic import ata, gnn, lft, maml, matchingnet, protonet, relationnet, styleadv
+from fsray.methods.heads import (
+    adam_head,
+    centred,
+    centroid,
+    cosine,
+    fine_affine,
+    finetune,
+    laplacianshot,
+    linear,
+    logistic,
+    lora,
+    pmf,
+    pt_map,
+    tim,
+    tip_adapter,
+    tsa,
+    zero_shot,
+)
+from fsray.methods.norms import flor
 from fsray.methods.training import mixstyle, supervised
 
 DEFAULT_TRAINING, DEFAULT_HEAD = "supervised", "linear"
+PLAINEST_LEARNER = "protonet"  # what a wrapper is tried around
 # Values of `method` that stand for built-in steps.
 SHORT_NAMES = {"baseline": (), "adabn_fine_affine": ("adabn", "fine_affine")}

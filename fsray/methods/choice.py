@@ -16,6 +16,7 @@ from fsray.methods.steps.head import Head
 from fsray.methods.steps.learner import Learner
 from fsray.methods.steps.step import Step
 from fsray.methods.steps.training import Training
+from fsray.methods.steps.wrapper import Wrapper
 from fsray.parts.code import Code
 from fsray.parts.copies import copies_of
 from fsray.parts.declaration import Registered
@@ -25,7 +26,7 @@ from fsray.streams import seeding_globals, stream
 S = TypeVar("S", bound=Step, covariant=True)
 
 _BASES: dict[str, tuple[type[Step], ...]] = {
-    "training": (Training, Learner),
+    "training": (Training, Learner, Wrapper),
     "adaptation": (Adaptation,),
     "head": (Head,),
 }
@@ -89,6 +90,7 @@ class Choice(Generic[S]):
         declared = {
             "transductive": self.transductive,
             "sees_source": "source" in self.inputs,
+            "sees_class_names": "names" in self.inputs,
             "sees_images": self.kind == "head" and "encoder" in self.inputs,
         }
         vars(step).update({name: True for name, is_so in declared.items() if is_so})

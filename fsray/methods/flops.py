@@ -51,8 +51,9 @@ def count_work(
 class WorkCounter:
     """Counts work by watching one instance of it: for second derivatives, and learned heads."""
 
-    def __init__(self, encoder: Encoder | None = None) -> None:
-        self._encoder = encoder
+    def __init__(self, encoder: Encoder | None = None, whole: bool = False) -> None:
+        """With `whole`, an image counts as it leaves the encoder, and not its first layer."""
+        self._watched = encoder if whole or not encoder else first_layer(encoder)
         self._totals = dict.fromkeys(Work.model_fields, 0)
 
     @property
@@ -69,8 +70,8 @@ class WorkCounter:
             totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
 
         with ExitStack() as stack, Flops() as counted:  # type: ignore[no-untyped-call]
-            if self._encoder:
-                stack.enter_context(first_layer(self._encoder).register_forward_hook(count_images))
+            if self._watched is not None:
+                stack.enter_context(self._watched.register_forward_hook(count_images))
             yield
         totals["flops"] += repeats * counted.total
         self._totals = totals

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from fsray.config.settings import AUTO, NO_ADAPTATION, STEP_AXES, Experiment
 from fsray.errors import InputError, unknown
-from fsray.methods.built_in import DEFAULT_HEAD, DEFAULT_TRAINING, SHORT_NAMES
+from fsray.methods.built_in import DEFAULT_HEAD, DEFAULT_TRAINING, PLAINEST_LEARNER, SHORT_NAMES
 from fsray.methods.choice import Choice, choose
 from fsray.methods.steps.adaptation import Adaptation
 from fsray.methods.steps.head import Head
@@ -15,6 +15,7 @@ from fsray.methods.steps.learned_head import LearnedHead, LearnedImageHead
 from fsray.methods.steps.learner import Learner
 from fsray.methods.steps.step import Step
 from fsray.methods.steps.training import Training
+from fsray.methods.steps.wrapper import Wrapper
 from fsray.parts.declaration import Registered
 from fsray.parts.registry import REGISTRY, built_in
 
@@ -25,10 +26,11 @@ class Method:
     training: Choice[Training | Learner]
     adaptation: Choice[Adaptation] | None
     head: Choice[Head]
+    wrapper: Choice[Wrapper] | None = None
 
     @property
     def steps(self) -> list[Choice[Step]]:
-        return [each for each in (self.training, self.adaptation, self.head) if each]
+        return [each for each in (self.training, self.wrapper, self.adaptation, self.head) if each]
 
     @cached_property
     def reads_seed(self) -> bool:
@@ -59,9 +61,15 @@ def method_of(experiment: Experiment) -> Method:
         head = _head_of(training)
     else:
         head = choose(named.get("head") or built_in()[DEFAULT_HEAD], on_target)
-        if stand_in := head.step.stand_ins.get(experiment.classifier):
+        if stand_in := head.step.stand_in(on_target):
             head = choose(built_in()[stand_in], on_target)
-    return Method(experiment.method_name, training, adaptation, head)
+    wrapper = choose(part, experiment) if (part := named.get("wrapper")) else None
+    if wrapper and not isinstance(training.step, Learner):
+        raise InputError(
+            f"{wrapper.name} goes around a training on episodes, and {_spelled(experiment)} has "
+            f"none. Name one beside it, as in {wrapper.name}+{PLAINEST_LEARNER}."
+        )
+    return Method(experiment.method_name, training, adaptation, head, wrapper)
 
 
 def default_training(experiment: Experiment) -> Choice[Training]:
@@ -79,21 +87,37 @@ def available_steps() -> dict[str, Registered]:
 
 
 def distinct_methods() -> list[str]:
-    """Values of `method` that between them hold every built-in step."""
-    steps = (name for name, each in built_in().items() if each.kind in STEP_AXES)
-    return [*SHORT_NAMES, *(each for each in steps if each not in (DEFAULT_TRAINING, DEFAULT_HEAD))]
+    """Values of `method` that between them hold every built-in step that a ResNet can take."""
+    steps = (
+        least_method(each)
+        for name, each in built_in().items()
+        if each.kind in STEP_AXES
+        and name not in (DEFAULT_TRAINING, DEFAULT_HEAD)
+        and not getattr(each.function, "network_needs", ())
+    )
+    return [*SHORT_NAMES, *steps]
+
+
+def least_method(step: Registered) -> str:
+    """The shortest value of `method` that runs it."""
+    return f"{step.name}+{PLAINEST_LEARNER}" if _place_of(step) == "wrapper" else step.name
+
+
+def _place_of(step: Registered) -> str:
+    is_wrapper = isinstance(step.function, type) and issubclass(step.function, Wrapper)
+    return "wrapper" if is_wrapper else step.kind
 
 
 def _named(experiment: Experiment) -> dict[str, Registered | None]:
-    """By kind. `adaptation=none` names the absence of one."""
+    """By their place in a method. `adaptation=none` names the absence of one."""
     named: dict[str, Registered | None] = {}
     axes = experiment.training, experiment.adaptation, experiment.head_step
-    given = [(part.kind, part) for part in _parts(experiment.method, "method")]
+    given = [(_place_of(part), part) for part in _parts(experiment.method, "method")]
     for axis, text in zip(STEP_AXES, axes, strict=True):
         if (axis, text) == ("adaptation", NO_ADAPTATION):
             given.append((axis, None))  # type: ignore[arg-type]
         elif text != AUTO:
-            given += [(part.kind, part) for part in _parts(text, axis)]
+            given += [(_place_of(part), part) for part in _parts(text, axis)]
     for kind, part in given:
         if (first := named.setdefault(kind, part)) is not part:
             names = " and ".join(each.name if each else NO_ADAPTATION for each in (first, part))

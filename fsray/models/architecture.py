@@ -19,7 +19,7 @@ from fsray.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.models.weights import draw_weights
 from fsray.parts.code import Code, Part
 from fsray.parts.declaration import Kind
-from fsray.parts.registry import part_of, part_with, registered
+from fsray.parts.registry import REGISTRY, available, part_of, part_with, registered
 from fsray.streams import seeding_globals, stream
 
 ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
@@ -66,6 +66,7 @@ class Architecture(Settings):
     shape: Shape | None
     own_backbone: Part | None = added(None)
     own_norm: Part | None = added(None)
+    design: str | None = added(None)  # a file of its repository, which a worker may not have
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Architecture":
@@ -85,20 +86,24 @@ class Architecture(Settings):
         if name in BACKBONES:
             return cls(backbone=name, shape=shape)
         if hubs.is_published(name):
-            return cls(backbone=hubs.published(name).full_name, shape=None)
+            hub = hubs.published(name)
+            return cls(backbone=hub.full_name, shape=None, design=hub.design)
         others = [*(f"{hub}:NAME" for hub in hubs.HUBS), "FILE.safetensors", "FILE.pth"]
         raise unknown("backbone", name, [*BACKBONES, *registered("backbone"), *others])
 
     @property
     def own_code(self) -> tuple[Code, ...]:
-        return tuple(part.code for part in (self.own_backbone, self.own_norm) if part)
+        codes = (part.code for part in (self.own_backbone, self.own_norm) if part)
+        return tuple(each for each in codes if isinstance(each, Code))
+
+    @property
+    def hub(self) -> hubs.Published | None:
+        is_published = hubs.is_published(self.backbone)
+        return hubs.published(self.backbone, self.design) if is_published else None
 
     @property
     def pixel_statistics(self) -> hubs.Statistics:
-        is_published = hubs.is_published(self.backbone)
-        return (
-            hubs.published(self.backbone).statistics if is_published else hubs.IMAGENET_STATISTICS
-        )
+        return hub.statistics if (hub := self.hub) else hubs.IMAGENET_STATISTICS
 
     def build(self, seed: int | None = None) -> nn.Module:
         """With a seed, as training starts it: alike for every norm. Without, ready to be loaded."""
@@ -110,7 +115,7 @@ class Architecture(Settings):
             elif self.own_backbone:
                 network = self.own_backbone.afresh()()
             else:
-                network = hubs.published(self.backbone).network()
+                network = hubs.published(self.backbone, self.design).network()
                 # timm starts some γ at 0, which would be another start than FN's.
                 reset_affines(network, ("weight", "bias"))
                 reset_momentum(network)
@@ -127,7 +132,7 @@ def edited_since_export(experiment: Experiment) -> list[str]:
     return [
         then[part]["name"]
         for part in ("own_backbone", "own_norm")
-        if part in then and now and then[part]["code"] not in now
+        if part in then and now and then[part]["code"] not in now and then[part]["name"] in REGISTRY
     ]
 
 
@@ -173,9 +178,9 @@ def _fitting(file: WeightsFile, _state: object, options: tuple[Architecture, ...
 
 def _as_exported(text: str, file: WeightsFile) -> Architecture:
     def part(kind: Kind, saved: dict[str, Any] | None) -> Part | None:
-        if saved and saved["name"] not in registered(kind):
+        if saved and saved["name"] not in available(kind):
             raise InputError(f"{file.path} needs the {kind} {saved['name']!r} to be registered.")
-        return part_with(registered(kind)[saved["name"]], saved["settings"]) if saved else None
+        return part_with(available(kind)[saved["name"]], saved["settings"]) if saved else None
 
     try:
         saved = json.loads(text)

@@ -1,14 +1,15 @@
 """An encoder is a backbone with the pixel normalisation that its weights expect."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fsray.config.settings import Precision
+from fsray.config.settings import FeatureLength, Precision
 from fsray.models.architecture import Architecture
 from fsray.models.precision import computing_in, unrounded
 from fsray.models.weights import save_weights
@@ -22,18 +23,26 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
     precision: Precision = "fp32"  # of the network alone: what comes out is in float32
+    feature_length: FeatureLength = "same"
 
     def __init__(self, architecture: Architecture, network: nn.Module | None = None) -> None:
         super().__init__()
         self.network = architecture.build() if network is None else network
-        self.has_own_code = bool(architecture.own_backbone or architecture.own_norm)
+        self.has_own_code = bool(architecture.own_code)
+        self.entrance = nn.Identity()  # a place for hooks that every image passes
         mean, std = architecture.pixel_statistics
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._through(self.network, images)
+        return at_length(self._through(self.network, images), self.feature_length)
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        """Features [texts, d], from a backbone that has a text tower."""
+        network: Any = self.network
+        with computing_in(self.precision, self.mean.device):
+            return unrounded(network.text_features(texts))
 
     def maps(self, images: Tensor) -> Tensor:
         """The last feature maps, before any pooling."""
@@ -44,7 +53,7 @@ class Encoder(nn.Module):
         if self.has_own_code:
             images = images.contiguous()
         with computing_in(self.precision, images.device):
-            return unrounded(layers((images - self.mean) / self.std))
+            return unrounded(layers((self.entrance(images) - self.mean) / self.std))
 
     def on(self, device: torch.device) -> Self:
         """Convolutions run fastest channels-last, which `view` in a user's code may not allow."""
@@ -63,6 +72,10 @@ class Encoder(nn.Module):
         encoder = cls(architecture)
         encoder.load_state_dict(load_file(folder / ENCODER_FILE))
         return encoder.on(device)
+
+
+def at_length(features: Tensor, length: FeatureLength) -> Tensor:
+    return features if length == "same" else length * F.normalize(features, dim=-1)
 
 
 def initial_encoder(architecture: Architecture, seed: int) -> Encoder:

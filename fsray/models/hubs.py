@@ -1,27 +1,58 @@
-"""Published backbones: `timm:NAME`, `torchvision:NAME` and `hf:REPOSITORY`.
+"""Published backbones: `timm:NAME`, `torchvision:NAME`, `hf:REPOSITORY` and `clip:REPOSITORY`.
 
 Their libraries are slow to import, so each loads on first use.
 """
 
+import json
+import re
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from fsray.config.settings import Aspect
 from fsray.errors import InputError, nearest, unknown
 from fsray.models.checkpoints import load_checkpoint
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-_WEIGHTS_FILE = "model.safetensors"
 _DINOV2 = {  # width and depth
     "facebook/dinov2-small": (384, 12),
     "facebook/dinov2-base": (768, 12),
     "facebook/dinov2-large": (1024, 24),
 }
+_CLIP_PARTS = {"embed_dim", "vision_cfg", "text_cfg", "quick_gelu", "init_logit_scale"}
+_OTHER_TEXT = re.compile("hf_|tokenizer|tiktoken|text_arch|variable_text")
+_CLIP_PIXELS = {
+    "mean": (0.48145466, 0.4578275, 0.40821073),
+    "std": (0.26862954, 0.26130258, 0.27577711),
+    "interpolation": "bicubic",
+    "resize_mode": "shortest",
+}
+_CLIP_STAND_IN: dict[str, Any] = {
+    "model_cfg": {
+        "embed_dim": 8,
+        "vision_cfg": {"layers": 1, "width": 64, "patch_size": 32},
+        "text_cfg": {"layers": 1, "width": 8, "heads": 1},
+    }
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a network's authors prepared an image for testing."""
+
+    interpolation: str  # as Pillow and torchvision call it
+    crop: float  # the share of the resized side that the centre crop keeps
+    aspect: Aspect = "keep"
+
+    def resized_side(self, size: int) -> int:
+        return int(size / self.crop + 1e-6)
 
 
 class Published(ABC):
@@ -29,6 +60,13 @@ class Published(ABC):
 
     full_name: str
     statistics: Statistics = IMAGENET_STATISTICS
+    preprocessing: Preprocessing
+    keeps_own_preprocessing = False  # with preprocessing=auto
+    design: str | None = None  # for a network that its name alone does not describe
+
+    def fetch_design(self, download: bool) -> bool:
+        """Says whether it is here. Until then, a tiny network stands in for planning."""
+        return True
 
     @abstractmethod
     def network(self, with_weights: Path | None = None) -> nn.Module:
@@ -49,18 +87,25 @@ class Published(ABC):
 
 class _OnHuggingFace(Published):
     repository: str
+    weights_file = "model.safetensors"
 
     def cached_weights(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        path = try_to_load_from_cache(self.repository, _WEIGHTS_FILE)
-        return Path(path) if isinstance(path, str) else None
+        return self._cached(self.weights_file)
 
     def download_weights(self) -> Path:
+        return self._download(self.weights_file)
+
+    def _cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self.repository, file)
+        return Path(path) if isinstance(path, str) else None
+
+    def _download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.repository, _WEIGHTS_FILE))
+            return Path(hf_hub_download(self.repository, file))
         except Exception as error:  # the hub's errors share no base class
             raise self._download_error("the Hugging Face cache", self.repository, error) from error
 
@@ -77,6 +122,8 @@ class _Timm(_OnHuggingFace):
             raise _no_such_model("timm", name, timm.list_pretrained())
         self._name, self.repository = f"{config.architecture}.{config.tag}", config.hf_hub_id
         self.full_name, self.statistics = f"timm:{self._name}", (config.mean, config.std)
+        aspect: Aspect = "squash" if config.crop_mode == "squash" else "keep"
+        self.preprocessing = Preprocessing(config.interpolation, min(config.crop_pct, 1), aspect)
 
     def network(self, with_weights: Path | None = None) -> nn.Module:
         import timm
@@ -90,6 +137,8 @@ class _Timm(_OnHuggingFace):
 
 
 class _Dinov2(_OnHuggingFace):
+    preprocessing = Preprocessing("bicubic", 224 / 256)
+
     def __init__(self, name: str) -> None:
         if name not in _DINOV2:
             raise InputError(f"{unknown('hf: model', name, _DINOV2)} timm:NAME has others.")
@@ -120,6 +169,8 @@ class _Torchvision(Published):
         self.full_name = f"torchvision:{self._model}.{self._weights.name}"
         transform = self._weights.transforms()
         self.statistics = tuple(transform.mean), tuple(transform.std)
+        crop = transform.crop_size[0] / transform.resize_size[0]
+        self.preprocessing = Preprocessing(transform.interpolation.value, crop)
 
     def network(self, with_weights: Path | None = None) -> nn.Module:
         from torchvision import models
@@ -146,7 +197,54 @@ class _Torchvision(Published):
         return Path(torch.hub.get_dir(), "checkpoints", self._weights.url.rpartition("/")[2])
 
 
-HUBS = {"timm": _Timm, "torchvision": _Torchvision, "hf": _Dinov2}
+class _Clip(_OnHuggingFace):
+    """A repository in open_clip's format, which has the network's design beside its weights."""
+
+    weights_file, keeps_own_preprocessing = "open_clip_model.safetensors", True
+    _DESIGN_FILE = "open_clip_config.json"
+
+    def __init__(self, name: str, design: str | None = None) -> None:
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+            raise InputError(
+                f"clip:{name} names no repository of the Hugging Face hub. One is "
+                "clip:timm/vit_base_patch32_clip_224.openai."
+            )
+        if not find_spec("open_clip"):
+            raise InputError(
+                f"clip:{name} needs open_clip, which fsray's extra `clip` brings. Install it with: "
+                "pip install open_clip_torch"
+            )
+        self.repository, self.full_name = name, f"clip:{name}"
+        file = None if design else self._cached(self._DESIGN_FILE)
+        self.design = json.dumps(json.loads(file.read_bytes()), sort_keys=True) if file else design
+        whole = json.loads(self.design) if self.design else _CLIP_STAND_IN
+        self._model, pixels = whole["model_cfg"], _CLIP_PIXELS | whole.get("preprocess_cfg", {})
+        unusual = [key for key in self._model.get("text_cfg", {}) if _OTHER_TEXT.match(key)]
+        unusual += self._model.keys() - _CLIP_PARTS
+        unusual += ["resize_mode"] * (pixels["resize_mode"] not in ("shortest", "squash"))
+        if unusual:
+            raise InputError(
+                f"{self.full_name} is not a plain CLIP with CLIP's own tokenizer, which is what "
+                f"fsray builds. Its {self._DESIGN_FILE} has {', '.join(sorted(unusual))}."
+            )
+        self.statistics = tuple(pixels["mean"]), tuple(pixels["std"])
+        aspect: Aspect = "squash" if pixels["resize_mode"] == "squash" else "keep"
+        self.preprocessing = Preprocessing(pixels["interpolation"], 1, aspect)
+
+    def fetch_design(self, download: bool) -> bool:
+        return bool(self.design or (download and self._download(self._DESIGN_FILE)))
+
+    def network(self, with_weights: Path | None = None) -> nn.Module:
+        from fsray.models.clip import Clip
+
+        images = self._model["vision_cfg"] | {"timm_model_pretrained": False}
+        network: nn.Module = Clip(**self._model | {"vision_cfg": images})
+        if with_weights:
+            load_checkpoint(network, with_weights)
+        return network
+
+
+HUBS = {"timm": _Timm, "torchvision": _Torchvision, "hf": _Dinov2, "clip": _Clip}
 
 
 def is_published(backbone: str) -> bool:
@@ -154,9 +252,9 @@ def is_published(backbone: str) -> bool:
     return bool(colon) and hub in HUBS
 
 
-def published(backbone: str) -> Published:
+def published(backbone: str, design: str | None = None) -> Published:
     hub, _, name = backbone.partition(":")
-    return HUBS[hub](name)  # type: ignore[abstract]
+    return _Clip(name, design) if design else HUBS[hub](name)  # type: ignore[abstract]
 
 
 def _no_such_model(hub: str, name: str, known: list[str]) -> InputError:

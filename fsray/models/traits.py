@@ -1,11 +1,14 @@
 """What an architecture has, for the steps that need something of it."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
 from fsray.models.architecture import Architecture
+from fsray.models.attention import projections
+from fsray.models.blocks import block_ends
 from fsray.models.encoder import Encoder
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import (
@@ -17,6 +20,12 @@ from fsray.models.norms import (
     use_batch_statistics,
 )
 
+# What a step that needs a trait does with it.
+NEEDS = {
+    "attention": "adapts a transformer's attention layers",
+    "text_tower": "needs a text tower, as a clip:NAME backbone has",
+}
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -27,14 +36,22 @@ class Traits:
     transformable: bool
     maps: bool
     can_drop_statistics: bool
+    attention: bool
+    text_tower: bool
 
     def lacks(self, need: str) -> str:
         return f"{need}, and {self.name} has none."
 
 
+@lru_cache(maxsize=1)
+def bare_encoder(architecture: Architecture) -> Encoder:
+    """To look at, and never to change. A large one takes seconds to build."""
+    return Encoder(architecture)
+
+
 @cache
 def traits_of(architecture: Architecture, name: str) -> Traits:
-    encoder = Encoder(architecture)
+    encoder = bare_encoder(architecture)
     return Traits(
         name,
         batch_norm=bool(batch_norms(encoder)),
@@ -46,13 +63,36 @@ def traits_of(architecture: Architecture, name: str) -> Traits:
             is_plain_batch_norm(layer) or not (keeps_statistics(layer) or batch_norms(layer))
             for layer in norm_layers(encoder).values()
         ),
+        attention=bool(projections(encoder)),
+        text_tower=hasattr(encoder.network, "text_features"),
     )
+
+
+@cache
+@torch.no_grad()
+def block_shapes(architecture: Architecture, size: int) -> list[torch.Size]:
+    """Of one image's maps after each block."""
+    encoder, shapes = bare_encoder(architecture), []
+    with ExitStack() as hooks:
+        for block in block_ends(encoder.network):
+            hooks.enter_context(
+                block.register_forward_hook(lambda *e: shapes.append(e[2].shape[1:]))
+            )
+        encoder(torch.zeros(1, 3, size, size))
+    return shapes
+
+
+@cache
+@torch.no_grad()
+def gives_negative_features(architecture: Architecture, size: int) -> bool:
+    ramp = torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size)
+    return bool((bare_encoder(architecture)(ramp) < 0).any())
 
 
 @cache
 def failure_on_one_image(architecture: Architecture, size: int, training: bool) -> str | None:
     try:
-        encoder = Encoder(architecture)
+        encoder = Encoder(architecture) if training else bare_encoder(architecture)
         if training:
             use_batch_statistics(encoder)
         with torch.no_grad():

@@ -40,6 +40,20 @@ class Code:
         return Code, (self.digest, self.former_digest, self.alone)
 
 
+@dataclass(frozen=True)
+class BuiltInCode:
+    """fsray's own travels by its name, and enters a key by its `version`."""
+
+    function: Function
+
+    @property
+    def digest(self) -> str:
+        return f"built in {getattr(self.function, 'version', 1)}"
+
+    def copy(self) -> Function:
+        return self.function
+
+
 @cache
 def bundle_of(*codes: Code) -> Bundle | None:
     """The parts of one stage, which may share classes and global values."""
@@ -64,7 +78,7 @@ class Part(Settings):
 
     name: str
     settings: tuple[tuple[str, Value], ...]
-    code: InstanceOf[Code] = Field(repr=False)
+    code: InstanceOf[Code] | InstanceOf[BuiltInCode] = Field(repr=False)
 
     def afresh(self) -> Function:
         """Its function, for building one network."""
@@ -75,5 +89,5 @@ class Part(Settings):
         return dict(settings)
 
     @field_serializer("code")
-    def _by_digest(self, code: Code) -> str:
+    def _by_digest(self, code: Code | BuiltInCode) -> str:
         return code.digest

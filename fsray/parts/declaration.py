@@ -72,7 +72,8 @@ class Registered:
             if not calls:
                 return ()
             given = _without_default(list(inspect.signature(calls[0]).parameters.values())[1:])
-        for form in INPUTS[self.kind]:
+        names = ("names",) * (self.kind == "head" and [e.name for e in given[-1:]] == ["names"])
+        for form in (each + names for each in INPUTS[self.kind]):
             if len(form) == len(given) and all(e.kind <= e.POSITIONAL_OR_KEYWORD for e in given):
                 return form
         if self.kind in STEP_AXES and isinstance(self.function, type) and not self.makes_an_object:

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
-from fsray.parts.code import Code, Part, bundle_of
+from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
 from fsray.parts.declaration import Kind, Registered
 
 # A user's. It wins over a built-in one of its name, so that a later release breaks no study.
@@ -37,14 +37,20 @@ def registered(kind: Kind) -> dict[str, Registered]:
     return {name: each for name, each in REGISTRY.items() if each.kind == kind}
 
 
+def available(kind: Kind) -> dict[str, Registered]:
+    """fsray's and the user's."""
+    return {name: each for name, each in built_in().items() if each.kind == kind} | registered(kind)
+
+
 def part_of(kind: Kind, name: str, experiment: Experiment) -> Part | None:
-    """None unless the name is that of a user's own part."""
-    found = registered(kind).get(name)
+    """None unless the name is that of a registered part."""
+    found = available(kind).get(name)
     return part_with(found, found.settings_in(experiment.of_parts)) if found else None
 
 
 def part_with(part: Registered, settings: dict[str, Value]) -> Part:
-    return Part(name=part.name, settings=tuple(sorted(settings.items())), code=code_of(part))
+    code = BuiltInCode(part.function) if part.is_built_in else code_of(part)
+    return Part(name=part.name, settings=tuple(sorted(settings.items())), code=code)
 
 
 @cache

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from fsray.config.dotted import flatten, general_field
 from fsray.config.settings import NORMS, Experiment, Value
 from fsray.errors import InputError, unknown
-from fsray.parts.registry import REGISTRY, built_in, registered
+from fsray.parts.registry import REGISTRY, available, built_in
 
 MOST_VALUES = 10_000
 
@@ -34,7 +34,7 @@ def parse_value(key: str, value: object) -> Value:
     field = _field(key)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     if key == "norm":
-        choices = (*NORMS, *registered("norm"))
+        choices = (*NORMS, *available("norm"))
     if choices:
         by_text = {str(choice): choice for choice in choices}
         if str(value) not in by_text:

@@ -9,6 +9,7 @@ from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
 from fsray.methods.method import is_default_training
 from fsray.stages.adapt import Adapt
+from fsray.stages.head_inputs import HeadInput
 from fsray.stages.intake import Images
 from fsray.stages.stage import StepStage, Task
 from fsray.stages.train_episodes import EpisodicTraining
@@ -66,12 +67,13 @@ def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> di
     lineage = [each.stage for each in task.lineage.values()]
     is_episodic = any(isinstance(stage, EpisodicTraining) for stage in lineage)
     names = [*model, "method", *("feature_wise", "source", "shots") * is_episodic]
-    if "images" in task.parents and kind != "pretrain":
+    if ("images" in task.parents and kind != "pretrain") or isinstance(task.stage, HeadInput):
         names += ["source" if getattr(task.stage, "domain", "") == "source" else "target"]
     # Methods share a stage, so it is named by the steps that have led to it.
-    steps = (stage.step for stage in lineage if isinstance(stage, StepStage))
+    steps = (step for stage in lineage if isinstance(stage, StepStage) for step in stage.steps)
     method = "+".join(step.name for step in steps if not is_default_training(step))
     values = {**settings, "method": method}
     identity = {name: values[name] for name in (*names, "seed") if values[name] != ""}
     adapted = kind != "adapt" and any(isinstance(stage, Adapt) for stage in lineage)
-    return identity | ({"adapted": True} if adapted else {})
+    content = {"gives": task.stage.gives} if isinstance(task.stage, HeadInput) else {}
+    return identity | ({"adapted": True} if adapted else {}) | content

@@ -31,6 +31,7 @@ class Adapt(StepStage, EncoderStage):
     norm: str | None = added(None)  # for a step that learns weights
     lent_batch_size: int = added(0)  # for a step that has none of its own
     with_classifier: bool = Field(default=False, exclude=True)  # follows from its parent's kind
+    source_images: int = Field(default=0, exclude=True)
 
     @property
     def batch_size(self) -> int:
@@ -41,6 +42,7 @@ class Adapt(StepStage, EncoderStage):
         return {"encoder": CLASSIFIER_FILE} if self.with_classifier else {}
 
     def effort(self, images: int) -> float:
+        images = self.source_images if self.step.step.epochs_of_source else images
         return max(float(self.step.step.effort(images, self.batch_size)), 1)
 
     def run(self, job: Job) -> Outcome:

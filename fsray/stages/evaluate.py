@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsray.config.settings import Pool, Precision
+from fsray.config.settings import FeatureLength, Pool, Precision, added
 from fsray.data.sampling import EpisodePool, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 from fsray.methods.chunks import in_chunks, needing_memory_for
 from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor
+from fsray.methods.prompts import ClassNames, Wording
 from fsray.methods.steps.head import Head
+from fsray.models.encoder import at_length
 from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.features import load_features
+from fsray.stages.head_inputs import HeadInput, SourceMean, TextFeatures, ViewFeatures, load_values
 from fsray.stages.job import Job
 from fsray.stages.stage import Outcome, StepStage
 from fsray.stages.train_episodes import HEAD_FILE
@@ -27,6 +30,8 @@ class Evaluation(StepStage):
 
     precision: Precision
     sampler: EpisodeSampler | VariableSampler
+    feature_length: FeatureLength = added("same")
+    wording: Wording | None = added(None)
 
     @abstractmethod
     def predictor(self, job: Job) -> Predictor: ...
@@ -57,7 +62,12 @@ class Evaluation(StepStage):
             job.checkpoint(lambda: {"predictions": torch.cat(predictions)}, {})
             job.progress(done / len(episodes))
         write_accuracies(job.folder, episodes.accuracies(torch.cat(predictions).numpy()))
-        marks = {"transductive": True} if self.step.step.is_transductive else {}
+        saw = {
+            "transductive": self.step.step.is_transductive,
+            "count_prior": self.step.step.has_count_prior,
+            "class_names": self.wording is not None,
+        }
+        marks = {name: True for name, is_so in saw.items() if is_so}
         return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks})
 
     @property
@@ -80,7 +90,14 @@ class Evaluation(StepStage):
             },
             **{"seed": self.sampler.seed, "device": job.device, "sharing": job.sharing},
             "timed": job.timed,
+            "names": self.wording
+            and ClassNames(self.wording, pool.labels, _given(job, TextFeatures)),
         }
+
+
+def _given(job: Job, stage: type[HeadInput]) -> Tensor | None:
+    parent = job.inputs.get(stage.gives)
+    return load_values(parent.folder, job.device) if parent else None
 
 
 class FeatureEvaluation(Evaluation):
@@ -88,7 +105,14 @@ class FeatureEvaluation(Evaluation):
 
     def predictor(self, job: Job) -> Predictor:
         features, pool = load_features(job.inputs["features"].folder, job.device)
-        return self._head().on_features(FeatureScene(**self._scene(job, pool), features=features))
+        views = _given(job, ViewFeatures)
+        scene = FeatureScene(
+            **self._scene(job, pool),
+            features=at_length(features, self.feature_length),
+            source_mean=_given(job, SourceMean),
+            views=None if views is None else at_length(views, self.feature_length),
+        )
+        return self._head().on_features(scene)
 
 
 class ImageEvaluation(Evaluation, EncoderStage):
@@ -99,6 +123,7 @@ class ImageEvaluation(Evaluation, EncoderStage):
     def predictor(self, job: Job) -> Predictor:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
+        encoder.feature_length = self.feature_length
         images: dict[str, Any] = {
             "encoder": encoder,
             "bank": bank,

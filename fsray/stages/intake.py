@@ -12,7 +12,7 @@ from torch import Tensor
 from fsray.config.settings import Aspect, added
 from fsray.data.bank import PIXELS_FILE, write_index
 from fsray.data.dataset import Dataset
-from fsray.data.decode import decode
+from fsray.data.decode import Resizing, decode
 from fsray.data.health import Finding, unreadable, unreadable_error
 from fsray.data.packed import PACKED_FILE, pack, write_packing
 from fsray.errors import InputError
@@ -39,6 +39,7 @@ class Images(Stage):
     content: str
     side: int
     aspect: Aspect = added("squash")
+    resizing: Resizing | None = added(None)
     dataset: InstanceOf[Dataset] | None = Field(default=None, exclude=True, repr=False)
 
     def run(self, job: Job) -> Outcome:
@@ -69,7 +70,8 @@ class Images(Stage):
         if findings and scratch.stat().st_size < _HEADER_BYTES + len(findings) * self.side**2 * 3:
             findings = []
         with job.timed():
-            for block in decode(dataset.items, self.side, scratch, len(findings), self.aspect):
+            how = self.aspect, self.resizing
+            for block in decode(dataset.items, self.side, scratch, len(findings), *how):
                 findings.extend(block)
                 job.checkpoint(lambda: _state(findings, scratch), {})
                 job.progress(len(findings) / len(dataset.items))
@@ -134,7 +136,9 @@ class PretrainedWeights(Stage):
     def run(self, job: Job) -> Outcome:
         assert self.file is not None, "a plan without its weights cannot run"
         if self.within is None:
-            network = published(self.architecture.backbone).network(self.file)
+            network = published(self.architecture.backbone, self.architecture.design).network(
+                self.file
+            )
         else:
             load_checkpoint(network := self.architecture.build(), self.file, self.within)
         if checksum(self.file) != self.content:

@@ -12,13 +12,17 @@ from fsray.methods.choice import Choice
 from fsray.methods.episodic.lft import noise_of
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import Method, default_training, method_of
+from fsray.methods.prompts import Wording
 from fsray.methods.steps.adaptation import Adaptation
+from fsray.methods.steps.head import Head
 from fsray.methods.steps.learner import Learner
 from fsray.methods.steps.step import Step
 from fsray.models.architecture import Architecture, starts_from_given_weights
 from fsray.stages.adapt import Adapt
 from fsray.stages.evaluate import FeatureEvaluation, ImageEvaluation
 from fsray.stages.features import Features
+from fsray.stages.head_inputs import SourceMean, TextFeatures, ViewFeatures
+from fsray.stages.intake import image_count
 from fsray.stages.measure import MeasureActivations, MeasureDomains
 from fsray.stages.pretrain import Pretrain
 from fsray.stages.stage import Task
@@ -38,6 +42,7 @@ class Materials:
     validation_classes: Task | None
     target: Task
     alphabets: tuple[int, ...]
+    wording: Wording | None = None  # for a head that asks for class names
 
     @property
     def sources_by_role(self) -> dict[str, Task]:
@@ -56,7 +61,7 @@ def tasks_of(
     if not materials.sources:
         trained = materials.weights
     elif method.learner:
-        trained = _on_episodes(experiment, materials, method.learner)
+        trained = _on_episodes(experiment, materials, method.learner, method.wrapper)
     else:
         trained = _on_batches(experiment, materials, method.training)
     encoder = (
@@ -91,7 +96,12 @@ def _on_batches(
     return Task(stage, {"images": materials.sources[0], **validation, **start})
 
 
-def _on_episodes(experiment: Experiment, materials: Materials, learner: Choice[Learner]) -> Task:
+def _on_episodes(
+    experiment: Experiment,
+    materials: Materials,
+    learner: Choice[Learner],
+    wrapper: Choice[Step] | None,
+) -> Task:
     start = materials.weights
     if starts_pretrained(experiment, learner.step):
         base = default_training(experiment)
@@ -100,6 +110,7 @@ def _on_episodes(experiment: Experiment, materials: Materials, learner: Choice[L
         EpisodicTraining,
         experiment,
         step=learner,
+        wrapper=wrapper,
         routine=Routine.of(experiment, learner.step),
         epochs=experiment.episodic.epochs,
         validation_episodes=experiment.episodic.validation_episodes,
@@ -122,6 +133,7 @@ def _adapted(
         norm=experiment.norm if step.learns_weights else None,
         lent_batch_size=0 if step.batch_size else experiment.train.batch_size,
         with_classifier=step.sees_source and isinstance(encoder.stage, Pretrain),
+        source_images=image_count(materials.sources[0]) if step.sees_source else 0,
     )
     source = {"source": materials.sources[0]} if step.sees_source else {}
     return Task(stage, {"encoder": encoder, **source, "images": materials.target})
@@ -130,13 +142,31 @@ def _adapted(
 def _evaluated(
     experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
 ) -> Task:
-    given = {"step": method.head, "sampler": sampler_of(experiment, materials.alphabets)}
+    sampler = sampler_of(experiment, materials.alphabets)
+    given = {"step": method.head, "sampler": sampler, "wording": materials.wording}
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
+    head |= _head_inputs(experiment, materials, method.head.step, encoder)
     on_target = {"encoder": encoder, "images": materials.target}
     if method.head.step.sees_images:
         return Task(materials.stage(ImageEvaluation, experiment, **given), on_target | head)
     features = Task(materials.stage(Features, experiment), on_target)
     return Task(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
+
+
+def _head_inputs(
+    experiment: Experiment, materials: Materials, head: Head, encoder: Task
+) -> dict[str, Task]:
+    tasks, given = {}, {"encoder": encoder}
+    if materials.wording and materials.wording.prompts:
+        texts = materials.stage(TextFeatures, experiment, wording=materials.wording)
+        tasks[texts.gives] = Task(texts, given)
+    if views := head.support_views():
+        viewed = materials.stage(ViewFeatures, experiment, views=views)
+        tasks[viewed.gives] = Task(viewed, given | {"images": materials.target})
+    if head.sees_source_mean and materials.sources:
+        mean = materials.stage(SourceMean, experiment)
+        tasks[mean.gives] = Task(mean, given | {"images": materials.sources[0]})
+    return tasks
 
 
 def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:

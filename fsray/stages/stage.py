@@ -91,9 +91,15 @@ class StepStage(Stage):
     step: InstanceOf[Choice[Any]] = Field(exclude=True)
 
     @property
+    def steps(self) -> list[Choice[Any]]:
+        """With any that goes around it."""
+        return [self.step]
+
+    @property
     def code(self) -> dict[str, int]:
-        shared = {name: CODE_VERSIONS[name] for name in self.step.step.uses}
-        return self.step.versions | super().code | shared
+        own = {name: number for each in self.steps for name, number in each.versions.items()}
+        shared = {name: CODE_VERSIONS[name] for each in self.steps for name in each.step.uses}
+        return own | super().code | shared
 
     @property
     def keyed_settings(self) -> dict[str, Any]:
@@ -101,7 +107,7 @@ class StepStage(Stage):
 
     @property
     def family(self) -> str:
-        return f"{super().family} {self.step.name}"
+        return " ".join([super().family, *(each.name for each in self.steps)])
 
 
 @dataclass(frozen=True, eq=False)

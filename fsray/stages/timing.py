@@ -63,7 +63,7 @@ def _time(task: Task, store: Store, device: str, sharing: int) -> Timing:
     try:
         artifact = execute(Order.of(task), store, _device_of(task, device), sharing, watch)
     except _EnoughError as stopped:
-        return Timing(stopped.seconds, 0, 4 * _MANIFEST_BYTES)
+        return Timing(0, stopped.seconds, 4 * _MANIFEST_BYTES)
     seconds, whole = artifact.manifest.seconds, time.perf_counter() - marks[0][1]
     size = sum(file.stat().st_size for file in artifact.folder.iterdir())
     return Timing(whole - seconds, seconds, size + _MANIFEST_BYTES)

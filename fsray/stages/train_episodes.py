@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import Field, InstanceOf
 
 from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
+from fsray.methods.choice import Choice
 from fsray.methods.episodic import auxiliary
 from fsray.methods.episodic.lft import Noise
 from fsray.methods.flops import WorkCounter
@@ -46,10 +48,16 @@ class EpisodicTraining(StepStage, EncoderStage):
     validation_episodes: int
     noise: Noise | None
     domains: int
+    wrapper: InstanceOf[Choice[Any]] | None = Field(default=None, exclude=True)
+
+    @property
+    def steps(self) -> list[Choice[Any]]:
+        return [each for each in (self.wrapper, self.step) if each]
 
     @property
     def keyed_settings(self) -> dict[str, Any]:
-        return {"design": self.step.as_design} | self.model_dump(mode="json")
+        wrapper = {"wrapper": self.wrapper.as_design} if self.wrapper else {}
+        return {"design": self.step.as_design, **wrapper} | self.model_dump(mode="json")
 
     @property
     def validation_sampler(self) -> EpisodeSampler:
@@ -60,7 +68,8 @@ class EpisodicTraining(StepStage, EncoderStage):
         twice = self.step.step.reads == "images" or (self.noise and self.noise.lft)
         step = sampler.episodes * sampler.ways * (sampler.shots + sampler.queries)
         passes = (15 if twice else 4) * step + 4 * auxiliary.BATCH_SIZE * self.routine.auxiliary
-        return passes * self.routine.steps * self.epochs
+        slowdown: float = self.wrapper.step.slowdown if self.wrapper else 1
+        return passes * slowdown * self.routine.steps * self.epochs
 
     def run(self, job: Job) -> Outcome:
         domains = [Domain.of(self.open_images(job, source_role(i))) for i in range(self.domains)]
@@ -91,8 +100,9 @@ class EpisodicTraining(StepStage, EncoderStage):
         freeze_disabled_affines(encoder, self.norm)
         learner = design.model(encoder, self.image_size, seed)
         augment = Augmenter(self.augment, self.image_size)
+        wrapper = self.wrapper and self.wrapper.new(seed)
         return EpisodicTrainer(
-            design, learner, domains, augment, self.routine, self.noise, self.epochs
+            design, learner, domains, augment, self.routine, self.noise, self.epochs, wrapper
         )
 
     def _validate(self, trainer: EpisodicTrainer, domain: Domain, epoch: int) -> dict[str, float]:

@@ -6,13 +6,17 @@ from pathlib import Path
 
 from fsray.config.settings import Aspect, Experiment
 from fsray.data.catalog import MissingDataError
-from fsray.data.decode import stored_side
+from fsray.data.class_names import class_names
+from fsray.data.dataset import Dataset
+from fsray.data.decode import Resizing, stored_side
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError
 from fsray.methods.method import Method, method_of
+from fsray.methods.prompts import Wording, parse_prompts
 from fsray.models.architecture import Architecture, WeightsFile, starts_from_given_weights
-from fsray.models.hubs import published
+from fsray.models.hubs import is_published, published
+from fsray.models.traits import traits_of
 from fsray.parts.registry import forget_digests
 from fsray.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
 from fsray.stages.recipes import Materials, tasks_of
@@ -65,6 +69,7 @@ class Inputs:
             materials = replace(like.materials, weights=self._weights(experiment))
         else:
             check_limits(experiment)
+            self._fetch_design(experiment)
             check_combination(experiment, self.shelf.domains(experiment))
             check_own_parts(experiment)
             datasets = self.shelf.datasets(experiment, is_trial)
@@ -79,8 +84,9 @@ class Inputs:
     def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
         target = datasets.target.dataset
         validation, classes = datasets.validation, datasets.validation_classes
+        architecture = Architecture.of(experiment)
         return Materials(
-            architecture=Architecture.of(experiment),
+            architecture=architecture,
             weights=self._weights(experiment),
             sources=[
                 _images(experiment, source, packed=experiment.train.stream)
@@ -88,9 +94,16 @@ class Inputs:
             ],
             validation=_images(experiment, validation, "keep") if validation else None,
             validation_classes=_images(experiment, classes) if classes else None,
-            target=_images(experiment.on_target, datasets.target, experiment.target_aspect),
+            target=_target_images(experiment.on_target, datasets.target, architecture),
             alphabets=target.alphabets if target else (),
+            wording=_wording(experiment, target, architecture),
         )
+
+    def _fetch_design(self, experiment: Experiment) -> None:
+        file = WeightsFile.named_by(experiment.backbone)
+        name = file.architecture if file else experiment.backbone
+        if is_published(name) and not published(name).fetch_design(self._download):
+            self.problems.append(MissingDataError(f"The weights of {name} are yet to download."))
 
     def _weights(self, experiment: Experiment) -> Task:
         is_given = starts_from_given_weights(experiment)
@@ -119,6 +132,29 @@ class Inputs:
         return PretrainedWeights(
             architecture=architecture, content=content, within=within, file=file
         )
+
+
+def _wording(
+    experiment: Experiment, target: Dataset | None, architecture: Architecture
+) -> Wording | None:
+    """For a head that asks. Without a text tower it has no prompts."""
+    network = traits_of(architecture, experiment.backbone)
+    if not method_of(experiment).head.step.asks_for_names(network):
+        return None
+    prompts = parse_prompts(experiment.prompts) if network.text_tower else ()
+    names = class_names(target.classes, experiment.class_names, target.name) if target else ()
+    return Wording(names=names, prompts=prompts)
+
+
+def _target_images(experiment: Experiment, wanted: Wanted, architecture: Architecture) -> Task:
+    task, hub = _images(experiment, wanted, experiment.target_aspect), architecture.hub
+    choice, size = experiment.preprocessing, experiment.image_size
+    if not hub or not (hub.keeps_own_preprocessing if choice == "auto" else choice == "own"):
+        return task
+    own = hub.preprocessing
+    resizing = Resizing(interpolation=own.interpolation, crop=size)
+    changes = {"side": own.resized_side(size), "aspect": own.aspect, "resizing": resizing}
+    return Task(task.stage.model_copy(update=changes))
 
 
 def _images(

@@ -8,7 +8,7 @@ from fsray.methods.episodic.lft import objections_to_noise
 from fsray.methods.method import method_of
 from fsray.methods.steps.step import Situation
 from fsray.models.architecture import Architecture, has_fixed_weights, starts_from_given_weights
-from fsray.parts.registry import registered
+from fsray.parts.registry import available
 
 
 def check_combination(experiment: Experiment, domains: Sequence[str]) -> None:
@@ -26,13 +26,17 @@ def _to_the_episodes(cell: Situation) -> Iterator[str]:
         yield "Meta-Dataset's sampler draws ways and shots together: set both to variable."
     if experiment.ways == VARIABLE and not cell.method.head.step.takes_variable_episodes:
         yield "Episodes of variable size need classifier=adam, in a method with the linear head."
+    if experiment.ways == VARIABLE and experiment.dirichlet != "none":
+        yield "Meta-Dataset's sampler gives every class as many queries: leave out dirichlet."
+    if experiment.feature_length != "same" and cell.method.has_learned_head:
+        yield f"{cell.name} has learned its head on features as they are: leave out feature_length."
     if experiment.ways == VARIABLE and cell.method.learner:
         yield f"{cell.name} is trained on episodes of the test's size, which cannot be variable."
 
 
 def _to_the_weights(cell: Situation) -> Iterator[str]:
     experiment, method, norm = cell.experiment, cell.method, cell.experiment.norm
-    is_own_norm = norm in registered("norm")
+    is_own_norm = norm in available("norm")
     if starts_from_given_weights(experiment) and (norm != "bn" or is_own_norm):
         if not cell.domains:
             yield (

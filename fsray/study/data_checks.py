@@ -124,6 +124,8 @@ def _check_episodes(sampler: EpisodeSampler, target: Dataset, pool: Pool, where:
         )
     if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
         raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
+    if sampler.dirichlet != "none" and (failure := _drawing_failure(sampler, target, pool)):
+        raise InputError(f"Too few images in {where}. {failure} Lower shots or queries.")
 
 
 @lru_cache(maxsize=256)

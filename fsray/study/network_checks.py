@@ -6,7 +6,7 @@ from fsray.config.settings import NORMS, Experiment
 from fsray.errors import InputError
 from fsray.methods.steps.step import Situation
 from fsray.models.architecture import Architecture
-from fsray.models.traits import Traits, failure_on_one_image, traits_of
+from fsray.models.traits import NEEDS, Traits, failure_on_one_image, traits_of
 
 
 def check_network(cell: Situation) -> None:
@@ -20,6 +20,9 @@ def check_network(cell: Situation) -> None:
     for need in _unmet_needs(experiment, network, bool(own_norm)):
         raise InputError(network.lacks(need))
     for each in cell.method.steps:
+        for trait in each.step.network_needs:
+            if not getattr(network, trait):
+                raise InputError(network.lacks(f"In {cell.name}, {each.name} {NEEDS[trait]}"))
         for reason in each.step.objections_to_network(cell, network):
             raise InputError(reason)
 

@@ -10,13 +10,14 @@ from fsray.data.sampling import POOL_WORDS, class_sizes
 from fsray.errors import first_few
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
+from fsray.methods.prompts import Wording
 from fsray.models.architecture import Architecture, edited_since_export, starts_from_given_weights
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import norm_layers
 from fsray.study.shelf import Datasets, trains_on_source
 
 
-def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
+def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None) -> Iterator[str]:
     if starts_from_given_weights(experiment) and trains_on_source(experiment):
         yield f"Training starts from the weights of {experiment.backbone}, whatever the seed."
     elif starts_from_given_weights(experiment):
@@ -58,6 +59,19 @@ def notes_on(experiment: Experiment, datasets: Datasets) -> Iterator[str]:
             f"Target {target.name}: {size} ({POOL_WORDS[experiment.pool]}{without}). "
             f"Layout: {target.layout}."
         )
+        if wording:
+            prompts = f" Prompts: {first_few(map(repr, wording.prompts), 3)}." * bool(
+                wording.prompts
+            )
+            names = first_few(map(repr, wording.names), 10)
+            yield f"Class names of {target.name}: {names}.{prompts}"
+        if experiment.dirichlet != "none":
+            most = int(experiment.shots) + int(experiment.ways) * experiment.queries
+            if any(count < most for name, count in sizes.items() if name not in small):
+                yield (
+                    f"A class of {target.name} has too few images for all of an episode's queries. "
+                    "Shares that ask too much of a class are drawn again, so they are more even."
+                )
 
 
 def warnings_on(datasets: Datasets) -> Iterator[str]:

@@ -12,7 +12,7 @@ from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.norms import batch_norms
 from fsray.parts.code import Part, bundle_of
 from fsray.parts.copies import copies_of
-from fsray.parts.registry import REGISTRY
+from fsray.parts.registry import REGISTRY, available
 from fsray.streams import seeding_globals, stream
 
 
@@ -35,7 +35,7 @@ def _check_backbone(part: Part, architecture: Architecture, size: int) -> None:
 
 @cache
 def _check_norm(part: Part, architecture: Architecture, plain: Architecture, size: int) -> None:
-    with REGISTRY[part.name].blamed(f"in {architecture.backbone}"):
+    with available("norm")[part.name].blamed(f"in {architecture.backbone}"):
         layers = batch_norms(plain.build()).values()
         if not layers:
             raise InputError(f"{architecture.backbone} has no batch norm for it to replace.")

@@ -146,7 +146,7 @@ def make_plan(
             checked.add(kin)
             situation = Situation(experiment, chain.method, tuple(inputs.shelf.domains(experiment)))
             check_network(situation)
-            notes |= dict.fromkeys(notes_on(experiment, chain.datasets))
+            notes |= dict.fromkeys(notes_on(experiment, chain.datasets, chain.materials.wording))
             warnings |= dict.fromkeys(warnings_on(chain.datasets))
             try:
                 check_data(experiment, chain.datasets)

@@ -28,7 +28,9 @@ _OPTIONS: dict[str, Any] = {
     "metric": str | Annotated[list[str], Field(min_length=1, max_length=2)],
 }
 # These say what is measured, so the easiest value would win.
-_NOT_SEARCHABLE = ("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes")
+_NOT_SEARCHABLE = (
+    *("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes", "dirichlet"),
+)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import sys
 from bdb import BdbQuit
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -23,7 +23,7 @@ from fsray.methods.loops.batches import Batches, SourceBatches
 from fsray.methods.loops.on_batches import BatchTrainer
 from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine
 from fsray.methods.loops.on_target import TargetScene, TargetTrainer
-from fsray.methods.loops.one_episode import require_inductive, shuffled_logits
+from fsray.methods.loops.one_episode import require_inductive, shuffled_logits, with_names
 from fsray.methods.loops.trainer import Trainer
 from fsray.methods.steps.step import Situation
 from fsray.models.architecture import Architecture
@@ -82,7 +82,11 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
     if method.learner and method.learner.is_own:
         sampler = Routine.of(experiment, method.learner.step).sampler
         _tried(_try_learner, method.learner, replace(size, ways=sampler.ways, shots=sampler.shots))
-    elif not (method.learner or method.has_default_training):
+    if method.learner and method.wrapper and method.wrapper.is_own:
+        sampler = Routine.of(experiment, method.learner.step).sampler
+        episodic = replace(size, ways=sampler.ways, shots=sampler.shots)
+        _tried(_try_wrapper, method.wrapper, episodic, method.learner)
+    if not (method.learner or method.has_default_training):
         classifier = _tried(_try_training, method.training, on_batches)
         has_classifier = classifier == "usual"
         if classifier == "untrained" and experiment.validation != "none":
@@ -109,9 +113,12 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
 
 
 @cache
-def _tried(attempt: Callable[..., object], choice: Choice[Any], size: Size, *more: bool) -> object:
+def _tried(
+    attempt: Callable[..., object], choice: Choice[Any], size: Size, *more: Hashable
+) -> object:
     """A step that fails on few images is tried at its own batch size, and is heard this time."""
-    parts = bundle_of(*size.architecture.own_code, *choice.own_code)
+    codes = (code for each in (choice, *more) for code in getattr(each, "own_code", ()))
+    parts = bundle_of(*size.architecture.own_code, *codes)
     try:
         with silenced(), copies_of(parts):
             return attempt(
@@ -154,7 +161,7 @@ def _try_training(choice: Choice[Any], size: Size) -> Literal["usual", "another"
     return "usual" if type(classifier) is nn.Linear and classifier.bias is not None else "another"
 
 
-def _try_learner(choice: Choice[Any], size: Size) -> None:
+def _try_episodes(choice: Choice[Any], size: Size, wrapper: Choice[Any] | None) -> EpisodicTrainer:
     episode = {"ways": size.ways, "shots": size.shots, "queries": _QUERIES}
     sampler = EpisodeSampler(**episode, episodes=1, min_class_size=0, seed=0)
     domain = Domain.of(size.bank(np.arange(size.ways).repeat(size.shots + _QUERIES)))
@@ -162,11 +169,21 @@ def _try_learner(choice: Choice[Any], size: Size) -> None:
     def trainer() -> EpisodicTrainer:
         design, routine = choice.new(0), Routine(sampler=sampler, steps=1, lr=1e-6)
         model = design.model(size.encoder(), size.image_size, 0)
-        return EpisodicTrainer(design, model, [domain], size.augment, routine, None, 2)
+        around = wrapper.new(0) if wrapper else None
+        return EpisodicTrainer(design, model, [domain], size.augment, routine, None, 2, around)
 
     first = trainer()
     first.seeded_epoch(0)
     _require_resumable(first, trainer(), lambda each: each.seeded_epoch(1))
+    return first
+
+
+def _try_wrapper(choice: Choice[Any], size: Size, learner: Choice[Any]) -> None:
+    _try_episodes(learner, size, choice)
+
+
+def _try_learner(choice: Choice[Any], size: Size) -> None:
+    first = _try_episodes(choice, size, None)
 
     @torch.no_grad()
     def classify(support: Tensor, _: Tensor, query: Tensor) -> object:
@@ -202,10 +219,12 @@ def _try_adaptation(choice: Choice[Any], size: Size, has_classifier: bool) -> No
 
 def try_head(choice: Choice[Any], size: Size) -> None:
     head, encoder = choice.new(0), size.encoder()
+    names = [f"thing {number}" for number in range(size.ways)]
+    call = with_names(head.afresh, names) if head.sees_class_names else head.afresh
     if head.sees_images:
-        _try_logits(head.afresh, choice, encoder, (3, size.image_size, size.image_size), size)
+        _try_logits(call, choice, encoder, (3, size.image_size, size.image_size), size)
     else:
-        _try_logits(head.afresh, choice, None, (encoder.feature_size(size.image_size),), size)
+        _try_logits(call, choice, None, (encoder.feature_size(size.image_size),), size)
 
 
 def _try_logits(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.ranges import Dimension, Range
 from fsray.methods.method import method_of
-from fsray.parts.registry import REGISTRY, built_in
+from fsray.parts.registry import REGISTRY, available, built_in
 from fsray.study.grid import Point
 from fsray.study.search import Search
 
@@ -22,6 +22,8 @@ def in_space_of_steps(
     for choice in method_of(experiment_from(settings)).steps:
         part = (REGISTRY if choice.is_own else built_in())[choice.name] if choice.settings else None
         declared |= {**choice.step.also_tunes, **(part.space if part else {})}
+    if norm := available("norm").get(str(settings["norm"])):
+        declared |= norm.space
     space: dict[str, Dimension] = {}
     for key, dimension in declared.items():
         own = settings[key]

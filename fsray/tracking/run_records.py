@@ -66,6 +66,7 @@ def cell_record(cell: CellResult) -> RunRecord:
         _evaluation(cell.baseline_stages).key if cell.baseline_stages else "none"
     )
     tags |= {"fsray.transductive": "true"} if cell.fact("transductive") else {}
+    tags |= {"fsray.saw": ", ".join(cell.saw)} if cell.saw else {}
     return RunRecord(
         cell.key,
         cell.name,

@@ -40,7 +40,7 @@ def _block(
 ) -> Block:
     arm_axes, targets = record.arm_axes, record.values["target"]
     rows: list[list[str]] = []
-    bold = set()
+    bold, shows_seen = set(), any(cell.saw for cell in record.cells)
     for arm in groups(cells, arm_axes).values():
         row, by_target = wording.labels(arm, arm_axes), groups(arm, ["target"])
         for seeds in (by_target.get((target,), []) for target in targets):
@@ -49,17 +49,20 @@ def _block(
             is_short = 0 < len(seeds) < len(record.values["seed"])
             row.append(wording.entry(seeds) + (f" (n={len(seeds)})" if is_short else ""))
         even = [cell for cell in arm if cell.axes["seed"] in record.first_round.values["seed"]]
+        if len(targets) > 1:  # over fewer targets it would not compare with the other rows'
+            row.append(wording.entry(even) if len(by_target) == len(targets) else wording.ABSENT)
         for metric in costs.values():
             if metric in TIME_RATIOS:
                 row += wording.ratio_entries(even, metric)
             else:
                 row.append(wording.entry(even, metric) if wording.over_seeds(even, metric) else "")
-        rows.append(row)
+        seen = dict.fromkeys(words for cell in arm for words in cell.saw)
+        rows.append(row + [", ".join(seen)] * shows_seen)
     title = wording.task_name(cells) + ("" if arm_axes else wording.mark(cells))
-    header = [*arm_axes, *map(str, targets)]
+    header = [*arm_axes, *map(str, targets), *["mean"] * (len(targets) > 1)]
     for heading, metric in costs.items():
         header += [heading, f"{heading}, 95%"] if metric in TIME_RATIOS else [heading]
-    return Block(title, header, rows, len(arm_axes), frozenset(bold))
+    return Block(title, header + ["also saw"] * shows_seen, rows, len(arm_axes), frozenset(bold))
 
 
 def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
@@ -84,7 +87,11 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
             "A cell with fewer seeds gives its n. Costs, effects and most figures are of the "
             f"first {rounds.first}, which every cell has."
         )
+    if len(record.values["target"]) > 1:
+        yield "Mean: over the targets within each seed, and then over the seeds."
     yield from wording.marks_note(cells)
+    if any(cell.saw for cell in cells):
+        yield wording.SAW_NOTE
     if costs:
         training = ", and with 'train' that of base training," * ("train FLOPs" in costs)
         yield (

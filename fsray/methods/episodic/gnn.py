@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsray import register
 from fsray.methods.steps.learner import PublishedLearner, class_labels
+from fsray.methods.steps.step import Situation
 from fsray.models.episode_statistics import BatchOnlyNorm, SharedStatistics
 
 _EMBEDDING = 128
@@ -124,6 +126,22 @@ class Gnn(PublishedLearner):
 
     def head(self, shape: torch.Size) -> nn.Module:
         return Graph(shape[0], self.ways, self.width, self.transductive)
+
+    def objections(self, cell: Situation) -> Iterator[str]:
+        if (
+            self.transductive
+            and cell.method.has_learned_head
+            and cell.experiment.dirichlet != "none"
+        ):
+            yield (
+                f"With transductive=true, each graph of {cell.name} takes one query of each class, "
+                "which the uneven classes of dirichlet do not give."
+            )
+        yield from super().objections(cell)
+
+    @property
+    def assumes_class_counts(self) -> bool:
+        return self.transductive
 
     def initial_head(self, shape: torch.Size, seed: int) -> nn.Module:
         """With a vote, a class's logit starts out rising with its share of a query's edges.

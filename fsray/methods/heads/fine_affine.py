@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsray import register
-from fsray.methods.heads.finetune import Finetune, Statistics, fit_with_heads
+from fsray.methods.heads.finetune import Statistics, TunedWithHead, fit_with_heads
 from fsray.methods.heads.linear import HeadDraws
 from fsray.methods.steps.step import Situation
 from fsray.models.encoder import Encoder
@@ -65,7 +65,7 @@ class EpisodeNorm(nn.Module):
 
 
 @register.head("fine_affine")
-class FineAffine(Finetune):
+class FineAffine(TunedWithHead):
     """Plain SGD on the norm layers' γ and β, in step with the linear head."""
 
     statistics: Statistics = "fixed"

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fsray import register
 from fsray.config.ranges import Range
-from fsray.config.settings import HeadSgd
+from fsray.config.settings import Experiment, HeadSgd
 from fsray.data.sampling import Episodes, EpisodeSampler
+from fsray.errors import InputError
 from fsray.methods.features import images_per_pass
 from fsray.methods.flops import count_work
 from fsray.methods.heads.linear import HeadDraws, SgdHead, head_flops, head_logits
@@ -27,9 +28,8 @@ from fsray.streams import seeding_globals, stream
 Statistics = Literal["fixed", "support"]
 
 
-@register.head("finetune")
-class Finetune(SgdHead):
-    """Plain SGD on the whole encoder, in step with the linear head."""
+class TunedWithHead(SgdHead):
+    """Plain SGD on what it learns of the encoder, in step with the linear head."""
 
     sees_images = True
 
@@ -104,6 +104,25 @@ class Finetune(SgdHead):
                 f"which {support} support images in batches of {batch_size} come to at "
                 f"image_size={size}. Change head.batch_size."
             )
+
+
+@register.head("finetune")
+class Finetune(TunedWithHead):
+    """Plain SGD on the whole encoder, in step with the linear head."""
+
+    added_settings = ("form",)
+
+    form: Literal["linear", "pmf"] = "linear"
+
+    def stand_in(self, experiment: Experiment) -> str | None:
+        if self.form == "linear":
+            return None
+        if (self.lr, self.statistics) != (Finetune.lr, Finetune.statistics):
+            raise InputError(
+                f"finetune.form={self.form} reads neither finetune.lr nor finetune.statistics. Its "
+                f"settings are {self.form}.lr and {self.form}.steps."
+            )
+        return self.form
 
 
 def fit_with_heads(

@@ -1,10 +1,13 @@
 """The images that an adaptation goes through. Each pass has a new order and new views."""
 
+import copy
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 from torch import Tensor, nn
 
+from fsray.config.settings import Augment, Value
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
@@ -34,6 +37,13 @@ class _Passes:
 
     def __len__(self) -> int:
         return len(self.indices) // self.batch_size
+
+    def with_views(self, **changes: Value) -> Self:
+        """The same passes, with other values of some `augment.*` settings."""
+        other = copy.copy(self)
+        settings = Augment.model_validate(dict(self.augment.settings) | changes)
+        other.augment = Augmenter(settings, self.augment.size)
+        return other
 
     def _one_pass(self, views: int) -> Iterator[tuple[Indices, list[Tensor]]]:
         number = self.progress["passes"]

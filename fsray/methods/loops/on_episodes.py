@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -30,9 +31,12 @@ from fsray.methods.loops.trainer import (
     stack_steps,
 )
 from fsray.methods.steps.learner import Classify, EpisodeModel, Learner, class_labels
+from fsray.methods.steps.wrapper import TrainingEpisode, Wrapper
 from fsray.models.feature_wise import FeatureWise
 from fsray.models.weights import learned_parameters
-from fsray.streams import stream
+from fsray.streams import seeding_globals, stream
+
+_WRAPPER = "wrapper"
 
 
 class Routine(Settings):
@@ -80,8 +84,9 @@ class EpisodicTrainer(Trainer):
         routine: Routine,
         noise: Noise | None,
         epochs: int = 1,
+        wrapper: Wrapper | None = None,
     ) -> None:
-        self.epochs = epochs
+        self.epochs, self.wrapper = epochs, wrapper
         self.learner, self.domains, self.augment, self.routine = learner, domains, augment, routine
         self.seed, self.lft = routine.sampler.seed, noise and noise.lft
         self.model = nn.ModuleDict({"learner": learner})
@@ -104,12 +109,33 @@ class EpisodicTrainer(Trainer):
             self.auxiliary = AuxiliaryLoss(learner.encoder, domains[0].bank, augment, self.seed)
             self.model["auxiliary"] = classifier = self.auxiliary.classifier
             self.optimiser.add_param_group({"params": list(classifier.parameters())})
+        self._wrapper_state, self._wrapper_weights = None, list[Tensor]()
+        if wrapper:
+            counts = [int(each.bank.labels.max()) + 1 for each in domains]
+            self._first_classes = np.cumsum([0, *counts])
+            with seeding_globals(stream(self.seed, "wrapper setup")):
+                features = learner.eval().encoder.feature_size(augment.size)
+                wrapper.setup(learner, features, sum(counts))
+            self._wrapper_state = OwnState(wrapper, learner, domains[0].bank.device)
+            self._wrapper_weights = self._wrapper_state.learned()
+        if self._wrapper_weights:
+            self.optimiser.add_param_group({"params": self._wrapper_weights})
+
+    def state(self) -> dict[str, Tensor]:
+        own = {_WRAPPER: self._wrapper_state.pack()} if self._wrapper_state else {}
+        return super().state() | own
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
+        if self._wrapper_state:
+            self._wrapper_state.unpack(state[_WRAPPER])
 
     def run_epoch(self, epoch: int) -> Steps:
         count, first = self.routine.steps, epoch * self.routine.steps
         shares = np.arange(first, first + count) % len(self.domains)
         order = stream(self.seed, "domain order", epoch).permutation(shares)
-        self.design.epoch, self.design.progress = epoch, epoch / self.epochs
+        for each in filter(None, (self.design, self.wrapper)):
+            each.epoch, each.progress = epoch, epoch / self.epochs
         steps = stack_steps(
             [self.step(domain, number) for number, domain in enumerate(order.tolist(), first)]
         )
@@ -128,22 +154,57 @@ class EpisodicTrainer(Trainer):
             # At once, since the episode moves the running statistics that this gradient needs.
             (auxiliary_weight(number // self.routine.steps, self.epochs) * loss).backward()
             outcomes.append({"auxiliary_loss": loss})
-        for support, query in self._episodes(domain, "training", number):
+        for place, (support, query) in enumerate(self._episodes(domain, "training", number)):
             self.learner.train()
-            with (
-                self.feature_wise.applied(self.learner.encoder, stream(self.seed, "noise", number))
-                if self.feature_wise
-                else nullcontext()
-            ):
-                loss, accuracy = score(self.design, self.learner, support, query)
-            outcome = {"train_loss": loss.detach(), "train_accuracy": accuracy}
+            if self.wrapper:
+                classes = self._classes(domain, number)[place]
+                loss, logits = self._wrapped(self.wrapper, number, support, query, classes)
+            else:
+                loss, logits = self._score(number, support, query)
+            outcome = {"train_loss": loss.detach(), "train_accuracy": _accuracy(logits)}
             if self.lft:
+                if self._wrapper_weights:
+                    loss.backward(inputs=self._wrapper_weights, retain_graph=True)
                 outcome["unseen_loss"] = self._look_ahead(loss, self.lft, domain, number)
             else:
                 loss.backward()
             outcomes.append(outcome)
         self.optimiser.step()
         return {name: values.mean() for name, values in stack_steps(outcomes).items()}
+
+    def _score(self, number: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """In training mode, under the step's one draw of the transformation."""
+        noise = self.feature_wise if self.learner.training else None
+        random = partial(stream, self.seed, "noise", number)
+        with noise.applied(self.learner.encoder, random()) if noise else nullcontext():
+            return loss_and_logits(self.design, self.learner, support, query)
+
+    def _wrapped(
+        self, wrapper: Wrapper, number: int, support: Tensor, query: Tensor, classes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Its loss, and the first logits that it asks for in training mode."""
+        noted: list[Tensor] = []
+
+        def noting(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+            loss, logits = self._score(number, support, query)
+            noted.extend([logits] * self.learner.training)
+            return loss, logits
+
+        loss = wrapper.loss(TrainingEpisode.of(self.learner, support, query, classes, noting))
+        if not noted:
+            raise StageError("Its loss must call episode.score with the model in training mode.")
+        return one_number(loss, "loss"), noted[0]
+
+    def _classes(self, index: int, number: int) -> Tensor:
+        """[episodes, images], among those of all the domains."""
+        bank = self.domains[index].bank
+        positions = self._positions(index, "training", number)
+        return upload(bank.labels[positions] + self._first_classes[index], bank.device)
+
+    def _positions(self, index: int, purpose: str, number: int) -> Indices:
+        pool = self.domains[index].pool
+        episodes = self.routine.sampler.draw(pool, f"{purpose} episodes", number)
+        return np.hstack([episodes.support, episodes.query])
 
     def _look_ahead(self, seen_loss: Tensor, lft: Lft, seen: int, number: int) -> Tensor:
         """The weights get the pseudo-seen gradient, and θ that of another domain's loss."""
@@ -162,19 +223,31 @@ class EpisodicTrainer(Trainer):
 
     def _episodes(self, index: int, purpose: str, number: int) -> list[tuple[Tensor, Tensor]]:
         domain, views = self.domains[index], stream(self.seed, f"{purpose} views", number)
-        episodes = self.routine.sampler.draw(domain.pool, f"{purpose} episodes", number)
-        count = episodes.support.shape[1]
+        ways, shots = self.routine.sampler.ways, self.routine.sampler.shots
         batches = [
             self.augment(domain.bank, positions, views)
-            for positions in np.hstack([episodes.support, episodes.query])
+            for positions in self._positions(index, purpose, number)
         ]
-        return [(each[:count].unflatten(0, (episodes.ways, -1)), each[count:]) for each in batches]
+        count = ways * shots
+        return [(each[:count].unflatten(0, (ways, shots)), each[count:]) for each in batches]
 
 
 def score(
     design: Learner, classify: Classify, support: Tensor, query: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The learner's loss, and the accuracy of the first logits that it asks for."""
+    """The learner's loss, and its accuracy."""
+    loss, logits = loss_and_logits(design, classify, support, query)
+    return loss, _accuracy(logits)
+
+
+def _accuracy(logits: Tensor) -> Tensor:
+    return percent_correct(logits, class_labels(logits.shape[1], len(logits), logits.device))
+
+
+def loss_and_logits(
+    design: Learner, classify: Classify, support: Tensor, query: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The learner's loss, and the first logits that it asks for."""
     labels, noted = class_labels(len(support), len(query), query.device), []
 
     def noting(*images: Tensor) -> Tensor:
@@ -188,7 +261,7 @@ def score(
             f"Its loss must come from logits of shape [queries, ways], here "
             f"{[len(query), len(support)]}, and has {[list(each.shape) for each in noted]}."
         )
-    return loss, percent_correct(logits, labels)
+    return loss, logits
 
 
 def episode_logits(classify: nn.Module, look_up: LookUp, episodes: Episodes) -> Tensor:

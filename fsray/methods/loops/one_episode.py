@@ -32,7 +32,8 @@ def one_at_a_time(
     def of_episode(episode: Episodes, query: Tensor) -> Tensor:
         random = stream(scene.seed, "own method", int(episode.numbers[0]))
         support = look_up(episode.support[0])
-        return shuffled_logits(head, scene.name, encoder, support, labels, query, random)
+        named = with_names(head, scene.names.names_of(episode)) if scene.names else head
+        return shuffled_logits(named, scene.name, encoder, support, labels, query, random)
 
     def logits(chunk: Episodes) -> Tensor:
         return torch.stack([of_episode(e, look_up(e.query[0])) for e in chunk.chunks(1)])
@@ -42,6 +43,10 @@ def one_at_a_time(
     with counter.times(len(episodes)):
         logits(episodes[:1])
     return Predictor(episodes, logits, 1 if encoder else EPISODES_PER_REPORT, counter.work)
+
+
+def with_names(head: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    return lambda *inputs: head(*inputs, list(names))
 
 
 def shuffled_logits(

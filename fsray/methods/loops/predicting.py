@@ -1,9 +1,10 @@
 """What a head is given for a cell's episodes, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from fsray.data.sampling import EpisodePool, Episodes
 from fsray.host.device import spare_bytes, upload
 from fsray.methods.features import Charge
 from fsray.methods.flops import WorkCounter
+from fsray.methods.prompts import ClassNames
 from fsray.models.encoder import Encoder
 from fsray.store.manifest import Work
 
@@ -56,6 +58,7 @@ class Scene:
     sharing: int  # the trials on the device
     timed: Charge
     trained_head: Path | None  # the weights that an episodic training gave it
+    names: ClassNames | None = field(default=None, kw_only=True)  # for a head that asks
 
     def episodes_within(self, floats_on_a_cpu: int, floats_per_episode: int) -> int:
         """On a GPU, as many as the trial's share of the free memory holds."""
@@ -68,6 +71,9 @@ class Scene:
 @dataclass(frozen=True)
 class FeatureScene(Scene):
     features: Tensor  # a row for each position in the pool
+    # For a head that asks.
+    source_mean: Tensor | None = None
+    views: Tensor | None = None  # [pool, views, d]
 
 
 @dataclass(frozen=True)
@@ -88,3 +94,21 @@ def feature_look_up(features: Tensor) -> LookUp:
         return torch.unflatten(features.index_select(0, rows), 0, positions.shape)
 
     return look_up
+
+
+def all_together(
+    scene: FeatureScene,
+    features: Tensor,
+    logits: Callable[[Tensor, int, int], Tensor],
+    floats_on_a_cpu: int,
+) -> Predictor:
+    """`logits` takes a copy of the features [episodes, support and queries, d], ways and shots."""
+    episodes, look_up = scene.episodes, feature_look_up(features)
+    count, images = episodes.support.shape[1], episodes.support.shape[1] + episodes.query.shape[1]
+
+    def of_chunk(chunk: Episodes) -> Tensor:
+        positions = np.hstack([chunk.support, chunk.query])
+        return logits(look_up(positions), chunk.ways, count // chunk.ways)
+
+    floats = images * max(features.shape[1], images)
+    return Predictor.counted(episodes, of_chunk, scene.episodes_within(floats_on_a_cpu, floats))

@@ -23,6 +23,8 @@ class Adaptation(Step):
     sees_source = False
     learns_weights = True  # if not, the norm's disabled γ and β are nothing to it
     fewest_images = 2
+    needs_teacher = False  # whether it reads `source.classifier`
+    epochs_of_source = False  # whether an epoch is a pass over the source
 
     def setup(self, *inputs: Any) -> None:
         """Before the first epoch, and again before it resumes: the place to make modules."""
@@ -35,7 +37,7 @@ class Adaptation(Step):
         return TargetTrainer(self, scene)
 
     def effort(self, images: int, batch_size: int) -> float:
-        """In forward passes, for a target of so many images."""
+        """In forward passes. `images` are the target's, or with `epochs_of_source` the source's."""
         return 3 * images / 5 * self.epochs
 
     def briefly(self) -> Mapping[str, Value]:
@@ -43,6 +45,11 @@ class Adaptation(Step):
 
     def objections(self, cell: Situation) -> Iterator[str]:
         experiment = cell.experiment
+        need = f"{cell.name} needs a teacher that has learned the classes of a source."
+        if self.needs_teacher and not cell.domains:
+            yield f"{need} It cannot go with source=none or fixed weights."
+        if self.needs_teacher and (learner := cell.method.learner):
+            yield f"{need} {learner.name} is trained on episodes, and has no classifier of them."
         if experiment.pool != "labelled80":
             yield (
                 f"{cell.name} adapts to the unlabelled 20% of the target, and "

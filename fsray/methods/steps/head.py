@@ -4,24 +4,45 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from fsray.config.settings import Augment, Experiment, Settings
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.loops.one_episode import one_at_a_time
 from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, feature_look_up
 from fsray.methods.steps.step import Situation, Step
+from fsray.models.traits import Traits
+
+
+class Views(Settings):
+    count: int
+    augment: Augment
 
 
 class Head(Step):
     """`step(support, labels, query)` gives one episode's logits from its features.
 
     `step(encoder, support, labels, query)` gets images instead. Each episode has a fresh copy of
-    the step. A head that fits many episodes together overrides `on_features` or `on_images`.
+    the step. A last argument called `names` gets the names of its classes. A head that fits many
+    episodes together overrides `on_features` or `on_images`.
     """
 
     adjustable = ("transductive",)
     sees_images = False
+    sees_class_names = False
+    sees_source_mean = False  # the mean feature of the source's images, if there is a source
     takes_variable_episodes = False
     # By a value of `classifier` other than the default, the built-in head that stands in for it.
     stand_ins: ClassVar[Mapping[str, str]] = {}
+
+    def stand_in(self, experiment: Experiment) -> str | None:
+        """The built-in head that a cell with these settings runs instead."""
+        return self.stand_ins.get(experiment.classifier)
+
+    def asks_for_names(self, network: Traits) -> bool:
+        return self.sees_class_names
+
+    def support_views(self) -> Views | None:
+        """The augmented views of each image whose features it needs, as its scene's `views`."""
+        return None
 
     def on_features(self, scene: FeatureScene) -> Predictor:
         look_up = feature_look_up(scene.features)
@@ -48,4 +69,10 @@ class Head(Step):
 
     def sees(self) -> list[str]:
         support = "the encoder and support images" if self.sees_images else "support features"
-        return [support, *["the other queries"] * self.is_transductive]
+        more = {
+            "the source's mean feature": self.sees_source_mean,
+            "the other queries": self.is_transductive,
+            "a prior on class counts": self.has_count_prior,
+            "class names": self.sees_class_names,
+        }
+        return [support, *(words for words, is_seen in more.items() if is_seen)]

@@ -39,6 +39,10 @@ class LearnedHead(Head):
     def is_transductive(self) -> bool:
         return self.design.step.is_transductive
 
+    @property
+    def has_count_prior(self) -> bool:
+        return self.design.step.has_count_prior
+
     def on_features(self, scene: FeatureScene) -> Predictor:
         head = self.design.new(scene.seed).initial_head(scene.features.shape[1:], scene.seed)
         _load(head.to(scene.device), scene)

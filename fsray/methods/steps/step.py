@@ -45,6 +45,8 @@ class Step:
     also_keyed_by: ClassVar[Mapping[str, Value]] = {}
     # Its space for tuning, beside its own settings that are annotated with a `Range`.
     also_tunes: ClassVar[Mapping[str, Dimension]] = {}
+    # What its backbone must have, by the names of `Traits`.
+    network_needs: ClassVar[tuple[str, ...]] = ()
     # The attributes of a kind of step that a setting may take the place of.
     adjustable: ClassVar[tuple[str, ...]] = ()
 
@@ -79,6 +81,11 @@ class Step:
     def is_transductive(self) -> bool:
         """Whether a query's prediction can depend on the other queries."""
         return bool(getattr(self, "transductive", False))
+
+    @property
+    def has_count_prior(self) -> bool:
+        """Whether it counts on the queries being spread evenly over the classes."""
+        return bool(getattr(self, "assumes_class_counts", False))
 
     def objections(self, cell: Situation) -> Iterable[str]:
         """Why the cell has no meaning with this step in it. Planning refuses it with the first."""

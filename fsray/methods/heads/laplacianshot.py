@@ -1,0 +1,104 @@
+"""LaplacianShot (Ziko et al., 2020), for many episodes at once.
+
+The authors choose λ for each shot count on the source's validation classes, as a search does here.
+Features are centred on the source's mean, or on the episode's own where no source is trained on.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from fsray import register
+from fsray.config.ranges import Range
+from fsray.data.sampling import EpisodeSampler
+from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, all_together
+from fsray.methods.steps.head import Head
+from fsray.methods.steps.step import Situation
+
+_RECTIFYING_SCALE = 10
+_TOLERANCE = 1e-6
+
+
+@register.head("laplacianshot")
+class LaplacianShot(Head):
+    """The nearest class mean, while each query leans towards its neighbours' classes."""
+
+    transductive = True
+    sees_source_mean = True
+
+    strength: Annotated[NonNegativeFloat, Range(0.1, 1.5)] = 0.7  # λ
+    neighbours: PositiveInt = 2  # the authors' 3 counts the query itself
+    rectify: bool = True
+    steps: PositiveInt = 20
+
+    def on_features(self, scene: FeatureScene) -> Predictor:
+        if scene.source_mean is None:
+            features, logits = scene.features, partial(self.logits, centre=True)
+        else:
+            features, logits = F.normalize(scene.features - scene.source_mean), partial(self.logits)
+        return all_together(scene, features, logits, 2 * CACHED_FLOATS)
+
+    def logits(self, images: Tensor, ways: int, shots: int, centre: bool = False) -> Tensor:
+        """From features [episodes, support and then queries, d], which it overwrites."""
+        if centre:
+            images -= images.mean(dim=1, keepdim=True)
+            images /= images.norm(dim=2, keepdim=True).clamp_(min=1e-12)
+        support, query = images[:, : ways * shots], images[:, ways * shots :]
+        prototypes = support.unflatten(1, (ways, shots)).mean(dim=2)
+        if self.rectify:
+            query += support.mean(dim=1, keepdim=True) - query.mean(dim=1, keepdim=True)
+            prototypes = rectified(prototypes, images)
+        gram = query @ query.mT
+        lengths = gram.diagonal(dim1=1, dim2=2)[:, None].clone()
+        offsets = lengths + torch.linalg.vecdot(prototypes, prototypes)[..., None]
+        nearness = torch.baddbmm(offsets, prototypes, query.mT, beta=-1, alpha=2)
+        return self._relaxed(nearness, affinities(gram, self.neighbours)).mT
+
+    def _relaxed(self, nearness: Tensor, affinity: Tensor) -> Tensor:
+        """Logits [episodes, ways, queries]. An episode stops when its own bound does."""
+        logits, lean = nearness, self.strength * affinity.mT
+        ahead = torch.baddbmm(nearness, nearness.softmax(dim=1), lean)
+        is_moving = torch.ones_like(nearness[:, :1, :1], dtype=torch.bool)
+        energy = torch.zeros_like(nearness[:, :1, :1])
+        for step in range(self.steps):
+            logits = torch.where(is_moving, ahead, logits)
+            log_chances = logits.log_softmax(dim=1)
+            ahead = torch.baddbmm(nearness, chances := log_chances.exp(), lean)
+            before, energy = energy, (chances * (log_chances - ahead)).sum((1, 2), keepdim=True)
+            if step >= 2:
+                is_moving &= (energy - before).abs() > _TOLERANCE * before.abs()
+        return logits
+
+    def objections(self, cell: Situation) -> Iterator[str]:
+        experiment = cell.experiment
+        if cell.domains and experiment.on_target.image_size != experiment.image_size:
+            yield f"{cell.name} needs source and target at one size: leave out target_size."
+        if cell.domains and experiment.feature_length != "same":
+            yield f"{cell.name} centres and scales the features itself: leave out feature_length."
+        yield from super().objections(cell)
+
+    def effort(self, sampler: EpisodeSampler) -> float:
+        return sampler.episodes / 2
+
+
+def rectified(prototypes: Tensor, images: Tensor) -> Tensor:
+    """The mean of the images nearest each prototype, each scaled by how sure that choice is."""
+    cosines = F.normalize(prototypes, dim=2) @ images.mT
+    cosines /= images.norm(dim=2)[:, None].clamp_(min=1e-12)
+    chances = (_RECTIFYING_SCALE * cosines).softmax(dim=1)
+    chosen = torch.zeros_like(chances).scatter_(1, cosines.max(dim=1, keepdim=True).indices, 1)
+    counts = chosen.sum(dim=2, keepdim=True)
+    return torch.where(counts > 0, (chances * chosen / counts.clamp(min=1)) @ images, prototypes)
+
+
+def affinities(gram: Tensor, neighbours: int) -> Tensor:
+    """Row i has a 1 for each of the queries nearest query i, itself apart."""
+    closeness = gram - gram.diagonal(dim1=1, dim2=2)[:, None] / 2
+    closeness.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
+    nearest = closeness.topk(min(neighbours, gram.shape[1] - 1), dim=2, sorted=False).indices
+    return closeness.zero_().scatter_(2, nearest, 1)

@@ -1,0 +1,109 @@
+"""Transductive information maximisation (Boudiaf et al., 2020) by gradient descent, and α-TIM
+(Veilleux et al., 2021), for many episodes at once.
+
+The gradient is written out. Classes come before images in it, since torch is slow along a short
+last dimension.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from fsray import register
+from fsray.config.ranges import Dimension, Range
+from fsray.config.settings import Value
+from fsray.data.sampling import EpisodeSampler
+from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, all_together
+from fsray.methods.loops.trainer import fused_adam
+from fsray.methods.steps.head import Head
+
+_LOG_FLOOR = 1e-12
+
+Weight = Annotated[NonNegativeFloat, Range(0.03, 3, log=True)]
+
+
+@register.head("tim")
+class Tim(Head):
+    """Class weights that fit the support set, and give the queries sure and even labels."""
+
+    transductive = True
+
+    steps: NonNegativeInt = 1000
+    lr: Annotated[PositiveFloat, Range(1e-5, 1e-2, log=True)] = 1e-4
+    temperature: PositiveFloat = 15.0
+    support_weight: Weight = 0.1
+    marginal_weight: NonNegativeFloat = 1.0
+    conditional_weight: Weight = 0.1
+
+    @property
+    def assumes_class_counts(self) -> bool:
+        return self.marginal_weight > 0
+
+    def order(self, shots: int) -> float:
+        """Of the entropy. 1 is Shannon's."""
+        return 1
+
+    def on_features(self, scene: FeatureScene) -> Predictor:
+        return all_together(scene, F.normalize(scene.features), self.logits, 2 * CACHED_FLOATS)
+
+    def logits(self, images: Tensor, ways: int, shots: int) -> Tensor:
+        """From features of unit length [episodes, support and then queries, d]."""
+        count, order = ways * shots, self.order(shots)
+        queries = images.shape[1] - count
+        weights = images[:, :count].unflatten(1, (ways, shots)).mean(dim=2)
+        targets = torch.eye(ways, device=images.device).repeat_interleave(shots, dim=1)
+
+        def logits() -> Tensor:
+            """−temperature/2 · ‖image − weight‖², but for a term that the classes share."""
+            offsets = torch.linalg.vecdot(weights, weights)[..., None]
+            scale = self.temperature
+            return torch.baddbmm(offsets, weights, images.mT, beta=-scale / 2, alpha=scale)
+
+        optimiser = fused_adam([weights], self.lr)
+        for _ in range(self.steps):
+            slopes = logits().softmax(dim=1)  # the chances, until each part is overwritten
+            of_support, chances = slopes[..., :count], slopes[..., count:]
+            pull = _entropy_slope(chances, order, self.conditional_weight / queries)
+            marginal = chances.mean(dim=2, keepdim=True)
+            pull -= _entropy_slope(marginal, order, self.marginal_weight / queries)
+            chances *= pull.sub_((chances * pull).sum(dim=1, keepdim=True))
+            of_support.sub_(targets).mul_(self.support_weight / count)
+            weights.grad = (weights * slopes.sum(dim=2, keepdim=True)).baddbmm_(
+                slopes, images, beta=-self.temperature, alpha=self.temperature
+            )
+            optimiser.step()
+        return logits()[..., count:].mT
+
+    def effort(self, sampler: EpisodeSampler) -> float:
+        return sampler.episodes * (1 + self.steps) / 100
+
+    def briefly(self) -> Mapping[str, Value]:
+        return {"steps": min(self.steps, 20)}
+
+
+@register.head("alpha_tim")
+class AlphaTim(Tim):
+    """TIM with Tsallis's entropy, which bears queries of uneven classes better."""
+
+    also_keyed_by: ClassVar[Mapping[str, Value]] = {"tim_version": Tim.version}
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {"alpha_tim.alpha": [2.0, 3.0, 5.0, 7.0, 10.0]}
+
+    support_weight: Weight = 1.0
+    conditional_weight: Weight = 1.0
+    alpha: Annotated[float, Field(ge=1)] | Literal["by_shots"] = "by_shots"
+
+    def order(self, shots: int) -> float:
+        if self.alpha != "by_shots":
+            return self.alpha
+        return 2 if shots == 1 else 5 if shots < 5 else 7
+
+
+def _entropy_slope(chances: Tensor, order: float, weight: float) -> Tensor:
+    """Of `weight` times the entropy, but for a constant, which the softmax before it removes."""
+    if order == 1:
+        return (chances + _LOG_FLOOR).log_().mul_(-weight)
+    return chances.pow(order - 1).mul_(-weight * order / (order - 1))
