@@ -16,6 +16,7 @@ BENCHMARKS = [
     "episodes",
     "heads",
     "convex_heads",
+    "transductive_heads",
     "base_training",
     "own_training",
     "fine_affine",

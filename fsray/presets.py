@@ -125,6 +125,17 @@ FT_PAPER = MappingProxyType(
 )
 
 
+# What a text tower is told of EuroSAT's classes in OpenAI's evaluation of CLIP.
+EUROSAT_WORDING = MappingProxyType(
+    {
+        "class_names": "openai_eurosat",
+        "prompts": "|".join(
+            f"a centered satellite photo of {article}{{}}." for article in ("", "a ", "the ")
+        ),
+    }
+)
+
+
 def leave_one_out(always_seen: str, domains: Sequence[str]) -> dict[str, dict[str, str]]:
     """A `target` axis whose every value is trained on `always_seen` and all the other domains."""
     return {

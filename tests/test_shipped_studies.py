@@ -18,6 +18,7 @@ PAPER_CELLS = {
     "pretraining": 240,
     "search_feature_wise": 25,
     "sparsity": 48,
+    "todays_methods": 2280,
     "ways": 120,
 }
 

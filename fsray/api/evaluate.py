@@ -1,15 +1,17 @@
 """The few-shot accuracy of one backbone on one folder of images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 import torch
 
 from fsray.analysis.record import Heading
+from fsray.config.dotted import parse_assignments
 from fsray.config.settings import NO_SOURCE
 from fsray.engine.in_process import run_here, run_input_stages
 from fsray.engine.interrupts import interruptible
 from fsray.engine.schedule import Schedule
+from fsray.errors import InputError
 from fsray.host.paths import Location, path_or_name
 from fsray.running.collect import Collector
 from fsray.running.console import stderr_console, step_reporter
@@ -34,6 +36,7 @@ def evaluate(
     seed: int = 0,
     min_class_size: int = 0,
     skip_unreadable: bool = False,
+    set: Mapping[str, object] | Sequence[str] = (),
     data: Location | None = None,
     out: Location = DEFAULT_OUT,
     progress: bool = True,
@@ -42,6 +45,7 @@ def evaluate(
 
     Returns a row for each shot count: `shots`, `accuracy`, `ci95` and `episodes`. A built-in
     backbone is evaluated untrained. Features and results are cached in the store under `out`.
+    `set` gives any other settings of a study, such as `{"prompts": "a map of {}"}`.
     """
     settings = {
         "target": path_or_name(images),
@@ -58,7 +62,10 @@ def evaluate(
         "min_class_size": min_class_size,
         "skip_unreadable": skip_unreadable,
     }
-    grid, places = Grid.of(settings), Places.of(data, out, None)
+    grid = Grid.of(settings, set if isinstance(set, Mapping) else parse_assignments(set))
+    if varied := [axis for axis, values in grid.axes.items() if values[1:] and axis != "shots"]:
+        raise InputError(f"{varied[0]} has several values, and only shots can. A study takes more.")
+    places = Places.of(data, out, None)
     console = stderr_console(progress)
     places.create()
     plan = make_plan(grid, {}, places.inputs(step_reporter(console), download=True), places.store)

@@ -44,6 +44,7 @@ class Study:
         presets: Settings by preset name. A list of values makes an axis, and so does a mapping
             from each value to the settings that come with it.
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
+            Any value of a list will do.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
         search: A search whose best point the cells take; a list of them, each for an arm of its
             own; or a mapping of them by name, of which one runs. `Search("auto")` tunes every

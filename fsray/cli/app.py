@@ -51,7 +51,7 @@ app.command()(step_commands.check)
 @app.command()
 def evaluate(
     images: Annotated[str, typer.Argument(help="A data set's path or name.")],
-    backbone: Annotated[str, typer.Option(help="timm:NAME, torchvision:NAME, hf:NAME or a file.")],
+    backbone: Annotated[str, typer.Option(help="timm:, torchvision:, hf: or clip:NAME; a file.")],
     method: Annotated[str, typer.Option(help="A head that `fsray list` names.")] = "baseline",
     image_size: int = 224,
     shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
@@ -63,6 +63,9 @@ def evaluate(
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out damaged images.")
     ] = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=V", help="Any other setting.")
+    ] = None,
     data: Data = None,
     out: Out = Path(DEFAULT_OUT),
     as_json: Json = False,
@@ -83,6 +86,7 @@ def evaluate(
             seed=seed,
             min_class_size=min_class_size,
             skip_unreadable=skip_unreadable,
+            set=assignments or (),
             data=data,
             out=out,
         ).to_dict("records")

@@ -19,6 +19,7 @@ STANDING_AXES = ("target", "shots", "seed")
 MOST_CELLS = 200_000
 
 Point = dict[str, Value]
+Hole = dict[str, list[Value]]  # any value of each list will do
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Grid:
     fixed: Point
     axes: dict[str, list[Value]]
     links: dict[tuple[str, Value], Point] = field(default_factory=dict)  # by axis and value
-    holes: tuple[Point, ...] = ()
+    holes: tuple[Hole, ...] = ()
     centre: Point = field(default_factory=dict)  # a cell departs from it in one setting at most
     # What a search found, by the items of a cell's point.
     tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
@@ -70,17 +71,22 @@ class Grid:
 
     def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
         """Without the cells that have all the values of a combination; `*` matches any text."""
-        grid = replace(self, holes=tuple(filter(self._has, map(_parse_point, combinations))))
+        holes = (self._within(_parse_hole(each)) for each in combinations)
+        grid = replace(self, holes=tuple(filter(self._has, holes)))
         if not any(grid.points()):
             raise InputError(f"No cell remains: the study leaves out {grid.spell_holes()}.")
         return grid
 
-    def _has(self, combination: Point) -> bool:
+    def _within(self, hole: Hole) -> Hole:
+        """With only the values that some cell has."""
+        return {
+            key: [each for each in values if any(_fits(own, each) for own in self.values(key))]
+            for key, values in hole.items()
+        }
+
+    def _has(self, hole: Hole) -> bool:
         # The first test only saves a walk through every cell.
-        return all(
-            any(_matches({key: each}, {key: value}) for each in self.values(key))
-            for key, value in combination.items()
-        ) and any(_matches(self.settings(point), combination) for point in self.points())
+        return all(hole.values()) and any(_matches(self.settings(e), hole) for e in self.points())
 
     def around(self, centre: Point) -> Self:
         """Only the cell with these values, and those that change one of them."""
@@ -94,12 +100,14 @@ class Grid:
             yield f"Arm {arm}: {_spell(self.links.get(('arm', arm), {}), ', ') or 'no change'}."
 
     def spell_holes(self) -> str:
-        return "; ".join(_spell(hole, " with ") for hole in self.holes)
+        spelled = ({key: ",".join(map(str, e)) for key, e in hole.items()} for hole in self.holes)
+        return "; ".join(_spell(hole, " with ") for hole in spelled)
 
     def points(self) -> Iterator[Point]:
         for values in self._combinations():
             point = dict(zip(self.axes, values, strict=True))
-            if not any(_matches(self.settings(point), hole) for hole in self.holes):
+            settings = self.settings(point) if self.holes else point
+            if not any(_matches(settings, hole) for hole in self.holes):
                 yield point
 
     def _combinations(self) -> Iterable[tuple[Value, ...]]:
@@ -179,7 +187,7 @@ def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Val
     return read
 
 
-def _spell(point: Point, joint: str) -> str:
+def _spell(point: Mapping[str, Value], joint: str) -> str:
     return joint.join(f"{key}={value}" for key, value in point.items())
 
 
@@ -196,6 +204,13 @@ def _parse_point(settings: Mapping[str, object]) -> Point:
     return {key: _parse_axis(key, [value])[0] for key, value in settings.items()}
 
 
+def _parse_hole(settings: Mapping[str, object]) -> Hole:
+    return {
+        key: _parse_axis(key, given if isinstance(given, list | tuple) else [given])
+        for key, given in settings.items()
+    }
+
+
 def _check_links(links: Mapping[tuple[str, Value], Point], axes: list[str]) -> None:
     owners: dict[str, str] = {}
     for (axis, value), linked in links.items():
@@ -206,8 +221,9 @@ def _check_links(links: Mapping[tuple[str, Value], Point], axes: list[str]) -> N
                 raise InputError(f"The axes {owners[key]} and {axis} both set {key}.")
 
 
-def _matches(settings: Point, hole: Point) -> bool:
-    return all(
-        settings[key] == value or fnmatchcase(str(settings[key]), str(value))
-        for key, value in hole.items()
-    )
+def _matches(settings: Point, hole: Hole) -> bool:
+    return all(any(_fits(settings[key], each) for each in values) for key, values in hole.items())
+
+
+def _fits(value: Value, pattern: Value) -> bool:
+    return value == pattern or fnmatchcase(str(value), str(pattern))

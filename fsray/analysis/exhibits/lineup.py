@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from fsray.analysis.exhibits import (
     activations,
     beside_published,
+    compute,
     costs,
     curves,
     evidence,
@@ -33,6 +34,7 @@ EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
     beside_published.published_tables,
     evidence.effects_table,
     shots.accuracy_by_shots,
+    compute.accuracy_against_compute,
     costs.accuracy_against_cost,
     costs.cost_table,
     activations.distributions,
