@@ -114,8 +114,12 @@ study = Study(
             **PAPER,
             "backbone": ["resnet10", CLIP],
             "method": [*ON_RESNET, *GRAPHS, *WITH_NAMES],
-            # The labels of the two medical targets are abbreviations: give them `class_names`.
-            "target": {"eurosat": EUROSAT_WORDING, "crop_diseases": {}, "isic": {}, "chestx": {}},
+            "target": {
+                "eurosat": EUROSAT_WORDING,
+                "crop_diseases": {},
+                "isic": {"class_names": "isic2018"},
+                "chestx": {},
+            },
             "shots": [1, 5],
             "episodic.start": "pretrained",
             "seed": [0, 1, 2, 3, 4],

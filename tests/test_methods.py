@@ -68,7 +68,8 @@ def test_a_query_depends_on_no_other_query_unless_declared_nor_on_another_episod
 
     declared = store.get(task.key).manifest.facts.get("transductive", False)
     has_the_form = settings.get("method") in ("maml", "relationnet", "gnn")
-    assert declared == (has_the_form and settings["transductive"])
+    always = settings.get("method") in ("tim", "alpha_tim", "laplacianshot", "pt_map")
+    assert declared == (always or (has_the_form and settings["transductive"]))
     assert torch.allclose(changed[:, 0], logits[:, 0], atol=1e-5) != declared
     assert not torch.allclose(changed[:, 1:], logits[:, 1:], atol=1e-5)
     torch.testing.assert_close(predictor_of(task, store).logits(episodes[1:]), logits[1:])

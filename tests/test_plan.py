@@ -105,6 +105,13 @@ CHANGES = {
     "matchingnet.lstm": ("shared", FROM_ADAPT),
     "matchingnet.last_block": ("untrained", FROM_ADAPT),
     "startup.validation": ("authors", FROM_ADAPT),
+    "dirichlet": (2, {"evaluate"}),
+    "simclr.lr": (0.1, FROM_ADAPT),
+    "styleadv.blocks": (2, FROM_ADAPT),
+    "alpha_tim.alpha": (3, {"evaluate"}),
+    "finetune.form": ("pmf", {"evaluate"}),
+    "laplacianshot.rectify": (False, {"evaluate"}),
+    "feature_length": (1, {"evaluate"}),
     "gnn.vote": (1.0, FROM_ADAPT),
     "maml.first_order": (True, {"adapt", "evaluate"}),
     **{f"ft.{name}_{block}": (0.1, FROM_ADAPT) for name in ("gamma", "beta") for block in "1234"},
@@ -113,12 +120,17 @@ GROUPS = {
     **dict.fromkeys(["seed", "model"], FROM_START),
     **dict.fromkeys(["augment", "train"], FROM_PRETRAIN),
     **dict.fromkeys(["adabn", "startup", "episodic", "gnn", "ft", "lft"], FROM_ADAPT),
+    **dict.fromkeys(["ata", "styleadv", "simclr", "dynamic_distillation"], FROM_ADAPT),
+    "flor": FROM_START - {"adapt"},
     "maml": {"adapt", "evaluate"},
     "mixstyle": {"pretrain", "features", "evaluate"},
 }
 TESTED_ELSEWHERE = {
     *("method", "training", "adaptation", "head", "feature_wise", "classifier", "measure", "pool"),
     *("skip_unreadable", "index_split", "novel_classes", "target_size"),
+    *("class_names", "prompts", "preprocessing"),
+    # The contract suite gives these steps a transformer, and tries each setting's key.
+    *(key for key in default_settings() if key.startswith(("lora.", "tip_adapter."))),
 }
 
 
@@ -137,6 +149,12 @@ def test_a_setting_changes_the_keys_of_the_stages_it_bears_on_and_no_others(key,
         "episodic.validation_episodes",
     )
     uses = EVERY_USE[-1:] if only_one_fits else EVERY_USE
+    uses = {
+        "feature_length": [{"method": ["baseline", "finetune"]}],
+        "flor": [
+            {"norm": "flor", "image_size": 20, "source": source} for source in ("base", "none")
+        ],
+    }.get(key.split(".")[0], uses)
     before, after = (
         keys_by_kind(*(plan_for(data, tmp_path, use | change) for use in uses))
         for change in ({}, {key: value})

@@ -23,7 +23,7 @@ class RoundedOperations(TorchDispatchMode):
         first = result[0] if isinstance(result, tuple) else result
         if getattr(first, "dtype", None) == torch.bfloat16:
             self.rounded.add(func.overloadpacket)
-        elif func.overloadpacket == aten.convolution and args[0].shape[1] == 3:
+        elif func.overloadpacket == aten.convolution and args[1].shape[:2] == (4, 3):  # the stem
             self.whole_passes += len(args[0]) > 2  # two blank images show a network's shapes
         return result
 

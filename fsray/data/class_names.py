@@ -10,9 +10,17 @@ from fsray.errors import InputError, first_few
 from fsray.host.paths import absolute
 
 FROM_LABELS = "labels"
-# The names in OpenAI's list of prompts for CLIP, by the label that each belongs to.
 _PUBLISHED = {
-    "openai_eurosat": {
+    "isic2018": {
+        "AKIEC": "actinic keratosis",
+        "BCC": "basal cell carcinoma",
+        "BKL": "benign keratosis",
+        "DF": "dermatofibroma",
+        "MEL": "melanoma",
+        "NV": "melanocytic nevus",
+        "VASC": "vascular lesion",
+    },
+    "openai_eurosat": {  # as OpenAI's list of prompts for CLIP has them
         "AnnualCrop": "annual crop land",
         "Forest": "forest",
         "HerbaceousVegetation": "brushland or shrubland",
@@ -23,7 +31,7 @@ _PUBLISHED = {
         "Residential": "residential buildings or homes or apartments",
         "River": "river",
         "SeaLake": "lake or sea",
-    }
+    },
 }
 _WORD_BREAK = re.compile(r"[_/\s]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NUMBERING = re.compile(r"^\d+\.(?=[^\W\d])")  # as in 001.Black_footed_Albatross
@@ -84,13 +92,15 @@ def _read_names(path: Path, labels: Sequence[str]) -> dict[str, str]:
         raise InputError(
             f"There is no file {path}. class_names is a CSV file, or one of: {others}."
         )
-    content, known = read_text(path), set(map(_loosely, labels))
+    content, spelled = read_text(path), {_loosely(each): each for each in labels}
     require_size(path, count_lines(content), 2)
 
     def rows(separator: str) -> list[tuple[int, list[str]]]:
         lines = split_lines(path, content, separator)
         filled = ((number, list(filter(None, fields))) for number, fields in lines)
-        return [(n, fields) for n, fields in filled if fields[1:] and _loosely(fields[0]) in known]
+        return [
+            (n, fields) for n, fields in filled if fields[1:] and _loosely(fields[0]) in spelled
+        ]
 
     names: dict[str, str] = {}
     for number, (label, name, *more) in max(map(rows, SEPARATORS), key=len):
@@ -99,7 +109,8 @@ def _read_names(path: Path, labels: Sequence[str]) -> dict[str, str]:
                 f"{path}, line {number}, has more than a label and its name. Put a name that "
                 "holds the separator in quotes."
             )
-        if names.setdefault(label, name := " ".join(name.split())) != name:
+        key = label if label in labels else spelled[_loosely(label)]
+        if names.setdefault(key, name := " ".join(name.split())) != name:
             raise InputError(f"{path}, line {number}, gives {label!r} a second name.")
     if not names:
         raise InputError(

@@ -73,7 +73,7 @@ class Lora(TunedHead):
         changes = nn.ModuleList(LowRank(each, self, episode.random) for each in adapted)
         optimiser = torch.optim.AdamW(changes.parameters(), self.lr, foreach=True)
 
-        with AddedToProjections({e.weight: c for e, c in zip(adapted, changes, strict=True)}):
+        with AddedToProjections(dict(zip(adapted, changes, strict=True))):
             classes: Iterator[Tensor] = itertools.repeat(fixed)
             if texts:
                 passes = repeated_passes(encoder, encoder.texts, texts)
@@ -139,6 +139,6 @@ class LowRank(nn.Module):
         self.up = nn.Parameter(weight.new_zeros(parts, outputs // parts, rank))
         self.scale, self.dropout = recipe.alpha / math.sqrt(rank), nn.Dropout(recipe.dropout)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        pairs = zip(self.down, self.scale * self.up, strict=True)
+    def forward(self, inputs: Tensor, parts: slice) -> Tensor:
+        pairs = zip(self.down[parts], self.scale * self.up[parts], strict=True)
         return torch.cat([self.dropout(inputs) @ down.T @ up.T for down, up in pairs], dim=-1)
