@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fsray.api.check import check_steps
     from fsray.api.evaluate import evaluate
     from fsray.api.export import export_encoder
+    from fsray.api.predict import predict
     from fsray.api.study import Study
     from fsray.api.tracked import load_runs
     from fsray.config.ranges import Range
@@ -42,6 +43,7 @@ __all__ = [
     "evaluate",
     "export_encoder",
     "load_runs",
+    "predict",
     "register",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "evaluate": "api.evaluate",
     "export_encoder": "api.export",
     "load_runs": "api.tracked",
+    "predict": "api.predict",
 }
 
 

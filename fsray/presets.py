@@ -29,6 +29,11 @@ DEMO = MappingProxyType(
         "episodic.steps": 15,
         "episodic.queries": 5,
         "episodic.validation_episodes": 0,  # `glyphs` has no validation classes
+        "ata.step_size": 0.2,
+        "simclr.epochs": 6,
+        "simclr.batch_size": 64,
+        "simclr.probe_steps": 1,
+        "dynamic_distillation.epochs": 1,
         "gnn.width": 8,
         "gnn.vote": 10.0,
     }
@@ -53,6 +58,11 @@ SMALL = MappingProxyType(
         "episodic.epochs": 10,
         "episodic.queries": 8,
         "episodic.validation_episodes": 50,
+        "ata.step_size": 0.8,  # the authors' 80, for a 49th of the pixels and half the queries
+        "simclr.epochs": 60,
+        "simclr.batch_size": 128,
+        "simclr.probe_steps": 8,
+        "dynamic_distillation.epochs": 2,
         "gnn.width": 16,
         "gnn.vote": 10.0,
     }

@@ -105,6 +105,7 @@ CHANGES = {
     "matchingnet.lstm": ("shared", FROM_ADAPT),
     "matchingnet.last_block": ("untrained", FROM_ADAPT),
     "startup.validation": ("authors", FROM_ADAPT),
+    "nested": (3, {"evaluate"}),
     "dirichlet": (2, {"evaluate"}),
     "simclr.lr": (0.1, FROM_ADAPT),
     "styleadv.blocks": (2, FROM_ADAPT),

@@ -14,6 +14,7 @@ PAPER_CELLS = {
     "near_domain": 60,
     "norm_and_feature_wise": 240,
     "overhead": 400,
+    "own_images": 360,
     "pretrained_backbones": 960,
     "pretraining": 240,
     "search_feature_wise": 25,

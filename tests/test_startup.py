@@ -11,6 +11,8 @@ from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
 from fsray.methods.adaptation import startup
 from fsray.methods.adaptation.startup import Startup, StartupTrainer
+from fsray.methods.loops import contrastive
+from fsray.methods.loops.contrastive import contrastive_loss
 from fsray.models.norms import batch_norms
 from fsray.presets import PAPER
 from fsray.streams import stream
@@ -44,7 +46,7 @@ def test_the_contrastive_loss_worked_out_on_paper(temperature):
     for angles in partner_and_others:
         weights = [math.exp(math.cos(math.radians(angle)) / temperature) for angle in angles]
         expected -= math.log(weights[0] / sum(weights)) / 4
-    assert startup.contrastive_loss(first, second, temperature).item() == pytest.approx(expected)
+    assert contrastive_loss(first, second, temperature).item() == pytest.approx(expected)
 
 
 def test_training_follows_a_plain_loop():
@@ -66,7 +68,7 @@ def test_training_follows_a_plain_loop():
             both = [model.encoder(AUGMENT(target.bank, batch, views)) for _ in range(2)]
             for features in both:
                 loss += (p * (p / model.classifier(features).softmax(1)).log()).sum(1).mean() / 2
-            loss += startup.contrastive_loss(*map(model.projector, both), 1)
+            loss += contrastive_loss(*map(model.projector, both), 1)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -84,7 +86,7 @@ def test_validation_is_held_out_and_changes_nothing():
     bank, held_out = trainer.target.bank, trainer.target.held_out
     plain = trainer.encoder(bank.centre_crops(held_out, 16))
     view = trainer.encoder(AUGMENT(bank, held_out, stream(0, "startup validation")))
-    contrastive = startup.contrastive_loss(trainer.projector(plain), trainer.projector(view), 1)
+    apart = contrastive_loss(trainer.projector(plain), trainer.projector(view), 1)
     assert losses["val_contrastive"] == pytest.approx(contrastive.item())
     assert losses.pop("val_loss") == pytest.approx(sum(losses.values()))
 
@@ -103,7 +105,7 @@ def test_validation_weighs_its_batches_by_their_images_or_alike(validation, held
         for weight, batch in zip(weights, (images[:8], images[8:]), strict=True):
             both = bank.centre_crops(batch, 16), AUGMENT(bank, batch, views)
             projections = (trainer.projector(trainer.encoder(each)) for each in both)
-            expected += weight * startup.contrastive_loss(*projections, 1).item()
+            expected += weight * contrastive_loss(*projections, 1).item()
         measured = trainer.validation.measure(epoch)["val_contrastive"]
         assert measured == pytest.approx(expected, rel=1e-6)
 
@@ -119,7 +121,7 @@ def test_the_paper_preset_validates_as_the_authors_do():
 
 
 def test_the_probe_starts_each_rate_afresh_and_passes_over_one_that_diverges(monkeypatch):
-    monkeypatch.setattr(startup, "PROBED_RATES", (1e30, 0.1, 0.01, 0.001))
+    monkeypatch.setattr(contrastive, "PROBED_RATES", (1e30, 0.1, 0.01, 0.001))
     trainer = trainer_for()
     initial = copy.deepcopy(trainer.model.state_dict())
     losses = trainer.prepare()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fsray.analysis.cells import MEASURES
+from fsray.analysis.cells import MEASURES, is_measure
 from fsray.analysis.score_files import plain_name
 from fsray.config.dotted import flatten
 from fsray.config.format_1 import GROUPS
@@ -119,7 +119,9 @@ def _count(groups: Groups) -> int:
 
 def _is_result(heading: str) -> bool:
     name = plain_name(heading)
-    return name in {*OUTPUTS, _TRANSDUCTIVE, "device"} or bool(_COST.search(name))
+    return (
+        is_measure(name) or name in {*OUTPUTS, _TRANSDUCTIVE, "device"} or bool(_COST.search(name))
+    )
 
 
 def _recurs(scores: pd.DataFrame, name: str, by: Sequence[str]) -> bool:

@@ -1,7 +1,7 @@
 """A cell's result, and the figures that follow from its stages' manifests."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from fsray.analysis.timings import Stages, timed_alike
 from fsray.config.dotted import Value, flatten
 from fsray.config.format_1 import spelled_for_a_run
 from fsray.config.settings import Experiment
+from fsray.data.scoring import RECALL
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
@@ -31,7 +32,9 @@ METRICS = (
 # Only a cell that measured its activations has these. They are by the domain of the images.
 ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
-MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy")
+# Like the accuracy, these have a value for each episode.
+SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
+MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
 
 SAW_UNLABELLED = "unlabelled images"
 _SEEN = {
@@ -65,6 +68,14 @@ class CellResult:
     baseline_stages: Sequence[Manifest] = ()
     accuracies: NDArray[np.float64] | None = None
     untuned_accuracy: float | None = None  # without its search's point, where that was computed
+    scores: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)  # of each episode
+
+    @cached_property
+    def by_episode(self) -> dict[str, NDArray[np.float64]]:
+        """A result that was stored without scores had as many queries of each class."""
+        if self.accuracies is None:
+            return {}
+        return {"accuracy": self.accuracies, "balanced_accuracy": self.accuracies, **self.scores}
 
     @cached_property
     def key(self) -> str:
@@ -148,6 +159,7 @@ class CellResult:
             "adapt_seconds": _cost(self.stages, _ADAPT)[0],
             "eval_seconds": _cost(self.stages, _EVAL)[0],
         }
+        metrics |= {n: float(self.by_episode[n].mean()) for n in SCORES if n in self.by_episode}
         for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
             seconds, flops = _cost(self.stages, kinds)
             baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
@@ -168,7 +180,9 @@ class CellResult:
         """The metrics, and the totals that their ratios come from."""
         if self.accuracies is None:
             return {}
+        recalls = {n: float(np.nanmean(e)) for n, e in self.scores.items() if n.startswith(RECALL)}
         return self.metrics | {
+            **recalls,
             "train_flops": float(_cost(self.stages, _TRAIN)[1]),
             "adaptation_flops": float(_cost(self.stages, _ADAPT + _EVAL)[1]),
             "adaptation_seconds": _cost(self.stages, _ADAPT + _EVAL)[0],
@@ -176,6 +190,31 @@ class CellResult:
 
 
 Pair = tuple[CellResult, CellResult]
+
+
+def is_measure(name: str) -> bool:
+    return name in MEASURES or name.startswith(RECALL)
+
+
+def is_score(name: str) -> bool:
+    """Whether each episode has a value of it."""
+    return name in ("accuracy", *SCORES) or name.startswith(RECALL)
+
+
+def is_later_score(name: str) -> bool:
+    """Whether a result of format 1 may lack it. A search's `min:` or `max:` may be in front."""
+    return name.endswith(("macro_f1", "calibration_error"))
+
+
+def with_class_names(
+    scores: Mapping[str, NDArray[np.float64]], classes: Sequence[str]
+) -> dict[str, NDArray[np.float64]]:
+    """The store knows a class by its number alone, since a renamed folder keeps its results."""
+    return {
+        RECALL + classes[int(name.removeprefix(RECALL))] if name.startswith(RECALL) else name: each
+        for name, each in scores.items()
+        if not np.isnan(each).all()
+    }
 
 
 def met_same_episodes(one: CellResult, other: CellResult) -> bool:

@@ -13,6 +13,7 @@ from fsray.analysis.cells import (
     Pair,
     groups,
     has_fixed_weights,
+    is_score,
     met_same_episodes,
     spell_all,
 )
@@ -45,7 +46,10 @@ class Contrast:
         )
         found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
         axes = [axis for axis in others if axis != "seed"]
-        in_cost = claim.metric not in ("accuracy", "ci95")
+        # Equal predictions can come with other confidences.
+        in_cost = claim.metric == "calibration_error" or not (
+            is_score(claim.metric) or claim.metric == "ci95"
+        )
         differing = {one.at(axes) for one, other in found if not one.repeats(other, in_cost)}
         pairs = [pair for pair in found if pair[0].at(axes) in differing]
         unpaired = len(arm) + len(versus) - 2 * len(found)
@@ -73,7 +77,7 @@ class Contrast:
     @cached_property
     def is_of_fixed_weights(self) -> bool:
         done = [cell for cell in self.cells if cell.status == "finished"]
-        return self.claim.metric == "accuracy" and bool(done) and all(map(has_fixed_weights, done))
+        return is_score(self.claim.metric) and bool(done) and all(map(has_fixed_weights, done))
 
     @property
     def gains_from_seeds(self) -> bool:
@@ -92,7 +96,9 @@ class Contrast:
             "margin": self.claim.margin or 0,
             "negligible": self.claim.negligible or 0,
             "exact": "flops" in self.claim.metric,
-            **image_noise(self.pairs if self.is_of_fixed_weights else (), self.targets),
+            **image_noise(
+                self.pairs if self.is_of_fixed_weights else (), self.targets, self.claim.metric
+            ),
         }
 
     @property
@@ -130,7 +136,7 @@ class Contrast:
             yield f"{unlike:,} of its {len(pairs):,} pairs of cells were not timed alike"
         if is_timed_once(pairs, metric):
             yield "a stage that was timed once serves all seeds, so they count as one"
-        if metric != "accuracy":
+        if not is_score(metric):
             return
         if any(cell.fact("transductive") for cell in cells):
             yield "some cells are transductive"

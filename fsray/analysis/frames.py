@@ -12,6 +12,7 @@ RAN_TRANSDUCTIVE = "ran_transductive"
 
 def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str) -> pd.DataFrame:
     others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
+    others += dict.fromkeys(name for c in cells for name in c.scores if name not in MEASURES)
     # The setting says what was asked for, and the mark what a head did. An axis keeps its name.
     mark = RAN_TRANSDUCTIVE if "transductive" in cells[0].axes else "transductive"
     shows_untuned = any(cell.untuned_accuracy is not None for cell in cells)
@@ -41,5 +42,15 @@ def episode_frame(cells: Sequence[CellResult], preset: str) -> pd.DataFrame:
     frame = axes.loc[axes.index.repeat([len(each) for each in accuracies])].reset_index(drop=True)
     frame["episode"] = np.concatenate([np.arange(len(each)) for each in accuracies])
     frame["accuracy"] = np.concatenate(accuracies)
+    scores = {
+        name: np.concatenate(
+            [
+                cell.scores.get(name, np.full(len(each), np.nan))
+                for cell, each in zip(cells, accuracies, strict=True)
+            ]
+        )
+        for name in dict.fromkeys(name for cell in cells for name in cell.scores)
+    }
+    frame = frame.join(pd.DataFrame(scores))
     frame.attrs["preset"] = preset
     return frame

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fsray.analysis.cells import MEASURES
+from fsray.analysis.cells import MEASURES, is_score
 from fsray.errors import InputError, unknown
 
 # A trial has no baseline to have an overhead over.
@@ -17,7 +17,7 @@ class Goal:
 
     @property
     def label(self) -> str:
-        return self.metric + " (%)" * self.metric.endswith("accuracy")
+        return self.metric + " (%)" * (self.metric.endswith("accuracy") or is_score(self.metric))
 
     def worth(self, value: float) -> float:
         """The higher, the better."""
@@ -27,12 +27,15 @@ class Goal:
 def goals_of(names: Sequence[str]) -> list[Goal]:
     goals = []
     for name in names:
-        way, _, metric = name.rpartition(":")
-        if metric not in _OF_TRIALS or way not in ("", "min", "max"):
-            raise unknown("search.metric", name, _OF_TRIALS)
+        way, metric = (name[:3], name[4:]) if name.startswith(("min:", "max:")) else ("", name)
+        if metric not in _OF_TRIALS and not is_score(metric):
+            raise unknown("search.metric", name, [*_OF_TRIALS, "recall:CLASS"])
         if not way and metric.endswith("percent"):
             raise InputError(f"Say which way is better: min:{metric} or max:{metric}.")
-        goals.append(Goal(metric, way == "max" if way else metric.endswith("accuracy")))
+        is_good = metric.endswith("accuracy") or (
+            is_score(metric) and metric != "calibration_error"
+        )
+        goals.append(Goal(metric, way == "max" if way else is_good))
     if len({each.metric for each in goals}) < len(goals):
         raise InputError(f"A search names the metric {goals[0].metric} twice.")
     return goals

@@ -7,7 +7,7 @@ an image's influence is the covariance of an episode's result with having that i
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,8 @@ import numpy as np
 from scipy import sparse
 
 from fsray.analysis.cells import CellResult, Pair, has_fixed_weights
-from fsray.config.settings import Pool
+from fsray.config.settings import ALL, Pool
+from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.sampling import PADDING, EpisodePool, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 
@@ -26,20 +27,29 @@ class TargetImages:
 
     labels: list[int]
     groups: list[int] | None
+    classes: list[str] = field(default_factory=list)
 
 
 Targets = Mapping[str, TargetImages]  # by the key of their `images` stage
-_Term = tuple[float, CellResult, Any]  # a weight in the difference, and episodes × images
+_Sampler = EpisodeSampler | VariableSampler | AllClassesSampler
+# A weight in the difference, a cell, its episodes' values, and episodes × images.
+_Term = tuple[float, CellResult, Any, Any]
 
 
-def image_noise(pairs: Sequence[Pair], targets: Targets) -> dict[str, float]:
+def target_of(cell: CellResult, targets: Targets) -> TargetImages | None:
+    return next((targets[each.key] for each in cell.stages if each.key in targets), None)
+
+
+def image_noise(
+    pairs: Sequence[Pair], targets: Targets, metric: str = "accuracy"
+) -> dict[str, float]:
     """Of the pairs' mean difference, as `t_tests` takes it. Zeros where seeds are the sample."""
     nothing = {"image_variance": 0.0, "image_doubt": 0.0}
-    pairs = [pair for pair in pairs if all(cell.status == "finished" for cell in pair)]
+    pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
     terms: dict[Hashable, list[_Term]] = defaultdict(list)
     pools: dict[Hashable, TargetImages] = {}
     for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
-        images = next((targets[each.key] for each in cell.stages if each.key in targets), None)
+        images = target_of(cell, targets)
         if images is None or not has_fixed_weights(cell):
             return nothing
         digest, members = _episodes(images, cell.experiment.pool, _sampler(cell))
@@ -47,26 +57,48 @@ def image_noise(pairs: Sequence[Pair], targets: Targets) -> dict[str, float]:
             return nothing
         # A target has an `images` stage for each size of image.
         pools[target := (cell.experiment.target, len(images.labels))] = images
-        terms[target].append((sign / len(pairs), cell, members))
-    parts = [_of_one_target(pools[target], each) for target, each in terms.items()]
+        values = cell.by_episode[metric]
+        values = np.where(np.isnan(values), np.nanmean(values), values)  # a class that is not asked
+        terms[target].append((sign / len(pairs), cell, values, members))
+    parts = [
+        _of_folds(each)
+        if all(e[1].experiment.shots == ALL for e in each)
+        else _of_one_target(pools[target], each)
+        for target, each in terms.items()
+    ]
     return dict(zip(nothing, np.sum(parts, axis=0).tolist(), strict=True)) if parts else nothing
 
 
-def _sampler(cell: CellResult) -> EpisodeSampler | VariableSampler:
+def _of_folds(terms: Iterable[_Term]) -> tuple[float, float]:
+    """Every image is in every fold of a cross-validation, so its influence does not show there.
+
+    The folds' spread serves instead, with the correction of Nadeau and Bengio (2003): the ratio of
+    tested to labelled images. Their other term is the seeds' part, which is added later.
+    """
+    by_seed: dict[Hashable, Any] = defaultdict(int)
+    for weight, cell, values, _ in terms:
+        by_seed[cell.axes["seed"]] += weight * np.resize(values, FOLDS)
+    spread = np.mean([np.var(len(by_seed) * each, ddof=1) for each in by_seed.values()])
+    variance = max(float(spread) / (FOLDS - 1), np.finfo(float).tiny)
+    return variance, 2 * variance**2 / (len(by_seed) * (FOLDS - 1))
+
+
+def _sampler(cell: CellResult) -> _Sampler:
     settings = next(each for each in cell.stages if each.kind == "evaluate").settings["sampler"]
+    if "classes" in settings:
+        return AllClassesSampler.model_validate(settings)
     return (EpisodeSampler if "ways" in settings else VariableSampler).model_validate(settings)
 
 
 @lru_cache(maxsize=256)
-def _episodes(
-    images: TargetImages, part: Pool, sampler: EpisodeSampler | VariableSampler
-) -> tuple[str, Any]:
+def _episodes(images: TargetImages, part: Pool, sampler: _Sampler) -> tuple[str, Any]:
     groups = None if images.groups is None else np.array(images.groups)
     episodes = sampler.draw(pool := EpisodePool.of(np.array(images.labels), groups, part))
     positions = np.hstack([episodes.support, episodes.query])
     rows, columns = np.nonzero(positions != PADDING)
     places = episodes.numbers[rows], pool.indices[positions[rows, columns]]
     members = sparse.csr_array((np.ones(len(rows)), places), (len(episodes), len(images.labels)))
+    members.data[:] = 1  # an image that an episode repeats is in it once
     return episodes.digest, members
 
 
@@ -91,18 +123,17 @@ def _of_one_target(images: TargetImages, terms: Iterable[_Term]) -> tuple[float,
     are independent.
     """
     terms = list(terms)
-    seeds = {seed: at for at, seed in enumerate({cell.axes["seed"]: 0 for _, cell, _ in terms})}
+    seeds = {seed: at for at, seed in enumerate({cell.axes["seed"]: 0 for _, cell, *_ in terms})}
     longest = max(members.shape[0] for *_, members in terms)
     draws = len(seeds) * longest
     results, met, pulls, is_estimable = np.zeros(draws), 0, 0, True
     usual: dict[Pool, Any] = {}
     shares: dict[Pool, Any] = {}
-    for weight, cell, members in terms:
-        assert cell.accuracies is not None
+    for weight, cell, values, members in terms:
         classes, units = _classes_and_units(images, part := cell.experiment.pool)
         rows = seeds[cell.axes["seed"]] * longest + np.arange(count := members.shape[0])
         to_draws = sparse.csr_array((np.ones(count), (rows, np.arange(count))), (draws, count))
-        apart = weight * (cell.accuracies - cell.accuracies.mean()) / count
+        apart = weight * (values - values.mean()) / count
         results[rows] += apart
         met = met + to_draws @ members @ units
 

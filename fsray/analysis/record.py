@@ -1,6 +1,6 @@
 """All that is known of one run of a study. Every table, figure and page follows from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -37,6 +37,7 @@ class Heading:
     claims: list[Claim] = field(default_factory=list)
     published: list[PublishedTable] = field(default_factory=list)
     rounds: Rounds | None = None  # with --until-resolved
+    goal: float | None = None  # a balanced accuracy
 
     @property
     def follows_protocol(self) -> bool:
@@ -56,7 +57,8 @@ class StudyRecord:
     run_ids: Sequence[str] = ()  # one for each cell, or none
     summary: dict[str, Any] = field(default_factory=dict)
     searches: Sequence[SearchRecord] = ()
-    targets: Targets = field(default_factory=dict)  # those of cells with fixed weights
+    targets: Targets = field(default_factory=dict)  # of cells with fixed weights or all classes
+    pictures: Mapping[str, str] = field(default_factory=dict)  # of the commonest mistakes
 
     @cached_property
     def first_round(self) -> "StudyRecord":

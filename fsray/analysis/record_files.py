@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 from pydantic import TypeAdapter, ValidationError
 
-from fsray.analysis.cells import CellResult, Status
+from fsray.analysis.cells import CellResult, Status, is_score
 from fsray.analysis.image_sampling import TargetImages
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.search_records import SearchRecord
@@ -52,6 +52,7 @@ class _Record:
     stages: dict[str, Manifest]
     searches: list[SearchRecord]
     targets: dict[str, TargetImages] = field(default_factory=dict)
+    pictures: dict[str, str] = field(default_factory=dict)
 
 
 _JSON = TypeAdapter(_Record)
@@ -87,6 +88,7 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
         {stage.key: stage for stage in stages},
         list(record.searches),
         dict(record.targets),
+        dict(record.pictures),
     )
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
 
@@ -98,10 +100,12 @@ def read_record(folder: Path) -> StudyRecord:
             raise InputError(f"A newer fsray wrote {folder / RECORD}. Upgrade fsray.")
         stored = _JSON.validate_python(content)
         with (folder / EPISODES).open("rb") as file:
-            episodes = pyarrow.parquet.read_table(file, columns=["accuracy"])["accuracy"]
+            episodes = pyarrow.parquet.ParquetFile(file)
+            table = episodes.read(list(filter(is_score, episodes.schema_arrow.names)))
         ends = np.cumsum([cell.episodes for cell in stored.cells])
-        *accuracies, rest = np.split(episodes.to_numpy(), ends)
-        cells = list(_results(stored, accuracies))
+        scores = {name: np.split(table[name].to_numpy(), ends) for name in table.column_names}
+        *accuracies, rest = scores.pop("accuracy")
+        cells = list(_results(stored, accuracies, scores))
     except InputError:
         raise
     except OSError as error:
@@ -120,12 +124,15 @@ def read_record(folder: Path) -> StudyRecord:
         stored.summary,
         stored.searches,
         stored.targets,
+        stored.pictures,
     )
 
 
-def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
+def _results(
+    stored: _Record, accuracies: list[Any], scores: dict[str, list[Any]]
+) -> Iterator[CellResult]:
     read = experiment_reader(stored.settings)
-    for cell, own in zip(stored.cells, accuracies, strict=True):
+    for at, (cell, own) in enumerate(zip(stored.cells, accuracies, strict=True)):
         yield CellResult(
             {axis: cell.settings[axis] for axis in stored.axes},
             read(cell.settings),
@@ -136,6 +143,7 @@ def _results(stored: _Record, accuracies: list[Any]) -> Iterator[CellResult]:
             [stored.stages[key] for key in cell.baseline_stages],
             own if cell.status == "finished" else None,
             cell.untuned_accuracy,
+            {name: each[at] for name, each in scores.items() if not np.isnan(each[at]).all()},
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fsray.analysis.cells import MEASURES, CellResult
+from fsray.analysis.cells import MEASURES, CellResult, is_measure
 from fsray.analysis.contrasts import Contrast, Trials
 from fsray.analysis.image_sampling import Targets
 from fsray.analysis.inference import ALPHA, for_these_images, is_skewed, t_tests, why_untested
@@ -53,8 +53,8 @@ def check_claims(claims: Sequence[Claim]) -> list[Claim]:
     for claim in claims:
         if not isinstance(claim, Claim):
             raise InputError(f"A study's claims are fsray.Claim objects, and {claim!r} is not.")
-        if claim.metric not in MEASURES:
-            raise unknown("metric", claim.metric, MEASURES)
+        if not is_measure(claim.metric):
+            raise unknown("metric", claim.metric, [*MEASURES, "recall:CLASS"])
     return [claim.checked() for claim in claims]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 import torch
 
+from fsray.analysis.cells import SCORES
 from fsray.analysis.record import Heading
 from fsray.config.dotted import parse_assignments
 from fsray.config.settings import NO_SOURCE
@@ -29,8 +30,8 @@ def evaluate(
     backbone: Location,
     method: str = "baseline",
     image_size: int = 224,
-    shots: int | Iterable[int] = (1, 5),
-    ways: int = 5,
+    shots: int | str | Iterable[int | str] = (1, 5),
+    ways: int | str = 5,
     queries: int = 15,
     episodes: int = 600,
     seed: int = 0,
@@ -43,8 +44,10 @@ def evaluate(
 ) -> pd.DataFrame:
     """Fit a head on episodes drawn from all the images, without Ray or MLflow.
 
-    Returns a row for each shot count: `shots`, `accuracy`, `ci95` and `episodes`. A built-in
-    backbone is evaluated untrained. Features and results are cached in the store under `out`.
+    Returns a row for each shot count: `shots`, `accuracy`, `ci95`, `episodes`,
+    `balanced_accuracy`, `macro_f1` and `calibration_error`. `ways` can be "all", and then so can a
+    shot count. A built-in backbone is evaluated untrained.
+    Features and results are cached in the store under `out`.
     `set` gives any other settings of a study, such as `{"prompts": "a map of {}"}`.
     """
     settings = {
@@ -68,7 +71,9 @@ def evaluate(
     places = Places.of(data, out, None)
     console = stderr_console(progress)
     places.create()
-    plan = make_plan(grid, {}, places.inputs(step_reporter(console), download=True), places.store)
+    inputs = places.inputs(step_reporter(console), download=True)
+    inputs.needs_scores = True
+    plan = make_plan(grid, {}, inputs, places.store)
     plan.prepare(places.store)
 
     schedule = Schedule(plan.pending)
@@ -89,7 +94,8 @@ def evaluate(
             "shots": cell.experiment.shots,
             "accuracy": cell.metrics["accuracy"],
             "ci95": cell.metrics["ci95"],
-            "episodes": cell.experiment.episodes,
+            "episodes": len(cell.by_episode["accuracy"]),
+            **{name: cell.metrics[name] for name in SCORES},
         }
         for cell in collector.cells()
     )

@@ -77,14 +77,14 @@ def _chosen(
     finished = [cell for cell in cells if cell.status == "finished"]
     if len(finished) < len(cells):
         raise InputError(f"{len(cells) - len(finished)} of those cells are not finished.")
-    by_key = {_encoder_of(cell).key: cell for cell in finished}
+    by_key = {encoder_stage(cell).key: cell for cell in finished}
     if len(by_key) > 1:
         axes = [axis for axis in cells[0].axes if len({c.axes[axis] for c in by_key.values()}) > 1]
         raise InputError(
             f"Those cells have {len(by_key)} encoders. Choose one with --where, by "
             f"{', '.join(axes)}."
         )
-    stage = _encoder_of(cells[0])
+    stage = encoder_stage(cells[0])
     design = stage.settings.get("design", {})
     learner = None if "own_training" in design else built_in().get(design.get("name"))
     if learner and not getattr(learner.function, "keeps_statistics", True):
@@ -94,5 +94,5 @@ def _chosen(
     return cells[0], stage
 
 
-def _encoder_of(cell: CellResult) -> Manifest:
+def encoder_stage(cell: CellResult) -> Manifest:
     return next(stage for stage in reversed(cell.stages) if ENCODER_FILE in stage.checksums)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.api.protocol import PROTOCOL_PRESET, Protocol
 from fsray.config.dotted import Value, parse_assignments
+from fsray.config.settings import ALL
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError, unknown
 from fsray.host.paths import Location
@@ -86,6 +87,7 @@ class Study:
         in_process: bool = False,
         until_resolved: int | None = None,
         tune: int | None = None,
+        goal: float | None = None,
     ) -> "Results":
         """Compute what the store lacks, write the result files and log to MLflow.
 
@@ -95,7 +97,8 @@ class Study:
 
         With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
         `until_resolved` adds seeds, up to that many, while a claim is open. `tune` gives every arm
-        a search of that many trials.
+        a search of that many trials. With `ways=all`, the report says how many labels reach the
+        balanced accuracy `goal`.
         """
         from fsray.api.fetch_and_check import download_for
         from fsray.engine.debugging import InProcessRunner
@@ -106,7 +109,9 @@ class Study:
 
         # A live bar would draw over a debugger's prompt.
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
-        heading = self._heading(preset, grid, until_resolved)
+        if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
+            raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
+        heading = replace(self._heading(preset, grid, until_resolved), goal=goal)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
@@ -195,12 +200,15 @@ class Study:
         rounds: "Rounds | None" = None,
         tune: int | None = None,
     ) -> "Planner":
+        from fsray.analysis.cells import is_later_score
         from fsray.running.planning import Planner
 
         layers = self._layers(preset, overrides)
         settings = {key: value for layer in layers for key, value in layer.items()}
         search = choose_searches(self.search, settings, tune, held=layers[-1].keys())
         inputs = places.inputs(report, download=for_run)
+        metrics = [e.metric for e in self.claims] + [m for e in search.chosen for m in e.metrics]
+        inputs.needs_scores = any(map(is_later_score, metrics))
         grid = self._grid(preset, overrides)
         if rounds:
             grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})

@@ -8,13 +8,27 @@ from typing import Annotated
 
 import typer
 
-from fsray.cli import display, result_commands, serve, step_commands, store_commands
+from fsray.cli import (
+    display,
+    predict_command,
+    result_commands,
+    serve,
+    step_commands,
+    store_commands,
+)
 from fsray.cli.data_commands import data_app
-from fsray.cli.options import Data, Json, Out, keeping_stdout_clear, new_app, plain_errors
+from fsray.cli.options import (
+    Assignments,
+    Data,
+    Json,
+    Out,
+    keeping_stdout_clear,
+    new_app,
+    plain_errors,
+)
 from fsray.cli.run_command import run_as_script
 from fsray.cli.study_files import load_study
 from fsray.errors import InputError
-from fsray.parts.values import parse_value
 from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT
 
@@ -54,8 +68,8 @@ def evaluate(
     backbone: Annotated[str, typer.Option(help="timm:, torchvision:, hf: or clip:NAME; a file.")],
     method: Annotated[str, typer.Option(help="A head that `fsray list` names.")] = "baseline",
     image_size: int = 224,
-    shots: Annotated[str, typer.Option(metavar="K[,K...]")] = "1,5",
-    ways: int = 5,
+    shots: Annotated[str, typer.Option(metavar="K[,K...]|all")] = "1,5",
+    ways: Annotated[str, typer.Option(metavar="N|all")] = 5,  # type: ignore[assignment]
     queries: int = 15,
     episodes: int = 600,
     seed: int = 0,
@@ -63,9 +77,7 @@ def evaluate(
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out damaged images.")
     ] = False,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=V", help="Any other setting.")
-    ] = None,
+    assignments: Assignments = None,
     data: Data = None,
     out: Out = Path(DEFAULT_OUT),
     as_json: Json = False,
@@ -79,7 +91,7 @@ def evaluate(
             backbone=backbone,
             method=method,
             image_size=image_size,
-            shots=[int(parse_value("shots", count)) for count in shots.split(",")],
+            shots=[count.strip() for count in shots.split(",")],
             ways=ways,
             queries=queries,
             episodes=episodes,
@@ -94,15 +106,17 @@ def evaluate(
         echo(json.dumps(rows, indent=2))
         return
     display.show_rows(
-        ["shots", f"{ways}-way accuracy", "episodes"],
+        ["shots", f"{ways}-way accuracy", "episodes", "balanced", "macro F1"],
         [
             [str(row["shots"]), f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", str(row["episodes"])]
+            + [f"{row[name]:.2f}" for name in ("balanced_accuracy", "macro_f1")]
             for row in rows
         ],
     )
 
 
 for command in (
+    predict_command.predict,
     *(result_commands.compare, result_commands.report, result_commands.ui, result_commands.export),
     *(store_commands.status, store_commands.gc, store_commands.rebuild, serve.serve),
 ):

@@ -32,6 +32,9 @@ TrackingUri = Annotated[
     ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Results, the store and MLflow's database.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=V", help="Any other setting.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

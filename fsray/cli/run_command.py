@@ -58,6 +58,10 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
             int | None,
             typer.Option(metavar="TRIALS", help="Give every arm a search with this budget."),
         ] = None,
+        goal: Annotated[
+            float | None,
+            typer.Option(metavar="PERCENT", help="With ways=all, say how many labels reach this."),
+        ] = None,
         as_json: Json = False,
         workers: Annotated[
             int | None, typer.Option(help="Trials at a time. Default: as many as fit.")
@@ -97,7 +101,7 @@ def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = N
                 display.show_plan(study.name, work)
             return
         with plain_errors(), keeping_stdout_clear(as_json):
-            where: dict[str, Any] = {"address": address, "in_process": in_process}
+            where: dict[str, Any] = {"address": address, "in_process": in_process, "goal": goal}
             results = study.run(
                 preset, **common, **where, download=download, tracking_uri=tracking_uri
             )

@@ -24,6 +24,7 @@ Pool = Literal["labelled80", "test_classes", "val_classes", "train_classes", "al
 Precision = Literal["fp32", "bf16"]
 Aspect = Literal["squash", "keep"]
 Variable = Literal["variable"]
+All = Literal["all"]
 
 Name = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -40,6 +41,7 @@ _NO_STEPS = "baseline"
 AUTO = "auto"  # of a step's axis: as `method` has it
 STEP_AXES = ("training", "adaptation", "head")
 VARIABLE: Final = "variable"
+ALL: Final = "all"
 
 
 def added(default: T) -> T:
@@ -129,8 +131,8 @@ class Experiment(Settings):
     validation: Name = added("none")
     measure: Literal["none", "activations", "domains"] = added("none")
 
-    ways: Annotated[int, Field(ge=2)] | Variable = 5
-    shots: PositiveInt | Variable = 5
+    ways: Annotated[int, Field(ge=2)] | Variable | All = 5
+    shots: PositiveInt | Variable | All = 5
     queries: PositiveInt = 15
     episodes: PositiveInt = 600
     pool: Pool = "labelled80"
@@ -140,6 +142,7 @@ class Experiment(Settings):
     novel_classes: bool = added(False)
     dirichlet: Dirichlet = added("none")
     feature_length: FeatureLength = added("same")
+    nested: Annotated[int, Field(ge=0, le=100)] = added(0)
     class_names: Name = added("labels")
     prompts: Name = added("a photo of a {}.")
 

@@ -10,14 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fsray.data.dataset import Dataset, Indices
+from fsray.data.dataset import PIXELS_FILE, Dataset, Indices
 from fsray.data.packed import PACKED_FILE, PackedImages
 from fsray.host.device import spare_bytes, upload
 
 # A trial needs much of its memory for activations, and may open several data sets.
 _RESIDENT_SHARE_OF_SPARE_MEMORY = 0.4
-
-PIXELS_FILE = "pixels.npy"
 
 
 def write_index(dataset: Dataset, native_sizes: Indices, folder: Path) -> None:

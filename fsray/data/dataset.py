@@ -15,6 +15,7 @@ from PIL import Image
 Indices = NDArray[np.int64]
 Splits = Mapping[str, Collection[str]]  # class names, under train, val and test
 BUILT_IN_LAYOUT = "built in"
+PIXELS_FILE = "pixels.npy"  # once it is decoded
 
 
 @dataclass(frozen=True, slots=True)

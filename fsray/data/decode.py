@@ -46,18 +46,22 @@ def decode(
     The file is written in sequence, not mapped, so memory does not grow with the data set and a
     full disk is an error rather than a crash.
     """
-    image_bytes = side * side * 3
-    block_size = max(min(_BLOCK_BYTES // image_bytes, _MOST_IMAGES_IN_A_BLOCK), 1)
     with path.open("r+b" if done else "wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (len(items), side, side, 3)}
         np.lib.format.write_array_header_1_0(file, header)
-        file.seek(done * image_bytes, os.SEEK_CUR)
-        for pixels, findings in map_blocks(
-            partial(_decode_block, side, aspect, resizing), items[done:], block_size
-        ):
+        file.seek(done * side * side * 3, os.SEEK_CUR)
+        for pixels, findings in decoded_blocks(items[done:], side, aspect, resizing):
             file.write(pixels.data)
             file.flush()
             yield findings
+
+
+def decoded_blocks(
+    items: Sequence[Item], side: int, aspect: Aspect, resizing: Resizing | None
+) -> Iterator[tuple[NDArray[np.uint8], list[Finding]]]:
+    """An unreadable image is left black."""
+    block_size = max(min(_BLOCK_BYTES // (side * side * 3), _MOST_IMAGES_IN_A_BLOCK), 1)
+    return map_blocks(partial(_decode_block, side, aspect, resizing), items, block_size)
 
 
 def _decode_block(

@@ -95,7 +95,7 @@ class Episodes:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, part: slice) -> Self:
+    def __getitem__(self, part: slice | Indices) -> Self:
         return replace(
             self, support=self.support[part], query=self.query[part], numbers=self.numbers[part]
         )
@@ -111,6 +111,11 @@ class Episodes:
     @property
     def query_labels(self) -> Indices:
         return np.arange(self.ways).repeat(self.query.shape[1] // self.ways)
+
+    @property
+    def is_distinct(self) -> NDArray[np.bool_] | None:
+        """[episodes, ways, shots], where a support set may repeat its images."""
+        return None
 
     def accuracies(self, predictions: Indices) -> NDArray[np.float64]:
         """In percent and in the order of their numbers, from predictions [episodes, query]."""
@@ -131,7 +136,7 @@ class ImbalancedEpisodes(Episodes):
 
     query_classes: Indices  # [episodes, query]
 
-    def __getitem__(self, part: slice) -> Self:
+    def __getitem__(self, part: slice | Indices) -> Self:
         return replace(super().__getitem__(part), query_classes=self.query_classes[part])
 
     @property
@@ -231,7 +236,7 @@ class EpisodeSampler(Settings):
         for _ in range(attempts):
             side_of = np.full(groups.max() + 1, -1)
             for images, count in zip(classes, counts, strict=True):
-                _deal(groups[images], side_of, (max(count, 1), self.shots), random)
+                deal_groups(groups[images], side_of, (max(count, 1), self.shots), random)
             sides = [
                 [images[side_of[groups[images]] == side] for side in (0, 1)] for images in classes
             ]
@@ -252,7 +257,7 @@ def apportioned(shares: NDArray[np.float64], total: int) -> Indices:
     return counts
 
 
-def _deal(
+def deal_groups(
     groups: Indices, side_of: Indices, needs: tuple[int, int], random: np.random.RandomState
 ) -> None:
     """Give each undealt group of one class to the side that is furthest from what it needs."""

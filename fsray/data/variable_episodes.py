@@ -24,7 +24,7 @@ class VariableEpisodes(Episodes):
     support_classes: Indices  # [episodes, support]
     query_classes: Indices  # [episodes, query]
 
-    def __getitem__(self, part: slice) -> Self:
+    def __getitem__(self, part: slice | Indices) -> Self:
         """With no more support columns and ways than the part needs."""
         labels = self.support_classes[part]
         width = (labels != PADDING).sum(axis=1).max(initial=0)

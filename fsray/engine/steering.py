@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fsray.analysis.cells import CellResult
+from fsray.analysis.cells import CellResult, with_class_names
 from fsray.analysis.search_records import Cost, Stages, State
 from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
 from fsray.stages.job import Observation
-from fsray.store.accuracies import read_accuracies
+from fsray.store.accuracies import read_accuracies, read_scores
 from fsray.store.store import Store
 from fsray.study.grid import Point
 from fsray.study.plan import Cell, Plan
@@ -132,8 +132,10 @@ class SearchSteering:
     def _measures(self, cell: Cell) -> dict[str, float]:
         key, store = cell.task.key, self._store
         stages = [each.manifest for each in store.find_all(cell.lineage).values()]
-        accuracies = read_accuracies(store.fetch(store.get(key)))
-        return CellResult({}, cell.experiment, key, "finished", "", stages, (), accuracies).measures
+        folder, target = store.fetch(store.get(key)), cell.datasets.target.dataset
+        scores = with_class_names(read_scores(folder), target.classes if target else ())
+        parts = stages, (), read_accuracies(folder), None, scores
+        return CellResult({}, cell.experiment, key, "finished", "", *parts).measures
 
     def _cost(self, key: str) -> Cost | None:
         if artifact := self._store.find(key):

@@ -6,6 +6,7 @@ from fsray.methods.adaptation import adabn, dynamic_distillation, simclr, startu
 from fsray.methods.episodic import ata, gnn, lft, maml, matchingnet, protonet, relationnet, styleadv
 from fsray.methods.heads import (
     adam_head,
+    alpha_tim,
     centred,
     centroid,
     cosine,

@@ -5,13 +5,17 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from typing import Any
 
-from fsray.analysis.cells import CellResult, spell_all
+import numpy as np
+
+from fsray.analysis.cells import CellResult, spell_all, with_class_names
 from fsray.analysis.outline import Outline
+from fsray.analysis.own_classes import as_picture, picture_key, standings
 from fsray.analysis.record import StudyRecord
 from fsray.config.dotted import Value
+from fsray.data.dataset import PIXELS_FILE
 from fsray.engine.schedule import PRUNED
 from fsray.errors import DamageError
-from fsray.store.accuracies import read_accuracies
+from fsray.store.accuracies import read_accuracies, read_scores
 from fsray.store.manifest import KINDS, Manifest
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import experiment_reader
@@ -86,7 +90,7 @@ class Collector:
         ]
         notes = [*outline.notes, *(each.summary for each in outline.searches), *self.warnings()]
         ids = [run_ids.get(cell.key, "") for cell in cells]
-        rest = outline.searches, outline.targets
+        rest = outline.searches, outline.targets, {} if interrupted else self._pictures(cells)
         return StudyRecord(outline.heading, cells, notes, inputs, ids, summary, *rest)
 
     def warnings(self) -> list[str]:
@@ -128,18 +132,33 @@ class Collector:
                 return CellResult(axes, experiment, key, "failed", error)
             return CellResult(axes, experiment, key, "unfinished")
         try:
-            accuracies = read_accuracies(self.store.fetch(self._artifacts[key]))
+            accuracies = read_accuracies(folder := self.store.fetch(self._artifacts[key]))
         except DamageError as damage:
             return CellResult(axes, experiment, key, "failed", str(damage))
         baseline = self._manifests(cell.baseline_stages)
         untuned = self._untuned_accuracy(cell.untuned_stages)
-        parts = stages, baseline, accuracies, untuned
+        target = next(filter(None, map(self.outline.targets.get, cell.stages)), None)
+        scores = with_class_names(read_scores(folder), target.classes if target else ())
+        parts = stages, baseline, accuracies, untuned, scores
         result = CellResult(axes, experiment, key, "finished", "", *parts)
         if cell.untuned_stages and untuned is None:
             return result
         if baseline or not any(each in self.outline.stages for each in cell.baseline_stages[-1:]):
             self._final[index] = result
         return result
+
+    def _pictures(self, cells: Sequence[CellResult]) -> dict[str, str]:
+        """Of the images that the best arm gets wrong most often, unless they have been cleared."""
+        pictures = {}
+        for cell in (each.best[0] for each in standings(cells, self.outline.targets)):
+            key = next(each.key for each in cell.stages if each.key in self.outline.targets)
+            with suppress(DamageError, OSError):
+                pixels = np.load(
+                    self.store.fetch(self._artifacts[key]) / PIXELS_FILE, mmap_mode="r"
+                )
+                for image in (each for *_, images in cell.fact("mistakes") for each in images):
+                    pictures[picture_key(cell, image)] = as_picture(pixels[image])
+        return pictures
 
     def _untuned_accuracy(self, keys: Sequence[str]) -> float | None:
         with suppress(DamageError):

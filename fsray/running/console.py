@@ -1,7 +1,7 @@
 """Everything that fsray writes to a terminal goes through here."""
 
 import time
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 from rich.console import Console
@@ -23,8 +23,8 @@ class PlainConsole(Console):
         return super().render_str(printable(text), **options)
 
 
-def echo(text: str, err: bool = False) -> None:
-    typer.echo(printable(text), err=err)  # noqa: TID251
+def echo(text: str, err: bool = False, file: TextIO | None = None) -> None:
+    typer.echo(printable(text), file, err=err)  # noqa: TID251
 
 
 def stderr_console(shown: bool = True, redrawn: bool = True) -> Console:

@@ -7,6 +7,7 @@ from fsray.analysis.outline import Outline, OutlineCell, OutlineStage
 from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord
 from fsray.config.dotted import Value
+from fsray.config.settings import ALL
 from fsray.methods.method import is_default_training
 from fsray.stages.adapt import Adapt
 from fsray.stages.head_inputs import HeadInput
@@ -27,7 +28,7 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
         for key, task in lineage.items():
             if key not in stages:
                 stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own, names))
-        if not given.isdisjoint(lineage):
+        if cell.experiment.ways == ALL or not given.isdisjoint(lineage):
             targets |= _target_of(cell, known=targets)
         baseline = cell.baseline.lineage if cell.baseline else ()
         untuned = cell.untuned.task.lineage if cell.untuned else {}
@@ -53,7 +54,7 @@ def _target_of(cell: Cell, known: Container[str]) -> dict[str, TargetImages]:
     if target is None or not key or key in known:
         return {}
     groups = None if target.groups is None else target.groups.tolist()
-    return {key: TargetImages(target.labels.tolist(), groups)}
+    return {key: TargetImages(target.labels.tolist(), groups, target.classes)}
 
 
 def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:

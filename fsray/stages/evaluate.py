@@ -1,16 +1,25 @@
 """A head on a cell's episodes: the last stage of every cell."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from pydantic import Field, InstanceOf
 from torch import Tensor
 
 from fsray.config.settings import FeatureLength, Pool, Precision, added
-from fsray.data.sampling import EpisodePool, EpisodeSampler
+from fsray.data.all_classes import AllClassesSampler
+from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
+from fsray.data.scoring import class_recalls, confusion_facts, episode_scores
 from fsray.data.variable_episodes import VariableSampler
+from fsray.errors import CheckpointError
+from fsray.methods.choice import Choice
 from fsray.methods.chunks import in_chunks, needing_memory_for
-from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor
+from fsray.methods.loops.nested import INNER_FOLDS, Candidate, best_candidates, each_with_its_best
+from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, Scene
 from fsray.methods.prompts import ClassNames, Wording
 from fsray.methods.steps.head import Head
 from fsray.models.encoder import at_length
@@ -18,57 +27,125 @@ from fsray.stages.encoding import EncoderStage, require_finite
 from fsray.stages.features import load_features
 from fsray.stages.head_inputs import HeadInput, SourceMean, TextFeatures, ViewFeatures, load_values
 from fsray.stages.job import Job
-from fsray.stages.stage import Outcome, StepStage
+from fsray.stages.stage import CODE_VERSIONS, Outcome, StepStage
 from fsray.stages.train_episodes import HEAD_FILE
-from fsray.store.accuracies import write_accuracies
+from fsray.store.accuracies import write_accuracies, write_scores
+
+Draw = Callable[[EpisodePool], Episodes]
 
 
 class Evaluation(StepStage):
-    """Gives the accuracy of each episode."""
+    """Gives the accuracy and the other scores of each episode."""
 
     kind = "evaluate"
 
     precision: Precision
-    sampler: EpisodeSampler | VariableSampler
+    sampler: EpisodeSampler | VariableSampler | AllClassesSampler
     feature_length: FeatureLength = added("same")
     wording: Wording | None = added(None)
+    # The head with other settings, among which each episode chooses by its support set.
+    candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
 
     @abstractmethod
-    def predictor(self, job: Job) -> Predictor: ...
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]: ...
+
+    @abstractmethod
+    def fit(self, head: Choice[Any], scene: Any) -> Predictor: ...
+
+    @property
+    def code(self) -> dict[str, int]:
+        is_used = {
+            "all_classes": isinstance(self.sampler, AllClassesSampler),
+            "nested": self.candidates,
+        }
+        return super().code | {name: CODE_VERSIONS[name] for name, used in is_used.items() if used}
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        nested = [each.keyed_settings for each in self.candidates]
+        return super().keyed_settings | ({"nested": nested} if nested else {})
 
     def effort(self, images: int) -> float:
-        return float(self.step.step.effort(self.sampler))
+        sampler = (
+            self.sampler.nominal if isinstance(self.sampler, AllClassesSampler) else self.sampler
+        )
+        fits = 1 + INNER_FOLDS * (1 + len(self.candidates)) * bool(self.candidates)
+        return float(self.step.step.effort(sampler)) * fits
+
+    def predictor(self, job: Job) -> Predictor:
+        return self.predictor_on(*self.scene(job, self.sampler.draw))
+
+    def predictor_on(self, scene: Scene, pool: EpisodePool) -> Predictor:
+        if not self.candidates:
+            return self.fit(self.step, scene)
+        candidates = self._candidates(scene)
+        with scene.timed():
+            best, work = best_candidates(candidates, scene.episodes, pool.groups, scene.seed)
+        return each_with_its_best(candidates, scene.episodes, best, work)
+
+    def best_heads(self, scene: Scene, pool: EpisodePool) -> list[Choice[Any]]:
+        """For each episode."""
+        heads = self.step, *self.candidates
+        if not self.candidates:
+            return [self.step] * len(scene.episodes)
+        best, _ = best_candidates(self._candidates(scene), scene.episodes, pool.groups, scene.seed)
+        return [heads[at] for at in best]
+
+    def _candidates(self, scene: Scene) -> list[Candidate]:
+        def fit(head: Choice[Any], episodes: Episodes) -> Predictor:
+            return self.fit(head, replace(scene, episodes=episodes))
+
+        return [partial(fit, head) for head in (self.step, *self.candidates)]
 
     def run(self, job: Job) -> Outcome:
+        resumed = job.resume()
+        if resumed and "confidences" not in resumed[0]:
+            raise CheckpointError("an earlier fsray kept no confidences in it")
         with needing_memory_for("the evaluation's inputs and a single episode"):
-            predictor = self.predictor(job)
-        episodes, resumed = predictor.episodes, job.resume()
-        predictions = [resumed[0]["predictions"]] if resumed else []
+            scene, pool = self.scene(job, self.sampler.draw)
+            predictor = self.predictor_on(scene, pool)
         if resumed:
             job.require_all_restored()
-        done = sum(map(len, predictions))
+        episodes, parts = predictor.episodes, [resumed[0]] if resumed else []
+        done = len(resumed[0]["predictions"]) if resumed else 0
 
-        def predict(part: slice) -> Tensor:
+        def predict(part: slice) -> dict[str, Tensor]:
             with job.timed():
                 logits = predictor.logits(episodes[part])
                 require_finite([logits], f"The logits of the {self.step}", self._advice)
-                return logits.argmax(dim=2).cpu()
+                predictions = logits.argmax(dim=2).cpu()
+            confidences = logits.mT.softmax(dim=1).amax(dim=1).float().cpu()
+            return {"predictions": predictions, "confidences": confidences}
+
+        def state() -> dict[str, Tensor]:
+            return {name: torch.cat([each[name] for each in parts]) for name in parts[-1]}
 
         for chunk in in_chunks(
             predict, range(done, len(episodes)), predictor.chunk_size, "episode"
         ):
-            predictions.append(chunk)
-            done += len(chunk)
-            job.checkpoint(lambda: {"predictions": torch.cat(predictions)}, {})
+            parts.append(chunk)
+            done += len(chunk["predictions"])
+            job.checkpoint(state, {})
             job.progress(done / len(episodes))
-        write_accuracies(job.folder, episodes.accuracies(torch.cat(predictions).numpy()))
+        facts = self._write(job, episodes, pool, **{k: e.numpy() for k, e in state().items()})
         saw = {
             "transductive": self.step.step.is_transductive,
             "count_prior": self.step.step.has_count_prior,
             "class_names": self.wording is not None,
         }
         marks = {name: True for name, is_so in saw.items() if is_so}
-        return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks})
+        return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks, **facts})
+
+    def _write(
+        self, job: Job, episodes: Episodes, pool: EpisodePool, predictions: Any, confidences: Any
+    ) -> dict[str, Any]:
+        write_accuracies(job.folder, episodes.accuracies(predictions))
+        scores = episode_scores(episodes, predictions, confidences.astype(float))
+        if not isinstance(self.sampler, AllClassesSampler):
+            write_scores(job.folder, scores)
+            return {}
+        write_scores(job.folder, scores | class_recalls(episodes, predictions, pool))
+        return confusion_facts(episodes, predictions, pool)
 
     @property
     def _advice(self) -> str:
@@ -76,22 +153,13 @@ class Evaluation(StepStage):
             return f"{' or '.join(rates)} may be too high."
         return "Look in it for an overflow, a division by zero or a singular matrix."
 
-    def _head(self) -> Head:
-        head: Head = self.step.new(self.sampler.seed)
-        return head
-
-    def _scene(self, job: Job, pool: EpisodePool) -> dict[str, Any]:
+    def _scene(self, job: Job, pool: EpisodePool, draw: Draw) -> dict[str, Any]:
         trained = job.inputs["head"].folder / HEAD_FILE if "head" in job.inputs else None
+        names = self.wording and ClassNames(self.wording, pool.labels, _given(job, TextFeatures))
         return {
-            **{
-                "name": self.step.name,
-                "episodes": self.sampler.draw(pool),
-                "trained_head": trained,
-            },
+            **{"name": self.step.name, "episodes": draw(pool), "trained_head": trained},
             **{"seed": self.sampler.seed, "device": job.device, "sharing": job.sharing},
-            "timed": job.timed,
-            "names": self.wording
-            and ClassNames(self.wording, pool.labels, _given(job, TextFeatures)),
+            **{"timed": job.timed, "names": names},
         }
 
 
@@ -103,16 +171,19 @@ def _given(job: Job, stage: type[HeadInput]) -> Tensor | None:
 class FeatureEvaluation(Evaluation):
     uses = ("sampling",)
 
-    def predictor(self, job: Job) -> Predictor:
+    def fit(self, head: Choice[Head], scene: FeatureScene) -> Predictor:
+        return head.new(self.sampler.seed).on_features(scene)
+
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
         features, pool = load_features(job.inputs["features"].folder, job.device)
         views = _given(job, ViewFeatures)
         scene = FeatureScene(
-            **self._scene(job, pool),
+            **self._scene(job, pool, draw),
             features=at_length(features, self.feature_length),
             source_mean=_given(job, SourceMean),
             views=None if views is None else at_length(views, self.feature_length),
         )
-        return self._head().on_features(scene)
+        return scene, pool
 
 
 class ImageEvaluation(Evaluation, EncoderStage):
@@ -120,7 +191,10 @@ class ImageEvaluation(Evaluation, EncoderStage):
 
     pool: Pool
 
-    def predictor(self, job: Job) -> Predictor:
+    def fit(self, head: Choice[Head], scene: ImageScene) -> Predictor:
+        return head.new(self.sampler.seed).on_images(scene)
+
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         encoder.feature_length = self.feature_length
@@ -130,4 +204,4 @@ class ImageEvaluation(Evaluation, EncoderStage):
             "pool": pool,
             "image_size": self.image_size,
         }
-        return self._head().on_images(ImageScene(**self._scene(job, pool) | images))
+        return ImageScene(**self._scene(job, pool, draw) | images), pool

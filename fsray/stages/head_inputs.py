@@ -40,7 +40,7 @@ class HeadInput(EncoderStage):
 
 
 class SourceMean(HeadInput):
-    """Gives the mean feature of the source's training images."""
+    """Gives the mean feature of the training images of all the sources."""
 
     gives = "source_mean"
     uses = ("encoder", "features")
@@ -48,15 +48,15 @@ class SourceMean(HeadInput):
     domain: Literal["source"] = "source"
 
     def run(self, job: Job) -> Outcome:
-        bank, encoder = self.open_images(job), self.load_encoder(job)
-        sums = []
-        for start in range(0, len(bank), _IMAGES_IN_A_SUM):
-            part = np.arange(start, min(start + _IMAGES_IN_A_SUM, len(bank)))
-            features = extract_features(encoder, bank, part, self.image_size, charge=job.timed)
-            sums.append(features.sum(dim=0))
-            job.progress((part[-1] + 1) / len(bank))
-        self.save(torch.stack(sums).sum(dim=0) / len(bank), job)
-        return Outcome(count_work(encoder, self.image_size, forward_only=len(bank)))
+        banks = [self.open_images(job, role) for role in sorted(job.inputs.keys() - {"encoder"})]
+        encoder, total, done, sums = self.load_encoder(job), sum(map(len, banks)), 0, []
+        for bank in banks:
+            for part in np.array_split(np.arange(len(bank)), len(bank) // _IMAGES_IN_A_SUM + 1):
+                features = extract_features(encoder, bank, part, self.image_size, charge=job.timed)
+                sums.append(features.sum(dim=0))
+                job.progress((done := done + len(part)) / total)
+        self.save(torch.stack(sums).sum(dim=0) / total, job)
+        return Outcome(count_work(encoder, self.image_size, forward_only=total))
 
 
 class ViewFeatures(HeadInput):
@@ -96,7 +96,7 @@ class TextFeatures(HeadInput):
     """Gives a vector of unit length for each of the target's classes."""
 
     gives = "texts"
-    uses = ("encoder",)
+    uses = ("encoder", "prompts")
 
     wording: Wording
 

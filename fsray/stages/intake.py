@@ -10,8 +10,8 @@ from pydantic import Field, InstanceOf
 from torch import Tensor
 
 from fsray.config.settings import Aspect, added
-from fsray.data.bank import PIXELS_FILE, write_index
-from fsray.data.dataset import Dataset
+from fsray.data.bank import write_index
+from fsray.data.dataset import PIXELS_FILE, Dataset
 from fsray.data.decode import Resizing, decode
 from fsray.data.health import Finding, unreadable, unreadable_error
 from fsray.data.packed import PACKED_FILE, pack, write_packing

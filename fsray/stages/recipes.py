@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
-from fsray.config.settings import VARIABLE, Experiment, Settings
+from fsray.config.dotted import Value, experiment_from, flatten
+from fsray.config.settings import ALL, VARIABLE, Experiment, Settings
+from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.sampling import EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 from fsray.methods.choice import Choice
@@ -43,6 +45,8 @@ class Materials:
     target: Task
     alphabets: tuple[int, ...]
     wording: Wording | None = None  # for a head that asks for class names
+    class_sizes: tuple[int, ...] = ()  # in the target's pool, for `ways=all`
+    head_candidates: tuple[tuple[tuple[str, Value], ...], ...] = ()  # for `nested`
 
     @property
     def sources_by_role(self) -> dict[str, Task]:
@@ -142,8 +146,12 @@ def _adapted(
 def _evaluated(
     experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
 ) -> Task:
-    sampler = sampler_of(experiment, materials.alphabets)
+    sampler = sampler_of(experiment, materials.alphabets, materials.class_sizes)
     given = {"step": method.head, "sampler": sampler, "wording": materials.wording}
+    given["candidates"] = tuple(
+        method_of(experiment_from(flatten(experiment) | dict(point))).head
+        for point in materials.head_candidates
+    )
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
     head |= _head_inputs(experiment, materials, method.head.step, encoder)
     on_target = {"encoder": encoder, "images": materials.target}
@@ -165,7 +173,8 @@ def _head_inputs(
         tasks[viewed.gives] = Task(viewed, given | {"images": materials.target})
     if head.sees_source_mean and materials.sources:
         mean = materials.stage(SourceMean, experiment)
-        tasks[mean.gives] = Task(mean, given | {"images": materials.sources[0]})
+        (_, first), *others = materials.sources_by_role.items()
+        tasks[mean.gives] = Task(mean, given | {"images": first, **dict(others)})
     return tasks
 
 
@@ -184,8 +193,11 @@ def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> li
 
 
 def sampler_of(
-    experiment: Experiment, alphabets: tuple[int, ...]
-) -> EpisodeSampler | VariableSampler:
+    experiment: Experiment, alphabets: tuple[int, ...], class_sizes: tuple[int, ...] = ()
+) -> EpisodeSampler | VariableSampler | AllClassesSampler:
+    if experiment.ways == ALL:
+        by_folds = {"queries": 1, "episodes": FOLDS} if experiment.shots == ALL else {}
+        return settings_for(AllClassesSampler, experiment, sizes=class_sizes, **by_folds)
     if experiment.ways == VARIABLE:
         return settings_for(VariableSampler, experiment, alphabets=alphabets)
     return settings_for(EpisodeSampler, experiment)

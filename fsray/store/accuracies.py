@@ -1,5 +1,6 @@
-"""The file in which an `evaluate` stage leaves the accuracy of each episode, in percent."""
+"""The files in which an `evaluate` stage leaves each episode's accuracy and other scores."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 EPISODES_FILE = "episodes.parquet"
+SCORES_FILE = "scores.parquet"  # format 1 may lack it
 
 
 def write_accuracies(folder: Path, accuracies: NDArray[np.float64]) -> None:
@@ -18,3 +20,15 @@ def write_accuracies(folder: Path, accuracies: NDArray[np.float64]) -> None:
 def read_accuracies(folder: Path) -> NDArray[np.float64]:
     with pyarrow.parquet.ParquetFile(folder / EPISODES_FILE) as file:
         return np.asarray(file.read()["accuracy"])
+
+
+def write_scores(folder: Path, scores: Mapping[str, NDArray[np.float64]]) -> None:
+    pyarrow.parquet.write_table(pyarrow.table(dict(scores)), folder / SCORES_FILE)
+
+
+def read_scores(folder: Path) -> dict[str, NDArray[np.float64]]:
+    if not (folder / SCORES_FILE).exists():
+        return {}
+    with pyarrow.parquet.ParquetFile(folder / SCORES_FILE) as file:
+        table = file.read()
+    return {name: np.asarray(table[name]) for name in table.column_names}

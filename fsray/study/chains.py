@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fsray.config.settings import Aspect, Experiment
+from fsray.config.settings import ALL, Aspect, Experiment
 from fsray.data.catalog import MissingDataError
 from fsray.data.class_names import class_names
 from fsray.data.dataset import Dataset
@@ -23,6 +23,7 @@ from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
+from fsray.study.head_candidates import head_candidates
 from fsray.study.limits import check_limits
 from fsray.study.own_checks import check_own_parts
 from fsray.study.shelf import Datasets, Shelf, Wanted
@@ -51,6 +52,8 @@ class Inputs:
     ) -> None:
         self.shelf, self._download = Shelf(data, workspace, bring), download
         self._weights_by_request: dict[Hashable, Task] = {}
+        # Whether a result that was stored with its accuracy alone is computed again.
+        self.needs_scores = False
         forget_digests()
 
     @property
@@ -97,6 +100,10 @@ class Inputs:
             target=_target_images(experiment.on_target, datasets.target, architecture),
             alphabets=target.alphabets if target else (),
             wording=_wording(experiment, target, architecture),
+            class_sizes=tuple(class_sizes(target, experiment.pool).values())
+            if target and experiment.ways == ALL
+            else (),
+            head_candidates=head_candidates(experiment),
         )
 
     def _fetch_design(self, experiment: Experiment) -> None:
@@ -141,6 +148,11 @@ def _wording(
     network = traits_of(architecture, experiment.backbone)
     if not method_of(experiment).head.step.asks_for_names(network):
         return None
+    if network.text_tower and architecture.hub and experiment.weights == "scratch":
+        raise InputError(
+            f"method={experiment.method_name} reads class names, and with weights=scratch the text "
+            "tower is random: no training reaches it."
+        )
     prompts = parse_prompts(experiment.prompts) if network.text_tower else ()
     names = class_names(target.classes, experiment.class_names, target.name) if target else ()
     return Wording(names=names, prompts=prompts)

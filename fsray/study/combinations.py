@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fsray.config.settings import NORMS, VARIABLE, Experiment
+from fsray.config.settings import ALL, NORMS, VARIABLE, Experiment
 from fsray.errors import InputError
 from fsray.methods.episodic.lft import objections_to_noise
 from fsray.methods.method import method_of
@@ -28,6 +28,18 @@ def _to_the_episodes(cell: Situation) -> Iterator[str]:
         yield "Episodes of variable size need classifier=adam, in a method with the linear head."
     if experiment.ways == VARIABLE and experiment.dirichlet != "none":
         yield "Meta-Dataset's sampler gives every class as many queries: leave out dirichlet."
+    if experiment.shots == ALL and experiment.ways != ALL:
+        yield "shots=all cross-validates over all the images, and needs ways=all."
+    if experiment.ways == ALL and experiment.dirichlet != "none":
+        yield "With ways=all the classes' sizes set their shares of queries: leave out dirichlet."
+    if experiment.ways == VARIABLE and experiment.nested:
+        yield "nested cannot divide the support sets of Meta-Dataset's episodes. Leave it out."
+    for each in cell.method.steps:
+        for name in (name for name, value in each.borrowed if value == ALL and name != "pool"):
+            yield f"In {cell.name}, {each.name} needs {name} as a number, and it is all."
+    trained_size = experiment.ways if experiment.episodic.ways == "same" else 0, experiment.shots
+    if cell.method.learner and ALL in trained_size:
+        yield f"{cell.name} trains on episodes, so it needs numbers for shots and episodic.ways."
     if experiment.feature_length != "same" and cell.method.has_learned_head:
         yield f"{cell.name} has learned its head on features as they are: leave out feature_length."
     if experiment.ways == VARIABLE and cell.method.learner:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from fsray.config.settings import Experiment, Pool
+from fsray.data.all_classes import AllClassesSampler
 from fsray.data.dataset import Dataset
 from fsray.data.health import inspect, unreadable, unreadable_error
 from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
@@ -11,6 +12,7 @@ from fsray.errors import InputError, StageError, first_few
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
 from fsray.stages.recipes import sampler_of
+from fsray.study.limits import check_support
 from fsray.study.shelf import HOLDOUT, Datasets
 
 
@@ -92,6 +94,8 @@ def _check_target(experiment: Experiment, target: Dataset) -> None:
     sampler = sampler_of(experiment, target.alphabets)
     if isinstance(sampler, VariableSampler):
         _check_variable_episodes(sampler, target, experiment.pool, where)
+    elif isinstance(sampler, AllClassesSampler):
+        _check_all_classes(sampler, target, experiment.pool, where)
     else:
         _check_episodes(sampler, target, experiment.pool, where)
     unlabelled = len(target.items) - sum(class_sizes(target, "labelled80").values())
@@ -120,12 +124,27 @@ def _check_episodes(sampler: EpisodeSampler, target: Dataset, pool: Pool, where:
         raise InputError(
             f"Too few images in {where}: {sampler.shots} shots and {sampler.queries} "
             f"queries need {needed} a class, but {first_few(small, 3)}. "
-            f"Lower shots or queries. {advice}."
+            f"Lower shots or queries. {advice}. With ways=all, a small class gives what it has."
         )
     if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
         raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
     if sampler.dirichlet != "none" and (failure := _drawing_failure(sampler, target, pool)):
         raise InputError(f"Too few images in {where}. {failure} Lower shots or queries.")
+
+
+@lru_cache(maxsize=256)
+def _check_all_classes(sampler: AllClassesSampler, target: Dataset, pool: Pool, where: str) -> None:
+    usable = sampler.members(EpisodePool.of(target.labels, target.groups, pool))
+    if len(usable) < 2:
+        units = "images" if target.groups is None else "groups"
+        raise InputError(
+            f"Too few classes in {where}: it needs 2 with {max(sampler.min_class_size, 2)} {units} "
+            f"or more, and has {len(usable)}."
+        )
+    shares = [sampler.share_of(len(each)) for each in usable.values()]
+    check_support([shots for shots, _ in shares], sum(n for _, n in shares), sampler.episodes)
+    if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
+        raise InputError(f"Too few groups in {where}. {failure}")
 
 
 @lru_cache(maxsize=256)
@@ -164,7 +183,9 @@ def _unopened(dataset: Dataset) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _drawing_failure(sampler: EpisodeSampler, target: Dataset, pool: Pool) -> str | None:
+def _drawing_failure(
+    sampler: EpisodeSampler | AllClassesSampler, target: Dataset, pool: Pool
+) -> str | None:
     try:
         sampler.draw(EpisodePool.of(target.labels, target.groups, pool))
     except StageError as error:

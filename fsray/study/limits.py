@@ -3,6 +3,7 @@
 They are no part of the settings' types, since results that were stored with any value must open.
 """
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -36,6 +37,14 @@ def check_limits(experiment: Experiment) -> None:
         count = _parameters(experiment.backbone, experiment.model)
         network = f"{experiment.backbone} with model.width={experiment.model.width}"
         _require(count, MOST_PARAMETERS, f"{network} has {count:,} parameters")
+
+
+def check_support(counts: Sequence[int], queries: int = 0, episodes: int = 1) -> None:
+    """Of episodes with every class, in which each repeats its images to match the largest."""
+    images = len(counts) * max(counts) + queries
+    size = f"{len(counts):,} classes of up to {max(counts):,} labels make {images:,} images"
+    _require(images, MOST_IMAGES_IN_AN_EPISODE, f"{size} in an episode")
+    _require(images * episodes, MOST_IMAGES_IN_ALL_EPISODES, f"{size} in each of {episodes:,}")
 
 
 def _most(key: str) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fsray.config.dotted import Value, experiment_from, flatten
-from fsray.config.settings import Experiment
+from fsray.config.settings import ALL, Experiment
 from fsray.data.dataset import Dataset
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
@@ -72,7 +72,9 @@ def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
         sources=list(map(of_source, materials.sources)),
         validation=materials.validation and _fewer(materials.validation, 1, 1, batch // 4),
         validation_classes=materials.validation_classes and of_source(materials.validation_classes),
-        target=_fewer(
+        target=materials.target
+        if ways == ALL
+        else _fewer(
             materials.target,
             *on_target,
             10 * adapting or _FEWEST_IMAGES,

@@ -1,12 +1,16 @@
 """What a reader must know about a cell's data and weights to read its accuracy rightly."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from fsray.config.settings import Experiment
+import numpy as np
+
+from fsray.config.settings import ALL, Experiment
+from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
-from fsray.data.sampling import POOL_WORDS, class_sizes
+from fsray.data.sampling import POOL_WORDS, EpisodePool, class_sizes
 from fsray.errors import first_few
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
@@ -14,6 +18,7 @@ from fsray.methods.prompts import Wording
 from fsray.models.architecture import Architecture, edited_since_export, starts_from_given_weights
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import norm_layers
+from fsray.stages.recipes import sampler_of
 from fsray.study.shelf import Datasets, trains_on_source
 
 
@@ -59,19 +64,53 @@ def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None
             f"Target {target.name}: {size} ({POOL_WORDS[experiment.pool]}{without}). "
             f"Layout: {target.layout}."
         )
+        if experiment.ways == ALL:
+            yield from _on_all_classes(experiment, target)
         if wording:
             prompts = f" Prompts: {first_few(map(repr, wording.prompts), 3)}." * bool(
                 wording.prompts
             )
             names = first_few(map(repr, wording.names), 10)
             yield f"Class names of {target.name}: {names}.{prompts}"
-        if experiment.dirichlet != "none":
-            most = int(experiment.shots) + int(experiment.ways) * experiment.queries
-            if any(count < most for name, count in sizes.items() if name not in small):
-                yield (
-                    f"A class of {target.name} has too few images for all of an episode's queries. "
-                    "Shares that ask too much of a class are drawn again, so they are more even."
-                )
+        if wording and wording.prompts and (datasets.sources or method_of(experiment).adaptation):
+            yield "Training and adaptation move the image tower alone, and not the text tower."
+
+
+def notes_on_uneven_queries(experiment: Experiment, target: Dataset | None) -> Iterator[str]:
+    """Once the target is known to give the episodes."""
+    if experiment.dirichlet == "none" or not target:
+        return
+    sampler, ways = sampler_of(experiment, ()), int(experiment.ways)
+    pool = EpisodePool.of(target.labels, target.groups, experiment.pool)
+    labels = sampler.model_copy(update={"episodes": 300, "seed": 0}).draw(pool).query_labels
+    drawn = np.std([np.bincount(each, minlength=ways) / len(each) for each in labels])
+    meant = math.sqrt((ways - 1) / (ways * float(experiment.dirichlet) + 1)) / ways
+    if drawn < 0.9 * meant:
+        yield (
+            f"In {target.name}, small classes make the queries more even than "
+            f"dirichlet={experiment.dirichlet} means: a class's share has a standard deviation of "
+            f"{drawn:.0%}, and not {meant:.0%}. Shares that ask too much of it are drawn again."
+        )
+
+
+def _on_all_classes(experiment: Experiment, target: Dataset) -> Iterator[str]:
+    sampler, pool = (
+        sampler_of(experiment, ()),
+        EpisodePool.of(target.labels, target.groups, experiment.pool),
+    )
+    assert isinstance(sampler, AllClassesSampler)
+    usable = sampler.members(pool)
+    if lone := [target.classes[e] for e in pool.members(sampler.min_class_size) if e not in usable]:
+        yield (
+            f"These classes of {target.name} have one image or one group, so they cannot be both "
+            f"learned and tested, and are left out: {first_few(map(repr, lone))}."
+        )
+    if sampler.shots == ALL:
+        yield f"With all shots, a seed's episodes are the {FOLDS} folds of a cross-validation."
+        return
+    counts = {target.classes[label]: sampler.share_of(len(e))[0] for label, e in usable.items()}
+    if short := [f"{name!r} gives {n}" for name, n in counts.items() if n < sampler.shots]:
+        yield f"Of {sampler.shots} shots in {target.name}, {first_few(short)}."
 
 
 def warnings_on(datasets: Datasets) -> Iterator[str]:

@@ -8,6 +8,7 @@ from itertools import islice
 
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.format_1 import spelled
+from fsray.config.settings import Experiment
 from fsray.errors import InputError
 from fsray.methods.method import method_of
 from fsray.parts.values import default_settings
@@ -22,7 +23,10 @@ from fsray.study.search import Range, Search, Searching
 from fsray.study.step_spaces import in_space_of_steps
 
 _MOST_POINTS_COMPARED = 256
-_ABOUT_THE_TARGET: Point = {"measure": "none", "novel_classes": False}
+_ABOUT_THE_TARGET: Point = {
+    key: getattr(Experiment(), key)
+    for key in ("measure", "novel_classes", "class_names", "prompts")
+}
 
 
 @dataclass(frozen=True)

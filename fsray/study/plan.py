@@ -20,7 +20,7 @@ from fsray.study.chains import Chain, Inputs
 from fsray.study.data_checks import check_data
 from fsray.study.grid import Grid, Point, experiment_reader
 from fsray.study.network_checks import check_network
-from fsray.study.notes import notes_on, warnings_on
+from fsray.study.notes import notes_on, notes_on_uneven_queries, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
 from fsray.study.shelf import Datasets
@@ -132,7 +132,7 @@ def make_plan(
     has_baseline = bool(baseline) and all(
         baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
     )
-    repeats, cells = Repeats(store, timed_alone), []
+    repeats, cells = Repeats(store, timed_alone, inputs.needs_scores), []
     chains = _Chains(grid, inputs, repeats, is_trial)
     refusals: list[str] = []
     notes: dict[str, None] = {}
@@ -153,6 +153,7 @@ def make_plan(
             except InputError as error:
                 refusals.append(str(error))
             else:  # only now is an episode known to be no larger than the data
+                notes |= dict.fromkeys(notes_on_uneven_queries(experiment, target))
                 source = next((each.dataset for each in chain.datasets.sources), None)
                 check_steps_on_made_up_images(situation, len(source.classes) if source else None)
         compared = chains.task_if_any({**axes, **baseline}) if has_baseline else None

@@ -7,12 +7,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from fsray.stages.stage import Task
+from fsray.store.accuracies import SCORES_FILE
 from fsray.store.store import Store
 from fsray.study.carried_over import changes_global_values
 
 _REASONS = {
     "alone": "shared their device when they were stored, and are timed again",
-    "files": "were stored without a file that a later stage needs, and are done again for it",
+    "files": "were stored without a file that is now needed, and are done again for it",
     "carried": (
         "use a part of yours that changes a global value. When they were stored, that could carry "
         "over from one stage to the next, so they and all that follows are computed again"
@@ -24,6 +25,7 @@ _REASONS = {
 class Repeats:
     store: Store
     timed_alone: bool
+    needs_scores: bool = False
     _resolved: dict[Hashable, Task] = field(default_factory=dict)
 
     def resolve(self, task: Task) -> Task:
@@ -31,7 +33,8 @@ class Repeats:
 
         Equal tasks come back as one object, so that a key is computed once.
         """
-        return self._resolve(task, None, task)
+        is_scored = self.needs_scores and task.stage.kind == "evaluate"
+        return self._resolve(task, SCORES_FILE if is_scored else None, task)
 
     def _resolve(self, task: Task, needed_file: str | None, end: Task) -> Task:
         needs = task.stage.needs

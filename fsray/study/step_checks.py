@@ -108,7 +108,8 @@ def check_steps_on_made_up_images(cell: Situation, source_classes: int | None) -
                 f"classes, and {method.training.name} trains none."
             )
     if method.head.is_own:
-        episode = {"ways": int(experiment.ways), "shots": int(experiment.shots)}
+        given = {"ways": experiment.ways, "shots": experiment.shots}
+        episode = {name: each if isinstance(each, int) else 3 for name, each in given.items()}
         _tried(try_head, method.head, Size(size.architecture, target_size, "bn", **episode))
 
 

@@ -70,7 +70,6 @@ def predictor_of(cell, store):
     return cell.task.stage.predictor(Job(cell.task.key, store, parents, store.root, CPU, print))
 
 
-@torch.no_grad()
 def test_zero_shot_is_open_clips_own_from_the_files(published, land, tmp_path):
     settings = CLIP | {"prompts": "a {}|the {} here|a {}|the {} here", "shots": [1, 2]}
     plan = run_without_ray(land, tmp_path / "store", settings)
@@ -126,6 +125,7 @@ def test_what_cannot_be_read_is_refused_with_the_remedy(
         (land, {"prompts": "a photo"}, r"needs \{\}"),
         (land, {"backbone": "resnet10", "source": "none"}, "text tower, as a clip:NAME"),
         (land, {"backbone": "clip:ViT-B-32"}, "names no repository"),
+        (land, {"weights": "scratch", "source": "none"}, "text tower is random"),
         (land, {"image_size": 32}, "cannot run at image_size=32"),
     ]:
         with pytest.raises(InputError, match=reason):
@@ -144,6 +144,7 @@ def test_what_cannot_be_read_is_refused_with_the_remedy(
     shutil.rmtree(tmp_path / "hub")
     for weights in ("fixed", "scratch"):
         settings = CLIP | {"image_size": 224, "weights": weights, "source": "none"}
+        settings |= {"method": "cosine"} if weights == "scratch" else {}
         assert "yet to download" in plan_for(land, tmp_path, settings).problems[0]
     monkeypatch.setattr(hubs, "find_spec", lambda _: None)
     with pytest.raises(InputError, match="pip install open_clip_torch"):

@@ -25,7 +25,13 @@ from fsray.data.augment import Augmenter
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.episodic.ata import Ata
 from fsray.methods.episodic.protonet import ProtoNet
-from fsray.methods.episodic.styleadv import START, StyleAdv, _restyling, style_of
+from fsray.methods.episodic.styleadv import (
+    START,
+    StyleAdv,
+    _restyling,
+    _score_with_features,
+    style_of,
+)
 from fsray.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine, loss_and_logits
 from fsray.methods.norms.flor import Flor
 from fsray.methods.steps.wrapper import TrainingEpisode
@@ -167,6 +173,18 @@ def test_each_image_keeps_its_style_in_whatever_batch_a_learner_passes_it(model)
     encoder, rows = model.eval().encoder, [7, 2, 3]
     with _restyling(episode_of(model), [style_of(torch.rand(12, 4, 5, 5).double())]):
         torch.testing.assert_close(encoder(IMAGES[rows]), encoder(IMAGES)[rows])
+        with pytest.raises(fsray.StageError, match="has changed"):
+            encoder(IMAGES.flip(3))
+
+
+def test_styleadvs_classifier_meets_the_images_in_their_own_order(model):
+    def score(support, query):
+        return loss_and_logits(ProtoNet(), model, support, query.flip(0))
+
+    episode = TrainingEpisode.of(
+        model.eval(), IMAGES[:6].view(3, 2, 3, 24, 24), IMAGES[6:], CLASSES, score
+    )
+    torch.testing.assert_close(_score_with_features(episode)[2], model.encoder(IMAGES))
 
 
 def test_a_wrapper_gets_each_images_class_among_all_the_domains():

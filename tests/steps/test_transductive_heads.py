@@ -10,10 +10,11 @@ from helpers import CPU, draw_episodes, of_kind, plan_for, run_without_ray
 
 from fsray import InputError, StageError
 from fsray.data.bank import ImageBank
+from fsray.methods.heads.alpha_tim import AlphaTim
 from fsray.methods.heads.centred import Centred
 from fsray.methods.heads.laplacianshot import LaplacianShot, affinities
 from fsray.methods.heads.pt_map import PtMap
-from fsray.methods.heads.tim import AlphaTim, Tim
+from fsray.methods.heads.tim import Tim
 from fsray.methods.loops.predicting import FeatureScene
 from fsray.models.encoder import Encoder
 from fsray.stages.head_inputs import load_values

@@ -31,13 +31,17 @@ def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
     if len({arm[0].experiment.method_name for arm in arms}) < _FEWEST_METHODS:
         return
     shown = sorted(arms, key=_accuracy, reverse=True)[:_MOST_ARMS]
+    episodes = max(len(cell.by_episode["accuracy"]) for arm in shown for cell in arm)
     rows = math.ceil(len(shown) / 2)
     heights = [2 * _PLOT_INCHES, rows * _ROW_INCHES]
     figure = Figure(figsize=(drawing.WIDTH, sum(heights) + 0.8), layout="constrained")
     panel, key = figure.subplots(2, height_ratios=heights)
     key.set_axis_off()
     for place, arm in enumerate(shown):
-        colour, point = COLOURS[_kind(arm)], (_flops(arm), _accuracy(arm))
+        colour, point = (
+            COLOURS[_kind(arm)],
+            (fmean(_flops(e, episodes) for e in arm), _accuracy(arm)),
+        )
         panel.plot(*point, "o", color=colour, markersize=10, mfc="white", alpha=0.9)
         panel.text(*point, str(place + 1), color=colour, size=6, ha="center", va="center_baseline")
         name = drawing.short(wording.arm_name(arm, axes), 52)
@@ -53,11 +57,9 @@ def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
     drawing.add_legend(figure, legend)
     caption = (
         "Means over targets, shot counts and seeds, numbered from the most accurate. FLOPs are "
-        "those of training, adaptation and all of a cell's episodes."
+        f"those of training, adaptation and {episodes:,} episodes, to which fewer are scaled."
         + " The training of fixed weights is not counted."
         * any(has_fixed_weights(arm[0]) for arm in shown)
-        + " The arms have different numbers of episodes."
-        * (len({arm[0].experiment.episodes for arm in shown}) > 1)
         + f" Arms that lack a result for some task are not drawn: {len(every) - len(arms)}."
         * (len(arms) < len(every))
         + drawing.only_first(len(shown), len(arms), "arms")
@@ -69,8 +71,10 @@ def _accuracy(arm: Sequence[CellResult]) -> float:
     return fmean(cell.measures["accuracy"] for cell in arm)
 
 
-def _flops(arm: Sequence[CellResult]) -> float:
-    return fmean(cell.measures["train_flops"] + cell.measures["adaptation_flops"] for cell in arm)
+def _flops(cell: CellResult, episodes: int) -> float:
+    evaluating = sum(each.work.flops for each in cell.stages if each.kind == "evaluate")
+    more = evaluating * (episodes / len(cell.by_episode["accuracy"]) - 1)
+    return cell.measures["train_flops"] + cell.measures["adaptation_flops"] + more
 
 
 def _kind(arm: Sequence[CellResult]) -> int:

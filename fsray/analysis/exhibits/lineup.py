@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from fsray.analysis.exhibits import (
     activations,
     beside_published,
+    classes,
     compute,
     costs,
     curves,
@@ -22,6 +23,9 @@ from fsray.analysis.table import Table
 # One that has nothing to show of a study yields nothing. A chart is saved as figures/NAME.pdf and
 # .png, and a table as tables/NAME.md, .csv and .tex.
 EXHIBITS: list[Callable[[StudyRecord], Iterable[Chart | Table]]] = [
+    classes.ranking_tables,
+    classes.labels_needed,
+    classes.confusions,
     activations.sparsity_table,
     search_outcomes.search_table,
     forest_plot,

@@ -33,7 +33,7 @@ from fsray.streams import stream
 class SimClr(Adaptation):
     """The encoder learns to tell the target's unlabelled images apart."""
 
-    uses = ("features",)
+    uses = ("features", "contrastive")
     fewest_images = 4  # two to train on and two to validate on
 
     epochs: PositiveInt = 1000

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fsray import register
 from fsray.config.ranges import Range
+from fsray.errors import StageError
 from fsray.methods.steps.learner import EpisodeModel
 from fsray.methods.steps.step import Situation
 from fsray.methods.steps.wrapper import TrainingEpisode, Wrapper
@@ -103,7 +104,7 @@ def _score_with_features(episode: TrainingEpisode) -> tuple[Tensor, Tensor, Tens
     model, passes = episode.model, list[tuple[Tensor, Tensor]]()
     with model.encoder.register_forward_hook(lambda *each: passes.append((each[1][0], each[2]))):
         loss, logits = episode.score(episode.images)
-    is_whole = model.reads == "features" and passes[0][0].shape == episode.images.shape
+    is_whole = model.reads == "features" and torch.equal(passes[0][0], episode.images)
     return loss, logits, passes[0][1] if is_whole else model.encoder(episode.images)
 
 
@@ -113,7 +114,15 @@ def _restyling(episode: TrainingEpisode, styles: list[Style | None]) -> Iterator
     encoder, known, rows = episode.model.encoder, episode.images.flatten(1), list[Tensor]()
 
     def recognise(_: nn.Module, inputs: tuple[Tensor]) -> None:
-        rows[:] = [torch.cdist(inputs[0].detach().flatten(1), known).argmin(dim=1)]
+        entering = inputs[0].detach().flatten(1)
+        if torch.equal(entering, known):
+            rows[:] = [torch.arange(len(known), device=known.device)]
+            return
+        # Through a product of matrices, rounding could make a near twin seem the nearest.
+        gaps = torch.cdist(entering, known, compute_mode="donot_use_mm_for_euclid_dist").min(dim=1)
+        rows[:] = [gaps.indices]
+        if gaps.values.any():
+            raise StageError("StyleAdv has no style for an image that the learner has changed.")
 
     def restyle(style: Style, _: nn.Module, __: object, maps: Tensor) -> Tensor:
         return restyled(maps, style[rows[0]])

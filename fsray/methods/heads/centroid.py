@@ -42,13 +42,16 @@ class Centroid(Head):
 
         def logits(chunk: Episodes) -> Tensor:
             support = upload(chunk.support.reshape(len(chunk), chunk.ways, -1), scene.device)
-            return self.logits(class_means(features, support), look_up(chunk.query))
+            counted = None if chunk.is_distinct is None else upload(chunk.is_distinct, scene.device)
+            return self.logits(class_means(features, support, counted), look_up(chunk.query))
 
         floats = episodes.query.shape[1] * features.shape[1]
         return Predictor.counted(episodes, logits, scene.episodes_within(2 * CACHED_FLOATS, floats))
 
 
-def class_means(features: Tensor, support: Tensor) -> Tensor:
+def class_means(features: Tensor, support: Tensor, counted: Tensor | None = None) -> Tensor:
     """As `features[support].mean(dim=2)` for positions [episodes, ways, shots], with no copy."""
-    means = F.embedding_bag(support.flatten(0, 1), features, mode="sum").div_(support.shape[2])
-    return means.view(*support.shape[:2], -1)
+    weights = None if counted is None else counted.flatten(0, 1).to(features.dtype)
+    sums = F.embedding_bag(support.flatten(0, 1), features, mode="sum", per_sample_weights=weights)
+    count = support.shape[2] if weights is None else weights.sum(dim=1, keepdim=True)
+    return sums.div_(count).view(*support.shape[:2], -1)

@@ -93,10 +93,9 @@ class TunedWithHead(SgdHead):
 
     def objections_to_network(self, cell: Situation, network: Traits) -> Iterator[str]:
         experiment, batch_size = cell.experiment, self.head.batch_size
-        support, size = (
-            int(experiment.ways) * int(experiment.shots),
-            experiment.on_target.image_size,
-        )
+        if not (isinstance(experiment.ways, int) and isinstance(experiment.shots, int)):
+            return
+        support, size = experiment.ways * experiment.shots, experiment.on_target.image_size
         has_lone_image = self.statistics == "support" and (support - 1) % batch_size == 0
         if has_lone_image and failure_on_one_image(Architecture.of(experiment), size, True):
             yield (

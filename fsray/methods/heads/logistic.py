@@ -5,6 +5,7 @@ Support features are [episodes, ways, shots, d], and queries [episodes, queries,
 
 from typing import Annotated
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -12,10 +13,13 @@ from torch import Tensor
 
 from fsray import register
 from fsray.config.ranges import Range
+from fsray.data.dataset import Indices
 from fsray.data.sampling import Episodes, EpisodeSampler
+from fsray.data.scoring import Floats
 from fsray.errors import StageError
 from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, feature_look_up
 from fsray.methods.steps.head import Head
+from fsray.store.manifest import Work
 
 _TOLERANCE = 1e-4
 _MOST_STEPS = 10_000
@@ -35,7 +39,10 @@ class Logistic(Head):
         return sampler.episodes * sampler.shots / 10
 
     def on_features(self, scene: FeatureScene) -> Predictor:
-        episodes, look_up = scene.episodes, feature_look_up(F.normalize(scene.features))
+        episodes, look_up = scene.episodes, feature_look_up(features := F.normalize(scene.features))
+        is_distinct, is_large = episodes.is_distinct, episodes.support.shape[1] > features.shape[1]
+        if is_distinct is not None and (is_large or not is_distinct.all()):
+            return self._one_at_a_time(episodes, features)
 
         def logits(chunk: Episodes) -> Tensor:
             support = look_up(chunk.support).unflatten(1, (chunk.ways, -1))
@@ -44,6 +51,42 @@ class Logistic(Head):
         floats = (episodes.support.shape[1] + episodes.query.shape[1]) * scene.features.shape[1]
         # A solver takes many small steps, which more episodes make worth their overhead.
         return Predictor.counted(episodes, logits, scene.episodes_within(4 * CACHED_FLOATS, floats))
+
+    def _one_at_a_time(self, episodes: Episodes, features: Tensor) -> Predictor:
+        """For classes of unequal size, or too many images for a Gram matrix to be the short way."""
+        rows = features.cpu().double().numpy()
+
+        def of_episode(episode: Episodes) -> tuple[Tensor, int]:
+            assert episode.is_distinct is not None
+            kept = episode.is_distinct.ravel()
+            support, labels = rows[episode.support[0, kept]], episode.support_labels[kept]
+            logits, steps = _balanced_logits(support, labels, rows[episode.query[0]], self.c)
+            flops = 2 * episode.ways * rows.shape[1] * (2 * steps * len(support) + len(logits))
+            return torch.from_numpy(logits).to(features), flops
+
+        def logits(chunk: Episodes) -> Tensor:
+            return torch.stack([of_episode(each)[0] for each in chunk.chunks(1)])
+
+        return Predictor(
+            episodes, logits, 1, Work(flops=len(episodes) * of_episode(episodes[:1])[1])
+        )
+
+
+def _balanced_logits(
+    support: Floats, labels: Indices, query: Floats, c: float
+) -> tuple[Floats, int]:
+    """The same objective with all classes weighing alike, and the steps that it took."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+    from threadpoolctl import threadpool_limits
+
+    is_binary = labels.max() == 1  # one weight vector then stands for two opposite ones
+    model = LogisticRegression(
+        C=c * (1 + is_binary), class_weight="balanced", tol=_TOLERANCE / 10, max_iter=_MOST_STEPS
+    )
+    centre = support.mean(axis=0)
+    with threadpool_limits(torch.get_num_threads()):
+        logits = model.fit(support - centre, labels).decision_function(query - centre)
+    return np.outer(logits, [-0.5, 0.5]) if is_binary else logits, int(model.n_iter_.max())
 
 
 def logistic_logits(support: Tensor, query: Tensor, c: float) -> Tensor:

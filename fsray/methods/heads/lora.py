@@ -40,6 +40,7 @@ _VIEWS = Augment(jitter=0)
 class Lora(TunedHead):
     """Low-rank changes to a transformer's attention, fitted to the support set."""
 
+    uses = ("tuned_heads", "augment", "prompts")
     network_needs = ("attention",)
 
     steps_per_shot: NonNegativeInt = 500

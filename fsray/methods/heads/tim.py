@@ -1,20 +1,20 @@
-"""Transductive information maximisation (Boudiaf et al., 2020) by gradient descent, and α-TIM
-(Veilleux et al., 2021), for many episodes at once.
+"""Transductive information maximisation (Boudiaf et al., 2020) by gradient descent, for many
+episodes at once.
 
 The gradient is written out. Classes come before images in it, since torch is slow along a short
 last dimension.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fsray import register
-from fsray.config.ranges import Dimension, Range
+from fsray.config.ranges import Range
 from fsray.config.settings import Value
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, all_together
@@ -30,6 +30,7 @@ Weight = Annotated[NonNegativeFloat, Range(0.03, 3, log=True)]
 class Tim(Head):
     """Class weights that fit the support set, and give the queries sure and even labels."""
 
+    uses = ("entropy_heads",)
     transductive = True
 
     steps: NonNegativeInt = 1000
@@ -83,23 +84,6 @@ class Tim(Head):
 
     def briefly(self) -> Mapping[str, Value]:
         return {"steps": min(self.steps, 20)}
-
-
-@register.head("alpha_tim")
-class AlphaTim(Tim):
-    """TIM with Tsallis's entropy, which bears queries of uneven classes better."""
-
-    also_keyed_by: ClassVar[Mapping[str, Value]] = {"tim_version": Tim.version}
-    also_tunes: ClassVar[Mapping[str, Dimension]] = {"alpha_tim.alpha": [2.0, 3.0, 5.0, 7.0, 10.0]}
-
-    support_weight: Weight = 1.0
-    conditional_weight: Weight = 1.0
-    alpha: Annotated[float, Field(ge=1)] | Literal["by_shots"] = "by_shots"
-
-    def order(self, shots: int) -> float:
-        if self.alpha != "by_shots":
-            return self.alpha
-        return 2 if shots == 1 else 5 if shots < 5 else 7
 
 
 def _entropy_slope(chances: Tensor, order: float, weight: float) -> Tensor:

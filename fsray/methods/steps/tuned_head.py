@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -55,6 +56,7 @@ class TestEpisode:
 class TunedHead(Head):
     """The scene's encoder comes frozen and in evaluation mode, and must stay as it is."""
 
+    uses: ClassVar[tuple[str, ...]] = ("tuned_heads",)
     sees_images = True
 
     def step_count(self, shots: int) -> int:

@@ -1,0 +1,242 @@
+"""Labels for a folder of new images, from a folder of labelled ones."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import pandas as pd
+import torch
+from rich.console import Console
+
+from fsray.analysis.cells import CellResult
+from fsray.api.export import encoder_stage, export_encoder
+from fsray.config.dotted import experiment_from, parse_assignments
+from fsray.config.settings import ALL, NO_SOURCE
+from fsray.data.all_classes import FOLDS
+from fsray.engine.in_process import run_here
+from fsray.engine.interrupts import interruptible
+from fsray.engine.schedule import Schedule
+from fsray.errors import InputError, first_few
+from fsray.host.paths import Location, absolute, path_or_name
+from fsray.labelling import best_cell
+from fsray.labelling.labeller import QUERIES_OF_OTHER_HEADS, Label, Labeller
+from fsray.labelling.new_images import Decoded, NewImages
+from fsray.methods.steps.step import Situation
+from fsray.models.encoder import Encoder
+from fsray.parts.code import bundle_of
+from fsray.parts.copies import copies_of
+from fsray.running.console import stderr_console, step_reporter
+from fsray.running.places import DEFAULT_OUT, Places
+from fsray.running.progress import live_progress
+from fsray.stages.evaluate import Evaluation
+from fsray.stages.execute import full_float32
+from fsray.stages.intake import Images
+from fsray.stages.job import Job
+from fsray.stages.stage import Task
+from fsray.store.logbook import Logbook
+from fsray.study.chains import Chain, Inputs
+from fsray.study.grid import Grid
+from fsray.study.limits import check_support
+from fsray.study.network_checks import check_network
+from fsray.study.notes import warnings_on
+from fsray.study.pending import find_pending
+
+# Without a method: logistic regression, with its penalty tuned within the labelled images.
+RECOMMENDED = {"method": "logistic", "nested": 5}
+_TASK = {"source": NO_SOURCE, "pool": "all", "ways": ALL, "shots": ALL, "skip_unreadable": True}
+
+
+def predict(
+    images: Location,
+    *,
+    support: Location,
+    backbone: Location | None = None,
+    method: str | None = None,
+    image_size: int | None = None,
+    study: Location | None = None,
+    least_certain_first: bool = False,
+    set: Mapping[str, object] | Sequence[str] = (),
+    data: Location | None = None,
+    out: Location = DEFAULT_OUT,
+    storage: Location | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Fit a head on all the images of `support`, and label those in the folder `images`.
+
+    Args:
+        backbone: As in a study. Give this or `study`.
+        method: A head. Default: the study's, or else logistic regression with its penalty tuned.
+        study: The folder of a finished study, whose best cell lends its encoder and settings.
+        set: Any other settings.
+
+    Returns a row for each readable image: `path` below `images`, `label` and `confidence`. Its
+    `attrs` have the `cross_validated` scores in percent, and the cause for each `unreadable` file.
+    """
+    request = Request(images, support, backbone, method, image_size, study, set)
+    job = Labelling(request, Places.of(data, out, storage), stderr_console(progress), storage)
+    rows = map(asdict, job.labels(least_certain_first))
+    frame = pd.DataFrame(rows, columns=["path", "label", "confidence"])
+    frame.attrs = {"cross_validated": job.scores, "unreadable": job.unreadable}
+    if job.unreadable:
+        warnings.warn(f"Unreadable images have no row: {first_few(job.unreadable)}.", stacklevel=2)
+    return frame
+
+
+@dataclass(frozen=True)
+class Request:
+    images: Location
+    support: Location
+    backbone: Location | None
+    method: str | None
+    image_size: int | None
+    study: Location | None
+    overrides: Mapping[str, object] | Sequence[str]
+
+
+@dataclass
+class Labelling:
+    """`scores` and `unreadable` fill as `labels` goes."""
+
+    request: Request
+    places: Places
+    console: Console
+    storage: Location | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def labels(self, least_certain_first: bool = False) -> Iterator[Label]:
+        """They come as they are found, unless they must be sorted."""
+        if least_certain_first:
+            return iter(sorted(self._labels(), key=lambda each: each.confidence))
+        return self._labels()
+
+    def _labels(self) -> Iterator[Label]:
+        if (self.request.backbone is None) == (self.request.study is None):
+            raise InputError("Give a --backbone, or a finished --study, and not both.")
+        new, store = NewImages.at(absolute(self.request.images)), self.places.store
+        self.places.create()
+        chain = self._chain(self.places.inputs(step_reporter(self.console), download=True))
+        stage, images = chain.task.stage, chain.materials.target.stage
+        assert isinstance(stage, Evaluation)
+        assert isinstance(images, Images)
+        assert images.dataset
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        with interruptible(), Logbook(store) as logbook:
+            self._compute_inputs(chain.task, device, logbook)
+            parents = {role: store.get(each.key) for role, each in chain.task.parents.items()}
+            weights = store.fetch(store.get(chain.materials.weights.key))
+            for parent in parents.values():
+                store.fetch(parent)
+        job = Job(chain.task.key, store, parents, self.places.out, device, lambda _: None)
+        architecture, report, done = chain.materials.architecture, step_reporter(self.console), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            report(f"Labelling {len(new.names):,} images", done / len(new.names))
+
+        with full_float32(), copies_of(bundle_of(*architecture.own_code, *stage.step.own_code)):
+            encoder = Encoder.load(architecture, weights, device)
+            encoder.precision = stage.precision
+            labeller = Labeller(stage, job, encoder, self._image_size, images.dataset.classes)
+            self.scores = labeller.scores
+            self._say(_about(labeller, images, stage))
+            yield from labeller.labels(map(self._noting, new.decoded(images)), advance)
+
+    def _chain(self, inputs: Inputs) -> Chain:
+        request = self.request
+        overrides = request.overrides
+        overrides = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
+        given = {key: getattr(request, key) for key in ("backbone", "method", "image_size")}
+        given = {key: value for key, value in given.items() if value is not None}
+        task = _TASK | {"target": path_or_name(request.support)}
+        start = self._of_study(absolute(request.study), inputs, task) if request.study else {}
+        head = {} if "method" in start | given else RECOMMENDED
+        grid = Grid.of(start, head, given, overrides, task)
+        if varied := [axis for axis, values in grid.axes.items() if values[1:]]:
+            raise InputError(f"{varied[0]} has several values, and a prediction needs one.")
+        experiment = experiment_from(grid.settings(next(grid.points())))
+        chain, self._image_size = inputs.chain(experiment), experiment.on_target.image_size
+        if not (target := chain.datasets.target.dataset) or inputs.problems:
+            raise InputError("\n".join(map(str, inputs.problems)))
+        if len(target.classes) < 2:
+            raise InputError(f"{target.name} has one class, {target.classes[0]!r}, and needs two.")
+        check_support(chain.materials.class_sizes)
+        check_network(Situation(experiment, chain.method, ()))
+        if "seed" in chain.materials.weights.stage.keyed_settings:
+            self._say(f"{experiment.backbone} is untrained. A published backbone does far better.")
+        for warning in warnings_on(chain.datasets):
+            self._say(warning)
+        return chain
+
+    def _of_study(
+        self, place: Path, inputs: Inputs, task: Mapping[str, object]
+    ) -> dict[str, object]:
+        grid, folder = Grid.of(task), best_cell.study_folder(place)
+        plain = experiment_from(grid.settings(next(grid.points())))
+        support = inputs.shelf.datasets(plain).target.dataset
+
+        def is_the_support(cell: CellResult) -> bool:
+            contents = {each.settings.get("content") for each in cell.stages[-3:]}
+            is_named = str(cell.axes["target"]) == plain.target
+            return is_named or bool(support and support.digest in contents)
+
+        cell, words = best_cell.best_cell(folder, is_the_support)
+        self._say(words)
+        settings: dict[str, object] = {**best_cell.settings_of(cell)}
+        if self.request.method:
+            del settings["nested"], settings["classifier"]
+        elif head := best_cell.head_of(cell):
+            settings["method"] = head
+        else:
+            self._say("Its head is for episodes of one size, so logistic regression stands in.")
+        if best_cell.keeps_its_backbone(cell):
+            return settings | {"backbone": cell.experiment.backbone}
+        file = self.places.out / "cache" / "encoders" / f"{encoder_stage(cell).attempt}.safetensors"
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            export_encoder(folder, file, where=cell.axes, storage=self.storage)
+        return settings | {"backbone": file}
+
+    def _compute_inputs(self, task: Task, device: torch.device, logbook: Logbook) -> None:
+        store, keys = self.places.store, [each.key for each in task.parents.values()]
+        before = {key: each for key, each in task.lineage.items() if each is not task}
+        weights = [key for key, each in before.items() if each.stage.kind == "weights"]
+        pending, damaged = find_pending(before, [*keys, *weights], store)
+        for key in damaged:
+            store.withdraw(key)
+        schedule = Schedule(pending)
+        with live_progress(schedule, lambda: 1, self.console, logbook) as tick:
+            run_here(schedule, store, device.type, tick)
+
+    def _noting(self, part: Decoded) -> Decoded:
+        self.unreadable |= part.problems
+        for path, problem in part.problems.items():
+            self._say(f"Unreadable, so it gets no label: {path} ({problem})")
+        return part
+
+    def _say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+
+def _about(labeller: Labeller, images: Images, stage: Evaluation) -> str:
+    dataset, head, scores = images.dataset, labeller.head, labeller.scores
+    assert dataset
+    chosen = (
+        [f"{head.name}.{key}={each}" for key, each in head.settings] if stage.candidates else []
+    )
+    text = (
+        f"{head.name}{f' ({first_few(chosen)})' * bool(chosen)} is fitted on "
+        f"{len(dataset.items):,} images in {len(dataset.classes):,} classes. "
+    )
+    if head.step.is_transductive:
+        text += f"New images influence each other in groups of {QUERIES_OF_OTHER_HEADS:,}. "
+    if not scores:
+        return text + "They are too few to cross-validate, so its confidences only rank the images."
+    grouped = ", with groups kept whole," * (dataset.groups is not None)
+    return text + (
+        f"In {FOLDS}-fold cross-validation{grouped} it has {scores['accuracy']:.1f}% accuracy and "
+        f"{scores['balanced_accuracy']:.1f}% balanced accuracy, where chance is "
+        f"{100 / len(dataset.classes):.1f}%."
+    )

@@ -1,0 +1,73 @@
+"""The settings with which a finished study's best cell labels new images."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fsray.analysis.cells import CellResult, groups, has_fixed_weights, spell_all
+from fsray.analysis.own_classes import ranked_arms, score
+from fsray.analysis.record_files import read_record
+from fsray.analysis.results import result_folders
+from fsray.config.dotted import Value
+from fsray.errors import InputError, first_few
+from fsray.methods.method import available_steps
+from fsray.parts.values import default_settings
+
+# Of how its encoder came about, and of its task.
+_LEFT_BEHIND = {
+    *("source", "target", "backbone", "weights", "norm", "method", "training", "adaptation"),
+    *("head", "arm", "feature_wise", "validation", "measure", "novel_classes", "index_split"),
+    *("target_size", "dirichlet", "min_class_size", "seed"),
+}
+
+
+def study_folder(place: Path) -> Path:
+    folders = result_folders(place, None)
+    if len(folders) != 1:
+        found = f"It has several: {first_few(map(str, folders))}." if folders else "It has none."
+        raise InputError(
+            f"--study is one study's results, such as OUT/NAME/PRESET, in {place}. {found}"
+        )
+    return folders[0]
+
+
+def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> tuple[CellResult, str]:
+    """The first seed of the best arm, and words for it."""
+    by_target = list(groups(read_record(folder).cells, ["target"]).values())
+    fitting = [cells for cells in by_target if any(map(is_the_support, cells))]
+    if not fitting and by_target[1:]:
+        names = first_few(str(cells[0].axes["target"]) for cells in by_target)
+        raise InputError(
+            f"The study has several targets ({names}), and the labelled images are none of them."
+        )
+    cells = (fitting or by_target)[0]
+    if lacking := sum(cell.status != "finished" for cell in cells):
+        raise InputError(f"{lacking:,} cells of {folder} are not finished. Run the study again.")
+    best = ranked_arms(cells)[0]
+    name = spell_all({axis: value for axis, value in best[0].axes.items() if axis != "seed"})
+    return best[0], f"The study's best cell is {name}, with {score(best):.1f}% balanced accuracy."
+
+
+def settings_of(cell: CellResult) -> dict[str, Value]:
+    """All but its backbone and its head."""
+    kept = default_settings().keys() - _LEFT_BEHIND
+    settings = {key: value for key, value in cell.settings.items() if key in kept}
+    return settings | {"image_size": cell.experiment.on_target.image_size}
+
+
+def keeps_its_backbone(cell: CellResult) -> bool:
+    return has_fixed_weights(cell) and not cell.timed("adapt_seconds")
+
+
+def head_of(cell: CellResult) -> str | None:
+    """None for the head of a learner, which is made for episodes of its training's size."""
+    keyed = next(each for each in cell.stages if each.kind == "evaluate").settings
+    if "design" in keyed:
+        return None
+    steps = available_steps()
+    if (own := keyed.get("own_method", {}).get("name")) and own not in steps:
+        raise InputError(
+            f"The best cell has your head {own!r}. Call fsray.predict from the file that registers "
+            "it, or choose another with --method."
+        )
+    words = cell.experiment.method_name.replace("adabn_fine_affine", "fine_affine").split("+")
+    return next((e for e in words if e in steps and steps[e].kind == "head"), "baseline")

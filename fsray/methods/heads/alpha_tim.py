@@ -1,0 +1,26 @@
+"""α-TIM (Veilleux et al., 2021)."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from fsray import register
+from fsray.config.ranges import Dimension
+from fsray.methods.heads.tim import Tim, Weight
+
+
+@register.head("alpha_tim")
+class AlphaTim(Tim):
+    """TIM with Tsallis's entropy, which bears queries of uneven classes better."""
+
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {"alpha_tim.alpha": [2.0, 3.0, 5.0, 7.0, 10.0]}
+
+    support_weight: Weight = 1.0
+    conditional_weight: Weight = 1.0
+    alpha: Annotated[float, Field(ge=1)] | Literal["by_shots"] = "by_shots"
+
+    def order(self, shots: int) -> float:
+        if self.alpha != "by_shots":
+            return self.alpha
+        return 2 if shots == 1 else 5 if shots < 5 else 7
