@@ -87,7 +87,7 @@ def test_validation_is_held_out_and_changes_nothing():
     plain = trainer.encoder(bank.centre_crops(held_out, 16))
     view = trainer.encoder(AUGMENT(bank, held_out, stream(0, "startup validation")))
     apart = contrastive_loss(trainer.projector(plain), trainer.projector(view), 1)
-    assert losses["val_contrastive"] == pytest.approx(contrastive.item())
+    assert losses["val_contrastive"] == pytest.approx(apart.item())
     assert losses.pop("val_loss") == pytest.approx(sum(losses.values()))
 
 
