@@ -3,7 +3,7 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -242,8 +242,13 @@ class EpisodeSampler(Settings):
             ]
             wanted = list(zip(sides, counts, strict=True))
             if all(len(query) >= n and len(rest) >= self.shots for (query, rest), n in wanted):
-                choose = partial(random.choice, replace=False)
-                return [(choose(query, n), choose(rest, self.shots)) for (query, rest), n in wanted]
+                return [
+                    (
+                        random.choice(query, n, replace=False),
+                        random.choice(rest, self.shots, replace=False),
+                    )
+                    for (query, rest), n in wanted
+                ]
         raise StageError(
             f"Its groups cannot be divided so that each class has {self.shots} support and "
             f"{self.queries} query images with no group on both sides."

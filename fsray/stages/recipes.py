@@ -147,11 +147,16 @@ def _evaluated(
     experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
 ) -> Task:
     sampler = sampler_of(experiment, materials.alphabets, materials.class_sizes)
-    given = {"step": method.head, "sampler": sampler, "wording": materials.wording}
-    given["candidates"] = tuple(
+    candidates = tuple(
         method_of(experiment_from(flatten(experiment) | dict(point))).head
         for point in materials.head_candidates
     )
+    given = {
+        "step": method.head,
+        "sampler": sampler,
+        "wording": materials.wording,
+        "candidates": candidates,
+    }
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
     head |= _head_inputs(experiment, materials, method.head.step, encoder)
     on_target = {"encoder": encoder, "images": materials.target}

@@ -100,7 +100,7 @@ class EpisodicTraining(StepStage, EncoderStage):
         freeze_disabled_affines(encoder, self.norm)
         learner = design.model(encoder, self.image_size, seed)
         augment = Augmenter(self.augment, self.image_size)
-        wrapper = self.wrapper and self.wrapper.new(seed)
+        wrapper = self.wrapper.new(seed) if self.wrapper else None
         return EpisodicTrainer(
             design, learner, domains, augment, self.routine, self.noise, self.epochs, wrapper
         )

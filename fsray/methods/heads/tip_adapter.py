@@ -62,7 +62,7 @@ class TipAdapter(Head):
         """Each is [episodes, rows, d], and the keys stand in order of class."""
         features = F.normalize(features, dim=2)
         likeness = (-self.beta * (1 - features @ keys.mT)).exp()
-        cached = likeness.unflatten(2, (classes.shape[1], -1)).sum(dim=3)
+        cached = torch.unflatten(likeness, 2, (classes.shape[1], -1)).sum(dim=3)
         return TEXT_SCALE * features @ classes.mT + self.alpha * cached
 
     def trained_keys(self, support: Tensor, labels: Tensor, classes: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class TestEpisode:
         return upload(self.drawn.support_labels, self.scene.device)
 
     def class_means(self, features: Tensor) -> Tensor:
-        return features.unflatten(0, (self.drawn.ways, -1)).mean(dim=1)
+        return torch.unflatten(features, 0, (self.drawn.ways, -1)).mean(dim=1)
 
     @torch.no_grad()
     def features(self, encode: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
