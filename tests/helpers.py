@@ -187,3 +187,12 @@ def stop_halfway(share):
 def encoder_of(plan, store, kind):
     (task,) = of_kind(plan, kind)
     return Encoder.load(task.stage.architecture, Store(store).get(task.key).folder, CPU)
+
+
+def hub_folder(cache, name):
+    """Where a cache of the Hugging Face hub keeps that repository's files."""
+    repository, commit = cache / f"models--{name.replace('/', '--')}", "0" * 40
+    (folder := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    return folder

@@ -17,13 +17,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import open_clip
 import psutil
 import pytest
 import requests
 import timm
 import torch
 import typer
-from helpers import as_options, write_classes
+from helpers import as_options, hub_folder, write_classes
 from safetensors.torch import save_file
 
 from fsray import InputError
@@ -48,6 +49,11 @@ NARROWED = {
     },
     "search_feature_wise": {"search.trials": 3, "seed": 0, "model.width": 4},
 }
+SMALL_CLIP = {
+    "embed_dim": 8,
+    "vision_cfg": {"image_size": 32, "layers": 1, "width": 64, "patch_size": 16},
+    "text_cfg": {"width": 8, "heads": 2, "layers": 1},
+}
 RUN_REDUCED = f"""
 import fsray
 def reduced(self, *args, run=fsray.Study.run, set=(), **options):
@@ -59,7 +65,7 @@ fsray.Study.run = reduced
 """
 # What stands for the reader's own, or needs what a test has not.
 ELSEWHERE = re.compile(
-    r"s3://|postgresql://|path/to/|^fsray (serve|data get)|^fsray (ui|report) .*small"
+    r"s3://|postgresql://|path/to/|^fsray (serve|data get)|^fsray (ui|report|predict) .*small"
 )
 
 
@@ -91,14 +97,16 @@ def folder(tmp_path_factory):
     for name in ("studies", "benchmarks", "clusters", "cluster.yaml"):
         (folder / name).symlink_to(ROOT / name)
     write_classes(folder / "my_scans", classes=5, images=40)
+    write_classes(folder / "new_scans", classes=2, images=3)
     write_classes(folder / "data" / "eurosat", classes=5, images=70)
 
-    hub = folder / "hub" / "models--timm--resnet18.a1_in1k"
-    for part in (hub / "refs", hub / "snapshots" / ("0" * 40), folder / "checkpoints"):
-        part.mkdir(parents=True)
-    (hub / "refs" / "main").write_text("0" * 40)
+    clip = hub_folder(folder / "hub", "timm/vit_base_patch32_clip_224.openai")
+    design = {"model_cfg": SMALL_CLIP, "preprocess_cfg": {"mean": [0.5] * 3, "std": [0.3] * 3}}
+    (clip / "open_clip_config.json").write_text(json.dumps(design))
+    save_file(open_clip.CLIP(**SMALL_CLIP).state_dict(), clip / "open_clip_model.safetensors")
     state = timm.create_model("resnet18").state_dict()
-    save_file(state, hub / "snapshots" / ("0" * 40) / "model.safetensors")
+    save_file(state, hub_folder(folder / "hub", "timm/resnet18.a1_in1k") / "model.safetensors")
+    (folder / "checkpoints").mkdir()
     torch.save({"state": state}, folder / "checkpoints" / "399.tar")
     torch.save({"teacher": state}, folder / "checkpoints" / "dino.pth")
 
@@ -181,6 +189,8 @@ def follow(folder, words):
             serve_for_a_moment(folder, words)
         case ["fsray", "evaluate", *_]:
             call(folder, *words, "--episodes", "2", "--image-size", "32")
+        case ["fsray", "predict", *_]:
+            call(folder, *words, "--image-size", "32")
         case ["fsray", *_]:
             call(folder, *words)
         case _:

@@ -22,6 +22,7 @@ from fsray.host.paths import Location, absolute, path_or_name
 from fsray.labelling import best_cell
 from fsray.labelling.labeller import QUERIES_OF_OTHER_HEADS, Label, Labeller
 from fsray.labelling.new_images import Decoded, NewImages
+from fsray.methods.built_in import CONVEX_HEAD
 from fsray.methods.steps.step import Situation
 from fsray.models.encoder import Encoder
 from fsray.parts.code import bundle_of
@@ -43,7 +44,7 @@ from fsray.study.notes import warnings_on
 from fsray.study.pending import find_pending
 
 # Without a method: logistic regression, with its penalty tuned within the labelled images.
-RECOMMENDED = {"method": "logistic", "nested": 5}
+RECOMMENDED = {"method": CONVEX_HEAD, "nested": 5}
 _TASK = {"source": NO_SOURCE, "pool": "all", "ways": ALL, "shots": ALL, "skip_unreadable": True}
 
 

@@ -9,6 +9,7 @@ from fsray.analysis.record_files import read_record
 from fsray.analysis.results import result_folders
 from fsray.config.dotted import Value
 from fsray.errors import InputError, first_few
+from fsray.methods.built_in import SHORT_NAMES
 from fsray.methods.method import available_steps
 from fsray.parts.values import default_settings
 
@@ -69,5 +70,6 @@ def head_of(cell: CellResult) -> str | None:
             f"The best cell has your head {own!r}. Call fsray.predict from the file that registers "
             "it, or choose another with --method."
         )
-    words = cell.experiment.method_name.replace("adabn_fine_affine", "fine_affine").split("+")
+    spelled = cell.experiment.method_name.split("+")
+    words = (step for word in spelled for step in SHORT_NAMES.get(word, [word]))
     return next((e for e in words if e in steps and steps[e].kind == "head"), "baseline")

@@ -28,5 +28,6 @@ from fsray.methods.training import mixstyle, supervised
 
 DEFAULT_TRAINING, DEFAULT_HEAD = "supervised", "linear"
 PLAINEST_LEARNER = "protonet"  # what a wrapper is tried around
+CONVEX_HEAD = "logistic"  # what labels new images when no head is named
 # Values of `method` that stand for built-in steps.
 SHORT_NAMES = {"baseline": (), "adabn_fine_affine": ("adabn", "fine_affine")}

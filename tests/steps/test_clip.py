@@ -11,7 +11,15 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import CPU, draw_episodes, fsray_command, of_kind, plan_for, run_without_ray
+from helpers import (
+    CPU,
+    draw_episodes,
+    fsray_command,
+    hub_folder,
+    of_kind,
+    plan_for,
+    run_without_ray,
+)
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -41,10 +49,7 @@ CLIP = {"backbone": "clip:some/model", "target": "land", "pool": "all", "method"
 def published(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository, commit = tmp_path / "hub" / "models--some--model", "0" * 40
-    (folder := repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+    folder = hub_folder(tmp_path / "hub", "some/model")
     design = {"model_cfg": MODEL, "preprocess_cfg": PIXELS}
     (folder / "open_clip_config.json").write_text(json.dumps(design))
     torch.manual_seed(0)

@@ -81,14 +81,17 @@ def test_every_combination_of_built_in_steps_is_planned_or_refused(data, tmp_pat
         except InputError:
             refused.add(names)
     learners = {name for name in steps[0] if issubclass(built_in()[name].function, fsray.Learner)}
+    wrappers, for_transformers = {"ata", "styleadv"}, {"lora", "zero_shot", "tip_adapter"}
     assert refused == {
         (training, adaptation, head)
         for training, adaptation, head in itertools.product(*steps)
         if (training == "maml" and (adaptation, head) != ("none", "auto"))
-        or (training in learners and adaptation == "startup")
+        or (training in learners and adaptation in ("startup", "dynamic_distillation"))
+        or training in wrappers
+        or head in for_transformers
     }
     # After a training on batches, `auto` is `linear`.
-    twice = (len(steps[0]) - len(learners)) * len(steps[1])
+    twice = (len(steps[0]) - len(learners | wrappers)) * len(steps[1])
     assert len(keys) == len(list(itertools.product(*steps))) - len(refused) - twice
 
 
