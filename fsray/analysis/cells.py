@@ -112,7 +112,7 @@ class CellResult:
     @property
     def saw(self) -> list[str]:
         """Of the target, beside the support set and the query itself."""
-        is_adapted = any(_charged_as(stage) == "adapt" for stage in self.stages)
+        is_adapted = any(charged_as(stage) == "adapt" for stage in self.stages)
         seen = (words for fact, words in _SEEN.items() if self.fact(fact))
         return [*[SAW_UNLABELLED] * is_adapted, *seen]
 
@@ -254,13 +254,13 @@ def spell(axis: str, value: object) -> str:
     return forms.get(axis, axis + "={}").format(value)
 
 
-def _charged_as(stage: Manifest) -> str:
+def charged_as(stage: Manifest) -> str:
     """Episodic training reads no target, so it is base training, whatever its place in a chain."""
     return "pretrain" if stage.kind == "adapt" and "images" not in stage.parents else stage.kind
 
 
 def _charged(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> Stages:
-    return [stage for stage in stages if _charged_as(stage) in kinds]
+    return [stage for stage in stages if charged_as(stage) in kinds]
 
 
 def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:

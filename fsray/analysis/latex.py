@@ -45,29 +45,23 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs, and graphi
 \fi"""
 
 
-def table_files(table: Table, folder: str = "") -> dict[str, bytes]:
-    return {
-        f"{folder}{table.name}.md": table.markdown().encode(),
-        f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
-        f"{folder}{table.name}.tex": latex(table).encode(),
-    }
-
-
-def latex(table: Table) -> str:
-    floats = list(_floats(table.blocks))
+def latex(table: Table, label: str = "") -> str:
+    """The caption is the title alone. The first float has the label."""
+    title = escape(table.title.removesuffix(".") + ".")
+    first = rf"\caption{{{title}}}" + rf"\label{{{label}}}" * bool(label)
+    captions = chain([first], repeat(rf"\caption{{{title} Continued.}}"))
     bodies = [
         [
             r"\centering\small\providecommand{\resizebox}[3]{#3}",
-            rf"\caption{{{escape(f'{table.title}. {sequel}')}}}\smallskip",
+            rf"{caption}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             *_tabular(parts),
             "}",
         ]
-        for parts, sequel in zip(
-            floats, chain([table.question], repeat("Continued.")), strict=False
-        )
+        for parts, caption in zip(_floats(table.blocks), captions, strict=False)
     ]
-    notes = [escape(textwrap.shorten(note, _LONGEST_NOTE)) + r"\par" for note in table.notes]
+    texts = filter(None, [table.question, *table.notes])
+    notes = [escape(textwrap.shorten(text, _LONGEST_NOTE)) + r"\par" for text in texts]
     note_lines = sum(len(note) // 130 + 1 for note in notes)
     if not bodies or len(bodies[-1]) + note_lines > _MOST_LINES_WITH_NOTES:
         bodies.append([])  # the notes would push the last float off its page

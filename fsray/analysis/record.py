@@ -14,7 +14,9 @@ from fsray.analysis.differences import STATISTICS, paired_samples
 from fsray.analysis.frames import cell_frame, episode_frame
 from fsray.analysis.image_sampling import Targets, image_noise
 from fsray.analysis.inference import for_these_images, t_tests
+from fsray.analysis.paper import PaperForm
 from fsray.analysis.published_tables import PublishedTable
+from fsray.analysis.recipe import Recipe
 from fsray.analysis.search_records import SearchRecord
 from fsray.analysis.verdicts import Rounds, judge, with_seeds
 from fsray.config.dotted import Value
@@ -38,6 +40,10 @@ class Heading:
     published: list[PublishedTable] = field(default_factory=list)
     rounds: Rounds | None = None  # with --until-resolved
     goal: float | None = None  # a balanced accuracy
+    # No result depends on these.
+    meanings: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)  # by axis
+    paper: PaperForm = field(default_factory=PaperForm, compare=False)
+    recipe: Recipe | None = field(default=None, compare=False)
 
     @property
     def follows_protocol(self) -> bool:

@@ -1,21 +1,24 @@
 """The files for people: tables, figures, and one page that holds them all."""
 
 import base64
+import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import resources
 from typing import Any
 
 import jinja2
 
+from fsray.analysis import answer, glossary
 from fsray.analysis.exhibits import lineup
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
 from fsray.analysis.exhibits.evidence import claims_rule, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
-from fsray.analysis.latex import table_files
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Table
+from fsray.analysis.table_files import TableWriter
 
 
 def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -> dict[str, bytes]:
@@ -23,10 +26,10 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     files: dict[str, bytes] = {}
     sections: list[dict[str, Any]] = []
     problems = [] if with_figures else ["The run was stopped. `fsray report` draws the figures."]
-    origin = record.heading.title
+    origin, writer = record.heading.title, TableWriter(record)
 
     def add_table(each: Table) -> None:
-        files.update(table_files(replace(each, title=f"{each.title} ({origin})"), "tables/"))
+        files.update(writer.files(replace(each, title=f"{each.title} ({origin})"), "tables/"))
 
     for claims in claims_table(record):
         add_table(claims)
@@ -47,8 +50,18 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
                 problems.append(f"The report lacks {make.__name__}: {error!r}")
                 warnings.warn(problems[-1], stacklevel=1)
 
+    script = resources.files("fsray.analysis").joinpath("tables.js").read_text(encoding="utf-8")
     page = _template().render(
         heading=record.heading,
+        script=script,
+        # The page's policy lets no other script run.
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        on_claims=answer.on_claims(record),
+        on_targets=answer.on_targets(record),
+        next_steps=list(answer.next_steps(record)),
+        ties_rule=answer.TIES_RULE,
+        meanings=glossary.meanings(record),
+        headings=glossary.HEADINGS,
         cautions=[*_cautions(record), *problems],
         verdicts=[row | {"line": verdict_line(row)} for row in record.verdicts.to_dict("records")],
         claims_rule=claims_rule(record),

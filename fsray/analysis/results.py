@@ -10,11 +10,12 @@ import pandas as pd
 
 from fsray.analysis.earlier import keep_earlier
 from fsray.analysis.exhibits.accuracy import accuracy_table
-from fsray.analysis.latex import table_files
+from fsray.analysis.exhibits.paper_table import paper_table
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import EPISODES, RECORD, read_record, record_files
 from fsray.analysis.replacement import holding
 from fsray.analysis.table import Table, as_text
+from fsray.analysis.table_files import TableWriter
 from fsray.errors import InputError
 
 _PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
@@ -44,18 +45,9 @@ class Results:
 
 def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) -> Results:
     """All files are replaced or none. After a stop, `fsray report` goes on from the progress."""
-    from fsray.analysis.report import report_files  # matplotlib is slow to import
-
     observations = write_progress(record, folder)
     results = _results(record, folder)
-    frames = ("cells", "claims", "differences", "effects")
-    files = {
-        **observations,
-        **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
-        **table_files(results.table),
-        **_summary_file(record),
-        **report_files(record, results.table, with_figures),
-    }
+    files = observations | _derived_files(record, results, with_figures)
     files[_WRITTEN] = "\n".join(files).encode()
     with holding(folder) as held:
         stale = [path.relative_to(folder).as_posix() for path in written_files(folder)]
@@ -63,6 +55,23 @@ def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) 
         held.replace(files, remove=[*stale, *_PROGRESS_FILES])
         _remove_progress_folder(folder)
     return replace(results, earlier=earlier)
+
+
+def result_files(record: StudyRecord) -> dict[str, bytes]:
+    """Those that a result folder has, by their paths within it."""
+    return record_files(record) | _derived_files(record, _results(record, Path()), True)
+
+
+def _derived_files(record: StudyRecord, results: Results, with_figures: bool) -> dict[str, bytes]:
+    from fsray.analysis.report import report_files  # matplotlib is slow to import
+
+    frames = ("cells", "claims", "differences", "effects")
+    return {
+        **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
+        **TableWriter(record).files(results.table, paper=paper_table(record, results.table)),
+        **_summary_file(record),
+        **report_files(record, results.table, with_figures),
+    }
 
 
 def write_summary(record: StudyRecord, folder: Path) -> Results:
@@ -107,13 +116,13 @@ def rewrite_results(folder: Path) -> Results:
     """From the latest record in the folder."""
     try:
         with holding(folder):
-            record = _latest_record(folder)
+            record = latest_record(folder)
         return write_results(record, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def _latest_record(folder: Path) -> StudyRecord:
+def latest_record(folder: Path) -> StudyRecord:
     latest = folder / _PROGRESS if (folder / _PROGRESS / RECORD).is_file() else folder
     if not (latest / RECORD).is_file():
         raise InputError(

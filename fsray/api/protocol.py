@@ -1,12 +1,14 @@
 """How a study's grid stands to the published protocol."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from fsray.api.read_settings import unread
 from fsray.config.dotted import Value
 from fsray.config.settings import STEP_AXES, Episodic
 from fsray.parts.declaration import Registered
 from fsray.parts.registry import REGISTRY, built_in
+from fsray.parts.values import built_in_settings
 from fsray.presets import AUTHORS_FORMS
 from fsray.study.grid import STANDING_AXES, Grid, Point
 
@@ -28,11 +30,22 @@ class Protocol:
 
     def note(self, grid: Grid) -> str:
         ignored = [*_idle_forms(grid.values), *(() if self.has_preset else STANDING_AXES)]
-        departures = grid.departures_from(self.grid, ignored)
+        departures = grid.departures_from(self.grid, [*ignored, *self._unread(grid)])
         departures += [f"your own {name} (the authors')" for name in _replaced(grid.values)]
         if not departures:
             return "The settings are those of the published protocol."
         return f"Not the published protocol, whose values are in brackets: {'; '.join(departures)}."
+
+    def _unread(self, grid: Grid) -> set[str]:
+        """The settings that differ from the protocol's, and that no cell reads."""
+        theirs = {key: self.grid.values(key) for key in built_in_settings()}
+        idle = {key for key, values in theirs.items() if set(values) != set(grid.values(key))}
+        # A setting that the protocol varies departs also by having too few values.
+        idle = {key for key in idle if len(theirs[key]) == 1}
+        for own in {_arm_of(grid, point): grid.settings(point) for point in grid.points()}.values():
+            changes = {key: theirs[key][0] for key in idle if own[key] != theirs[key][0]}
+            idle -= changes.keys() - unread(own, changes)
+        return idle
 
     def departing(self, grid: Grid) -> list[Point]:
         """The points, without their seed, that are not as published."""
@@ -56,7 +69,14 @@ class Protocol:
             return [ours[key]]
 
         compared = ours.keys() - _idle_forms(values)
-        return bool(_replaced(values)) or any(ours[key] != theirs.get(key) for key in compared)
+        differing = {key for key in compared if ours[key] != theirs.get(key)}
+        changes = {key: theirs[key] for key in differing if key in theirs}
+        return bool(_replaced(values) or differing - unread(ours, changes))
+
+
+def _arm_of(grid: Grid, point: Point) -> Hashable:
+    own = grid.own_settings(point).items()
+    return tuple(pair for pair in own if pair[0] not in STANDING_AXES)
 
 
 def _idle_forms(values: Values) -> set[str]:

@@ -1,10 +1,12 @@
 """A study: one question, as a grid in several sizes."""
 
+import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.api.protocol import PROTOCOL_PRESET, Protocol
@@ -21,6 +23,7 @@ from fsray.study.grid import STANDING_AXES, Grid
 from fsray.study.search import Declared, choose_searches, is_search_key
 
 if TYPE_CHECKING:
+    from fsray.analysis.recipe import Recipe
     from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
     from fsray.analysis.verdicts import Rounds
@@ -52,6 +55,10 @@ class Study:
             arm in the space that its steps declare.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
+        names: What the LaTeX tables call a value, an axis or a column, such as `{"bn": "BN"}`.
+        columns: Those of `table.tex`, in order: a target, `targets` for all of them, `mean`,
+            `time`, `FLOPs`, `train time`, `train FLOPs` or `also saw`. By default it has all.
+        caption: Of `table.tex`.
     """
 
     name: str
@@ -68,6 +75,10 @@ class Study:
     published: Sequence[Location] = ()
     arms: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     one_at_a_time: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)
+    columns: Sequence[str] = ()
+    caption: str = ""
+    _file: Path | None = field(default_factory=lambda: _calling_file(), repr=False, compare=False)
 
     def run(
         self,
@@ -111,7 +122,8 @@ class Study:
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
         if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
             raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
-        heading = replace(self._heading(preset, grid, until_resolved), goal=goal)
+        recipe = self._recipe(preset, set, {"until-resolved": until_resolved, "tune": tune, "goal": goal})
+        heading = replace(self._heading(preset, grid, until_resolved), goal=goal, recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
@@ -225,14 +237,22 @@ class Study:
         return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
 
     def _heading(self, preset: str, grid: Grid, until_resolved: int | None = None) -> "Heading":
+        from fsray.analysis.paper import PaperForm
         from fsray.analysis.published_tables import read_published
         from fsray.analysis.record import Heading
         from fsray.analysis.verdicts import Rounds, check_claims
+        from fsray.api.meanings import meanings_of
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")
         protocol = Protocol.of(_of_cells(self.presets.get(PROTOCOL_PRESET, {})), self.axes)
         departing = protocol.departing(grid) if preset == PROTOCOL_PRESET else None
+        # A column can name a target that only another preset has.
+        grids = (
+            grid,
+            *(Grid.of(_of_cells(each)) for each in self.presets.values() if self.columns),
+        )
+        targets = (str(target) for each in grids for target in each.values("target"))
         return Heading(
             self.name,
             preset,
@@ -243,7 +263,26 @@ class Study:
             check_claims(self.claims),
             list(map(read_published, self.published)),
             None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
+            meanings_of(grid),
+            PaperForm.checked(self.names, self.columns, self.caption, targets),
         )
+
+    def _recipe(self, preset: str, overrides: Overrides, flags: Mapping[str, float | None]) -> "Recipe":
+        from fsray.api.recipe import as_options, recipe_of
+
+        options = ["--preset", preset, *as_options(self._layers(preset, overrides)[-1])]
+        for flag, value in flags.items():
+            options += [] if value is None else [f"--{flag}", str(value)]
+        return recipe_of(self._file, options)
+
+
+def _calling_file() -> Path | None:
+    """That of the code which is making a `Study`. A notebook has none."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") == __name__:
+        frame = frame.f_back
+    file = frame and frame.f_globals.get("__file__")
+    return Path(file).absolute() if file else None
 
 
 def _of_cells(layer: Mapping[str, object]) -> dict[str, object]:

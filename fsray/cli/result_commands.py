@@ -1,4 +1,4 @@
-"""The commands for results that exist: `compare`, `report`, `export` and `ui`."""
+"""The commands for results that exist: `compare`, `report`, `archive`, `export` and `ui`."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import typer
 
 from fsray.cli import display
 from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
-from fsray.errors import InputError
+from fsray.errors import InputError, first_few
 from fsray.host.paths import absolute
 from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, given_tracking_uri
@@ -75,26 +75,24 @@ def compare(
 def report(
     study: Annotated[
         str | None,
-        typer.Argument(metavar="[NAME|FOLDER]", help="Default: every study under --out."),
+        typer.Argument(metavar="[NAME|FOLDER|ARCHIVE]", help="Default: every study under --out."),
     ] = None,
     preset: Preset = None,
     out: Out = Path(DEFAULT_OUT),
 ) -> None:
     """Write the report, tables and figures again, from the result files alone."""
     with plain_errors():
-        from fsray.analysis.results import result_folders, rewrite_results
+        from fsray.analysis.archive import SUFFIX, report_from_archive
+        from fsray.analysis.results import rewrite_results
 
-        named = absolute(out) / Path(study or "").name.removesuffix(".py")
-        places = [absolute(study), named] if study else [named]
-        folders = next(filter(None, (result_folders(place, preset) for place in places)), None)
-        if not folders:
-            which = f" of the {preset} preset" if preset else ""
-            where = " or ".join(map(str, dict.fromkeys(places)))
-            raise InputError(f"There are no results{which} in {where}. Name their folder or --out.")
+        if study and study.lower().endswith(SUFFIX) and not absolute(study).is_dir():
+            write, places = report_from_archive, [absolute(study)]
+        else:
+            write, places = rewrite_results, _result_folders(study, preset, out)
         refusals = []
-        for folder in folders:
+        for place in places:
             try:
-                results = rewrite_results(folder)
+                results = write(place)
             except InputError as error:
                 refusals.append(str(error))
                 continue
@@ -103,6 +101,38 @@ def report(
             display.show_files(results)
         if refusals:
             raise InputError("\n".join(refusals))
+
+
+def archive(
+    study: Annotated[str, typer.Argument(metavar="NAME|FOLDER", help="A study, or its results.")],
+    file: Annotated[Path, typer.Argument(help="A new .zip file.")],
+    preset: Preset = None,
+    out: Out = Path(DEFAULT_OUT),
+) -> None:
+    """Pack a study's file, settings, versions, digests and results, for others to repeat it."""
+    with plain_errors():
+        from fsray.analysis.archive import write_archive
+
+        folder, *others = _result_folders(study, preset, out)
+        if others:
+            names = first_few(f"{each.parent.name}/{each.name}" for each in (folder, *others))
+            raise InputError(f"There are results of {names}. Name one folder, or a --preset.")
+        lacks = write_archive(folder, absolute(file))
+    echo(f"Wrote {file}. `fsray report` draws its report, with no data or GPU.")
+    for lack in lacks:
+        echo(lack, err=True)
+
+
+def _result_folders(study: str | None, preset: str | None, out: Path) -> list[Path]:
+    from fsray.analysis.results import result_folders
+
+    named = absolute(out) / Path(study or "").name.removesuffix(".py")
+    places = [absolute(study), named] if study else [named]
+    if folders := next(filter(None, (result_folders(place, preset) for place in places)), None):
+        return folders
+    which = f" of the {preset} preset" if preset else ""
+    where = " or ".join(map(str, dict.fromkeys(places)))
+    raise InputError(f"There are no results{which} in {where}. Name their folder or --out.")
 
 
 def export(

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,10 +14,19 @@ from fsray.analysis.results import written_files
 from fsray.analysis.search_records import SearchRecord
 from fsray.running.collect import Collector
 from fsray.store.store import Store
+from fsray.tracking.arm_runs import arm_records
+from fsray.tracking.grids import GridMark
 from fsray.tracking.link import Link
-from fsray.tracking.run_records import RunRecord, cell_record, stage_record, summary_record
+from fsray.tracking.run_records import (
+    ARMS_TAG,
+    KIND_TAG,
+    RunRecord,
+    cell_record,
+    stage_record,
+    summary_record,
+)
 from fsray.tracking.search_runs import search_runs
-from fsray.tracking.view import experiment_tags
+from fsray.tracking.view import PASSING_VIEWS, experiment_tags
 
 if TYPE_CHECKING:
     from fsray.tracking.tracker import Tracker
@@ -36,8 +46,10 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
         yield from (cell_record(each) for each in collector.cells() if each.status != "unfinished")
 
     def log(tracker: "Tracker") -> None:
-        tracker.describe(experiment_tags(outline.heading, outline.axes))
-        tracker.log(takewhile(lambda _: not (stop and stop.is_set()), records(tracker)))
+        record = StudyRecord(outline.heading, collector.cells(), searches=outline.searches)
+        _describe(tracker, record, grid := GridMark.of(record.heading, record.cells))
+        marked = grid.marked(records(tracker))
+        tracker.log(takewhile(lambda _: not (stop and stop.is_set()), marked))
 
     return link.write(log)
 
@@ -53,10 +65,29 @@ def log_searches_soon(link: Link, searches: Sequence[SearchRecord], store: Store
 
 
 def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:
-    """With the files of its result folder, if it has one."""
+    """With its arms, and the files of its result folder, if it has one."""
     files = written_files(folder) if folder else []
     named = {file.relative_to(folder).as_posix(): file for file in files if folder}
-    return link.write(lambda tracker: tracker.log([summary_record(record, named, tracker.run_key)]))
+    grid = GridMark.of(record.heading, record.cells)
+
+    def log(tracker: "Tracker") -> None:
+        name = f"summary of {grid.id}: {grid.contents}"
+        summary = summary_record(record, named, tracker.run_key, name)
+        # Repeating a command adds no run, even where the release that logged it had none for arms.
+        if (known := tracker.tags_of(summary.key)) is None or ARMS_TAG in known:
+            tracker.log(grid.marked(arm_records(record, grid)))
+            summary = replace(summary, tags=summary.tags | {ARMS_TAG: "true"})
+        tracker.log(grid.marked([summary]))
+        _describe(tracker, record, grid)
+
+    return link.write(log)
+
+
+def _describe(tracker: "Tracker", record: StudyRecord, grid: GridMark) -> None:
+    def has(kind: str) -> bool:
+        return tracker.has_run_with({KIND_TAG: kind, grid.tag: "true"})
+
+    tracker.describe(experiment_tags(record, grid, has("arm"), has("summary")), PASSING_VIEWS)
 
 
 @contextmanager

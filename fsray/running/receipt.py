@@ -51,6 +51,6 @@ def read_receipt(folder: Path, sources: Iterable[str]) -> Receipt | None:
 
 
 def _state(folder: Path, sources: Iterable[str]) -> str:
-    code = sorted(path for end in ("py", "jinja") for path in _PACKAGE.rglob(f"*.{end}"))
+    code = sorted(path for end in ("py", "jinja", "js") for path in _PACKAGE.rglob(f"*.{end}"))
     files = [fingerprint(str(path)) for path in (*code, *written_files(folder))]
     return key_of([files, sorted(sources)])

@@ -17,6 +17,7 @@ class KnownRun:
     id: str
     status: str
     artifacts: str
+    start: int  # in milliseconds since the epoch
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     params: dict[str, str] = field(default_factory=dict)
@@ -30,9 +31,10 @@ class KnownRun:
 
     def new_metrics(self, record: RunRecord) -> dict[str, float]:
         """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""
+        is_derived = record.tags.get(KIND_TAG) in ("summary", "arm")
         gone = [
             name
-            for name in (self.metrics if record.tags.get(KIND_TAG) == "summary" else METRICS)
+            for name in (self.metrics if is_derived else METRICS)
             if name not in record.metrics and not math.isnan(self.metrics.get(name, math.nan))
         ]
         changed = {

@@ -2,13 +2,14 @@
 
 import math
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fsray.analysis.cells import CellResult, groups, spell
+from fsray.analysis.cells import CellResult, charged_as, groups, spell
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.wording import over_seeds
 from fsray.config.settings import STEP_AXES
@@ -21,9 +22,11 @@ ERROR_TAG = "fsray.error"
 SETTINGS_TAG = "fsray.settings"
 CURRENT_TAG = "fsray.current"
 RESULT_TAG = "fsray.stage.evaluate"
+CURVES_TAG = "fsray.curves"
+ARMS_TAG = "fsray.arms"  # of a summary whose grid has runs for its arms
 
 # What a result's key does not tell: it knows data by content, and not how a method is spelled.
-_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
+CELL_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
 _MOST_ARMS = 40  # each becomes a column and a chart in the UI
 
 
@@ -74,8 +77,9 @@ def cell_record(cell: CellResult) -> RunRecord:
         params,
         tags,
         cell.metrics,
-        times=_times(last),
-        known_by=(*_NAMES, *cell.axes),
+        # The seconds that its overhead is a ratio of, which include shared stages.
+        times=(last.finished_at - cell.measures["adaptation_seconds"], last.finished_at),
+        known_by=(*CELL_NAMES, *cell.axes),
     )
 
 
@@ -92,6 +96,7 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
         "FINISHED",
         params=_flatten({**stage.settings, **axes}),
         tags={KIND_TAG: stage.kind}
+        | ({CURVES_TAG: kind} if (kind := curves_of(stage)) else {})
         | {f"fsray.parent.{role}": key for role, key in stage.parents.items()}
         | _provenance(stage),
         metrics={"seconds": stage.seconds, **stage.work.model_dump(), **numbers},
@@ -100,12 +105,21 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     )
 
 
+def curves_of(stage: Manifest) -> str:
+    """What the stage has curves of, or nothing."""
+    kinds = {"pretrain": "training", "adapt": "adaptation"}
+    return kinds.get(charged_as(stage), "") if any(stage.curves.values()) else ""
+
+
 def stage_name(kind: str, axes: Mapping[str, object]) -> str:
     return "/".join([kind, *(spell(axis, value) for axis, value in axes.items())])
 
 
 def summary_record(
-    record: StudyRecord, artifacts: dict[str, Path], run_key: Callable[[str], str] = str
+    record: StudyRecord,
+    artifacts: dict[str, Path],
+    run_key: Callable[[str], str] = str,
+    name: str = "summary",
 ) -> RunRecord:
     """One for each grid and set of claims. No metric has the name of a cell's, so none mixes in."""
     metrics = {
@@ -114,25 +128,26 @@ def summary_record(
     }
     axes = record.varied_arm_axes
     arms = groups(record.first_round.cells, axes)
-    names = [_metric_name(dict(zip(axes, values, strict=True))) for values in arms]
+    names = [metric_name(dict(zip(axes, values, strict=True))) for values in arms]
     if len(set(names)) == len(arms) <= _MOST_ARMS:
-        for name, arm in zip(names, arms.values(), strict=True):
+        for arm_name, arm in zip(names, arms.values(), strict=True):
             # An arm with a hole would be averaged over other tasks than the rest.
             if len(arm) == max(map(len, arms.values())) and (means := over_seeds(arm, "accuracy")):
-                metrics[f"mean_accuracy/{name}"] = fmean(means)
+                metrics[f"mean_accuracy/{arm_name}"] = fmean(means)
     tags = {KIND_TAG: "summary"}
     for number, row in enumerate(record.verdicts.to_dict("records"), 1):
         tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
-        for name in ("difference", "low", "high", "p_holm"):
-            metrics |= {} if math.isnan(row[name]) else {f"claim_{number}/{name}": row[name]}
+        for part in ("difference", "low", "high", "p_holm"):
+            metrics |= {} if math.isnan(row[part]) else {f"claim_{number}/{part}": row[part]}
     key = key_of(
         [[run_key(cell.key) for cell in record.cells], record.verdicts["contrast"].tolist()]
     )
     params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}
-    return RunRecord(key, "summary", "FINISHED", params, tags, metrics, artifacts=artifacts)
+    times = (now := time.time()) - record.summary.get("wall_seconds", 0), now
+    return RunRecord(key, name, "FINISHED", params, tags, metrics, {}, times, artifacts)
 
 
-def _metric_name(arm: Mapping[str, object]) -> str:
+def metric_name(arm: Mapping[str, object]) -> str:
     """MLflow refuses most punctuation, and what would be an odd path."""
     parts = (re.sub(r"[^\w-]+", "_", spell(axis, value)) for axis, value in arm.items())
     return "/".join(parts)[:200] or "all"

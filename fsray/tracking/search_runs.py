@@ -1,11 +1,12 @@
 """What the MLflow runs of a search, of its trials and of their stages should hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fsray.analysis.goals import Goal
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_point
+from fsray.analysis.theta import HAND_TUNED, THETAS, given_theta
 from fsray.store.keys import key_of
 from fsray.store.store import Store
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, stage_name, stage_record
@@ -13,6 +14,9 @@ from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, stage_nam
 if TYPE_CHECKING:
     from fsray.tracking.tracker import Tracker
 
+SEARCH_TAG = "fsray.search"
+SEARCHED_TAG = "fsray.beside_trials"  # of the trials, and of the arms that they stand beside
+ORIGIN_TAG = "fsray.theta"
 _PARENT_TAG = "mlflow.parentRunId"
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
@@ -26,6 +30,10 @@ def search_runs(
         for trial in search.trials:
             yield (record := _trial_record(search, trial, tracker.run_id(search.key)))
             yield from _stage_records(trial, record, store, tracker)
+
+
+def theta_metrics(theta: Sequence[float]) -> dict[str, float]:
+    return {f"theta_{name}": value for name, value in zip(THETAS, theta, strict=False)}
 
 
 def _search_record(search: SearchRecord) -> RunRecord:
@@ -48,6 +56,12 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
     scored |= {} if trial.second_score is None else {"second_score": trial.second_score}
     tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
     tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
+    tags |= {SEARCHED_TAG: "true", SEARCH_TAG: search.name}
+    if any(key.startswith("ft.") for key in trial.point):
+        theta = given_theta(search.settings | trial.point)
+        scored |= theta_metrics(theta)
+        known = next((name for at, name in HAND_TUNED.items() if at == theta), None)
+        tags[ORIGIN_TAG] = f"trial of {known}" if known else "trial"
     return RunRecord(
         key_of([search.key, trial.number, trial.point]),
         f"trial-{trial.number}",

@@ -26,6 +26,7 @@ from fsray.tracking.run_records import (
     CURRENT_TAG,
     ERROR_TAG,
     KEY_TAG,
+    KIND_TAG,
     RESULT_TAG,
     SETTINGS_TAG,
     RunRecord,
@@ -76,6 +77,12 @@ class Tracker:
     def has_finished(self, key: str) -> bool:
         return key in self._known and self._known[key].status == "FINISHED"
 
+    def tags_of(self, key: str) -> Mapping[str, str] | None:
+        return self._known[key].tags if key in self._known else None
+
+    def has_run_with(self, tags: Mapping[str, str]) -> bool:
+        return any(tags.items() <= run.tags.items() for run in self._known.values())
+
     def run_key(self, key: str) -> str:
         """The key of the run that a logged record has."""
         return self._taken_over.get(key, key)
@@ -95,13 +102,16 @@ class Tracker:
             if self._left_as is None:
                 self._read_runs()
 
-    def describe(self, tags: Mapping[str, str]) -> None:
-        """Set the experiment's tags."""
+    def describe(self, tags: Mapping[str, str], family: str) -> None:
+        """Set the experiment's tags, and remove the others whose names start with `family`."""
         with self._writing():
             known = self._client.get_experiment(self._experiment_id).tags
             for name, text in tags.items():
                 if known.get(name) != text:
                     self._client.set_experiment_tag(self._experiment_id, name, text)
+            for name in known.keys() - tags.keys():
+                if name.startswith(family):
+                    self._client.delete_experiment_tag(self._experiment_id, name)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -148,11 +158,19 @@ class Tracker:
             tags, name = self._tags | {KEY_TAG: record.key}, record.name[:_LONGEST_NAME]
             self._remember([self._client.create_run(self._experiment_id, start, tags, name)])
         known = self._known[record.key]
+        # A run's start cannot move, so its end gives the duration. A summary ends with the last
+        # command that changed it, by which `fsray ui` knows the study that ran last.
+        if record.tags.get(KIND_TAG) != "summary":
+            end += known.start - start
         self._retire_predecessors(record)
 
         metrics, tags = known.new_metrics(record), known.new_tags(record)
         points = [Metric(name, value, int(1000 * now), 0) for name, value in metrics.items()]
-        for name, curve in curves_by_epoch(record.curves).items():
+        # A run that only gains a tag has its curves already.
+        curves = (
+            {} if known.status == record.status == "FINISHED" else curves_by_epoch(record.curves)
+        )
+        for name, curve in curves.items():
             points += [Metric(name, value, end, epoch) for epoch, value in curve]
         # Params cannot change, and a finished run has them already.
         params = {} if known.status == "FINISHED" else record.params
@@ -217,6 +235,7 @@ class Tracker:
                 info.run_id,
                 info.status,
                 info.artifact_uri,
+                info.start_time,
                 dict(run.data.metrics),
                 tags,
                 run.data.params,

@@ -1,67 +1,159 @@
-"""How a study's experiment first looks in the MLflow UI: a saved view, with its charts."""
+"""How a study's experiment looks in the MLflow UI: saved views of one grid, with their charts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
-from fsray.analysis.record import Heading
+from fsray.analysis.epochs import curves_by_epoch
+from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import escape_markdown
-from fsray.tracking.run_records import CURRENT_TAG
+from fsray.tracking.arm_runs import task_metrics
+from fsray.tracking.grids import GridMark
+from fsray.tracking.run_records import CURRENT_TAG, CURVES_TAG, KIND_TAG, curves_of
+from fsray.tracking.search_runs import ORIGIN_TAG, SEARCH_TAG, SEARCHED_TAG
 
-_VIEW_KEY = "fsray"
-_VIEW_TAG = f"mlflow.sharedViewState.{_VIEW_KEY}"
+VIEW_PREFIX = "mlflow.sharedViewState."
+_FIRST = "fsray"  # the key of the view that `fsray ui` opens
+# The views of the last command's grid. Those that the next one has no use for are removed.
+PASSING_VIEWS = f"{VIEW_PREFIX}{_FIRST}-last-"
 _CELLS_ONLY = f"tags.`{CURRENT_TAG}` = 'true'"
-_OVERHEADS = ("adaptation_flops_overhead", "adaptation_overhead")
+_NAME = "tags.`mlflow.runName`"
+_MOST_COLUMNS = 12  # of a kind; the others are under Columns
+
+Chart = dict[str, Any]
 
 
-def experiment_tags(heading: Heading, axes: Mapping[str, Sequence[object]]) -> dict[str, str]:
-    varied = [axis for axis, values in axes.items() if len(values) > 1] or list(axes)
-    costs = _OVERHEADS if heading.baseline else ("eval_seconds",)
-    charts: list[dict[str, Any]] = [
-        {
-            "type": "PARALLEL",
-            "selectedParams": varied,
-            "selectedMetrics": ["accuracy"],
-            "showAllRuns": True,
-        },
-        *(
-            {
-                "type": "SCATTER",
-                "xaxis": {"key": metric, "type": "METRIC"},
-                "yaxis": {"key": "accuracy", "type": "METRIC"},
-            }
-            for metric in costs
-        ),
-    ]
-    view = {
-        "searchFilter": _CELLS_ONLY,
-        # The UI draws only the 100 runs that it has loaded. These must not be the best 100.
-        "orderByKey": "params.`seed`",
-        "orderByAsc": True,
-        "runsHiddenMode": "SHOW_ALL",
-        "selectedColumns": [
-            *(f"metrics.`{metric}`" for metric in ("accuracy", *costs)),
-            *(f"params.`{axis}`" for axis in varied),
-        ],
-        "compareRunSections": [
-            {"uuid": _VIEW_KEY, "name": "Comparisons", "display": True, "columns": 1}
-        ],
-        "compareRunCharts": [
-            chart | {"uuid": f"{_VIEW_KEY}-{number}", "metricSectionId": _VIEW_KEY}
-            for number, chart in enumerate(charts)
-        ],
+@dataclass(frozen=True)
+class View:
+    name: str
+    tags: Mapping[str, str]  # that its runs have
+    order: str  # a column, with a leading `-` for falling order
+    columns: Sequence[str]
+    charts: Sequence[Chart] = ()
+
+    def saved(self, place: int) -> str:
+        state = {
+            "searchFilter": " and ".join(f"tags.`{k}` = '{v}'" for k, v in self.tags.items()),
+            "orderByKey": self.order.removeprefix("-"),
+            "orderByAsc": not self.order.startswith("-"),
+            "runsHiddenMode": "SHOW_ALL",
+            "selectedColumns": self.columns,
+            "columnOrder": self.columns,
+            "compareRunSections": [
+                {"uuid": _FIRST, "name": self.name, "display": True, "columns": 2}
+            ],
+            "compareRunCharts": [
+                chart | {"uuid": f"{_FIRST}-{number}", "metricSectionId": _FIRST}
+                for number, chart in enumerate(self.charts)
+            ],
+        }
+        # The menu puts the newest first.
+        return json.dumps({"name": self.name, "createdAt": place, "state": json.dumps(state)})
+
+
+def experiment_tags(
+    record: StudyRecord, grid: GridMark, has_arms: bool, has_summary: bool
+) -> dict[str, str]:
+    """A grid's arms get their runs when its command ends. Until then, its cells come first."""
+    views = {"arms": _arms(record, grid)} if has_arms else {}
+    views |= {"cells": _cells(record, grid), **dict(_curves(record, grid))}
+    if record.searches:
+        views["search"] = _search(record, grid)
+    if has_summary:
+        claims = [f"fsray.claim.{number}" for number in range(1, len(record.heading.claims) + 1)]
+        columns = _of("tags", claims[:_MOST_COLUMNS])
+        own = {KIND_TAG: "summary", grid.tag: "true"}
+        views["summary"] = View("Summary", own, "-attributes.start_time", columns)
+    first, *others = views
+    keys = [VIEW_PREFIX + _FIRST, *(PASSING_VIEWS + name for name in others)]
+    tags = {
+        key: view.saved(len(views) - at)
+        for at, (key, view) in enumerate(zip(keys, views.values(), strict=True))
     }
-    saved = {"name": "Cells", "createdAt": 0, "state": json.dumps(view)}
-    return {
-        "mlflow.experimentKind": "custom_model_development",  # or the UI opens on LLM traces
-        "mlflow.note.content": escape_markdown(heading.question),
-        _VIEW_TAG: json.dumps(saved),
-    }
+    if has_arms:  # it stays when another grid is the last
+        lasting = replace(views[first], name=f"Arms of {grid.id}: {grid.contents[:150]}")
+        tags[f"{VIEW_PREFIX}{_FIRST}-{grid.id}"] = lasting.saved(0)
+    about = f"The last command ran the grid {grid.id}: {grid.contents}."
+    return (
+        tags
+        | {
+            "mlflow.experimentKind": "custom_model_development",  # or the UI opens on LLM traces
+            "mlflow.note.content": escape_markdown(f"{record.heading.question} {about}")[:4000],
+        }
+    )
 
 
 def page_of(experiment_id: str, tags: Mapping[str, str]) -> str:
     """Its address within the UI. An experiment from before the view gets the filter alone."""
-    query = {"viewStateShareKey": _VIEW_KEY} if _VIEW_TAG in tags else {"searchFilter": _CELLS_ONLY}
+    has_view = VIEW_PREFIX + _FIRST in tags
+    query = {"viewStateShareKey": _FIRST} if has_view else {"searchFilter": _CELLS_ONLY}
     query["workflowType"] = "machine_learning"
     return f"#/experiments/{experiment_id}/runs?{urlencode(query)}"
+
+
+def _arms(record: StudyRecord, grid: GridMark) -> View:
+    axes, tasks = record.varied_arm_axes, list(task_metrics(record).values())
+    differences = _with_interval("difference") * bool(record.reference)
+    costs = ["mean_adaptation_flops_overhead", "mean_adaptation_overhead"]
+    costs = costs if record.heading.baseline else ["mean_adaptation_seconds"]
+    figures = [*_with_interval("mean_accuracy"), *differences, *costs]
+    figures += tasks[:_MOST_COLUMNS] * (len(tasks) > 1)
+    charts = [
+        *({"type": "BAR", "metricKey": each} for each in ("mean_accuracy", *differences[:1])),
+        *(_scatter(cost, "mean_accuracy") for cost in costs),
+    ]
+    columns = [*_of("metrics", figures), *_of("params", axes), *_of("tags", ["fsray.saw"])]
+    tags = {KIND_TAG: "arm", grid.tag: "true"}
+    return View("Arms", tags, "-metrics.`mean_accuracy`", columns, charts)
+
+
+def _cells(record: StudyRecord, grid: GridMark) -> View:
+    varied = [axis for axis, each in record.values.items() if len(each) > 1]
+    overheads = ["adaptation_flops_overhead", "adaptation_overhead"]
+    costs = overheads if record.heading.baseline else ["eval_seconds"]
+    columns = [*_of("metrics", ["accuracy", "ci95", *costs]), *_of("params", varied)]
+    charts = [_scatter(cost, "accuracy") for cost in costs]
+    return View("Cells", {CURRENT_TAG: "true", grid.tag: "true"}, _NAME, columns, charts)
+
+
+def _curves(record: StudyRecord, grid: GridMark) -> Iterator[tuple[str, View]]:
+    names: dict[str, dict[str, None]] = {}
+    for stage in {s.key: s for cell in record.cells for s in cell.stages}.values():
+        if kind := curves_of(stage):
+            names.setdefault(kind, {}).update(dict.fromkeys(curves_by_epoch(stage.curves)))
+    for kind, curves in names.items():
+        shown = list(curves)[:_MOST_COLUMNS]
+        charts = [{"type": "LINE", "metricKey": name, "xAxisKey": "step"} for name in shown]
+        tags, columns = {CURVES_TAG: kind, grid.tag: "true"}, _of("metrics", shown)
+        yield kind, View(f"{kind.capitalize()} curves", tags, _NAME, columns, charts)
+
+
+def _search(record: StudyRecord, grid: GridMark) -> View:
+    """The trials, and the arms beside them. Only a trial has a `score`."""
+    space = list(dict.fromkeys(key for e in record.searches for t in e.trials for key in t.point))
+    thetas = ["theta_gamma", "theta_beta"] * any(key.startswith("ft.") for key in space)
+    others = [key for key in space if not (thetas and key.startswith("ft."))][:_MOST_COLUMNS]
+    charts = [{"type": "BAR", "metricKey": name} for name in ("score", "mean_accuracy")]
+    if thetas:
+        charts += [_scatter(*thetas), *(_scatter(name, "score") for name in thetas)]
+    charts += [_scatter(key, "score", "PARAM") for key in others[:4]]
+    labels = [*[ORIGIN_TAG] * bool(thetas), *[SEARCH_TAG] * (len(record.searches) > 1)]
+    columns = _of("metrics", ["score", "mean_accuracy", *thetas])
+    columns += [*_of("params", others), *_of("tags", labels)]
+    tags = {SEARCHED_TAG: "true", grid.tag: "true"}
+    return View("Search", tags, "-metrics.`score`", columns, charts)
+
+
+def _with_interval(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]
+
+
+def _of(kind: str, names: Sequence[str]) -> list[str]:
+    return [f"{kind}.`{name}`" for name in names]
+
+
+def _scatter(x: str, y: str, kind_of_x: str = "METRIC") -> Chart:
+    axes = {"xaxis": {"key": x, "type": kind_of_x}, "yaxis": {"key": y, "type": "METRIC"}}
+    return {"type": "SCATTER", **axes}

@@ -116,6 +116,7 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
 
 def _failures(cells: Sequence[CellResult]) -> Iterator[str]:
     failed = (cell for cell in cells if cell.status == "failed")
-    for error, group in groups(failed, lambda cell: cell.error).items():
+    # Each has a log of its own, whose address follows the cause.
+    for group in groups(failed, lambda cell: cell.error.partition(" Its output")[0]).values():
         others = f" and {len(group) - 1} more" if len(group) > 1 else ""
-        yield f"Failed: {group[0].name}{others}. {error}"
+        yield f"Failed: {group[0].name}{others}. {group[0].error}"

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fsray.analysis import wording
+from fsray.analysis.arms import TASK, on_shared_tasks
 from fsray.analysis.cells import TIME_RATIOS, CellResult, differ_in_training, groups
-from fsray.analysis.exhibits import drawing
+from fsray.analysis.exhibits import arm_rows, drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
@@ -61,44 +64,70 @@ def _entries(arm: Sequence[CellResult], total: str, ratio: str) -> list[str]:
 
 
 def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
-    axes, tasks = record.varied_arm_axes, ("target", "shots")
-    # An arm that the grid spares the 50-shot tasks would seem less accurate than it is.
-    shared = set.intersection(
-        *(set(groups(arm, tasks)) for arm in groups(record.cells, axes).values())
-    )
-    styles = Styles([cell for cell in record.cells if cell.at(tasks) in shared], axes)
-    arms = [arm for arm in styles.arms if wording.over_seeds(arm, "accuracy")]
-    cells = [cell for arm in arms for cell in arm]
-    costs = dict(_comparable_costs(cells)) if len(arms) > 1 else {}
+    axes = record.varied_arm_axes
+    everything = list(on_shared_tasks(groups(record.cells, axes)).values())
+    whole = [arm for arm in everything if wording.over_seeds(arm, "accuracy")]
+    cells = [cell for arm in whole for cell in arm]
+    costs = dict(_comparable_costs(cells)) if len(whole) > 1 else {}
     if not costs:
         return
+    if len(whole) > arm_rows.MOST_IN_ONE_PANEL:
+        arms = arm_rows.best_first(whole)[: arm_rows.MOST_ROWS]
+        figure = _in_rows(arms, axes, costs)
+    else:
+        arms, figure = whole, _in_planes(whole, Styles(cells, axes), costs)
+    scope = "; ".join(
+        f"{axis} {first_few(str(v) for (v,) in groups(cells, [axis]))}" for axis in TASK
+    )
+    lacking = len(everything) - len(whole)
+    caption = (
+        f"Means over the tasks that every arm has ({scope}) and over seeds. Accuracy has a bar "
+        "from the lowest seed to the highest. Costs are on a log scale, and the bar of a ratio of "
+        "times is its 95% interval."
+        + f" Arms that lack results are not drawn: {lacking}." * bool(lacking)
+        + drawing.only_first(len(arms), len(whole), "arms")
+    )
+    yield Chart("accuracy_against_cost", "Accuracy against overhead", caption, figure)
+
+
+def _in_planes(arms: arm_rows.Arms, styles: Styles, costs: dict[str, str]) -> Figure:
     figure, grid = drawing.panels(len(costs), height=2.4, columns=min(len(costs), 2), sharey=True)
     for panel, (label, metric) in zip(grid, costs.items(), strict=True):
         for arm in arms:
             style = styles.of(arm[0], markersize=6, mfc="none", mew=1.2)
             seeds = wording.over_seeds(arm, "accuracy") or []
-            timed = time_ratio(arm, metric) if metric in TIME_RATIOS else None
-            cost = timed.value if timed else fmean(cell.measures[metric] for cell in arm)
-            if timed and timed.interval:
-                panel.hlines(fmean(seeds), *timed.interval, color=style["color"], linewidth=0.7)
+            cost = _draw_cost(panel, arm, metric, fmean(seeds), style)
             panel.vlines(cost, min(seeds), max(seeds), color=style["color"], linewidth=0.7)
-            panel.plot(cost, fmean(seeds), **style)
         panel.set_xlabel(label)
         _log_scale(panel, "×" if metric.endswith("overhead") else "")
     figure.supylabel("accuracy, %")
     drawing.add_legend(figure, *styles.legend(linestyle="none", mfc="none"))
-    scope = "; ".join(
-        f"{axis} {first_few(str(v) for (v,) in groups(cells, [axis]))}" for axis in tasks
-    )
-    lacking = len(styles.arms) - len(arms)
-    caption = (
-        f"Means over the tasks that every arm has ({scope}) and over seeds, with a bar from the "
-        "lowest seed to the highest. Costs are on a log scale, and a level bar is the 95% interval "
-        "of a ratio of times."
-        + f" Arms that lack results are not drawn: {lacking}." * bool(lacking)
-        + styles.remark
-    )
-    yield Chart("accuracy_against_cost", "Accuracy against overhead", caption, figure)
+    return figure
+
+
+def _in_rows(arms: arm_rows.Arms, axes: Sequence[str], costs: dict[str, str]) -> Figure:
+    figure, (accuracy, *grid) = arm_rows.panels(1 + len(costs), arms, axes, min(1 + len(costs), 3))
+    for row, arm in enumerate(arms):
+        arm_rows.draw_seeds(accuracy, row, wording.over_seeds(arm, "accuracy") or [])
+    accuracy.set_xlabel("accuracy, %")
+    style = {"color": drawing.COLOURS[1], "marker": "s", "mfc": "white", "ms": 4}
+    for panel, (label, metric) in zip(grid, costs.items(), strict=True):
+        for row, arm in enumerate(arms):
+            _draw_cost(panel, arm, metric, row, style)
+        panel.set_xlabel(label.replace(", ", ",\n"))
+        _log_scale(panel, "×" if metric.endswith("overhead") else "", steps_within=12)
+    return figure
+
+
+def _draw_cost(
+    panel: Axes, arm: Sequence[CellResult], metric: str, height: float, style: dict[str, Any]
+) -> float:
+    timed = time_ratio(arm, metric) if metric in TIME_RATIOS else None
+    cost = timed.value if timed else fmean(cell.measures[metric] for cell in arm)
+    if timed and timed.interval:
+        panel.hlines(height, *timed.interval, color=style["color"], linewidth=0.7)
+    panel.plot(cost, height, **style)
+    return cost
 
 
 def _comparable_costs(cells: Sequence[CellResult]) -> Iterator[tuple[str, str]]:
@@ -112,13 +141,14 @@ def _comparable_costs(cells: Sequence[CellResult]) -> Iterator[tuple[str, str]]:
             yield name, total
 
 
-def _log_scale(panel: Axes, unit: str) -> None:
+def _log_scale(panel: Axes, unit: str, steps_within: int = 60) -> None:
+    """A range narrower than the factor `steps_within` also gets ticks at 2 and 5."""
     panel.set_xscale("log")
     low, high = panel.get_xlim()
     low, high = min(low, high / 2.5), max(high, low * 2.5)  # room for two ticks
     panel.set_xlim(low, high)
     panel.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,), numticks=6)
+        LogLocator(subs=(1, 2, 5) if high < steps_within * low else (1,), numticks=6)
     )
     panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{unit}"))
     panel.xaxis.set_minor_formatter(NullFormatter())

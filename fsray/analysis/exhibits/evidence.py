@@ -41,13 +41,34 @@ def verdict_line(row: Mapping[Any, Any]) -> str:
             effect += f", margin ±{row['margin']:g}" if row["margin"] > 0 else ""
             effect += f"; Holm's p {wording.p_value(row['p_holm'])} over {row['seeds']} seeds"
         parts.append(effect)
+    parts += _why_open(row)
     if row.get("these_images_p", math.nan) >= 0:
         interval = wording.interval(row["these_images_low"], row["these_images_high"])
         parts.append(f"for these images only, the interval is {interval}")
     if needed := wording.seeds_needed(row["seeds_needed"]):
-        parts.append(f"at this size it would take {needed} seeds to resolve")
+        more = row["seeds_needed"] - row["seeds"]
+        further = f", {more:.0f} more" if math.isfinite(more) else ""
+        parts.append(f"at this size it would take {needed} seeds in all{further}")
     parts += [row["remarks"]] if row["remarks"] else []
     return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
+
+
+def _why_open(row: Mapping[Any, Any]) -> Iterator[str]:
+    """For a claim whose interval seems to decide it."""
+    if row["verdict"] != "unresolved" or not row["p"] >= 0:
+        return
+    has_margin, excludes_zero = row["margin"] > 0, row["low"] > 0 or row["high"] < 0
+    seems = "clears the margin" if has_margin else "excludes zero"
+    if row["p"] < ALPHA and row["missing"]:
+        yield f"the interval {seems}, but it leaves out seeds that lack a result"
+    elif row["p"] < ALPHA:
+        yield (
+            f"the interval {seems if has_margin or excludes_zero else 'is narrow enough'}, but it "
+            f"is of this claim alone: p is {wording.p_value(row['p'])} before the correction for "
+            "testing several claims"
+        )
+    elif excludes_zero and has_margin:
+        yield "the interval excludes zero, but the claim is about the margin, which it crosses"
 
 
 def claims_table(record: StudyRecord) -> Iterator[Table]:

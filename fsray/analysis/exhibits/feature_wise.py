@@ -1,28 +1,17 @@
 """What the feature-wise transformation did: the domains' features, and the θ that LFT learned."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fsray.analysis import wording
-from fsray.analysis.cells import CellResult, groups, spell_all
+from fsray.analysis.cells import groups, spell_all
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.theta import THETAS, learned_theta
 
-THETAS = {"gamma": "θγ", "beta": "θβ"}
 _MOST_FIGURES = 8
-
-
-def learned_theta(cells: Sequence[CellResult], name: str) -> dict[str, NDArray[np.float64]]:
-    """By layer: the minimum, quartiles and maximum over channels, averaged over the trainings."""
-    stages = {s.key: s for cell in cells for s in cell.stages if "theta" in s.facts}
-    layers: dict[str, list[list[float]]] = {}
-    for stage in stages.values():
-        for layer in stage.facts["theta"]:
-            layers.setdefault(layer["name"].removeprefix("network."), []).append(layer[name])
-    return {layer: np.mean(values, axis=0) for layer, values in layers.items()}
 
 
 def theta_by_layer(record: StudyRecord) -> Iterator[Chart]:

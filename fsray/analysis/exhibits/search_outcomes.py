@@ -10,13 +10,12 @@ from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, Chart
-from fsray.analysis.exhibits.feature_wise import THETAS, learned_theta
 from fsray.analysis.goals import Goal
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_score, spell_value
 from fsray.analysis.table import Block, Table
+from fsray.analysis.theta import HAND_TUNED, THETAS, learned_theta
 
-_HAND_TUNED = {(0.3, 0.5): "ft", (1.0, 1.0): "ft_star", (0.0, 0.0): "none"}
 _UNSCORED = {"pruned": "x", "failed": "+"}
 
 # A dimension of a plot: its label, and the searched settings whose mean it shows.
@@ -153,7 +152,7 @@ def _landscape(
     caption = "Each dot is a trial, coloured by its score."
     if dimensions[0][0].startswith(THETAS["gamma"]):
         for where in (place(trial) for trial in search.trials if trial.is_first):
-            label = _HAND_TUNED.get((where[0], where[1]), "")
+            label = HAND_TUNED.get((where[0], where[1]), "")
             panel.annotate(
                 label, (where[0], where[1]), (0, 10), textcoords="offset points", ha="center"
             )

@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fsray.analysis import wording
-from fsray.analysis.cells import groups
-from fsray.analysis.exhibits import drawing
+from fsray.analysis.cells import groups, spell
+from fsray.analysis.exhibits import arm_rows, drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
+from fsray.config.dotted import Value
 
 
 def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
@@ -17,6 +18,9 @@ def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
         return
     shots = sorted(record.values["shots"], key=lambda count: (isinstance(count, str), count))
     targets = record.values["target"][: drawing.MOST_PANELS]
+    if len(groups(record.cells, record.varied_arm_axes)) > arm_rows.MOST_IN_ONE_PANEL:
+        yield _in_rows(record, targets, shots)
+        return
     styles = Styles(record.cells, record.varied_arm_axes)
     figure, grid = drawing.panels(len(targets), height=2.4)
     bars: dict[Axes, list[tuple[float, float, float, str]]] = {panel: [] for panel in grid}
@@ -51,3 +55,29 @@ def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
         + drawing.only_first(len(targets), len(record.values["target"]), "targets")
     )
     yield Chart("accuracy_by_shots", "Accuracy by shots", caption, figure)
+
+
+def _in_rows(record: StudyRecord, targets: list[Value], shots: list[Value]) -> Chart:
+    axes, counts = record.varied_arm_axes, shots[: len(drawing.COLOURS)]
+    everything = arm_rows.best_first(list(groups(record.cells, axes).values()))
+    arms = everything[: arm_rows.MOST_ROWS]
+    figure, grid = arm_rows.panels(len(targets), arms, axes)
+    for row, arm in enumerate(arms):
+        cells = groups(arm, ["target", "shots"])
+        for panel, target in zip(grid, targets, strict=True):
+            for series, count in enumerate(counts):
+                if seeds := wording.over_seeds(cells.get((target, count), []), "accuracy"):
+                    offset = 0.4 * (series - (len(counts) - 1) / 2) / len(counts)
+                    arm_rows.draw_seeds(panel, row + offset, seeds, series)
+    for panel, target in zip(grid, targets, strict=True):
+        panel.set_title(drawing.short(target, 24))
+    figure.supxlabel("accuracy, %")
+    drawing.add_legend(figure, drawing.legend_of((spell("shots", n) for n in counts), mfc="white"))
+    caption = (
+        "Arms in the order of their mean accuracy. A mark is the mean over seeds, with a bar from "
+        "the lowest seed to the highest. One that lacks a seed is not drawn."
+        + drawing.only_first(len(arms), len(everything), "arms")
+        + drawing.only_first(len(targets), len(record.values["target"]), "targets")
+        + drawing.only_first(len(counts), len(shots), "shot counts")
+    )
+    return Chart("accuracy_by_shots", "Accuracy by shots", caption, figure)

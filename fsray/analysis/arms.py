@@ -1,0 +1,90 @@
+"""Each arm as a whole: its accuracy, its difference from the baseline's and its overhead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import pandas as pd
+
+from fsray.analysis.cells import TIME_RATIOS, CellResult, Pair, groups
+from fsray.analysis.image_sampling import Targets, image_noise
+from fsray.analysis.inference import t_tests
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.time_ratios import time_ratio
+from fsray.analysis.wording import over_seeds
+from fsray.config.dotted import Value
+
+TASK = ("target", "shots")
+_PAIRED_BY = (*TASK, "seed")
+_COSTS = (
+    *("adaptation_flops_overhead", "adaptation_overhead", "adaptation_seconds"),
+    *("train_flops_overhead", "train_overhead", "train_seconds"),
+)
+
+
+@dataclass(frozen=True)
+class Arm:
+    axes: dict[str, Value]
+    cells: list[CellResult]
+    averaged: list[CellResult]  # of the targets, shots and seeds that every arm has
+    figures: dict[str, float]  # only those that exist
+
+
+def arms_of(record: StudyRecord) -> list[Arm]:
+    """An arm with a cell missing has no figures, since they would not compare with the others'."""
+    axes = record.arm_axes
+    whole = groups(record.cells, axes)
+    even = on_shared_tasks(groups(record.first_round.cells, axes))
+    bases = {
+        values: tuple((dict(zip(axes, values, strict=True)) | record.reference).values())
+        for values in whole
+    }
+    arms = []
+    for values, cells in whole.items():
+        baseline = even.get(bases[values], []) if bases[values] != values else []
+        figures = _figures(even[values], baseline, record.targets)
+        arms.append(Arm(dict(zip(axes, values, strict=True)), cells, even[values], figures))
+    return arms
+
+
+def on_shared_tasks(
+    arms: dict[tuple[Value, ...], list[CellResult]],
+) -> dict[tuple[Value, ...], list[CellResult]]:
+    """An arm that the grid spares the 50-shot tasks would seem less accurate than it is."""
+    shared = set.intersection(*(set(groups(cells, _PAIRED_BY)) for cells in arms.values()))
+    return {arm: [c for c in cells if c.at(_PAIRED_BY) in shared] for arm, cells in arms.items()}
+
+
+def paired_sample(
+    arm: Sequence[CellResult], other: Sequence[CellResult], targets: Targets
+) -> dict[str, float]:
+    """As `t_tests` takes it, of two finished arms with the same tasks and seeds."""
+    partners = {cell.at(_PAIRED_BY): cell for cell in other}
+    pairs: list[Pair] = [(cell, partners[cell.at(_PAIRED_BY)]) for cell in arm]
+    one, two = (over_seeds(side, "accuracy") for side in zip(*pairs, strict=True))
+    return _sample(pd.Series(one) - pd.Series(two)) | image_noise(pairs, targets)
+
+
+def _sample(by_seed: "pd.Series[float]") -> dict[str, float]:
+    return {"difference": by_seed.mean(), "spread": by_seed.std(), "seeds": len(by_seed)}
+
+
+def _figures(
+    cells: Sequence[CellResult], baseline: Sequence[CellResult], targets: Targets
+) -> dict[str, float]:
+    if not (means := over_seeds(cells, "accuracy")):
+        return {}
+    samples = {"mean_accuracy": _sample(pd.Series(means))}
+    if over_seeds(baseline, "accuracy"):
+        samples["difference"] = paired_sample(cells, baseline, targets)
+    figures = {}
+    tests = t_tests(pd.DataFrame(samples.values()).fillna({"image_variance": 0, "image_doubt": 0}))
+    for name, row in zip(samples, tests.to_dict("records"), strict=True):
+        figures |= {name: row["difference"], f"{name}_low": row["low"], f"{name}_high": row["high"]}
+    for cost in _COSTS:
+        if cost in TIME_RATIOS:
+            if ratio := time_ratio(cells, cost):
+                figures[f"mean_{cost}"] = ratio.value
+        elif values := over_seeds(cells, cost):
+            figures[f"mean_{cost}"] = fmean(values)
+    return {name: float(value) for name, value in figures.items() if pd.notna(value)}

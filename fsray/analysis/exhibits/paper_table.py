@@ -1,0 +1,67 @@
+"""The accuracy table with the columns that a study chose, and only the notes that a paper needs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fsray.analysis import wording
+from fsray.analysis.cells import spell
+from fsray.analysis.inference import ALPHA
+from fsray.analysis.paper import ALL_TARGETS
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.table import Block, Table
+
+
+def paper_table(record: StudyRecord, table: Table) -> Table:
+    """From the whole accuracy table, whose first blocks are one for each shot count."""
+    heading, count = record.heading, len(record.values["shots"])
+    blocks = [_chosen(record, block) for block in table.blocks[:count]]
+    caption = heading.paper.caption or f"Few-shot accuracy ({heading.title})"
+    notes = " ".join(_notes(record, blocks))
+    return Table(caption, "", [*blocks, *table.blocks[count:]], [notes])
+
+
+def _chosen(record: StudyRecord, block: Block) -> Block:
+    """A ratio of times keeps its interval beside it."""
+    labels, targets = block.label_columns, len(record.values["target"])
+    others = range(labels, len(block.header))
+
+    def places(column: str) -> list[int]:
+        if column == ALL_TARGETS or (column == "mean" and targets == 1):
+            return list(others[:targets])
+        return [at for at in others if block.header[at] in (column, f"{column}, 95%")]
+
+    wanted = dict.fromkeys(at for column in record.heading.paper.columns for at in places(column))
+    kept = [*range(labels), *(wanted or others)]
+    return replace(
+        block,
+        header=[block.header[at] for at in kept],
+        rows=[[row[at] for at in kept] for row in block.rows],
+        bold=frozenset((row, kept.index(at)) for row, at in block.bold if at in kept),
+    )
+
+
+def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
+    heading, cells, seeds = record.heading, record.cells, len(record.values["seed"])
+    header, names = blocks[0].header, heading.paper.names
+    counts = " or ".join(map(str, sorted({cell.experiment.episodes for cell in cells})))
+    if seeds > 1:
+        yield f"Accuracy in %: mean ± standard deviation over {seeds} seeds of {counts} episodes."
+    else:
+        yield f"Accuracy in % ± the 95% interval over {counts} episodes, for one seed."
+    if heading.rounds:
+        yield (
+            "Seeds were added until claims resolved, and the tests allow for that. Means and costs "
+            f"are of the first {heading.rounds.first}."
+        )
+    if any(block.bold for block in blocks):
+        values = record.reference.items()
+        baseline = "/".join(names.get(str(value), spell(axis, value)) for axis, value in values)
+        yield f"Bold: above {baseline} (paired t test over seeds, Holm's p < {ALPHA})."
+    yield from wording.marks_note(cells)
+    if {"time", "FLOPs", "train time", "train FLOPs"}.intersection(header):
+        training = ", or of training where so named," * any(e.startswith("train ") for e in header)
+        yield f"Costs are of adaptation and evaluation{training} relative to the baseline's."
+    if "also saw" in header:
+        yield f"{names.get('also saw', 'Also saw')}: what an arm had beside the support set."
+    if not heading.follows_protocol:
+        yield "The settings are not those of the published protocol."

@@ -1,0 +1,50 @@
+"""Which settings a cell reads: those that its result's key depends on."""
+
+from collections.abc import Mapping
+
+from fsray.config.dotted import Value, experiment_from
+from fsray.config.settings import Experiment
+from fsray.errors import InputError
+from fsray.models.architecture import Architecture
+from fsray.parts.registry import built_in
+from fsray.stages.intake import Images, InitialWeights
+from fsray.stages.recipes import Materials, tasks_of
+from fsray.stages.stage import Task
+from fsray.study.shelf import trains_on_source
+
+_GROUPS = ("augment", "train", "head", "episodic")
+_GENERAL = ("classifier", "transductive")
+_OF_INPUTS = ("train.stream",)
+
+
+def unread(settings: Mapping[str, Value], changes: Mapping[str, Value]) -> set[str]:
+    """The keys of `changes` that would leave the result of a cell with `settings` as it is.
+
+    The data and the network are stand-ins here, so what bears on those counts as read.
+    """
+    changes = {key: value for key, value in changes.items() if _is_of_steps(key)}
+    if not changes or (own := _result_key(settings)) is None:
+        return set()
+    if _result_key({**settings, **changes}) == own:
+        return set(changes)
+    return {key for key, value in changes.items() if _result_key({**settings, key: value}) == own}
+
+
+def _is_of_steps(key: str) -> bool:
+    group, dot, _ = key.partition(".")
+    part = built_in().get(group)
+    is_steps = group in _GROUPS or (part and part.kind not in ("backbone", "norm", "dataset"))
+    return key in _GENERAL or bool(dot and is_steps and key not in _OF_INPUTS)
+
+
+def _result_key(settings: Mapping[str, Value]) -> str | None:
+    architecture = Architecture.of(Experiment())
+    images = Task(Images(content="any", side=8, aspect="squash", dataset=None))
+    weights = Task(InitialWeights(architecture=architecture, seed=0))
+    try:
+        experiment = experiment_from(settings)
+        sources = [images] * trains_on_source(experiment)
+        materials = Materials(architecture, weights, sources, None, None, images, ())
+        return tasks_of(experiment, materials)[0].key
+    except (InputError, ValueError):  # planning says what is wrong with it
+        return None

@@ -1,0 +1,68 @@
+"""What the MLflow run of an arm should hold.
+
+The UI averages only the runs that it has loaded, so every mean is logged ready-made. No metric has
+the name of a cell's, so none mixes in.
+"""
+
+import time
+from collections.abc import Iterator
+from statistics import fmean
+
+from fsray.analysis.arms import TASK, Arm, arms_of
+from fsray.analysis.cells import groups, spell_all
+from fsray.analysis.record import StudyRecord
+from fsray.analysis.theta import theta_of
+from fsray.analysis.wording import over_seeds
+from fsray.errors import first_few
+from fsray.store.keys import key_of
+from fsray.tracking.grids import GridMark
+from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, metric_name
+from fsray.tracking.search_runs import ORIGIN_TAG, SEARCHED_TAG, theta_metrics
+
+_ORIGINS = {"none": "no transformation", "lft": "learned", "searched": "searched"}
+_MOST_TASKS = 100  # each becomes a column and a chart in the UI
+
+
+def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
+    now, tasks = time.time(), task_metrics(record)
+    for arm in arms_of(record):
+        metrics = dict(arm.figures)
+        for task, cells in groups(arm.cells, TASK).items():
+            if task in tasks and (seeds := over_seeds(cells, "accuracy")):
+                metrics[tasks[task]] = fmean(seeds)
+        tags = {KIND_TAG: "arm", "fsray.mean_over": _scope(arm)}
+        if saw := dict.fromkeys(words for cell in arm.cells for words in cell.saw):
+            tags["fsray.saw"] = ", ".join(saw)
+        if record.searches:
+            tags[SEARCHED_TAG] = "true"
+            if "feature_wise" in arm.axes:
+                form = str(arm.axes["feature_wise"])
+                tags[ORIGIN_TAG] = _ORIGINS.get(form, "hand-tuned")
+                metrics |= theta_metrics(theta_of(arm.cells))
+        status = "FINISHED"
+        if lacking := [cell for cell in arm.cells if cell.status != "finished"]:
+            errors = [cell.error for cell in lacking if cell.status == "failed"]
+            status, count = "FAILED" if errors else "KILLED", f"{len(lacking)} of {len(arm.cells)}"
+            tags[ERROR_TAG] = " ".join([f"{count} cells have no result.", *errors[:1]])
+        yield RunRecord(
+            key_of([grid.id, arm.axes]),
+            spell_all(arm.axes) or arm.cells[0].experiment.method_name,
+            status,
+            {axis: str(value) for axis, value in arm.axes.items()},
+            tags,
+            metrics,
+            times=(now - metrics.get("mean_adaptation_seconds", 0), now),
+        )
+
+
+def task_metrics(record: StudyRecord) -> dict[tuple[object, ...], str]:
+    """The metric for each target and shot count. Two whose names would be alike get none."""
+    tasks = list(groups(record.cells, TASK))[:_MOST_TASKS]
+    names = [f"on/{metric_name(dict(zip(TASK, task, strict=True)))}" for task in tasks]
+    return {task: name for task, name in zip(tasks, names, strict=True) if names.count(name) == 1}
+
+
+def _scope(arm: Arm) -> str:
+    values = {axis: groups(arm.averaged, [axis]) for axis in (*TASK, "seed")}
+    parts = (f"{axis} {first_few((str(v) for (v,) in each), 10)}" for axis, each in values.items())
+    return "; ".join(parts) if arm.averaged else "no task that every arm has"

@@ -1,0 +1,37 @@
+"""A grid is the cells of one command. Its runs share a tag, by which views leave out the others."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from fsray.analysis.cells import CellResult
+from fsray.analysis.record import Heading, StudyRecord
+from fsray.errors import first_few
+from fsray.store.keys import key_of
+from fsray.tracking.run_records import CELL_NAMES, RunRecord
+
+
+@dataclass(frozen=True)
+class GridMark:
+    id: str
+    contents: str  # such as `8 cells; norm bn, fn; seed 0, 1`
+
+    @classmethod
+    def of(cls, heading: Heading, cells: Sequence[CellResult]) -> Self:
+        """From the first seeds, so that a grid stays itself while others are added."""
+        first, rounds = StudyRecord(heading, cells).first_round, heading.rounds
+        points = (key_of([c.evaluate_key, c.axes, c.at(CELL_NAMES)]) for c in first.cells)
+        parts = [
+            f"{len(first.cells):,} cells"
+            + (f", up to {len(rounds.seeds)} seeds" if rounds else ""),
+            *(f"{axis} {first_few(map(str, each), 3)}" for axis, each in first.values.items()),
+        ]
+        return cls(key_of([sorted(points), rounds and rounds.seeds])[:8], "; ".join(parts))
+
+    @property
+    def tag(self) -> str:
+        """Each grid has its own, since a run can be in several."""
+        return f"fsray.grid.{self.id}"
+
+    def marked(self, records: Iterable[RunRecord]) -> Iterator[RunRecord]:
+        return (replace(each, tags=each.tags | {self.tag: "true"}) for each in records)
