@@ -122,7 +122,9 @@ class Study:
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
         if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
             raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
-        recipe = self._recipe(preset, set, {"until-resolved": until_resolved, "tune": tune, "goal": goal})
+        recipe = self._recipe(
+            preset, set, {"until-resolved": until_resolved, "tune": tune, "goal": goal}
+        )
         heading = replace(self._heading(preset, grid, until_resolved), goal=goal, recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
@@ -267,7 +269,9 @@ class Study:
             PaperForm.checked(self.names, self.columns, self.caption, targets),
         )
 
-    def _recipe(self, preset: str, overrides: Overrides, flags: Mapping[str, float | None]) -> "Recipe":
+    def _recipe(
+        self, preset: str, overrides: Overrides, flags: Mapping[str, float | None]
+    ) -> "Recipe":
         from fsray.api.recipe import as_options, recipe_of
 
         options = ["--preset", preset, *as_options(self._layers(preset, overrides)[-1])]
