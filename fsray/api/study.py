@@ -265,8 +265,8 @@ class Study:
             check_claims(self.claims),
             list(map(read_published, self.published)),
             None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
-            meanings_of(grid),
-            PaperForm.checked(self.names, self.columns, self.caption, targets),
+            meanings=meanings_of(grid),
+            paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
         )
 
     def _recipe(
