@@ -10,6 +10,7 @@ from fsray.analysis.inference import ALPHA
 from fsray.analysis.looks import LAST_LOOK
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.standings import Cells, Standing, mean_accuracy, standings
+from fsray.config.settings import ALL
 from fsray.errors import first_few
 
 TIES_RULE = (
@@ -33,7 +34,8 @@ def on_claims(record: StudyRecord) -> str:
 
 def on_targets(record: StudyRecord) -> list[tuple[str, str]]:
     """For each target, who is best, and then what qualifies that."""
-    found = [each for each in standings(record) if each.axes]
+    # Cells of all classes are ranked by balanced accuracy, in `classes.answers`.
+    found = [e for e in standings(record) if e.axes and e.ranked[0][0].experiment.ways != ALL]
     lines = [(_leader(each, record), " ".join(_remarks(each))) for each in found[:_MOST_TARGETS]]
     rest = len(found) - len(lines)
     return lines + [("", f"The table has {rest:,} more targets.")] * bool(rest)

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from fsray.analysis import answer, glossary
-from fsray.analysis.exhibits import lineup
+from fsray.analysis.exhibits import classes, lineup
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
 from fsray.analysis.exhibits.evidence import claims_rule, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
@@ -58,6 +58,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         on_claims=answer.on_claims(record),
         on_targets=answer.on_targets(record),
+        on_classes=list(classes.answers(record.first_round)),
         next_steps=list(answer.next_steps(record)),
         ties_rule=answer.TIES_RULE,
         meanings=glossary.meanings(record),

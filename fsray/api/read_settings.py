@@ -1,6 +1,7 @@
 """Which settings a cell reads: those that its result's key depends on."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from fsray.config.dotted import Value, experiment_from
 from fsray.config.settings import Experiment
@@ -10,6 +11,7 @@ from fsray.parts.registry import built_in
 from fsray.stages.intake import Images, InitialWeights
 from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
+from fsray.study.head_candidates import head_candidates
 from fsray.study.shelf import trains_on_source
 
 _GROUPS = ("augment", "train", "head", "episodic")
@@ -45,6 +47,7 @@ def _result_key(settings: Mapping[str, Value]) -> str | None:
         experiment = experiment_from(settings)
         sources = [images] * trains_on_source(experiment)
         materials = Materials(architecture, weights, sources, None, None, images, ())
+        materials = replace(materials, head_candidates=head_candidates(experiment))
         return tasks_of(experiment, materials)[0].key
     except (InputError, ValueError):  # planning says what is wrong with it
         return None

@@ -1,0 +1,50 @@
+"""The studies that docs/mlflow.md is tried on: a large grid, a narrowed one, and a search."""
+
+from types import SimpleNamespace
+
+import torch
+from helpers import BRIEF, TINY, plan_for
+
+from fsray import Claim, Study, register
+from fsray.cli.study_files import load_study
+
+GRID = {
+    "norm": ["bn", "fn"],
+    "method": ["baseline", "adabn", "centroid", "adabn+centroid", "guess"],
+    "target": ["novel", "parted"],
+    "shots": [1, 2],
+    "seed": [0, 1, 2],
+}
+# With other episodes, its cells are not among the grid's.
+NARROWED = {"method": "baseline", "target": "novel", "shots": 2, "seed": [0, 1], "episodes": 3}
+FAILING = {"norm": "fn", "method": "adabn+centroid", "shots": 1, "seed": 2}
+CENTROID, GUESS = {"method": "centroid"}, {"method": "guess"}
+SEARCH = {"source": "base+novel", "target": "other", "pool": "all", "search.trials": 4}
+
+
+def guess(support, labels, query):
+    """Always the first class."""
+    return torch.zeros(len(query), int(labels.max()) + 1)
+
+
+def run_all(data, out):
+    register.head(guess)
+    study = Study(
+        "guide",
+        question="Do the affines matter?",
+        presets={"demo": TINY | GRID},
+        baseline={"norm": "bn", "method": "baseline"},
+        claims=[
+            Claim("Centroids beat guessing", CENTROID, GUESS),
+            Claim("Guessing beats centroids", GUESS, CENTROID, where={"shots": 2}),
+            Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"}, where={"method": "baseline"}),
+        ],
+    )
+    places = {"data": data, "out": out, "in_process": True}
+    settings = TINY | {key: value for key, value in BRIEF.items() if key.startswith("episodic.")}
+    settings |= {"method": "protonet", "feature_wise": ["none", "ft", "searched", "lft"], "seed": 0}
+    search = load_study("search_feature_wise").run(set=settings | SEARCH, **places)
+    narrowed = study.run(set=NARROWED, **places)
+    (cell,) = plan_for(data, out / "store", FAILING).cells
+    (out / "store" / "artifacts" / cell.task.key).touch()  # a file, where the stage needs a folder
+    return SimpleNamespace(search=search, narrowed=narrowed, whole=study.run(**places), out=out)
