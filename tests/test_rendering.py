@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 
+import guide_studies
+import pandas as pd
 import pytest
-from helpers import TINY
+from mlflow_page import RunsPage
 from playwright.sync_api import expect, sync_playwright
 from synthetic import AXES, make_cells, make_record, rich_record
 
@@ -16,11 +18,11 @@ from fsray import Claim
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.latex import latex
 from fsray.analysis.results import write_results
-from fsray.cli.study_files import load_study
 
 pytestmark = pytest.mark.rendering
 
 ODD = r"[*]<img src=x>\end{table} #$%&_^~|`'" + '"é中γ'
+CELL = "{norm}/{method}/{target}/{shots}-shot/seed-{seed}"
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -44,10 +46,13 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def results(data, tmp_path_factory):
-    grid = TINY | {"norm": ["bn", "fn"], "method": ["baseline", "adabn"], "seed": [0, 1]}
-    grid |= {"shots": [1, 2]}
-    return load_study("ablation_affines").run(set=grid, data=data, out=tmp_path_factory.mktemp("o"))
+def studies(data, tmp_path_factory):
+    return guide_studies.run_all(data, tmp_path_factory.mktemp("out"))
+
+
+@pytest.fixture(scope="module")
+def results(studies):
+    return studies.whole
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +63,20 @@ def odd_names(tmp_path_factory):
 
 
 @pytest.fixture
-def ui_url(results):
+def ui_output(tmp_path):
+    return tmp_path / "stderr"
+
+
+@pytest.fixture
+def ui_url(results, ui_output):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--out", results.folder.parents[1], "--port", str(port), "--no-browser"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "fsray", "ui", *options], stdout=subprocess.PIPE, text=True
-    ) as server:
+    command = [sys.executable, "-m", "fsray", "ui", *options]
+    with (
+        ui_output.open("w") as stderr,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as server,
+    ):
         try:
             url = next(line for line in server.stdout if line.startswith("http"))
             deadline = time.monotonic() + 120
@@ -97,11 +109,13 @@ def open_report(browser, folder, width):
 
 
 @pytest.mark.parametrize("width", [1280, 375])
-def test_the_report_opens_with_the_verdicts_and_fits_the_window(browser, results, width):
+def test_the_report_opens_with_the_answer_and_fits_the_window(browser, results, width):
     page = open_report(browser, results.folder, width)
-    expect(page.locator("h2").first).to_have_text("Verdicts")
+    expect(page.locator("h2").first).to_have_text("The answer")
     expect(page.locator(".verdict").first).to_be_visible()
-    assert page.locator(".verdict").all_inner_texts() == results.claims["verdict"].tolist()
+    verdicts = page.locator(".verdict").all_inner_texts()
+    assert verdicts == results.claims["verdict"].tolist()
+    assert verdicts == ["supported", "contradicted", "unresolved"]
     first_row = page.locator("#table tbody tr").first.locator("td")
     assert first_row.all_inner_texts() == results.table.blocks[0].rows[0]
 
@@ -113,44 +127,107 @@ def test_names_read_as_they_were_typed(browser, odd_names):
     assert ODD in page.locator("#table th").all_inner_texts()
 
 
-def test_runs_are_filtered_grouped_charted_and_compared_in_mlflow(browser, results, ui_url):
-    page = browser.new_page(viewport={"width": 1900, "height": 1400})
-    page.set_default_timeout(60_000)
-    page.goto(ui_url)
-    count = page.get_by_text(re.compile(r"\d+ matching runs?"))
-    expect(count).to_have_text(f"{len(results.cells)} matching runs")  # and no shared stage
+def test_a_long_table_is_sorted_and_filtered(browser, results):
+    page = open_report(browser, results.folder, 1280)
+    table, means = page.locator("#table table").first, means_by(results, "norm", "method", "shots")
+    rows = table.locator("tbody tr:visible")
+    table.get_by_role("button", name="mean").click()
+    *ranked, last = (row.split("\t") for row in rows.all_inner_texts())
+    assert [float(row[4].split()[0]) for row in ranked] == pytest.approx(
+        sorted(means[:, :, 1].dropna(), reverse=True), abs=0.006
+    )
+    assert last[4] == "failed 1/6"
+    page.locator("#table input").first.fill("BN centroid")  # and not `adabn`
+    assert [row.split("\t")[:2] for row in rows.all_inner_texts()] == [["bn", "centroid"]]
 
-    page.locator("label:has(input[value=CHART])").click()
-    expect(page.locator(".parcoords .dimension")).to_have_count(5)  # 4 axes and the accuracy
-    scatter = page.locator(".js-plotly-plot", has_text="adaptation_flops_overhead").first
-    expect(scatter.locator(".scatterlayer .point")).to_have_count(len(results.cells))
-    page.locator("label:has(input[value=TABLE])").click()
 
-    search = page.get_by_test_id("search-box")
-    search.fill(search.input_value() + " and params.method = 'adabn' and params.shots = '2'")
-    search.press("Enter")
-    expect(count).to_have_text("4 matching runs")
-    names = [f"{norm}/adabn/novel/2-shot/seed-0" for norm in ("bn", "fn")]
-    for name in names:
-        row = page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
-        row.get_by_role("checkbox", name="toggle row selection").check()
-    page.get_by_role("button", name="Compare", exact=True).click()
+def means_by(results, *axes):
+    """From the file, and NaN where a cell has no result."""
+    cells = pd.read_csv(results.folder / "cells.csv")
+    return cells.groupby(list(axes))["accuracy"].agg(lambda each: each.mean(skipna=False))
 
-    expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
-    for name in names:
-        expect(page.get_by_role("cell", name=name).first).to_be_attached()
-    compared = results.cells.query("method == 'adabn' and shots == 2 and seed == 0")
-    expect(page.get_by_role("grid").get_by_role("link", name="accuracy")).to_be_attached()
-    metrics = " ".join(page.get_by_role("grid").all_inner_texts())
-    shown = list(map(float, re.findall(r"\d+(?:\.\d+)?", metrics)))
-    assert all(pytest.approx(each, abs=0.01) in shown for each in compared["accuracy"])
 
-    page.goto(ui_url)
-    page.reload()
-    page.get_by_role("button", name="Group by").click()
-    page.get_by_role("menuitemcheckbox", name="norm", exact=True).click()
-    for norm in ("bn", "fn"):
-        expect(page.get_by_text(f"Group: {norm}").first).to_be_attached()
+def by_name(means):
+    return {"/".join(arm): mean for arm, mean in means.dropna().items()}
+
+
+def test_the_guide_to_mlflow_step_by_step(browser, studies, results, ui_url, ui_output):
+    assert len(results.cells) > 100
+    ui, arms = RunsPage(browser, ui_url), means_by(results, "norm", "method")
+    expected = by_name(arms)
+
+    # 1. The arms
+    ui.expect_runs(10)
+    shown = ui.column("metrics.`mean_accuracy`")
+    assert shown == pytest.approx(expected)
+    assert list(shown.values()) == sorted(shown.values(), reverse=True)
+    gains = {name: mean - expected["bn/baseline"] for name, mean in expected.items()}
+    assert ui.column("metrics.`difference`") == pytest.approx(gains)
+
+    # 2. Their charts
+    ui.show("CHART")
+    ui.expect_bars("mean_accuracy", expected.values())
+    expect(ui.chart("flops_ratio vs. mean_accuracy").locator(".point")).to_have_count(9)
+
+    # 3. Methods, and then norms
+    ui.toggle_group("method")
+    ui.expect_bars("mean_accuracy", arms.groupby("method").mean())
+    ui.toggle_group("method")
+    ui.toggle_group("norm")
+    ui.expect_bars("mean_accuracy", arms.groupby("norm").mean())
+
+    # 4. The cells
+    ui.choose_view("Cells")
+    ui.add_to_filter("and params.method = 'adabn' and params.shots = '2'")
+    ui.expect_runs(12)
+    cells = results.cells.query("method == 'adabn' and shots == 2").to_dict("records")
+    accuracies = {CELL.format(**cell): cell["accuracy"] for cell in cells}
+    assert ui.column("metrics.`accuracy`") == pytest.approx(accuracies)
+
+    # 5. Two of them side by side
+    pair = [f"{norm}/adabn/novel/2-shot/seed-0" for norm in ("bn", "fn")]
+    numbers = ui.compare(pair)
+    assert all(pytest.approx(accuracies[name], abs=0.01) in numbers for name in pair)
+    ui.page.go_back()
+
+    # 6. Training curves
+    ui.choose_view("Training curves")
+    ui.expect_runs(6)
+    ui.show("CHART")
+    expect(ui.chart("train_loss").locator(".scatterlayer .trace")).to_have_count(6)
+
+    # 7. The summary
+    ui.choose_view("Summary")
+    ui.expect_runs(1)
+    for claim in results.claims.to_dict("records"):
+        expect(ui.page.get_by_text("{verdict}: {claim}".format(**claim))).to_be_attached()
+
+    # 8. Another grid
+    ui.choose_view(r"Arms of \w+: 4 cells")
+    ui.expect_runs(2)
+    narrowed = studies.narrowed.cells.groupby(["norm", "method"])["accuracy"].mean()
+    assert ui.column("metrics.`mean_accuracy`") == pytest.approx(by_name(narrowed))
+
+    # After a reload
+    ui.page.reload()
+    ui.choose_view("Arms")
+    ui.expect_runs(10)
+    ui.page.get_by_role("button", name="Override saved view").click()
+    ui.page.reload()
+    assert ui.column("metrics.`mean_accuracy`") == pytest.approx(expected)
+
+    # A search
+    ui.page.get_by_role("link", name="Experiments").first.click()
+    ui.page.get_by_role("link", name="search_feature_wise/demo").click()
+    ui.choose_view("Search")
+    ui.expect_runs(4 + 4)
+    thetas = ui.column("metrics.`theta_beta`")
+    assert (thetas["trial-1"], thetas["feature_wise=ft/protonet"]) == (1, 0.5)
+    assert thetas["feature_wise=lft/protonet"] not in (0.5, 1)
+    ui.show("CHART")
+    expect(ui.chart("theta_gamma vs. theta_beta").locator(".point")).to_have_count(8)
+
+    assert "Traceback" not in ui_output.read_text()
 
 
 def compiles(folder, name):

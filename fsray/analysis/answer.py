@@ -28,6 +28,10 @@ def on_claims(record: StudyRecord) -> str:
     if len(verdicts) < 2:
         return "".join(f"The study's one claim is {verdict}." for verdict in verdicts)
     counts = Counter(verdicts)
+    if len(counts) == 1:
+        return (
+            f"{'Both' if len(verdicts) == 2 else f'All {len(verdicts)}'} claims are {verdicts[0]}."
+        )
     parts = [f"{n} {'is' if n == 1 else 'are'} {v}" for v in _VERDICTS if (n := counts[v])]
     return f"Of {len(verdicts)} claims, {_listed(parts)}."
 
@@ -45,11 +49,11 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
     statuses, rounds = Counter(cell.status for cell in record.cells), record.heading.rounds
     if statuses["failed"]:
         yield (
-            f"Mend the {statuses['failed']:,} failed cells, whose causes are under the table, and "
-            "repeat the command. It runs only what is missing."
+            "Mend what failed, whose causes are under the table, and repeat the command. It runs "
+            "only what is missing."
         )
     elif statuses["unfinished"]:
-        yield f"Repeat the command, which runs the {statuses['unfinished']:,} unfinished cells."
+        yield "Repeat the command, which runs only the unfinished cells."
     seeds, claims = len(record.values["seed"]), record.verdicts.to_dict("records")
     still_open = {
         number: row
@@ -63,7 +67,9 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
     elif of_seeds and rounds and len(rounds.seeds) < LAST_LOOK:
         yield f"Raise --until-resolved above {len(rounds.seeds)}, for {_claims(of_seeds)}."
     elif of_seeds and seeds < LAST_LOOK:
-        most = min(max(_SEEDS_TO_SUGGEST, 2 * seeds), LAST_LOOK)
+        needed = (still_open[number]["seeds_needed"] for number in of_seeds)
+        within_reach = (int(count) for count in needed if count <= LAST_LOOK)
+        most = min(max(_SEEDS_TO_SUGGEST, 2 * seeds, *within_reach), LAST_LOOK)
         yield (
             f"Add --until-resolved {most} to the command. It gives more seeds to the cells of "
             f"{_claims(of_seeds)} only, until there is a verdict."
@@ -95,6 +101,8 @@ def _remarks(standing: Standing) -> Iterator[str]:
         yield "One seed cannot tell it from the others."
     elif len(ties) == 1:
         yield f"It ties with {names(ties)}."
+    elif ties and len(ties) == len(others):
+        yield f"It ties with all {len(others)} other arms; the next is {names(others[:1])}."
     elif ties:
         yield f"It ties with {len(ties)} of the other {len(others)} arms: {names(ties)}."
     elif others:

@@ -16,10 +16,16 @@ from fsray.config.dotted import Value
 
 TASK = ("target", "shots")
 _PAIRED_BY = (*TASK, "seed")
-_COSTS = (
-    *("adaptation_flops_overhead", "adaptation_overhead", "adaptation_seconds"),
-    *("train_flops_overhead", "train_overhead", "train_seconds"),
-)
+# An arm's figures, and the cells' measures that they are means of.
+_MEANS = {
+    "flops_ratio": "adaptation_flops_overhead",
+    "time_ratio": "adaptation_overhead",
+    "cell_seconds": "adaptation_seconds",
+    "train_flops_ratio": "train_flops_overhead",
+    "train_time_ratio": "train_overhead",
+    "mean_train_seconds": "train_seconds",
+    "mean_balanced": "balanced_accuracy",
+}
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,16 @@ def arms_of(record: StudyRecord) -> list[Arm]:
     }
     arms = []
     for values, cells in whole.items():
-        baseline = even.get(bases[values], []) if bases[values] != values else []
+        baseline = even.get(bases[values], []) if record.reference else []
         figures = _figures(even[values], baseline, record.targets)
         arms.append(Arm(dict(zip(axes, values, strict=True)), cells, even[values], figures))
     return arms
+
+
+def with_interval(name: str) -> list[str]:
+    """The names of a figure and of its interval's ends, short enough for a column's heading."""
+    stem = name.removesuffix("_accuracy")
+    return [name, f"{stem}_low", f"{stem}_high"]
 
 
 def on_shared_tasks(
@@ -75,16 +87,19 @@ def _figures(
     if not (means := over_seeds(cells, "accuracy")):
         return {}
     samples = {"mean_accuracy": _sample(pd.Series(means))}
-    if over_seeds(baseline, "accuracy"):
-        samples["difference"] = paired_sample(cells, baseline, targets)
     figures = {}
+    if baseline is cells:  # a mean over several arms must count its zero
+        figures["difference"] = 0.0
+    elif over_seeds(baseline, "accuracy"):
+        samples["difference"] = paired_sample(cells, baseline, targets)
     tests = t_tests(pd.DataFrame(samples.values()).fillna({"image_variance": 0, "image_doubt": 0}))
     for name, row in zip(samples, tests.to_dict("records"), strict=True):
-        figures |= {name: row["difference"], f"{name}_low": row["low"], f"{name}_high": row["high"]}
-    for cost in _COSTS:
-        if cost in TIME_RATIOS:
-            if ratio := time_ratio(cells, cost):
-                figures[f"mean_{cost}"] = ratio.value
-        elif values := over_seeds(cells, cost):
-            figures[f"mean_{cost}"] = fmean(values)
+        found = row["difference"], row["low"], row["high"]
+        figures |= dict(zip(with_interval(name), found, strict=True))
+    for name, measure in _MEANS.items():
+        if measure in TIME_RATIOS:
+            if ratio := time_ratio(cells, measure):
+                figures[name] = ratio.value
+        elif values := over_seeds(cells, measure):
+            figures[name] = fmean(values)
     return {name: float(value) for name, value in figures.items() if pd.notna(value)}

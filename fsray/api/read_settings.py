@@ -24,7 +24,19 @@ def unread(settings: Mapping[str, Value], changes: Mapping[str, Value]) -> set[s
 
     The data and the network are stand-ins here, so what bears on those counts as read.
     """
-    changes = {key: value for key, value in changes.items() if _is_of_steps(key)}
+    is_idle = "index_split" in changes and not _splits_by_index(settings, changes["index_split"])
+    of_steps = {key: value for key, value in changes.items() if _is_of_steps(key)}
+    return {*["index_split"] * is_idle, *_unread_by_steps(settings, of_steps)}
+
+
+def _splits_by_index(settings: Mapping[str, Value], other: Value) -> bool:
+    """Whether either value of `index_split` names one of the cell's data sets."""
+    data = "+".join(str(settings[key]) for key in ("source", "target", "validation"))
+    named = f"{settings['index_split']}+{other}".split("+")
+    return any(f"+{name}+" in f"+{data}+" for name in named if name != "none")
+
+
+def _unread_by_steps(settings: Mapping[str, Value], changes: Mapping[str, Value]) -> set[str]:
     if not changes or (own := _result_key(settings)) is None:
         return set()
     if _result_key({**settings, **changes}) == own:

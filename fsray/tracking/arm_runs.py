@@ -51,7 +51,7 @@ def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
             {axis: str(value) for axis, value in arm.axes.items()},
             tags,
             metrics,
-            times=(now - metrics.get("mean_adaptation_seconds", 0), now),
+            times=(now - metrics.get("cell_seconds", 0), now),
         )
 
 

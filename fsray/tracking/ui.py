@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 import socket
 import sys
 import time
 import webbrowser
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 from urllib.parse import unquote
 
@@ -16,6 +18,7 @@ from fsray.tracking.addresses import with_driver
 HOST = "127.0.0.1"  # the server has no authentication
 
 _PATIENCE_SECONDS = 120
+_LOG_CONFIG = Path(__file__).with_name("server_log.json")
 
 
 def require_free(port: int) -> None:
@@ -49,7 +52,8 @@ def open_when_served(url: str, port: int) -> None:
 
 def server_command(port: int) -> list[str]:
     options = ["--host", HOST, "--port", str(port), "--workers", "1"]
-    options += ["--uvicorn-opts", "--log-level warning"]  # keeps the link in view
+    quiet = ["--log-level", "warning", "--log-config", str(_LOG_CONFIG)]  # keeps the link in view
+    options += ["--uvicorn-opts", shlex.join(quiet)]
     return [sys.executable, "-m", "mlflow", "server", *options]
 
 

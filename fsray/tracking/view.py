@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
+from fsray.analysis.arms import with_interval
 from fsray.analysis.epochs import curves_by_epoch
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import escape_markdown
+from fsray.config.settings import ALL
 from fsray.tracking.arm_runs import task_metrics
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import CURRENT_TAG, CURVES_TAG, KIND_TAG, curves_of
@@ -41,6 +43,8 @@ class View:
             "runsHiddenMode": "SHOW_ALL",
             "selectedColumns": self.columns,
             "columnOrder": self.columns,
+            "columnWidths": {_NAME: 300} | {each: _width(each) for each in self.columns},
+            "isAccordionReordered": True,  # or sections that the UI adds can come first
             "compareRunSections": [
                 {"uuid": _FIRST, "name": self.name, "display": True, "columns": 2}
             ],
@@ -95,13 +99,14 @@ def page_of(experiment_id: str, tags: Mapping[str, str]) -> str:
 
 def _arms(record: StudyRecord, grid: GridMark) -> View:
     axes, tasks = record.varied_arm_axes, list(task_metrics(record).values())
-    differences = _with_interval("difference") * bool(record.reference)
-    costs = ["mean_adaptation_flops_overhead", "mean_adaptation_overhead"]
-    costs = costs if record.heading.baseline else ["mean_adaptation_seconds"]
-    figures = [*_with_interval("mean_accuracy"), *differences, *costs]
+    differences = with_interval("difference") * bool(record.reference)
+    costs = ["flops_ratio", "time_ratio"] if record.heading.baseline else ["cell_seconds"]
+    balanced = ["mean_balanced"] * any(cell.experiment.ways == ALL for cell in record.cells)
+    figures = [*with_interval("mean_accuracy"), *balanced, *differences, *costs]
     figures += tasks[:_MOST_COLUMNS] * (len(tasks) > 1)
+    bars = ["mean_accuracy", *balanced, *differences[:1]]
     charts = [
-        *({"type": "BAR", "metricKey": each} for each in ("mean_accuracy", *differences[:1])),
+        *({"type": "BAR", "metricKey": each} for each in bars),
         *(_scatter(cost, "mean_accuracy") for cost in costs),
     ]
     columns = [*_of("metrics", figures), *_of("params", axes), *_of("tags", ["fsray.saw"])]
@@ -125,7 +130,8 @@ def _curves(record: StudyRecord, grid: GridMark) -> Iterator[tuple[str, View]]:
             names.setdefault(kind, {}).update(dict.fromkeys(curves_by_epoch(stage.curves)))
     for kind, curves in names.items():
         shown = list(curves)[:_MOST_COLUMNS]
-        charts = [{"type": "LINE", "metricKey": name, "xAxisKey": "step"} for name in shown]
+        line = {"type": "LINE", "xAxisKey": "step", "lineSmoothness": 0}
+        charts = [line | {"metricKey": name} for name in shown]
         tags, columns = {CURVES_TAG: kind, grid.tag: "true"}, _of("metrics", shown)
         yield kind, View(f"{kind.capitalize()} curves", tags, _NAME, columns, charts)
 
@@ -146,12 +152,14 @@ def _search(record: StudyRecord, grid: GridMark) -> View:
     return View("Search", tags, "-metrics.`score`", columns, charts)
 
 
-def _with_interval(name: str) -> list[str]:
-    return [name, f"{name}_low", f"{name}_high"]
-
-
 def _of(kind: str, names: Sequence[str]) -> list[str]:
     return [f"{kind}.`{name}`" for name in names]
+
+
+def _width(column: str) -> int:
+    """In pixels. A tag holds a few words, and any other column needs room for its heading."""
+    kind, _, name = column.partition(".")
+    return 280 if kind == "tags" else max(100, 8 * len(name) + 8)
 
 
 def _scatter(x: str, y: str, kind_of_x: str = "METRIC") -> Chart:

@@ -61,7 +61,24 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
     if {"time", "FLOPs", "train time", "train FLOPs"}.intersection(header):
         training = ", or of training where so named," * any(e.startswith("train ") for e in header)
         yield f"Costs are of adaptation and evaluation{training} relative to the baseline's."
+    if any("time" in column for column in header):
+        yield "A ratio of times is a geometric mean over seeds."
     if "also saw" in header:
         yield f"{names.get('also saw', 'Also saw')}: what an arm had beside the support set."
+    else:
+        yield from _what_methods_saw(record)
+    if any(cell.status != "finished" for cell in cells):
+        yield "An entry that lacks cells counts them, and gives no mean."
     if not heading.follows_protocol:
         yield "The settings are not those of the published protocol."
+
+
+def _what_methods_saw(record: StudyRecord) -> Iterator[str]:
+    """A table must say so even without that column."""
+    methods: dict[str, dict[str, None]] = {}
+    for cell in record.cells:
+        name = cell.experiment.method_name
+        for words in cell.saw:
+            methods.setdefault(words, {})[record.heading.paper.names.get(name, name)] = None
+    for words, names in methods.items():
+        yield f"Also saw {words}: {', '.join(names)}."

@@ -1,0 +1,77 @@
+"""An experiment's page in the MLflow UI, as a reader of docs/mlflow.md works it."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+_NAMES = "tags.`mlflow.runName`"
+
+
+class RunsPage:
+    def __init__(self, browser, url):
+        self.page = browser.new_page(viewport={"width": 2200, "height": 1400})
+        self.page.set_default_timeout(60_000)
+        self.page.goto(url)
+
+    def expect_runs(self, count):
+        found = self.page.get_by_text(re.compile(r"\d+ matching runs?"))
+        expect(found).to_have_text(re.compile(f"^{count} matching"))
+
+    def column(self, key):
+        """The table's numbers, by the names of their runs."""
+
+        def texts(column):
+            cells = self.page.locator(f'.ag-cell[col-id="{column}"]')
+            expect(cells.first).to_contain_text(re.compile(r"\w"))
+            read = (
+                "all => all.map(e => [+e.parentElement.getAttribute('row-index'), e.textContent])"
+            )
+            return dict(sorted(cells.evaluate_all(read)))
+
+        numbers, names = texts(key), texts(_NAMES)
+        return {names[row]: float(text) for row, text in numbers.items() if text != "-"}
+
+    def show(self, mode):
+        self.page.locator(f"label:has(input[value={mode}])").click()
+
+    def chart(self, title):
+        heading = self.page.get_by_role("heading", name=title, exact=True)
+        card = self.page.get_by_test_id("experiment-view-compare-runs-card").filter(has=heading)
+        card.scroll_into_view_if_needed()
+        return card
+
+    def expect_bars(self, title, values):
+        labels, values = self.chart(title).locator(".bartext"), sorted(values)
+        expect(labels).to_have_count(len(values))
+        assert sorted(map(float, labels.all_text_contents())) == pytest.approx(values, abs=0.006)
+
+    def toggle_group(self, param):
+        self.page.get_by_role("button", name="Group by").click(position={"x": 20, "y": 10})
+        self.page.get_by_role("menuitemcheckbox", name=param, exact=True).click()
+        self.page.keyboard.press("Escape")
+
+    def choose_view(self, name):
+        self.page.get_by_test_id("saved-views-trigger").click()
+        self.page.get_by_role("menuitem", name=re.compile(f"^{name}(;| Copy)")).click()
+        expect(self.page.get_by_test_id("saved-views-trigger")).to_contain_text(re.compile(name))
+
+    def add_to_filter(self, words):
+        box = self.page.get_by_test_id("search-box")
+        expect(box).to_have_value(re.compile("fsray.current"))
+        box.fill(f"{box.input_value()} {words}")
+        box.press("Enter")
+
+    def compare(self, names):
+        """The numbers on the page that compares these runs."""
+        page = self.page
+        for name in names:
+            row = page.get_by_role("row").filter(
+                has=page.get_by_role("link", name=name, exact=True)
+            )
+            row.get_by_role("checkbox", name="toggle row selection").check()
+        page.get_by_role("button", name="Compare", exact=True).click()
+        expect(page.get_by_text(f"Comparing {len(names)} Runs")).to_be_visible()
+        expect(page.get_by_role("grid").get_by_role("link", name="accuracy").first).to_be_attached()
+        text = " ".join(page.get_by_role("grid").all_inner_texts())
+        return list(map(float, re.findall(r"\d+(?:\.\d+)?", text)))
