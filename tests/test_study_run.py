@@ -86,7 +86,7 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(first):
 
 def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
     client, runs = mlflow_runs(first.out)
-    assert len(runs) == 32 + 18 + 1  # cells, shared stages and the summary
+    assert len(runs) == 32 + 18 + 4 + 1  # cells, shared stages, arms and the summary
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     pretrains = {
         run.data.tags["fsray.key"]: run
@@ -178,7 +178,8 @@ def test_a_failed_cell_stops_no_other_and_the_next_run_retries_it(folder, data):
         "Failed: bn/baseline/novel/3-shot/seed-0. In evaluate: NotADirectoryError" in failing.stdout
     )
     _, runs = mlflow_runs(failing.out)
-    assert [run.info.status for run in runs.values()].count("FAILED") == 1
+    failed = [run.data.tags["fsray.kind"] for run in runs.values() if run.info.status == "FAILED"]
+    assert sorted(failed) == ["arm", "cell"]
 
     obstacle.unlink()
     results = study.run(set=settings, data=data, out=failing.out)

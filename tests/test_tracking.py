@@ -1,5 +1,7 @@
 """Real MLflow, on SQLite."""
 
+import json
+import logging
 import math
 import sqlite3
 from contextlib import closing
@@ -7,11 +9,16 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from synthetic import make_record, rich_record, stage
+from scipy import stats
+from synthetic import AXES, fn_gains, make_cells, make_record, rich_record, stage
 
 from fsray import Claim, InputError, load_runs
+from fsray.running.mirror import log_summary
 from fsray.tracking import tracker as tracker_module
 from fsray.tracking.addresses import default_uri
+from fsray.tracking.arm_runs import arm_records
+from fsray.tracking.grids import GridMark
+from fsray.tracking.link import Link
 from fsray.tracking.reading import find_experiment
 from fsray.tracking.run_records import (
     CURRENT_TAG,
@@ -23,6 +30,7 @@ from fsray.tracking.run_records import (
     stage_record,
     summary_record,
 )
+from fsray.tracking.server_log import WithoutAssistantRace
 from fsray.tracking.tracker import MlflowClient, Tracker
 
 RECORD = RunRecord("key", "fn/5-shot", "FINISHED", {"norm": "fn"}, {}, {"accuracy": 70.1})
@@ -167,6 +175,79 @@ def test_a_grid_keeps_its_summary_run_and_no_figure_that_has_lapsed(open_tracker
     )
     assert run.metrics["mean_accuracy/bn"] == pytest.approx(64.5, abs=0.2)
     assert math.isnan(run.metrics["mean_accuracy/fn"])
+
+
+def arms_by_name(record):
+    return {run.name: run for run in arm_records(record, GridMark.of(record.heading, record.cells))}
+
+
+def test_an_arms_run_has_the_figures_of_the_tasks_that_every_arm_has():
+    record = rich_record()  # MAML has no 20 shots
+    run, shared = arms_by_name(record)["fn/startup"], record.frame.query("shots == 5")
+    seeds = shared.groupby(["norm", "method", "seed"])["accuracy"].mean()
+    own, base = seeds["fn", "startup"], seeds["bn", "baseline"]
+    expected = {
+        "mean_accuracy": own.mean(),
+        "mean_low": stats.ttest_1samp(own, 0).confidence_interval().low,
+        "difference": (own - base).mean(),
+        "difference_high": stats.ttest_rel(own, base).confidence_interval().high,
+        "flops_ratio": 901,
+        "time_ratio": 91,
+        "on/isic/20-shot": record.frame.query(
+            "norm == 'fn' and method == 'startup' and target == 'isic' and shots == 20"
+        )["accuracy"].mean(),
+    }
+    assert {name: run.metrics[name] for name in expected} == pytest.approx(expected)
+    assert run.tags["fsray.mean_over"] == "target eurosat, isic; shots 5; seed 0, 1, 2"
+    assert arms_by_name(record)["bn/baseline"].metrics["difference"] == 0
+    assert not run.metrics.keys() & cell_record(record.cells[0]).metrics.keys()
+
+
+def test_an_arm_with_a_failed_cell_has_no_mean():
+    def mean(cell):
+        return "failed" if tuple(cell.values()) == ("fn", "isic", 1, 2) else 50
+
+    run = arms_by_name(make_record(make_cells(mean=mean)))["fn"]
+    assert (run.status, run.tags[ERROR_TAG]) == (
+        "FAILED",
+        "1 of 16 cells have no result. It broke.",
+    )
+    assert set(run.metrics) == {"on/eurosat/1-shot", "on/eurosat/5-shot", "on/isic/5-shot"}
+
+
+def test_a_cells_duration_is_what_its_overhead_is_a_ratio_of():
+    cell = next(cell for cell in rich_record().cells if cell.axes["method"] == "startup")
+    start, end = cell_record(cell).times
+    assert end - start == pytest.approx(91) == cell.metrics["adaptation_overhead"]
+
+
+def test_the_views_are_of_the_last_commands_grid(out, client):
+    link = Link(default_uri(out), out, "grids", "demo", print)
+    link.open()
+    whole = make_record()
+    narrowed = make_record(make_cells(AXES | {"target": ["eurosat"]}, fn_gains))
+
+    def shown(view):
+        experiment = client.get_experiment_by_name("grids/demo")
+        state = json.loads(json.loads(experiment.tags[f"mlflow.sharedViewState.{view}"])["state"])
+        return client.search_runs([experiment.experiment_id], state["searchFilter"])
+
+    for record in (whole, narrowed, whole):
+        assert log_summary(link, record, None)
+        means = {run.info.run_name: run.data.metrics["mean_accuracy"] for run in shown("fsray")}
+        assert means == pytest.approx(record.frame.groupby("norm")["accuracy"].mean().to_dict())
+        (summary,) = shown("fsray-last-summary")
+        assert f": {len(record.cells)} cells; norm bn, fn" in summary.info.run_name
+    assert len(shown(f"fsray-{GridMark.of(narrowed.heading, narrowed.cells).id}")) == 2
+    assert len(link.run_ids) == 2 * 3
+
+
+@pytest.mark.parametrize(("name", "is_printed"), [("is_auth_enabled", False), ("other", True)])
+def test_the_server_prints_every_error_but_its_assistants_race(name, is_printed):
+    with pytest.raises(AttributeError) as raised:
+        getattr(math, name)
+    record = logging.makeLogRecord({"exc_info": (raised.type, raised.value, raised.tb)})
+    assert WithoutAssistantRace().filter(record) == is_printed
 
 
 def copy_run(database, run_id, times):

@@ -94,6 +94,8 @@ def _lacks(record: StudyRecord) -> Iterator[str]:
         )
     elif not recipe.files:
         yield "It lacks the study's code, which was in no file, as in a notebook."
+    elif not recipe.options:
+        yield "It lacks a command, since --set cannot say what `run` was given. See settings.json."
     if count := sum(cell.status != "finished" for cell in record.cells):
         yield f"{count:,} of its {len(record.cells):,} cells have no result."
 
@@ -139,7 +141,7 @@ def _readme(record: StudyRecord, lacks: list[str], name: str) -> str:
         "",
         f"    {shlex.join(['fsray', 'report', name])}",
     ]
-    if recipe and recipe.files:
+    if recipe and recipe.files and recipe.options:
         command = ["fsray", "run", f"study/{next(iter(recipe.files))}", *recipe.options]
         sets = ", ".join(str(v) for k in ("source", "target") for (v,) in groups(record.cells, [k]))
         lines += [

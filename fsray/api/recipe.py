@@ -19,23 +19,35 @@ _LIBRARIES = (
 )
 
 
-def recipe_of(file: Path | None, options: Iterable[str]) -> Recipe:
-    files, versions = {}, {"python": platform.python_version()}
-    for path in (file, *_modules_beside(file)) if file else ():
-        with suppress(OSError, SyntaxError, UnicodeError), tokenize.open(path) as source:
-            assert file
-            files[path.relative_to(file.parent).as_posix()] = redact_code(source.read())
+def recipe_of(
+    file: Path | None, settings: Mapping[str, object], flags: Mapping[str, object]
+) -> Recipe:
+    versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    return Recipe(files, list(options), versions)
+    given = [word for flag, v in flags.items() if v is not None for word in (f"--{flag}", str(v))]
+    options = _as_options(settings)
+    files = dict(_sources(file)) if file else {}
+    return Recipe(files, [] if options is None else given + options, versions)
 
 
-def as_options(settings: Mapping[str, object]) -> Iterator[str]:
+def _sources(file: Path) -> Iterator[tuple[str, str]]:
+    for path in (file, *_modules_beside(file)) if file.is_file() else ():
+        with suppress(OSError, SyntaxError, UnicodeError), tokenize.open(path) as source:
+            yield path.relative_to(file.parent).as_posix(), redact_code(source.read())
+
+
+def _as_options(settings: Mapping[str, object]) -> list[str] | None:
+    """None if `--set` cannot say it, as for a value that brings other settings with it."""
+    options = []
     for key, given in settings.items():
-        is_axis = isinstance(given, Iterable) and not isinstance(given, str)
-        values = given if is_axis else [given]
-        yield from ("--set", f"{key}={','.join(map(str, values))}")  # type: ignore[attr-defined]
+        values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        texts = list(map(str, values))
+        if isinstance(given, Mapping) or not texts or any("," in each for each in texts):
+            return None
+        options += ["--set", f"{key}={','.join(texts)}"]
+    return options
 
 
 def _modules_beside(file: Path) -> list[Path]:

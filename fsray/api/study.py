@@ -23,7 +23,6 @@ from fsray.study.grid import STANDING_AXES, Grid
 from fsray.study.search import Declared, choose_searches, is_search_key
 
 if TYPE_CHECKING:
-    from fsray.analysis.recipe import Recipe
     from fsray.analysis.record import Heading
     from fsray.analysis.results import Results
     from fsray.analysis.verdicts import Rounds
@@ -112,6 +111,7 @@ class Study:
         balanced accuracy `goal`.
         """
         from fsray.api.fetch_and_check import download_for
+        from fsray.api.recipe import recipe_of
         from fsray.engine.debugging import InProcessRunner
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
@@ -122,9 +122,8 @@ class Study:
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
         if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
             raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
-        recipe = self._recipe(
-            preset, set, {"until-resolved": until_resolved, "tune": tune, "goal": goal}
-        )
+        flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
+        recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags)
         heading = replace(self._heading(preset, grid, until_resolved), goal=goal, recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
@@ -268,16 +267,6 @@ class Study:
             meanings=meanings_of(grid),
             paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
         )
-
-    def _recipe(
-        self, preset: str, overrides: Overrides, flags: Mapping[str, float | None]
-    ) -> "Recipe":
-        from fsray.api.recipe import as_options, recipe_of
-
-        options = ["--preset", preset, *as_options(self._layers(preset, overrides)[-1])]
-        for flag, value in flags.items():
-            options += [] if value is None else [f"--{flag}", str(value)]
-        return recipe_of(self._file, options)
 
 
 def _calling_file() -> Path | None:

@@ -52,7 +52,7 @@ def marks(panel):
 def test_the_page_has_its_parts_in_order_and_loads_nothing(written):
     page = (written / "report.html").read_text()
     assert re.findall("<h2>([^<:]*)", page) == [
-        *("Verdicts", "Accuracy", "Sparsity", "Differences from the baseline"),
+        *("The answer", "Verdicts", "Accuracy", "Sparsity", "Differences from the baseline"),
         *("Paired differences", "Where the variance is", "Accuracy by shots"),
         *("Accuracy against overhead", "Costs", *["Around each norm layer"] * 2),
         *(*["Training curves"] * 3, "What produced this"),
@@ -71,7 +71,7 @@ def test_each_figure_is_a_pdf_and_a_png(written):
 
 def test_names_stay_text(written):
     page = (written / "report.html").read_text()
-    assert not re.search("<script|<i>", page)
+    assert re.findall("<script|<i>", page) == ["<script"]  # its own, which sorts the tables
     assert "FN &lt;i&gt;beats" in page
     for file in written.rglob("*.csv"):
         fields = (field for row in csv.reader(file.open(encoding="utf-8-sig")) for field in row)
@@ -94,15 +94,16 @@ def test_bold_is_what_the_corrected_test_finds_above_the_baseline():
 
 def test_the_table_marks_transduction_and_shows_both_costs_where_training_differs():
     five, twenty = accuracy_table(rich_record()).blocks
-    assert five.header[-6:] == [
+    assert five.header[-7:] == [
         "time",
         "time, 95%",
         "FLOPs",
         "train time",
         "train time, 95%",
         "train FLOPs",
+        "also saw",
     ]
-    assert [[row[1], *row[-6:]] for row in five.rows[:3]] == [
+    assert [[row[1], *row[-7:-1]] for row in five.rows[:3]] == [
         ["baseline", "1.00×", "", "1.00×", "1.00×", "", "1.00×"],
         ["startup", "91.00×", "91.00 to 91.00", "901×", "1.00×", "", "1.00×"],
         ["maml †", "1.00×", "1.00 to 1.00", "1.00×", "5.00×", "5.00 to 5.00", "4.00×"],
@@ -118,8 +119,8 @@ def test_a_hole_stays_in_its_own_column():
         is_hole = cell["norm"] == "fn" and (cell["target"] == "eurosat" or cell["seed"] == 0)
         return None if is_hole else 60
 
-    _, eurosat, isic = accuracy_table(make_record(make_cells(mean=mean))).blocks[0].rows[1]
-    assert (eurosat, isic[-5:]) == ("\N{EN DASH}", "(n=3)")
+    _, eurosat, isic, mean = accuracy_table(make_record(make_cells(mean=mean))).blocks[0].rows[1]
+    assert (eurosat, isic[-5:], mean) == ("\N{EN DASH}", "(n=3)", "\N{EN DASH}")
 
 
 def test_without_the_whole_baseline_its_other_axes_are_compared():
@@ -155,6 +156,21 @@ def test_the_figures_draw_the_records_numbers():
     chart, _ = activations.distributions(record)
     into = chart.figure.axes[0]
     assert [into.lines[arm].get_xdata().tolist() for arm in (1, 4)] == [[0.5, -1], [0.5, 0]]
+
+
+def test_twenty_arms_get_a_row_each():
+    methods = ["baseline", "cosine", "centroid", "logistic", "adabn"]
+    axes = {"norm": ["bn", "bn_gamma", "bn_beta", "fn"], "method": methods} | {"target": ["isic"]}
+    axes |= {"shots": [1, 5], "seed": [0, 1]}
+    record = make_record(make_cells(axes, lambda c: 9 * len(c["norm"]) + len(c["method"])))
+    means = record.frame.groupby(["norm", "method"])["accuracy"].mean().sort_values(ascending=False)
+    for draw in (shots.accuracy_by_shots, costs.accuracy_against_cost):
+        (chart,) = draw(record)
+        panel = chart.figure.axes[0]
+        assert [each.get_text() for each in panel.get_yticklabels()] == list(
+            means.index.map("/".join)
+        )
+    assert [x for x, _ in marks(panel)] == pytest.approx(means.tolist())
 
 
 def test_validation_is_drawn_at_its_own_epochs():

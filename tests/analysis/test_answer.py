@@ -1,0 +1,136 @@
+"""The sentences that a report opens with, and the departures that it lists."""
+
+import numpy as np
+import pytest
+from helpers import BRIEF, TINY, plan_for
+from scipy import stats
+from synthetic import AXES, make_cells, make_record, rich_record
+
+from fsray import Claim, Study
+from fsray.analysis import answer, glossary
+from fsray.analysis.exhibits.evidence import verdict_line
+from fsray.analysis.standings import standings
+from fsray.api.meanings import meanings_of
+from fsray.api.read_settings import unread
+from fsray.parts.values import default_settings
+from fsray.study.grid import Grid
+
+NORMS = ["bn", "bn_gamma", "bn_beta", "fn"]
+FN_WINS = Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"})
+
+
+def with_gains(gains, claims):
+    """FN gains just so much in each seed."""
+    axes = {"norm": ["bn", "fn"], "target": ["isic"], "shots": [1], "seed": range(len(gains))}
+    cells = make_cells(axes)
+    for cell in cells:
+        cell.accuracies[:] = 60 + gains[cell.axes["seed"]] * (cell.axes["norm"] == "fn")
+    return make_record(cells, claims)
+
+
+@pytest.mark.parametrize("step", [0.1, 0.5, 1])
+def test_the_best_arm_and_its_ties_are_those_of_plain_paired_tests(step):
+    cells = make_cells(AXES | {"norm": NORMS}, lambda cell: 60 + step * NORMS.index(cell["norm"]))
+    record = make_record(cells)
+    for standing, (_, frame) in zip(standings(record), record.frame.groupby("target"), strict=True):
+        seeds = frame.pivot_table("accuracy", "seed", "norm")
+        best, *others = seeds.mean().sort_values(ascending=False).index
+        ties = [n for n in others if stats.ttest_rel(seeds[best], seeds[n]).pvalue >= 0.05 / 3]
+        assert [arm[0].axes["norm"] for arm in standing.ranked] == [best, *others]
+        assert [arm[0].axes["norm"] for arm in standing.ties] == ties
+
+
+def test_the_answer_is_over_shared_shots_and_says_what_the_best_arm_saw():
+    record = rich_record()  # MAML has no 20 shots
+    means = record.frame.query("target == 'eurosat' and shots == 5 and norm == 'fn'")
+    means = means.groupby("method")["accuracy"].mean()
+    (leader, remarks), (_, on_isic) = answer.on_targets(record)
+    assert leader == f"On eurosat, fn/startup is highest, with {means['startup']:.2f}% (5-shot)."
+    assert remarks == (
+        "No arm ties with it; the next is bn/startup. fn/startup also saw: unlabelled images. "
+        f"Without any such help, fn/baseline has {means['baseline']:.2f}%."
+    )
+    assert on_isic.startswith("It ties with")
+
+
+def test_an_arm_with_a_failed_cell_is_named_and_not_ranked():
+    def mean(cell):
+        return {"bn": 50, "fn": 90 if cell["seed"] else "failed"}[cell["norm"]]
+
+    record = make_record(make_cells(mean=mean))
+    (leader, remarks), _ = answer.on_targets(record)
+    assert leader.startswith("On eurosat, bn is highest")
+    assert remarks == "Not ranked, for lack of results: fn."
+    assert next(answer.next_steps(record)).startswith("Mend what failed")
+
+
+def test_an_easier_task_is_not_a_better_arm():
+    record = make_record(make_cells({"ways": [2, 5], **AXES}, lambda cell: 90 - cell["ways"]))
+    assert [list(each.task) for each in standings(record)] == [["target", "ways"]] * 4
+
+
+def test_the_claims_are_counted():
+    loses = Claim("BN beats FN", {"norm": "bn"}, {"norm": "fn"})
+    texts = [answer.on_claims(make_record(claims=e)) for e in ([], [FN_WINS], [FN_WINS, loses])]
+    assert texts == [
+        "",
+        "The study's one claim is supported.",
+        "Of 2 claims, 1 is supported and 1 is contradicted.",
+    ]
+
+
+def test_an_open_claim_says_why_and_how_many_seeds_are_to_come():
+    gains = [1.0, 1.6, 2.0]
+    assert 0.025 < stats.ttest_1samp(gains, 0).pvalue < 0.05
+    record = with_gains(gains, [FN_WINS, Claim("BN beats FN", {"norm": "bn"}, {"norm": "fn"})])
+    row = record.verdicts.iloc[0].to_dict()
+    line, needed = verdict_line(row), int(row["seeds_needed"])
+    assert (row["verdict"], row["low"] > 0) == ("unresolved", True)
+    assert "The interval excludes zero, but it is of this claim alone: p is 0.034 before" in line
+    assert f"it would take {needed} seeds in all, {needed - 3} more" in line
+    (step,) = answer.next_steps(record)
+    assert "--until-resolved 30" in step
+    assert "claims 1 and 2" in step
+
+
+def test_a_method_means_what_its_steps_say():
+    study = Study("s", presets={"demo": {"method": ["baseline", "adabn+cosine", "startup"]}})
+    meanings = meanings_of(study._grid("demo", {}))["method"]
+    assert len(meanings) == 3
+    assert meanings["adabn+cosine"].startswith("New running statistics")
+    assert not [text for text in meanings.values() if "Your own" in text]
+    assert list(glossary.meanings(make_record())["norm"]) == ["bn", "fn"]
+
+
+def note(**settings):
+    study = Study("s", presets={"paper": {"method": settings.pop("method")}, "demo": {}})
+    return study._heading("paper", study._grid("paper", settings)).protocol_note
+
+
+def test_only_departures_that_a_cell_reads_are_listed():
+    changes = {"adabn.epochs": 1, "maml.steps": 1, "head.epochs": 1, "index_split": "dtd"}
+    assert note(method="centroid", **changes) == "The settings are those of the published protocol."
+    assert note(method=["centroid", "adabn"], **changes).endswith(
+        ": head.epochs=1 (100); adabn.epochs=1 (10)."
+    )
+    assert "index_split=eurosat" in note(method="centroid", index_split="eurosat")
+
+
+@pytest.mark.parametrize(
+    "arm",
+    [
+        {"method": "adabn+logistic", "nested": 2},
+        {"method": "startup"},
+        {"method": "protonet", "source": "parted", "episodic.validation_episodes": 2},
+    ],
+)
+def test_what_is_called_unread_changes_no_key_of_a_real_plan(arm, data, tmp_path):
+    grid = Grid.of(TINY, BRIEF, arm)
+    settings = grid.settings(next(iter(grid.points())))
+    numbers = {k: v for k, v in default_settings().items() if type(v) in (int, float) and v}
+    changes = {key: type(v)(np.ceil(v / 2) if v > 1 else v / 2) for key, v in numbers.items()}
+    changes = {key: value for key, value in changes.items() if value != settings[key]}
+    idle = unread(settings, changes)
+    assert 10 < len(idle) < len(changes)
+    plans = (plan_for(data, tmp_path, arm | e) for e in ({}, {k: changes[k] for k in idle}))
+    assert len({plan.cells[0].task.key for plan in plans}) == 1
