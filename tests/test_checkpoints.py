@@ -1,7 +1,10 @@
 """A user's weights file as the backbone, and a study's encoder as such a file."""
 
 import argparse
+import re
 import shutil
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +24,14 @@ from helpers import (
 )
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 from fsray import InputError, Study, export_encoder, register
+from fsray.config.settings import Experiment
+from fsray.models import hubs
+from fsray.models.architecture import ARCHITECTURE_KEY, Architecture
 from fsray.models.checkpoints import load_checkpoint
+from fsray.models.dinov2 import Dinov2
 from fsray.models.hubs import published
 from fsray.parts.registry import REGISTRY
 
@@ -60,6 +68,18 @@ class PapersConvBlock(nn.Module):
 
     def forward(self, maps):
         return self.trunk(maps)
+
+
+class OptionsDict(dict):
+    pass
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return shutil.copy, (__file__, str(self.path))
 
 
 def with_trunk(*layers):
@@ -119,6 +139,8 @@ def test_other_authors_layouts_give_their_features(make, data, tmp_path):
         lambda state: {"model": state, "args": argparse.Namespace(lr=1), "best": np.float64(0.5)},
         lambda state: {"model": state, "same": state, "opt": {"state": {0: {"m": torch.ones(1)}}}},
         lambda state: {name: state[name] for name in state if "num_batches" not in name},
+        lambda state: {"model": state, "hyper": OptionsDict(to=Path("runs"), loss=nn.MSELoss())},
+        lambda state: OptionsDict(model=state, random=np.random.RandomState(0).get_state()),
     ],
 )
 def test_wrappers_and_prefixes_are_seen_through(wrap, network, data, tmp_path):
@@ -126,6 +148,79 @@ def test_wrappers_and_prefixes_are_seen_through(wrap, network, data, tmp_path):
     assert torch.equal(
         loaded(data, tmp_path, tmp_path / "model.pth").stem[1].bias, network.stem[1].bias
     )
+
+
+def test_what_lies_beside_the_weights_is_never_run(network, tmp_path):
+    torch.save({"model": network.state_dict(), "hook": Trap(tmp_path / "ran")}, tmp_path / "a.pt")
+    load_checkpoint(ours := small_encoder(seed=1).network, tmp_path / "a.pt")
+    assert torch.equal(ours.stem[0].weight, network.stem[0].weight)
+    assert not (tmp_path / "ran").exists()
+
+
+def narrow_resnet(stem):
+    """The layers of torchvision's ResNet18, at a width of 4."""
+
+    def block(before, after):
+        stride = 1 if before == after else 2
+        shortcut = nn.Sequential(nn.Conv2d(before, after, 1, 2, bias=False), nn.BatchNorm2d(after))
+        return BasicBlock(before, after, stride, shortcut if stride == 2 else None)
+
+    widths = [4, 4, 8, 16, 32]
+    stages = [nn.Sequential(block(a, b), block(b, b)) for a, b in pairwise(widths)]
+    network = nn.Sequential(*stem, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return scramble_norms(network).eval()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_resnet_with_numbered_layers_gives_its_features(nested, data, tmp_path):
+    stem = nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    theirs = narrow_resnet([nn.Sequential(*stem)] if nested else stem)
+    torch.save(prefixed("trunk.", theirs.state_dict()), tmp_path / "a.pt")
+    ours = loaded(data, tmp_path, tmp_path / "a.pt")
+    torch.testing.assert_close(ours(IMAGES), theirs(IMAGES), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("stem", "stride"), [("cifar", 1), ("small", 2)])
+def test_the_stride_of_a_small_stem_is_never_guessed(stem, stride, data, tmp_path):
+    theirs = narrow_resnet(
+        [nn.Conv2d(3, 4, 3, stride, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU()]
+    )
+    torch.save(theirs.state_dict(), file := tmp_path / "a.pt")
+    with pytest.raises(InputError, match="does not hold its stride"):
+        plan_for(data, tmp_path, {"backbone": str(file)})
+    ours = loaded(data, tmp_path, f"{file}#stem={stem}")
+    torch.testing.assert_close(ours(IMAGES), theirs(IMAGES), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("named", ["", "resnet10@"])
+def test_an_exported_file_knows_its_stride(named, network, data, tmp_path):
+    about = '{"backbone": "resnet10", "shape": {"width": 4, "stem": "cifar"}}'
+    save_file(network.state_dict(), file := tmp_path / "a.safetensors", {ARCHITECTURE_KEY: about})
+    assert loaded(data, tmp_path, f"{named}{file}").stem[0].stride == (1, 1)
+
+
+def test_a_dinov2_teacher_keeps_its_chunks_and_its_own_grid(tmp_path, monkeypatch):
+    monkeypatch.setitem(hubs._DINOV2, "facebook/dinov2-small", (64, 4))
+    theirs = Dinov2(64, 4, grid=3).eval()
+    state = {
+        re.sub(r"blocks\.(\d)", lambda n: f"blocks.{int(n[1]) // 2}.{n[1]}", name): each
+        for name, each in theirs.state_dict().items()
+    }
+    torch.save({"teacher": prefixed("backbone.", state)}, file := tmp_path / "teacher.pth")
+    ours = Architecture.of(Experiment(backbone=f"hf:facebook/dinov2-small@{file}")).build().eval()
+    load_checkpoint(ours, file)
+    assert torch.equal(ours(IMAGES[..., :28, :28]), theirs(IMAGES[..., :28, :28]))
+
+
+def test_torchvisions_models_with_versions_or_sizes_of_their_own(tmp_path):
+    theirs = torchvision.models.mnasnet0_5()
+    torch.save(dict(theirs.state_dict()), tmp_path / "a.pth")
+    ours = published("torchvision:mnasnet0_5").network(tmp_path / "a.pth")
+    assert torch.equal(ours.layers[0].weight, theirs.layers[0].weight)
+    names = "vit_b_16", "vit_b_16.IMAGENET1K_SWAG_E2E_V1", "vit_h_14"
+    with torch.device("meta"):
+        sides = [published(f"torchvision:{name}").network().image_size for name in names]
+    assert sides == [224, 384, 518]
 
 
 def test_a_file_without_any_affines_has_them_at_their_start(network, data, tmp_path):

@@ -64,10 +64,13 @@ def compare_file(
     finished: Sequence[str] = (),
     until_resolved: int | None = None,
     negligible: float | None = None,
+    accuracy: str = "accuracy",
+    seed: str = "seed",
 ) -> Comparison:
     """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given.
 
-    `finished` are statuses that mean a finished run, besides the usual words.
+    `finished` are statuses that mean a finished run, besides the usual words. `accuracy` and
+    `seed` are the headings of those columns.
     """
     if len(by) != len(baseline):
         raise InputError(f"--baseline needs one value for each column of --by: {', '.join(by)}.")
@@ -77,7 +80,8 @@ def compare_file(
     elif negligible:
         raise InputError("--negligible ends a comparison early, so it needs --until-resolved.")
     notes: list[str] = []
-    scores = read_scores(path, notes.append, [*by, *(axes or ())], finished)
+    headings = {"accuracy": accuracy, "seed": seed}
+    scores = read_scores(path, notes.append, [*by, *(axes or ())], finished, headings)
     by = [_column(scores, name) for name in by]
     named = guess_axes(scores, by) if axes is None else [_column(scores, name) for name in axes]
     axes = [axis for axis in dict.fromkeys(named) if axis not in by]

@@ -3,7 +3,7 @@
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +23,16 @@ from fsray.data.delimited import (
 from fsray.errors import InputError, first_few
 
 REQUIRED = {"seed", "accuracy"}
+NAMING_ADVICE = "--seed COLUMN and --accuracy COLUMN name others."
+# What the exports of MLflow, Optuna and Ray Tune put before a name.
+_EXPORT_PREFIX = re.compile(r"^(metrics\.|params[._]|values_|user_attrs_|config/)")
 
 # Takes a sentence on what was left out, or could have been meant otherwise.
 Tell = Callable[[str], None]
 
 
-def read_entries(path: Path, tell: Tell) -> pd.DataFrame:
-    """The index says where in the file each row is."""
+def read_entries(path: Path, tell: Tell, named: Mapping[str, str]) -> pd.DataFrame:
+    """The index says where in the file each row is. `named` is as for `with_required`."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a folder or a pipe. Name a CSV or Parquet file.")
     try:
@@ -39,12 +42,28 @@ def read_entries(path: Path, tell: Tell) -> pd.DataFrame:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    return _read_parquet(path, tell) if signature == b"PAR1" else _read_csv(path, tell)
+    return _read_parquet(path, tell) if signature == b"PAR1" else _read_csv(path, tell, named)
 
 
 def plain_name(heading: object) -> str:
     """`Accuracy (%)` is `accuracy`."""
     return re.sub(r"\s*(\(%\)|\[%\]|%)$", "", " ".join(str(heading).split())).lower()
+
+
+def with_required(header: Iterable[object], named: Mapping[str, str]) -> list[str]:
+    """The header with the names `seed` and `accuracy`, whose own headings `named` may give."""
+    given = list(map(str, header))
+    renamed, names = list(given), list(map(plain_name, given))
+    for role in REQUIRED:
+        wanted = plain_name(named.get(role, role))
+        found = [at for at, name in enumerate(names) if name == wanted]
+        found = found or [at for at, n in enumerate(names) if _EXPORT_PREFIX.sub("", n) == wanted]
+        for at, name in enumerate(names):
+            if at in found:
+                renamed[at] = role
+            elif name == role and renamed[at] == given[at]:
+                renamed[at] = f"other {role}"
+    return renamed
 
 
 def _read_parquet(path: Path, tell: Tell) -> pd.DataFrame:
@@ -65,21 +84,25 @@ def _read_parquet(path: Path, tell: Tell) -> pd.DataFrame:
     return table.drop(columns=nested).set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
 
-def _read_csv(path: Path, tell: Tell) -> pd.DataFrame:
+def _read_csv(path: Path, tell: Tell, named: Mapping[str, str]) -> pd.DataFrame:
     content = read_text(path)
     for separator in SEPARATORS:
         lines, above = split_lines(path, content, separator), list[Line]()
         for number, fields in itertools.islice(lines, MOST_TITLE_ROWS):
-            if set(names := list(map(plain_name, fields))) >= REQUIRED:
+            if set(names := list(map(plain_name, with_required(fields, named)))) >= REQUIRED:
                 require_size(path, count_lines(content), len(fields))
                 # Sorting a whole file puts rows above its header.
                 rows = (line for line in above if _has_result(line[1], names))
-                table = _rows_under(path, fields, itertools.chain(rows, lines), tell)
+                table = _rows_under(path, fields, names, itertools.chain(rows, lines), tell)
                 return _without_comments(table, names, tell)
             above.append((number, fields))
     first = re.match(r"\s*([^\r\n]{0,200})", content)
     start = first[1].strip() if first else ""
-    raise InputError(f"{path} needs a header with `seed` and `accuracy`. It starts: {start!r}")
+    seed, accuracy = (named.get(role, role) for role in ("seed", "accuracy"))
+    raise InputError(
+        f"{path} needs a header with `{seed}` and `{accuracy}`. It starts: {start!r}. "
+        + NAMING_ADVICE
+    )
 
 
 def _has_result(fields: list[str], names: list[str]) -> bool:
@@ -87,8 +110,10 @@ def _has_result(fields: list[str], names: list[str]) -> bool:
     return all(re.fullmatch(r"(# )?[\d.,]+ ?%?", entries.get(name, "")) for name in REQUIRED)
 
 
-def _rows_under(path: Path, header: list[str], lines: Iterable[Line], tell: Tell) -> pd.DataFrame:
-    names, padding = list(map(plain_name, header)), [""] * len(header)
+def _rows_under(
+    path: Path, header: list[str], names: list[str], lines: Iterable[Line], tell: Tell
+) -> pd.DataFrame:
+    padding = [""] * len(header)
     numbers, entries, remarks = [], list[str](), []
     for number, fields in lines:
         if fields == header:  # joined files repeat it

@@ -4,13 +4,20 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fsray.analysis.score_files import REQUIRED, Tell, plain_name, read_entries
+from fsray.analysis.score_files import (
+    NAMING_ADVICE,
+    REQUIRED,
+    Tell,
+    plain_name,
+    read_entries,
+    with_required,
+)
 from fsray.analysis.statuses import finished_among, is_unfinished
 from fsray.config.dotted import Value
 from fsray.errors import InputError, first_few
@@ -24,13 +31,15 @@ def read_scores(
     tell: Tell = lambda _: None,
     axes: Collection[str] = (),
     finished: Collection[str] = (),
+    named: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
     """`accuracy` is NaN where a row has no result. The index says where in the file each row is.
 
     Columns of statuses are used up, unless `axes` names them. `finished` are further statuses
-    under which a row counts.
+    under which a row counts. `named` has the headings of `seed` and `accuracy`, if they differ.
     """
-    table = _name_columns(path, read_entries(path, tell))
+    table = read_entries(path, tell, named or {})
+    table = _name_columns(path, table.set_axis(with_required(table, named or {}), axis="columns"))
     if table.empty:
         raise InputError(f"{path} has a header and no rows.")
     columns, counts = {}, pd.Series(True, table.index)
@@ -76,10 +85,12 @@ def _name_columns(path: Path, table: pd.DataFrame) -> pd.DataFrame:
         elif not all(str(entry).isdigit() for entry in column.unique() if entry):  # row numbers
             names[position] = f"column {position + 1}"
     if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+        advice = f", or choose with --{twice[0]} COLUMN" * (twice[0] in REQUIRED)
+        raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one{advice}.")
     if lacking := sorted(REQUIRED.difference(names.values())):
         raise InputError(
-            f"{path} has no column {lacking[0]!r}, only {first_few(names.values(), 12)}."
+            f"{path} has no column {lacking[0]!r}, only {first_few(names.values(), 12)}. "
+            + NAMING_ADVICE
         )
     return table.iloc[:, list(names)].set_axis(list(names.values()), axis="columns")
 

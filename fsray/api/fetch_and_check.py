@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from fsray.config.settings import Experiment
-from fsray.data import health
+from fsray.data import health, mini_imagenet
 from fsray.data.catalog import locate, open_dataset, split_folder
 from fsray.data.contact_sheet import write_contact_sheet
 from fsray.data.dataset import Dataset
-from fsray.data.fetch import fetch_images, fetch_split
+from fsray.data.fetch import fetch_images, fetch_lists, fetch_split
 from fsray.data.images import STRIP_RATIO
 from fsray.data.known import KNOWN
+from fsray.data.layouts.imagenet import WholeImageNetError
 from fsray.data.sampling import class_sizes
 from fsray.data.workspace import Workspace
-from fsray.errors import unknown
+from fsray.errors import InputError, unknown
+from fsray.host.paths import split_options
 from fsray.parts.registry import registered
 from fsray.study.grid import Grid
 
@@ -23,12 +25,21 @@ def get_dataset(name: str, data: Path, workspace: Workspace, with_split: bool = 
     """Fetch what is missing of a published data set, and nothing that is there."""
     if name not in KNOWN:
         raise unknown("data set", name, KNOWN)
-    if locate(name, data) is None:
+    location, known = locate(name, data), KNOWN[name]
+    if location is None and name == mini_imagenet.NAME and (whole := locate("imagenet", data)):
+        mini_imagenet.build(whole, data / name, workspace)
+    elif location is None:
         fetch_images(name, data, workspace.report)
-    dataset, known = open_dataset(name, data, workspace), KNOWN[name]
+    try:
+        dataset = open_dataset(name, data, workspace)
+    except WholeImageNetError:
+        if not (location and location.is_dir()):
+            raise InputError(f"{location} is all of ImageNet. Put it in {data / name}/.") from None
+        fetch_lists(name, location, workspace.report)
+        dataset = open_dataset(name, data, workspace)
     # The published split does not fit a subset of the classes.
     if with_split and known.split and not dataset.splits and len(dataset.classes) == known.classes:
-        fetch_split(name, split_folder(name, Path(dataset.location), data))
+        fetch_split(name, split_folder(name, Path(dataset.location), data), workspace.report)
         return open_dataset(name, data, workspace)
     return dataset
 
@@ -45,9 +56,10 @@ def download_for(grid: Grid, data: Path, workspace: Workspace) -> None:
     needs_split = dict.fromkeys(grid.values("target"), by_class)
     for source in grid.values("source") if trains else ():
         needs_split |= dict.fromkeys(domain_names(str(source), data), True)
-    for name, with_split in needs_split.items():
+    for given, with_split in needs_split.items():
+        name = split_options(str(given), data)[0]
         if name in KNOWN and name not in registered("dataset"):
-            get_dataset(str(name), data, workspace, with_split)
+            get_dataset(name, data, workspace, with_split)
 
 
 def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> dict[str, Any]:

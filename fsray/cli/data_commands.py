@@ -28,6 +28,7 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
     """List the published data sets: whether each is here, its size and its terms."""
     from fsray.data.catalog import BUILT_IN, locate
     from fsray.data.known import KNOWN
+    from fsray.data.transfer import in_words
 
     with plain_errors():
         folder = Places.of(data, DEFAULT_OUT, None).data_folder("`fsray data list`")
@@ -36,6 +37,7 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
             "name": name,
             "present": locate(name, folder) is not None,
             "downloadable": known.is_downloadable,
+            "download_gb": known.gigabytes if known.is_downloadable else None,
             "classes": known.classes,
             "images": known.images,
             "terms": known.terms,
@@ -51,8 +53,10 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
             row["name"],
             "present"
             if row["present"]
-            else "can download"
+            else f"can download, {in_words(row['download_gb'] * 1e9)}"
             if row["downloadable"]
+            else "from imagenet"
+            if row["name"] == "mini_imagenet"
             else "get by hand",
             row["terms"],
             f"{row['classes']:,}",
@@ -88,7 +92,11 @@ def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
 @data_app.command()
 def check(
     path: Annotated[
-        str, typer.Argument(help="A folder, archive or label file, or a data set's name.")
+        str,
+        typer.Argument(
+            help="A folder, archive or label file, or a data set's name. Reading options may "
+            "follow it, as in ./scans#label=breed#exclude=masks."
+        ),
     ],
     data: Data = None,
     out: Out = Path(DEFAULT_OUT),

@@ -42,6 +42,10 @@ def compare(
         float | None,
         typer.Option(metavar="MARGIN", help="Also stop once the interval lies within this."),
     ] = None,
+    accuracy: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The column of accuracies.")
+    ] = "accuracy",
+    seed: Annotated[str, typer.Option(metavar="COLUMN", help="The column of seeds.")] = "seed",
     as_json: Json = False,
 ) -> None:
     """Test each arm of a table against a baseline, paired by seed."""
@@ -56,6 +60,8 @@ def compare(
             () if finished is None else finished.split(","),
             until_resolved,
             negligible,
+            accuracy,
+            seed,
         )
     if not as_json:
         display.show_blocks(comparison.table(baseline))

@@ -58,7 +58,7 @@ class Shape(Settings):
     """The form of a built-in backbone."""
 
     width: PositiveInt = 64
-    stem: Literal["large", "small"] = "large"
+    stem: Literal["large", "small", "cifar"] = "large"
 
 
 class Augment(Settings):

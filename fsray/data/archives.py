@@ -7,17 +7,17 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from fsray.data.layouts.tree import MAX_DEPTH
+from fsray.data.layouts.tree import ARCHIVES, MAX_DEPTH, SIDE_FILES
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError
 
-SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+SUFFIXES = ARCHIVES
 MAX_FILES = 5_000_000
 MAX_BYTES = 1000 * 10**9
 # Past a gigabyte: images do not pack this well, so it is a bomb or a mistake.
@@ -43,14 +43,46 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
 
-def unpack(archive: Path, folder: Path, report: Reporter) -> None:
+def folder_for(archive: Path) -> Path:
+    """Its path without the extension."""
+    suffix = next(each for each in SUFFIXES if archive.name.lower().endswith(each))
+    return archive.with_name(archive.name[: -len(suffix)].strip(".") or "archive")
+
+
+def names_in(tar: Path) -> Iterator[str]:
+    with _naming_damage(tar), tarfile.open(tar) as opened:
+        yield from (info.name for info in opened if not info.isdir())
+
+
+def unpack(
+    archive: Path, folder: Path, report: Reporter, wanted: Callable[[str], object] = bool
+) -> None:
+    """One that holds only archives, as ImageNet's does, gives a folder for each."""
+    limits = _Limits(archive, folder)
+    files = _unpack(archive, folder, report, limits, wanted)
+    inner = [path for path in files if not path.name.lower().endswith(SIDE_FILES)]
+    for done, path in enumerate(inner if all(map(is_archive, inner)) else ()):
+        report(f"Unpacking the archives in {archive.name}", done / len(inner))
+        folder_for(path).mkdir(exist_ok=True)
+        _unpack(path, folder_for(path), lambda *_: None, limits, bool)
+        limits.release(path.stat().st_size)
+        path.unlink()
+
+
+def _unpack(
+    archive: Path,
+    folder: Path,
+    report: Reporter,
+    limits: "_Limits",
+    wanted: Callable[[str], object],
+) -> list[Path]:
     packed = archive.stat().st_size
-    try:
+    with _naming_damage(archive):
         with archive.open("rb") as file:
             written: dict[str, Path] = {}
             # Links wait for the end, since one may come before the file that it names.
             links = []
-            for member in _members(file, _Limits(archive, folder)):
+            for member in _members(file, limits, wanted):
                 if content := member.open and member.open():
                     path = written[posixpath.normpath(member.name)] = _place(
                         member, archive, folder
@@ -66,6 +98,13 @@ def unpack(archive: Path, folder: Path, report: Reporter) -> None:
                     f"{archive} has {link.name!r}, which is no file or link to one inside it."
                 )
             _place(link, archive, folder).hardlink_to(written[link.link_to])
+    return list(written.values())
+
+
+@contextmanager
+def _naming_damage(archive: Path) -> Iterator[None]:
+    try:
+        yield
     except (*_DAMAGE, RuntimeError) as error:  # zipfile's RuntimeError: a password is needed
         is_disk_trouble = isinstance(error, OSError) and error.errno is not None
         kind = InputError if is_disk_trouble else DamagedArchiveError
@@ -82,6 +121,9 @@ class _Limits:
             ),
             f"the free space in {folder.parent}": shutil.disk_usage(folder).free,
         }
+
+    def release(self, size: int) -> None:
+        self._bytes -= size
 
     def admit(self, member: _Member) -> _Member:
         self._files += 1
@@ -104,7 +146,9 @@ class _Limits:
         return member
 
 
-def _members(file: IO[bytes], limits: _Limits) -> Iterator[_Member]:
+def _members(
+    file: IO[bytes], limits: _Limits, wanted: Callable[[str], object]
+) -> Iterator[_Member]:
     is_zip = file.read(2) == b"PK"
     file.seek(0)
     if is_zip:
@@ -114,11 +158,12 @@ def _members(file: IO[bytes], limits: _Limits) -> Iterator[_Member]:
             yield from [
                 limits.admit(_Member(_zip_name(info), info.file_size, partial(archive.open, info)))
                 for info in files
+                if wanted(_zip_name(info))
             ]
         return
     with tarfile.open(fileobj=file) as tar:
         for info in tar:
-            if not info.isdir():
+            if not info.isdir() and wanted(info.name):
                 content = partial(tar.extractfile, info) if info.isreg() else None
                 yield limits.admit(_Member(info.name, info.size, content, _link_target(info)))
         # tarfile takes a cut between two files for the end, which is marked by a block of zeros.

@@ -1,6 +1,5 @@
 """Opens a data set by name or path, whatever its layout."""
 
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,20 +8,25 @@ from functools import partial
 from pathlib import Path
 
 from fsray.config.settings import Value
-from fsray.data import archives
+from fsray.data import archives, dicom
 from fsray.data.dataset import Dataset, Splits
 from fsray.data.digits import digit_dataset
 from fsray.data.glyphs import DOMAINS, glyph_dataset
-from fsray.data.images import StoredImage, read_content
-from fsray.data.known import KNOWN, Known
-from fsray.data.layouts.detect import LAYOUTS, list_file, list_folder
+from fsray.data.images import StoredImage, digest_of, is_dicom_file, read_content
+from fsray.data.known import KNOWN, Known, by_hand_advice
+from fsray.data.layouts import imagenet
+from fsray.data.layouts.adjust import adjusted
+from fsray.data.layouts.detect import BY_NAME, LAYOUTS, list_file, list_folder, tree_around
 from fsray.data.layouts.listing import Entry, Listing
+from fsray.data.layouts.shards import with_series_unpacked
 from fsray.data.layouts.tree import Tree, text
+from fsray.data.options import Options
 from fsray.data.own_dataset import own_items
 from fsray.data.splits import index_rule, read_split_files
+from fsray.data.transfer import in_words
 from fsray.data.workspace import Workspace, fingerprint
 from fsray.errors import InputError, first_few, nearest
-from fsray.host.paths import absolute
+from fsray.host.paths import absolute, split_options
 from fsray.parts.code import Code
 from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
@@ -60,28 +64,34 @@ def split_folder(name: str, location: Path, data: Path) -> Path:
 
 
 def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool = False) -> Dataset:
-    """With `index_split`, the index rule replaces whatever class split the data set has."""
-    location = locate(name, data)
+    """The name may end in reading options. `index_split` replaces any class split by that rule."""
+    place, said = split_options(name, data)
+    options, location = Options.parse(said), locate(place, data)
     if location is None:
+        if place in BUILT_IN and said:
+            raise InputError(f"{place} is built in, and takes no reading options such as {said}.")
         if name in BUILT_IN:
             dataset = BUILT_IN[name](name)
             return replace(dataset, splits=index_rule(dataset.classes)) if index_split else dataset
-        raise MissingDataError(_not_found(name, data))
+        raise MissingDataError(_not_found(place, data))
     # The user's own ./cars is not Stanford's, but DATA/cars is, however its path is spelled.
-    same_place = (key for key in KNOWN if is_path(name) and locate(key, data) == location)
-    known = KNOWN.get(next(same_place, name))
+    same_place = (key for key in KNOWN if is_path(place) and locate(key, data) == location)
+    known = KNOWN.get(next(same_place, place))
     try:
-        listing, tree = _list(location, known, workspace)
+        listing, tree = _list(location, known, workspace, options)
         if not listing.entries:
             found = " ".join(listing.warnings)
             raise InputError(
                 f"No labelled images in {location}. Expected {LAYOUTS}."
                 + (f" It {found}" if found else "")
+                + (f" {BY_NAME}" if tree and tree.images else "")
             )
+        if is_dicom_file(listing.entries[-1].path) and not dicom.has_library():
+            raise InputError(f"{location} holds DICOM files. {dicom.NEEDS_LIBRARY}")
         classes = list(listing.class_order) or sorted(listing.classes)
         lists = tree.named(r"(train|val|valid|test|base|novel)\.txt") if tree else []
         inside = (path.parent for path in lists if path.parent.name == "splits")
-        folder = next(inside, split_folder(name, location, data))
+        folder = next(inside, split_folder(place, location, data))
         splits = index_rule(classes) if index_split else _splits(listing, classes, known, folder)
         items = _items(name, listing.entries, workspace)
     except OSError as error:
@@ -96,9 +106,8 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
     is_due = (
         known is not None and not splits and len(classes) > (known.train_classes or len(classes))
     )
-    return Dataset(
-        name, str(location), items, splits, listing.layout, warnings, is_due, listing.has_alphabets
-    )
+    dataset = Dataset(name, str(location), items, splits, listing.layout, warnings, is_due)
+    return replace(dataset, has_alphabets=listing.has_alphabets, is_narrowed=options.narrows)
 
 
 def open_own_dataset(
@@ -121,15 +130,21 @@ def is_path(name: str) -> bool:
     return Path(name).name != name or name == ".."
 
 
-def _list(location: Path, known: Known | None, workspace: Workspace) -> tuple[Listing, Tree | None]:
+def _list(
+    location: Path, known: Known | None, workspace: Workspace, options: Options
+) -> tuple[Listing, Tree | None]:
     if location.is_file():
         if not archives.is_archive(location):
-            return list_file(location, workspace), None
+            listing = list_file(location, workspace, options)
+            return adjusted(listing, tree_around(location, options), bool(known)), None
         location = workspace.unpacked(
             location, partial(archives.unpack, location, report=workspace.report)
         )
-    tree = Tree(location)
-    return list_folder(tree, known.readers if known else (), workspace), tree
+    tree = Tree(location, options=options)
+    if not (known and imagenet.is_packed(tree)):  # its readers unpack only what they need
+        tree = with_series_unpacked(tree, workspace)
+    listing = list_folder(tree, known.readers if known else (), workspace)
+    return adjusted(listing, tree, bool(known)), tree
 
 
 def _splits(listing: Listing, classes: list[str], known: Known | None, folder: Path) -> Splits:
@@ -148,10 +163,10 @@ def _splits(listing: Listing, classes: list[str], known: Known | None, folder: P
 def _items(name: str, entries: Sequence[Entry], workspace: Workspace) -> tuple[StoredImage, ...]:
     sources = list(dict.fromkeys((entry.path, entry.row) for entry in entries))
     digests = workspace.recall(f"Reading {name}", sources, map(_memory_key, sources), _digests)
-    digest_of = dict(zip(sources, digests, strict=True))
+    by_source = dict(zip(sources, digests, strict=True))
     items = []
     for entry in entries:
-        digest = digest_of[entry.path, entry.row]
+        digest = by_source[entry.path, entry.row]
         if digest and entry.edit:
             digest += f" {entry.edit.describe()}"
         shown = entry.path if entry.path.isascii() else text(entry.path)
@@ -167,7 +182,7 @@ def _items(name: str, entries: Sequence[Entry], workspace: Workspace) -> tuple[S
 def _memory_key(source: tuple[str, int | None]) -> str | None:
     path, row = source
     with suppress(OSError):
-        return f"digest {fingerprint(path)} {row}"
+        return f"digest 2 {fingerprint(path)} {row}"
     return None
 
 
@@ -175,7 +190,7 @@ def _digests(sources: Sequence[tuple[str, int | None]]) -> list[str]:
     digests = []
     for path, row in sources:
         try:
-            digests.append(hashlib.sha256(read_content(path, row)).hexdigest())
+            digests.append(digest_of(read_content(path, row)))
         except OSError:
             digests.append("")  # reported with the other unreadable images
     return digests
@@ -196,12 +211,9 @@ def _not_found(name: str, data: Path) -> str:
         advice = f"Expected there: {LAYOUTS}." + (f" Did you mean {match!r}?" if match else "")
     elif KNOWN[name].is_downloadable:
         advice = (
-            f"`fsray data get {name}` or --download fetches it; "
-            f"one folder for each class works too."
+            f"`fsray data get {name}` or --download fetches it (about "
+            f"{in_words(KNOWN[name].gigabytes * 1e9)}); one folder for each class works too."
         )
     else:
-        advice = (
-            f"Get it from {KNOWN[name].origin}, and put it there "
-            f"as it comes or as one folder for each class."
-        )
+        advice = f"{by_hand_advice(name, data)} One folder for each class works too."
     return f"{message} {advice} --data DIR or FSRAY_DATA says where data sets are."

@@ -55,6 +55,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()  # what the reader left out, or finds suspect
     split_is_due: bool = False  # it holds test classes of a published split, which is absent
     has_alphabets: bool = False  # its classes are named ALPHABET/CHARACTER
+    is_narrowed: bool = False  # reading options chose it from what is at its location
 
     @cached_property
     def classes(self) -> list[str]:

@@ -6,16 +6,17 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from filelock import FileLock
 
 from fsray.data import archives
-from fsray.data.known import KNOWN, Download, SplitOrigin
+from fsray.data.known import KNOWN, Download, SplitOrigin, by_hand_advice
+from fsray.data.layouts.arrays import QUICKDRAW_BYTES, save_first_drawings
 from fsray.data.layouts.listing import PARTS, reading
-from fsray.data.transfer import download
+from fsray.data.transfer import download, in_words
 from fsray.data.workspace import Reporter
 from fsray.errors import InputError
 
@@ -25,32 +26,36 @@ _PARTS = ("train", "val", "test")
 def fetch_images(name: str, data: Path, report: Reporter) -> None:
     """`data/name` appears only when it is whole. Finished downloads are kept until then."""
     known, target = KNOWN[name], data / name
-    by_hand = f"Get {name} from {known.origin}, and put it in {target} as it comes."
-    if not known.is_downloadable:
-        raise InputError(
-            f"fsray cannot download {name}: it needs a login or has no public home. {by_hand}"
-        )
-    with _advising(by_hand):
+    if not (known.downloads or known.file_of_class):
+        raise InputError(f"fsray cannot download {name}. {by_hand_advice(name, data)}")
+    with _advising(f"{known.trouble} {by_hand_advice(name, data)}".strip()):
         downloads = list(known.downloads)
         if known.file_of_class and known.split:
-            names = sorted(each for part in _published_split(known.split).values() for each in part)
+            split = _published_split(known.split, report)
+            names = sorted(each for part in split.values() for each in part)
             downloads += [Download(known.file_of_class.format(name=quote(each))) for each in names]
 
         staging = data / ".downloads" / name
         staging.mkdir(parents=True, exist_ok=True)
         with FileLock(staging.with_suffix(".lock")):
             if not target.exists():  # else another process has just fetched it
+                size, free = known.gigabytes * 1e9, shutil.disk_usage(staging).free
+                report(
+                    f"{name} is a download of about {in_words(size)}, and needs up to twice that "
+                    f"while it is unpacked. {data} has {in_words(free)} free.",
+                    None,
+                )
                 _download_and_unpack(downloads, staging, report).rename(target)
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def fetch_split(name: str, folder: Path) -> None:
+def fetch_split(name: str, folder: Path, report: Reporter) -> None:
     origin = KNOWN[name].split
     assert origin is not None
     with _advising(
         f"List the classes of {name} in {folder}/train.txt, val.txt and test.txt, one a line."
     ):
-        split = _published_split(origin)
+        split = _published_split(origin, report)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
             draft = Path(scratch, "splits")
@@ -59,6 +64,18 @@ def fetch_split(name: str, folder: Path) -> None:
                 if classes:
                     (draft / f"{part}.txt").write_text("\n".join(classes) + "\n", encoding="utf-8")
             draft.rename(folder)
+
+
+def fetch_lists(name: str, folder: Path, report: Reporter) -> list[Path]:
+    """A split that is published as a CSV of images for each part, saved as it is."""
+    origin = KNOWN[name].split
+    assert origin is not None
+    with (
+        _advising(f"Put train.csv, val.csv and test.csv of {name} beside ImageNet."),
+        tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch,
+    ):
+        _published_split(origin, report, Path(scratch))
+        return [Path(scratch, f"{part}.csv").rename(folder / f"{part}.csv") for part in _PARTS]
 
 
 def split_digest(split: dict[str, list[str]]) -> str:
@@ -75,17 +92,24 @@ def _advising(advice: str) -> Iterator[None]:
 
 
 def _download_and_unpack(downloads: list[Download], staging: Path, report: Reporter) -> Path:
-    files = [staging / unquote(each.url.rpartition("/")[2]) for each in downloads]
+    files = [staging / each.file_name for each in downloads]
     for each, file in zip(downloads, files, strict=True):
-        download(each.url, file, each.md5, report)
+        _download(each, file, report)
     unpacked = staging / "unpacked"
     shutil.rmtree(unpacked, ignore_errors=True)
     unpacked.mkdir()
-    for file in files:
+    for each, file in zip(downloads, files, strict=True):
         if archives.is_archive(file):
             try:
-                archives.unpack(file, unpacked, report)
+                wanted = each.used(archives.names_in(file)) if each.used else bool
+                archives.unpack(file, unpacked, report, wanted)
             except archives.DamagedArchiveError:
+                file.unlink()
+                raise
+        elif _is_drawings(file):
+            try:
+                save_first_drawings(file, unpacked / file.name)
+            except InputError:
                 file.unlink()
                 raise
         else:
@@ -93,12 +117,30 @@ def _download_and_unpack(downloads: list[Download], staging: Path, report: Repor
     return unpacked
 
 
-def _published_split(origin: SplitOrigin) -> dict[str, list[str]]:
+def _download(source: Download, file: Path, report: Reporter) -> None:
+    for copy in source.copies if source.md5 else ():
+        with suppress(InputError):
+            return download(copy, file, source.md5, report)
+    return download(
+        source.url, file, source.md5, report, QUICKDRAW_BYTES if _is_drawings(file) else None
+    )
+
+
+def _is_drawings(file: Path) -> bool:
+    return file.suffix == ".npy"
+
+
+def _published_split(
+    origin: SplitOrigin, report: Reporter, keep_in: Path | None = None
+) -> dict[str, list[str]]:
     split: dict[str, list[str]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for part in _PARTS if "{part}" in origin.url else ("",):
-            url, file = origin.url.format(part=part), Path(scratch, part or "split")
-            download(url, file, None, lambda _activity, _share: None)
+            url, file = (
+                origin.url.format(part=part),
+                Path(keep_in or scratch, f"{part or 'split'}.csv"),
+            )
+            download(url, file, None, report)
             with reading(url):
                 split |= _parse_split(url, file.read_text(encoding="utf-8"), part)
     if split_digest(split) != origin.digest:

@@ -14,7 +14,7 @@ from fsray.data.images import FileChangedError, is_strip
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
-_SCAN_VERSION = 2  # raise it when an image that was unreadable becomes readable, or the reverse
+_SCAN_VERSION = 3  # raise it when an image that was unreadable becomes readable, or the reverse
 _NEARLY_BLACK = 16  # the brightest that 12-bit pixels get when they are saved as 16-bit
 
 
@@ -45,7 +45,7 @@ def _may_pass(error: Exception) -> bool:
     from_system = isinstance(error, OSError) and error.errno is not None
     return (
         from_system
-        or isinstance(error, FileChangedError | MemoryError)
+        or isinstance(error, FileChangedError | ImportError | MemoryError)
         or "memory" in str(error).lower()
     )
 

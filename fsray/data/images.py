@@ -4,12 +4,14 @@ import errno
 import hashlib
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fsray.data import dicom, tiff
 from fsray.data.dataset import Item
 
 MAX_PIXELS = 256_000_000  # the largest phone sensors give 200 million
@@ -20,7 +22,7 @@ _TOO_MANY_PIXELS = f"more than the limit of {MAX_PIXELS:,} pixels"
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jp2"),
+    *(".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jp2", *dicom.SUFFIXES),
 )
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
 
@@ -33,11 +35,12 @@ class FileChangedError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """What a published protocol does to an image before anything else."""
+    """What a published protocol or a reading option does to an image before anything else."""
 
     box: tuple[int, int, int, int] | None = None  # left, top, right, bottom
     invert: bool = False
     side: int | None = None
+    opaque: bool = False  # its alpha channel is no transparency
 
     def apply(self, image: Image.Image) -> Image.Image:
         if self.box:
@@ -55,7 +58,7 @@ class Edit:
 
     def describe(self) -> str:
         """Part of an image's digest, so it must stay as it is."""
-        return f"box {self.box} invert {self.invert} side {self.side}"
+        return f"box {self.box} invert {self.invert} side {self.side}" + " opaque" * self.opaque
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +70,13 @@ class StoredImage(Item):
     edit: Edit | None = None
 
     def read(self) -> Image.Image:
-        content = self._content()
+        content, opaque = self._content(), bool(self.edit and self.edit.opaque)
         if self.row is not None:
             image = to_rgb(Image.fromarray(np.load(io.BytesIO(content))))
         elif self.edit and self.edit.box:  # a box refers to the pixels as they are stored
-            image = to_rgb(_open(content))
+            image = to_rgb(_open(content, opaque))
         else:
-            image = as_shown(content)
+            image = as_shown(content, opaque)
         return self.edit.apply(image) if self.edit else image
 
     def encoded(self) -> bytes:
@@ -86,9 +89,26 @@ class StoredImage(Item):
         return content
 
 
-def as_shown(content: bytes) -> Image.Image:
+def as_shown(content: bytes, opaque: bool = False) -> Image.Image:
     """An image file's pixels, upright and in RGB."""
-    return to_rgb(ImageOps.exif_transpose(_open(content)))
+    return to_rgb(ImageOps.exif_transpose(_open(content, opaque)))
+
+
+def digest_of(content: bytes) -> str:
+    """Of an image file. It has a mark if a release before this one gave other pixels for it."""
+    digest = hashlib.sha256(content).hexdigest()
+    with suppress(Exception):  # what cannot be decoded is reported when it is read
+        if tiff.is_tiff(content) and tiff.has_band_as_alpha(_open_with_pillow(content)):
+            return f"{digest} without its last band"
+    return digest
+
+
+def is_see_through(path: str) -> bool:
+    """Whether most of it would be laid over white with a transparency that is only partial."""
+    with suppress(Exception), Image.open(path, formats=("PNG", "TIFF")) as image:
+        if image.mode in ("RGBA", "LA") and not tiff.has_band_as_alpha(image):
+            return 2 * sum(image.getchannel("A").histogram()[1:240]) > image.width * image.height
+    return False
 
 
 def read_content(path: str, row: int | None) -> bytes:
@@ -99,6 +119,9 @@ def read_content(path: str, row: int | None) -> bytes:
     pixels = np.load(path, mmap_mode="r")[row]
     if pixels.ndim == 1:  # a flattened grey square, as QuickDraw has them
         pixels = pixels.reshape(round(len(pixels) ** 0.5), -1)
+    elif pixels.ndim == 3:
+        pixels = np.moveaxis(pixels, 0, 2) if pixels.shape[2] > 4 else pixels  # channels first
+        pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
     content = io.BytesIO()
     np.lib.format.write_array(content, np.array(pixels), version=(1, 0))
     return content.getvalue()
@@ -111,8 +134,16 @@ def looks_like_image(path: str) -> bool:
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):
-        return False
+        return is_dicom_file(path)
     return True
+
+
+def is_dicom_file(path: str) -> bool:
+    if path.lower().endswith(SUFFIXES):
+        return path.lower().endswith(dicom.SUFFIXES)
+    with suppress(OSError), Path(path).open("rb") as file:
+        return dicom.is_dicom(file.read(dicom.HEADER_BYTES))
+    return False
 
 
 def is_strip(size: Sequence[int]) -> bool:
@@ -126,18 +157,33 @@ def size_problem(size: Sequence[int]) -> str:
     return f"a side longer than the limit of {MAX_SIDE:,} pixels" if max(size) > MAX_SIDE else ""
 
 
-def _open(content: bytes) -> Image.Image:
+def _require_size(size: Sequence[int]) -> None:
+    if problem := size_problem(size):
+        raise ValueError(problem)
+
+
+def _open_with_pillow(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
-        raise ValueError("not an image") from None
+        bands = "a TIFF that is damaged, or has bands other than grey or RGB; save three as RGB"
+        raise ValueError(bands if tiff.is_tiff(content) else "not an image") from None
     except Image.DecompressionBombError:
         raise ValueError(_TOO_MANY_PIXELS) from None
-    if problem := size_problem(image.size):
-        raise ValueError(problem)
+    _require_size(image.size)
+    return image
+
+
+def _open(content: bytes, opaque: bool) -> Image.Image:
+    if dicom.is_dicom(content) and not tiff.is_tiff(content):
+        return dicom.read_dicom(content, _require_size)
+    image = _open_with_pillow(content)
     # A camera's MPO file is a JPEG with previews attached.
-    if getattr(image, "is_animated", False) and image.format != "MPO":
+    has_several = getattr(image, "is_animated", False) and image.format != "MPO"
+    if has_several and not (image.format == "TIFF" and tiff.has_one_picture(content, image.size)):
         raise ValueError("several frames or pages; save the one that you mean")
+    if image.mode in ("RGBA", "LA") and (opaque or tiff.has_band_as_alpha(image)):
+        return image.convert("RGB")
     if image.mode.startswith("I;16") and image.getexif().get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
         # Pillow allows for this at 8 bits only.
         return Image.fromarray(65535 - np.asarray(ImageOps.exif_transpose(image), np.uint16))

@@ -1,8 +1,11 @@
 """The published data sets that fsray knows by name: their layouts, splits, origins and terms."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
 
-from fsray.data.layouts import arrays, known_layouts
+from fsray.data.layouts import arrays, imagenet, known_layouts
 from fsray.data.layouts.known_layouts import Reader, folders_under
 
 
@@ -10,6 +13,13 @@ from fsray.data.layouts.known_layouts import Reader, folders_under
 class Download:
     url: str
     md5: str | None = None  # where torchvision records one
+    name: str = ""  # where the address does not end in it
+    copies: tuple[str, ...] = ()  # faster addresses, trusted only for the checksum
+    used: Callable[[Iterable[str]], Callable[[str], bool]] | None = None  # of the names in it
+
+    @property
+    def file_name(self) -> str:
+        return self.name or unquote(self.url.rpartition("/")[2])
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Known:
     readers: tuple[Reader, ...] = ()  # tried before the general layouts
     folders: tuple[str, ...] = ()  # other names that its folder usually has
     downloads: tuple[Download, ...] = ()  # none if it needs a login
+    gigabytes: float = 0  # to download, roughly
+    trouble: str = ""  # why the download is expected to fail
     file_of_class: str | None = None  # a URL with `{name}`, where each class is a download
     split: SplitOrigin | None = None
     index_rule: bool = False
@@ -38,7 +50,16 @@ class Known:
 
     @property
     def is_downloadable(self) -> bool:
-        return bool(self.downloads or self.file_of_class)
+        return bool(self.downloads or self.file_of_class) and not self.trouble
+
+
+def by_hand_advice(name: str, data: Path) -> str:
+    if name == "mini_imagenet":
+        return (
+            f"Get ImageNet from {_IMAGENET}, and put it in {data / 'imagenet'} as it comes. Then "
+            f"`fsray data get {name}` or --download builds {name} from it."
+        )
+    return f"Get {name} from {KNOWN[name].origin}, and put it in {data / name} as it comes."
 
 
 def _meta_dataset(name: str, digest: str) -> SplitOrigin:
@@ -52,6 +73,17 @@ _GITHUB = "https://raw.githubusercontent.com"
 _VGG = "https://www.robots.ox.ac.uk/~vgg/data"
 _OMNIGLOT = f"{_GITHUB}/brendenlake/omniglot/master/python"
 _CUB = (Download("https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"),)
+_HUB = "https://huggingface.co/datasets"
+_ISIC = "https://isic-archive.s3.amazonaws.com/challenges/2018/ISIC2018_Task3_Training"
+_NIH = "https://nihcc.box.com/shared/static"
+_CHESTX_ARCHIVES = (
+    *("vfk49d74nhbxq3nqjg0900w5nvkorp5c", "i28rlmbvmfjbl8p2n3ril0pptcmcu9d1"),
+    *("f1t00wrtdk94satdfb9olcolqx20z2jp", "0aowwzs5lhjrceb3qp67ahp0rd1l1etg"),
+    *("v5e3goj22zr6h8tzualxfsqlqaygfbsn", "asi7ikud9jwnkrnkj99jnpfkjdes7l6l"),
+    *("jn1b4mw4n6lnh74ovmcjb8y48h8xj07n", "tvpxmn7qyrgl0w8wfh9kqfjskv6nmm1j"),
+    *("upyy3ml7qdumlgk2rfcvlb9k6gvqq2pj", "l6nilvfa9cg3s28tqv1qc1olm3gnz54p"),
+    *("hhq8fkdgvcari67vfhs7ppg2w6ni4jze", "ioqwiy20ihqwyr8pf4c24eazhh281pbu"),
+)
 _IMAGENET = "image-net.org, or Kaggle's imagenet-object-localization-challenge"
 
 KNOWN = {
@@ -60,7 +92,7 @@ KNOWN = {
         images=60_000,
         terms="non-commercial",
         origin=_IMAGENET,
-        readers=(arrays.mini_imagenet_caches, known_layouts.mini_imagenet_lists),
+        readers=(arrays.mini_imagenet_caches, imagenet.mini),
         folders=("miniImagenet", "mini-imagenet", "mini_imagenet_full_size"),
         split=SplitOrigin(
             f"{_GITHUB}/twitter-research/meta-learning-lstm/0cffa24/data/miniImagenet/{{part}}.csv",
@@ -73,19 +105,20 @@ KNOWN = {
         images=1_281_167,
         terms="non-commercial",
         origin=_IMAGENET,
-        readers=(folders_under("train"),),
+        readers=(imagenet.training,),
     ),
     "imagenet_val": Known(
         classes=1000,
         images=50_000,
         terms="non-commercial",
         origin=_IMAGENET,
-        readers=(known_layouts.imagenet_validation, folders_under("val")),
+        readers=(imagenet.validation, folders_under("val")),
         folders=("imagenet",),
     ),
     "cifar_fs": Known(
         classes=100,
         images=60_000,
+        gigabytes=0.17,
         terms="attribution",
         origin="cs.toronto.edu/~kriz/cifar.html",
         folders=("cifar-100-python",),
@@ -93,6 +126,7 @@ KNOWN = {
             Download(
                 "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
                 "eb9058c3a382ffc7106e4002c42a8d85",
+                copies=(f"{_HUB}/nakroy/cifar100-python/resolve/main/cifar-100-python.tar.gz",),
             ),
         ),
         split=SplitOrigin(
@@ -104,6 +138,7 @@ KNOWN = {
     "eurosat": Known(
         classes=10,
         images=27_000,
+        gigabytes=0.09,
         terms="MIT",
         origin="madm.dfki.de/files/sentinel/EuroSAT.zip",
         folders=("EuroSAT",),
@@ -119,28 +154,42 @@ KNOWN = {
         images=43_456,
         terms="attribution, non-commercial",
         origin="Kaggle's saroz014/plant-disease",
-        readers=(folders_under("train"),),
+        readers=(known_layouts.crop_diseases,),
         folders=("plant-disease",),
     ),
     "isic": Known(
         classes=7,
         images=10_015,
+        gigabytes=2.8,
         terms="CC BY-NC",
         origin="challenge.isic-archive.com/data (2018, task 3: training input and ground truth)",
         folders=("ISIC", "ISIC2018"),
         readers=(known_layouts.folders_by_file_name(),),
+        downloads=(Download(f"{_ISIC}_GroundTruth.zip"), Download(f"{_ISIC}_Input.zip")),
     ),
     "chestx": Known(
         classes=7,
         images=25_848,
+        gigabytes=45,
         terms="attribution",
-        origin="Kaggle's nih-chest-xrays/data",
+        origin="nihcc.app.box.com/v/ChestXray-NIHCC, or Kaggle's nih-chest-xrays/data",
         folders=("chestX", "ChestX"),
         readers=(known_layouts.folders_by_file_name(known_layouts.CHESTX_EDIT),),
+        downloads=(
+            # NIH has no direct address for the labels.
+            Download(
+                f"{_HUB}/alkzar90/NIH-Chest-X-ray-dataset/resolve/main/data/Data_Entry_2017_v2020.csv"
+            ),
+            *(
+                Download(f"{_NIH}/{code}.gz", name=f"images_{number:03}.tar.gz")
+                for number, code in enumerate(_CHESTX_ARCHIVES, 1)
+            ),
+        ),
     ),
     "cub": Known(
         classes=200,
         images=11_788,
+        gigabytes=1.2,
         terms="non-commercial",
         origin="Caltech's CUB_200_2011.tgz",
         readers=(folders_under("images"),),
@@ -151,6 +200,7 @@ KNOWN = {
     "birds": Known(
         classes=200,
         images=11_788,
+        gigabytes=1.2,
         terms="non-commercial",
         origin="Caltech's CUB_200_2011.tgz",
         readers=(folders_under("images"),),
@@ -168,18 +218,23 @@ KNOWN = {
     "places": Known(
         classes=365,
         images=73_000,
+        gigabytes=25,
         terms="non-commercial",
         origin="data.csail.mit.edu/places/places365",
         readers=(known_layouts.places,),
         folders=("places365_standard",),
         downloads=(
-            Download("http://data.csail.mit.edu/places/places365/places365standard_easyformat.tar"),
+            Download(
+                "http://data.csail.mit.edu/places/places365/places365standard_easyformat.tar",
+                used=known_layouts.used_of_places,
+            ),
         ),
         index_rule=True,
     ),
     "plantae": Known(
         classes=200,
         images=None,
+        gigabytes=120,
         terms="non-commercial",
         origin="iNaturalist 2018 (visipedia/inat_comp)",
         readers=(known_layouts.plantae,),
@@ -188,6 +243,7 @@ KNOWN = {
             Download(
                 "https://ml-inat-competition-datasets.s3.amazonaws.com/2018/train_val2018.tar.gz",
                 "b1c6952ce38f31868cc50ea72d066cc3",
+                used=known_layouts.used_of_plantae,
             ),
         ),
         index_rule=True,
@@ -195,6 +251,7 @@ KNOWN = {
     "omniglot": Known(
         classes=1623,
         images=32_460,
+        gigabytes=0.016,
         terms="MIT",
         origin="github.com/brendenlake/omniglot",
         folders=("omniglot-py",),
@@ -206,6 +263,7 @@ KNOWN = {
     "aircraft": Known(
         classes=100,
         images=10_000,
+        gigabytes=2.8,
         terms="non-commercial",
         origin=f"{_VGG}/fgvc-aircraft",
         folders=("fgvc-aircraft-2013b",),
@@ -215,6 +273,7 @@ KNOWN = {
     "dtd": Known(
         classes=47,
         images=5_640,
+        gigabytes=0.63,
         terms="research",
         origin=f"{_VGG}/dtd",
         readers=(folders_under("images"),),
@@ -226,6 +285,7 @@ KNOWN = {
     "quickdraw": Known(
         classes=345,
         images=345 * arrays.QUICKDRAW_PER_CLASS,
+        gigabytes=0.28,
         terms="CC BY 4.0",
         origin="Google's bucket quickdraw_dataset/full/numpy_bitmap",
         readers=(arrays.quickdraw,),
@@ -235,8 +295,10 @@ KNOWN = {
     "fungi": Known(
         classes=1394,
         images=89_760,
+        gigabytes=13,
         terms="non-commercial",
-        origin="labs.gbif.org/fgvcx/2018",
+        origin="a copy of FGVCx Fungi 2018 (fungi_train_val.tgz and train_val_annotations.tgz)",
+        trouble="Its host, labs.gbif.org, has refused downloads since December 2024.",
         readers=(known_layouts.fungi,),
         downloads=(
             Download("https://labs.gbif.org/fgvcx/2018/fungi_train_val.tgz"),
@@ -248,6 +310,7 @@ KNOWN = {
     "flowers102": Known(
         classes=102,
         images=8_189,
+        gigabytes=0.35,
         terms="not stated",
         origin=f"{_VGG}/flowers/102",
         folders=("flowers-102",),
@@ -261,6 +324,7 @@ KNOWN = {
     "gtsrb": Known(
         classes=43,
         images=39_209,
+        gigabytes=0.28,
         terms="attribution",
         origin="benchmark.ini.rub.de",
         readers=(folders_under("Final_Training", "Training", "Train"),),
@@ -276,6 +340,7 @@ KNOWN = {
     "mscoco": Known(
         classes=80,
         images=860_001,
+        gigabytes=20,
         terms="CC BY 4.0; Flickr's terms",
         origin="cocodataset.org",
         folders=("coco",),

@@ -16,8 +16,8 @@ from fsray.errors import InputError
 
 T = TypeVar("T")
 
-# Takes what is being done, and the share of it that is done.
-Reporter = Callable[[str, float], None]
+# Takes what is being done, and the share of it that is done. With no share, it is said at once.
+Reporter = Callable[[str, float | None], None]
 
 _BLOCK_SIZE = 256
 
@@ -65,9 +65,11 @@ class Workspace:
             ) from error
         return texts
 
-    def unpacked(self, source: Path, unpack: Callable[[Path], None]) -> Path:
-        """The folder that `unpack` fills from `source`, once for each state of that file."""
-        folder = self.folder / "unpacked" / f"{source.name[:100]}-{fingerprint(str(source))[:16]}"
+    def unpacked(self, source: Path, unpack: Callable[[Path], None], variant: str = "") -> Path:
+        """The folder that `unpack` fills from `source`, once for each variant and state of it."""
+        state = fingerprint(str(source))
+        state = hashlib.sha256(os.fsencode(state + variant)).hexdigest() if variant else state
+        folder = self.folder / "unpacked" / f"{source.name[:100]}-{state[:16]}"
         if folder.is_dir():
             return folder
         draft = folder.with_name(f".{uuid.uuid4().hex}")

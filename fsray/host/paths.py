@@ -1,6 +1,7 @@
 """Paths as users give them."""
 
 import os
+import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -14,7 +15,17 @@ def absolute(location: Location) -> Path:
 
 def path_or_name(given: Location) -> str:
     """A command's argument as a data set: a path if something is there, and otherwise a name."""
-    return str(absolute(given) if given and Path(given).exists() else given)
+    place, options = split_options(str(given))
+    return f"{absolute(place)}{options}" if place and os.path.exists(place) else str(given)  # noqa: PTH110
+
+
+def split_options(name: str, data: Path = Path()) -> tuple[str, str]:
+    """A data set's name or path, and the `#KEY=VALUE` after it. A folder may have such a name."""
+    starts = [found.start() for found in re.finditer(r"#\w+=", name)]
+    places = (name[:end] for end in (len(name), *reversed(starts)) if starts)
+    there = (each for each in places if any(map(os.path.exists, (absolute(each), data / each))))
+    place = next(there, name[: starts[0]] if starts else name)
+    return place, name[len(place) :]
 
 
 def sqlite_url(file: Path) -> str:

@@ -1,6 +1,7 @@
 """What the setting `backbone` names: an architecture, and perhaps weights for it."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,25 +27,31 @@ ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
 
 _FILE = re.compile(
     rf"(?:(?P<architecture>\w+|(?:{'|'.join(hubs.HUBS)}):[\w./-]+)@)?"
-    rf"(?P<path>.+(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:#(?P<within>[\w.]+))?",
+    rf"(?P<path>.+(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:#(?P<within>[\w.]+))?"
+    r"(?:#stem=(?P<stem>\w+))?",
     re.IGNORECASE,
 )
+_STEMS = ("cifar", "small")  # those of 3×3, which differ only in their stride
 _RECOGNISED = (*BACKBONES, "torchvision:resnet34", "torchvision:resnet50")
 
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """`[ARCHITECTURE@]PATH[#PREFIX]`."""
+    """`[ARCHITECTURE@]PATH[#PREFIX][#stem=STEM]`."""
 
     architecture: str
     path: Path
     within: str
+    stem: str = ""
 
     @classmethod
     def named_by(cls, backbone: str) -> Self | None:
         if not (found := _FILE.fullmatch(backbone)):
             return None
-        return cls(found["architecture"] or "", absolute(found["path"]), found["within"] or "")
+        architecture, path, within, stem = (each or "" for each in found.groups())
+        if stem and stem not in _STEMS:
+            raise unknown("stem", stem, _STEMS)
+        return cls(architecture, absolute(path), within, stem)
 
 
 def is_pretrained(backbone: str) -> bool:
@@ -146,21 +153,34 @@ def _state_of(file: WeightsFile) -> object:
 
 def _of_file(file: WeightsFile, experiment: Experiment) -> Architecture:
     state = _state_of(file)
-    exported, shape = _clues(file, state)
+    exported, shape, grid = _clues(file, state)
     if exported and not file.architecture:
         return _fitting(file, state, (_as_exported(exported, file),))
+    if exported and file.architecture in BACKBONES:
+        shape = _as_exported(exported, file).shape or shape  # only that tells the stem's stride
     names = (file.architecture,) if file.architecture else _RECOGNISED
-    return _fitting(file, state, tuple(Architecture.named(n, shape, experiment) for n in names))
+    options = (Architecture.named(name, shape, experiment) for name in names)
+    return _fitting(file, state, tuple(_for_grid(option, grid) for option in options))
+
+
+def _for_grid(architecture: Architecture, grid: int | None) -> Architecture:
+    hub = architecture.hub
+    return architecture.model_copy(update={"design": hub.design_for(grid)}) if hub else architecture
 
 
 @lru_cache(maxsize=64)
-def _clues(file: WeightsFile, _state: object) -> tuple[str | None, Shape]:
-    """What an exported file says of itself, and the shape that its first convolution implies."""
+def _clues(file: WeightsFile, _state: object) -> tuple[str | None, Shape, int | None]:
+    """What an exported file says of itself, the shape that its stem implies, and its patch grid."""
     checkpoint = Checkpoint.read(file.path)
     shapes = (each.shape for each in checkpoint.tensors.values())
     width, _, kernel, _ = next((s for s in shapes if len(s) == 4 and s[1] == 3), (64, 3, 7, 7))
     shape = Shape(width=width, stem="large" if kernel == 7 else "small")
-    return checkpoint.metadata.get(ARCHITECTURE_KEY), shape
+    grids = (
+        math.isqrt(each.shape[1])
+        for name, each in checkpoint.tensors.items()
+        if name.endswith(("pos_embed", "position_embeddings")) and each.ndim == 3
+    )
+    return checkpoint.metadata.get(ARCHITECTURE_KEY), shape, next(grids, None)
 
 
 @lru_cache(maxsize=64)
@@ -173,7 +193,31 @@ def _fitting(file: WeightsFile, _state: object, options: tuple[Architecture, ...
     closest = min(matches, key=lambda option: matches[option].faults - matches[option].found)
     advice = f", the closest that fsray knows. Name its own as in timm:NAME@{file.path.name}"
     matches[closest].require_fit(closest.backbone + advice * (len(options) > 1))
-    return closest
+    return _with_stride(
+        closest, file, f"{matches[closest].prefix}stem.0.weight" in checkpoint.tensors
+    )
+
+
+def _with_stride(
+    architecture: Architecture, file: WeightsFile, has_our_names: bool
+) -> Architecture:
+    """Weights fit a convolution of any stride, and the wrong one only lowers the accuracy."""
+    shape = architecture.shape
+    if not (shape and shape.stem != "large" and architecture.backbone.startswith("resnet")):
+        if file.stem:
+            raise InputError(f"{file.path} is no ResNet with a 3×3 stem, so it takes no #stem.")
+        return architecture
+    if file.stem:
+        return architecture.model_copy(
+            update={"shape": shape.model_copy(update={"stem": file.stem})}
+        )
+    if not has_our_names:
+        raise InputError(
+            f"{file.path} is a ResNet with a 3×3 stem, and a file does not hold its stride. Add "
+            "#stem=cifar to its name for stride 1, as is usual for CIFAR, or #stem=small for "
+            "stride 2. Neither has a max-pool: register any other network as your own backbone."
+        )
+    return architecture
 
 
 def _as_exported(text: str, file: WeightsFile) -> Architecture:

@@ -39,14 +39,14 @@ class ResNet(nn.Module):
     """Four stages of 1, 2, 4 and 8 times the width, globally pooled.
 
     The large stem is a 7×7 convolution and a max-pool, each of stride 2. The small one, for
-    images of about 32 px, is a 3×3 convolution of stride 2.
+    images of about 32 px, is a 3×3 convolution of stride 2, and CIFAR's is one of stride 1.
     """
 
     def __init__(self, shape: Shape, blocks_per_stage: int) -> None:
         super().__init__()
-        kernel = 7 if shape.stem == "large" else 3
+        kernel, step = 7 if shape.stem == "large" else 3, 1 if shape.stem == "cifar" else 2
         self.stem = nn.Sequential(
-            nn.Conv2d(3, shape.width, kernel, stride=2, padding=kernel // 2, bias=False),
+            nn.Conv2d(3, shape.width, kernel, stride=step, padding=kernel // 2, bias=False),
             nn.BatchNorm2d(shape.width),
             nn.ReLU(inplace=True),
         )

@@ -1,14 +1,11 @@
 """Weights from a user's file, wherever in it they lie and whatever its authors called them."""
 
-import argparse
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -16,20 +13,12 @@ from torch import Tensor, nn
 from fsray.errors import InputError, first_few
 from fsray.models.norms import batch_norms
 from fsray.models.renaming import RENAMINGS
+from fsray.models.unpickling import load_safely
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl")
 
 State = dict[str, Tensor]
 
-# Training scripts save their options and best score beside the weights. None of these runs code.
-_SCALAR: Any = np.float64(0).__reduce__()[0]
-_HARMLESS = [
-    argparse.Namespace,
-    np.dtype,
-    _SCALAR,
-    (_SCALAR, "numpy.core.multiarray.scalar"),
-    *(type(np.dtype(name)) for name in ("float32", "float64", "int64")),
-]
 _CLASSIFIER = re.compile(r"(fc|classifier|head|heads|head_dist)\.")
 _MOST_KEYS_SHOWN = 20
 
@@ -49,16 +38,12 @@ class Checkpoint:
                 with safe_open(path, "pt") as opened:
                     tensors = {name: opened.get_tensor(name) for name in opened.offset_keys()}
                     return cls(path, tensors, opened.metadata() or {})
-            with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
-                return cls(path, dict(_flatten(torch.load(file, "cpu", weights_only=True))), {})
+            return cls(path, dict(_flatten(load_safely(path))), {})
+        except InputError:
+            raise
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
         except Exception as error:  # each reader has errors of its own
-            if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
-                raise InputError(
-                    f"{path} holds a {found[1]}, and loading that could run code. Save the "
-                    "model's state_dict() alone."
-                ) from None
             raise InputError(
                 f"{path} is neither safetensors nor a torch state dict, or it is cut short."
             ) from error
@@ -71,7 +56,7 @@ class Checkpoint:
         if not prefixes:
             raise InputError(f"{self.path} has no tensors{within and ' under '}{within}.")
         matches = [
-            Match.of(self.path, prefix, rename(_under(prefix, self.tensors)), network)
+            Match.of(self.path, prefix, _under(prefix, self.tensors), rename, network)
             for prefix in prefixes
             if 3 * counts[prefix] >= min(len(wanted), max(map(counts.__getitem__, prefixes)))
             for rename in RENAMINGS
@@ -97,13 +82,25 @@ class Match:
     problems: dict[str, list[str]]
 
     @classmethod
-    def of(cls, path: Path, prefix: str, given: State, network: nn.Module) -> "Match":
-        wanted = network.state_dict()
+    def of(
+        cls,
+        path: Path,
+        prefix: str,
+        saved: State,
+        rename: Callable[[State], State],
+        network: nn.Module,
+    ) -> "Match":
+        wanted, given = network.state_dict(), rename(saved)
+        as_saved = {id(tensor): name for name, tensor in saved.items()}
         found = given.keys() & wanted.keys()
         state = _implied(given, network) | {name: given[name] for name in found}
         problems = {
             "Missing": [name for name in wanted if name not in state],
-            "Unexpected": [n for n in given if n not in wanted and not _CLASSIFIER.match(n)],
+            "Unexpected": [
+                as_saved.get(id(tensor), name)
+                for name, tensor in given.items()
+                if name not in wanted and not _CLASSIFIER.match(name)
+            ],
             "Of another shape": [
                 f"{name} is {list(state[name].shape)}, not {list(each.shape)}"
                 for name, each in wanted.items()
@@ -137,7 +134,9 @@ class Match:
 def load_checkpoint(network: nn.Module, path: Path, within: str = "") -> None:
     match = Checkpoint.read(path).match(network, within)
     match.require_fit("the backbone")
-    network.load_state_dict(match.state)
+    state = network.state_dict()  # it has the layers' versions, which some ask for
+    state.update(match.state)
+    network.load_state_dict(state)
 
 
 def _implied(given: State, network: nn.Module) -> State:

@@ -5,13 +5,14 @@ from timm.layers.pos_embed import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-_PATCH, _TRAINED_SIDE, _HEAD_WIDTH = 14, 518, 64
+_PATCH, _HEAD_WIDTH = 14, 64
 
 
 class Dinov2(VisionTransformer):
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int, depth: int, grid: int) -> None:
+        """It has a position embedding for each of `grid` × `grid` patches."""
         super().__init__(
-            _TRAINED_SIDE,
+            grid * _PATCH,
             _PATCH,
             num_classes=0,
             embed_dim=width,

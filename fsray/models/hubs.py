@@ -6,6 +6,7 @@ Their libraries are slow to import, so each loads on first use.
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +27,7 @@ _DINOV2 = {  # width and depth
     "facebook/dinov2-base": (768, 12),
     "facebook/dinov2-large": (1024, 24),
 }
+_DINOV2_GRID = 37  # patches on a side, at the 518 px of Meta's weights
 _CLIP_PARTS = {"embed_dim", "vision_cfg", "text_cfg", "quick_gelu", "init_logit_scale"}
 _OTHER_TEXT = re.compile("hf_|tokenizer|tiktoken|text_arch|variable_text")
 _CLIP_PIXELS = {
@@ -67,6 +69,10 @@ class Published(ABC):
     def fetch_design(self, download: bool) -> bool:
         """Says whether it is here. Until then, a tiny network stands in for planning."""
         return True
+
+    def design_for(self, grid: int | None) -> str | None:
+        """For a user's weights, which have position embeddings for that many patches on a side."""
+        return self.design
 
     @abstractmethod
     def network(self, with_weights: Path | None = None) -> nn.Module:
@@ -139,15 +145,19 @@ class _Timm(_OnHuggingFace):
 class _Dinov2(_OnHuggingFace):
     preprocessing = Preprocessing("bicubic", 224 / 256)
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, design: str | None = None) -> None:
+        self.design, self._grid = design, json.loads(design)["grid"] if design else _DINOV2_GRID
         if name not in _DINOV2:
             raise InputError(f"{unknown('hf: model', name, _DINOV2)} timm:NAME has others.")
         self.repository, self.full_name = name, f"hf:{name}"
 
+    def design_for(self, grid: int | None) -> str | None:
+        return None if grid in (None, _DINOV2_GRID) else json.dumps({"grid": grid})
+
     def network(self, with_weights: Path | None = None) -> nn.Module:
         from fsray.models.dinov2 import Dinov2
 
-        network = Dinov2(*_DINOV2[self.repository])
+        network = Dinov2(*_DINOV2[self.repository], self._grid)
         if with_weights:
             load_checkpoint(network, with_weights)
         return network
@@ -175,7 +185,10 @@ class _Torchvision(Published):
     def network(self, with_weights: Path | None = None) -> nn.Module:
         from torchvision import models
 
-        network: nn.Module = models.get_model(self._model)
+        # Some of a vision transformer's weights are for another size than its default.
+        is_sized = self._model.startswith("vit_")
+        size = {"image_size": self._weights.meta["min_size"][0]} if is_sized else {}
+        network: nn.Module = models.get_model(self._model, **size)
         linear = [name for name, each in network.named_modules() if isinstance(each, nn.Linear)]
         network.set_submodule(linear[-1], nn.Identity())
         if with_weights:
@@ -254,7 +267,8 @@ def is_published(backbone: str) -> bool:
 
 def published(backbone: str, design: str | None = None) -> Published:
     hub, _, name = backbone.partition(":")
-    return _Clip(name, design) if design else HUBS[hub](name)  # type: ignore[abstract]
+    make: Callable[..., Published] = HUBS[hub]
+    return make(name, design) if design else make(name)
 
 
 def _no_such_model(hub: str, name: str, known: list[str]) -> InputError:

@@ -39,7 +39,9 @@ _TRANSFORMERS_DINOV2: Rules = (
     (r"\.layer_scale([12])\.lambda1", r".ls\1.gamma"),
     (r"^layernorm\.", "norm."),
 )
-_METAS_DINOV2: Rules = ((r"^mask_token$", _DROP),)
+# Its training code keeps the blocks in chunks.
+_METAS_DINOV2: Rules = ((r"^mask_token$", _DROP), (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."))
+_OLD_VIT: Rules = ((r"\.mlp\.linear_1\.", ".mlp.0."), (r"\.mlp\.linear_2\.", ".mlp.3."))
 _OLD_DENSENET: Rules = ((r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2."),)
 
 
@@ -68,6 +70,15 @@ def _renamed(rules: Rules, state: State) -> State:
     return renamed
 
 
+def _from_resnets_children(rules: Rules, state: State) -> State:
+    """torchvision's ResNet, also with its stem or all its layers put into a Sequential."""
+    numbers = {int(found[1]) for name in state if (found := re.match(r"(\d+)\.\d+\.conv1\.", name))}
+    stages = [(rf"^{number}\.", f"layer{at}.") for at, number in enumerate(sorted(numbers), 1)]
+    stem = r"^((layer0|stem|conv1|0)\.)?"
+    named = (*stages, (rf"{stem}0\.(?=[a-z_]+$)", "conv1."), (rf"{stem}1\.(?=[a-z_]+$)", "bn1."))
+    return _renamed((*named, *rules), state)
+
+
 def _from_transformers(state: State) -> State:
     """timm keeps an attention layer's three projections as one."""
     state = _renamed(_TRANSFORMERS_DINOV2, state)
@@ -81,7 +92,9 @@ def _from_transformers(state: State) -> State:
 
 RENAMINGS: tuple[Callable[[State], State], ...] = (
     dict,
-    *(partial(_renamed, _torchvision_resnet(blocks)) for blocks in (1, 2)),
+    *(partial(_from_resnets_children, _torchvision_resnet(blocks)) for blocks in (1, 2)),
+    partial(_from_resnets_children, ()),
+    partial(_renamed, _OLD_VIT),
     *(partial(_renamed, r) for r in (_PAPERS_RESNET, _PAPERS_CONV4, _METAS_DINOV2, _OLD_DENSENET)),
     _from_transformers,
 )

@@ -36,10 +36,12 @@ def step_reporter(console: Console) -> Reporter:
     start = time.monotonic()
     due = start + _QUIET_SECONDS
 
-    def report(activity: str, share: float) -> None:
+    def report(activity: str, share: float | None) -> None:
         nonlocal due
         now = time.monotonic()
-        if now >= due:
+        if share is None:
+            console.print(activity, soft_wrap=True)
+        elif now >= due:
             console.print(f"{activity}: {share:.0%}", soft_wrap=True)
             due = now + max(_QUIET_SECONDS, (now - start) / 20)
 

@@ -12,6 +12,7 @@ from fsray.data.archives import SUFFIXES
 from fsray.data.catalog import BUILT_IN, MissingDataError, is_path, stems_of
 from fsray.data.workspace import Reporter, fingerprint
 from fsray.errors import InputError, cause_of
+from fsray.host.paths import split_options
 from fsray.host.secrets import redact
 from fsray.store.cache import cache_folder
 from fsray.store.disk import DiskFiles
@@ -33,6 +34,7 @@ class RemoteData:
 
     def bring(self, name: str, report: Reporter, download: bool) -> None:
         """Make the copy of a data set equal to the original, or else raise."""
+        name = split_options(name, self.folder)[0]
         if is_path(name):
             return
         try:

@@ -1,6 +1,7 @@
 """Reasons in an experiment's data to refuse it before anything is trained."""
 
 from functools import lru_cache
+from itertools import combinations
 
 from fsray.config.settings import Experiment, Pool
 from fsray.data.all_classes import AllClassesSampler
@@ -38,7 +39,7 @@ def _check_sources(experiment: Experiment, datasets: Datasets) -> None:
             raise InputError(
                 f"method={method.name} needs {step.fewest_images} images or more of {source.name}."
             )
-    if len({source.location for source in sources}) < len(sources):
+    if any(_are_one_domain(*pair) for pair in combinations(sources, 2)):
         raise InputError(f"source={experiment.source} names one data set twice.")
     validation = datasets.validation and datasets.validation.dataset
     if validation and sources and _have_common_images(sources[0], validation):
@@ -69,7 +70,7 @@ def _check_training_episodes(sampler: EpisodeSampler, dataset: Dataset, part: st
 
 def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) -> None:
     sources = [each.dataset for each in datasets.sources if each.dataset]
-    if len(datasets.sources) > 1 and any(each.location == target.location for each in sources):
+    if len(datasets.sources) > 1 and any(_are_one_domain(each, target) for each in sources):
         raise InputError(
             f"The target {target.name} is among the seen domains of source={experiment.source}, "
             "so it is not unseen."
@@ -168,6 +169,13 @@ def _check_variable_episodes(
         raise InputError(
             f"Too few classes in {where}: episodes of variable size need {FEWEST_WAYS}{within}."
         )
+
+
+def _are_one_domain(first: Dataset, second: Dataset) -> bool:
+    """One folder holds several if reading options choose different images from it."""
+    if first.is_narrowed and second.is_narrowed and first.name != second.name:
+        return _have_common_images(first, second)
+    return first.location == second.location
 
 
 @lru_cache(maxsize=64)

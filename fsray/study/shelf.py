@@ -13,6 +13,7 @@ from fsray.data.known import KNOWN
 from fsray.data.sampling import split_20_80
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
+from fsray.host.paths import split_options
 from fsray.methods.method import method_of
 from fsray.models.architecture import has_fixed_weights
 from fsray.parts.registry import registered
@@ -50,7 +51,9 @@ def trains_on_source(experiment: Experiment) -> bool:
 
 def domain_names(source: str, data: Path) -> list[str]:
     """`a+b` is two domains, unless a data set has that very name."""
-    return [source] if "+" not in source or locate(source, data) else source.split("+")
+    place, options = split_options(source, data)
+    is_one = "+" not in source or ("+" not in options and locate(place, data))
+    return [source] if is_one else source.split("+")
 
 
 class Shelf:
@@ -121,7 +124,8 @@ class Shelf:
         return Wanted(f"{experiment.target} {part} {experiment.novel_classes}", target)
 
     def _whole(self, name: str, experiment: Experiment) -> Dataset | None:
-        skip, by_index = experiment.skip_unreadable, name in experiment.index_split.split("+")
+        skip, spellings = experiment.skip_unreadable, {name, split_options(name, self._data)[0]}
+        by_index = not spellings.isdisjoint(experiment.index_split.split("+"))
 
         own = registered("dataset").get(name)
         settings = own.settings_in(experiment.of_parts) if own else {}

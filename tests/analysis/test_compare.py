@@ -300,3 +300,29 @@ def test_an_unclear_file_is_refused_with_the_cause(compare, content, cause):
     result = compare(content, "--json")
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("norm,task,params.seed,metrics.accuracy", ()),
+        ("norm,task,config/seed,Accuracy", ()),
+        ("norm,task,params_seed,value", ("--accuracy", "value")),
+        ("norm,task,Fold,metrics.top1", ("--accuracy", "top1", "--seed", "fold")),
+    ],
+)
+def test_seed_and_accuracy_under_the_headings_of_exports(compare, header, options):
+    content = "\n".join([header, *ROWS, header])
+    assert compare(content, "--json", *options).stdout == compare(PLAIN, "--json").stdout
+    if options:
+        assert "--accuracy COLUMN" in compare(content).stderr
+
+
+def test_a_named_column_wins_over_the_one_called_accuracy(compare):
+    content = with_columns(val=range(12)).replace("accuracy,val", "test,accuracy")
+    assert (
+        compare(content, "--json", "--accuracy", "test").stdout == compare(PLAIN, "--json").stdout
+    )
+    assert "`tset`" in compare(content, "--accuracy", "tset").stderr
+    twice = content.replace("test,accuracy", "metrics.accuracy,params.accuracy")
+    assert "choose with --accuracy" in compare(twice).stderr

@@ -1,12 +1,15 @@
 """`fsray data`, with a real HTTP server on loopback standing in for every origin."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
+import zipfile
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,6 +20,7 @@ import pytest
 import torchvision
 from helpers import read, write_classes, write_image
 from PIL import Image
+from scipy.io import savemat
 from typer.testing import CliRunner
 
 from fsray.api.fetch_and_check import download_for
@@ -43,11 +47,17 @@ def fsray_data(tmp_path):
 
 @pytest.fixture
 def server(monkeypatch):
-    state = SimpleNamespace(files={}, requests=[], cut_after=None, ranges=True)
+    state = SimpleNamespace(files={}, requests=[], cut_after=None, ranges=True, busy=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests.append((self.path, self.headers["Range"]))
+            if state.busy:
+                status, wait = state.busy.pop(0)
+                self.send_response(status)
+                self.send_header("Retry-After", wait)
+                self.end_headers()
+                return
             content = state.files.get(self.path)
             if content is None:
                 self.send_error(404)
@@ -137,6 +147,136 @@ def test_a_bad_download_keeps_nothing_and_says_what_to_do(
     ]
 
 
+def test_a_download_says_its_size_first_and_waits_for_a_busy_server(
+    published, server, fsray_data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=(pauses := []).append))
+    server.busy = [(429, "7200")]
+    refused = fsray_data("get", "dtd").stderr
+    assert refused.index("about 630 MB") < refused.index("asks to wait 120 minutes")
+    server.busy = [(503, "0")] * 9
+    assert "503" in fsray_data("get", "dtd").stderr.rpartition("failed")[2]
+    pauses.clear()
+    server.busy = [(429, "30"), (503, "soon")]
+    assert (fsray_data("get", "dtd").exit_code, pauses) == (0, [30, 0])
+    assert read(tmp_path / "data" / "dtd").digest == published
+
+
+def packed(files, kind="tar"):
+    content = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, inner in files.items():
+                archive.writestr(name, inner)
+        return content.getvalue()
+    with tarfile.open(fileobj=content, mode="w:gz" if kind == "gz" else "w") as archive:
+        for name, inner in files.items():
+            (member := tarfile.TarInfo(name)).size = len(inner)
+            archive.addfile(member, io.BytesIO(inner))
+    return content.getvalue()
+
+
+def picture(shade):
+    Image.new("L", (4, 4), shade).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def offer(server, name, *contents):
+    urls = (each.url.removeprefix("https:/") for each in KNOWN[name].downloads)
+    server.files |= dict(zip(urls, contents, strict=True))
+
+
+def test_isic_and_chestx_need_no_login(server, fsray_data):
+    truth = "ISIC2018_Task3_Training_GroundTruth"
+    labels = {f"{truth}/{truth}.csv": "image,MEL,NV\nI_1,1.0,0.0\nI_2,0.0,1.0"}
+    images = {f"ISIC2018_Task3_Training_Input/I_{n}.jpg": picture(n) for n in (1, 2)}
+    offer(server, "isic", packed(labels, "zip"), packed(images, "zip"))
+    assert "2 images in 2 classes" in fsray_data("get", "isic").stdout
+
+    rows = [f"{n}.png,{('Mass', 'Nodule', 'No Finding')[n % 3]}" for n in range(12)]
+    parts = [packed({f"images/{n}.png": picture(n)}, "gz") for n in range(12)]
+    offer(server, "chestx", "\n".join(["Image Index,Finding Labels", *rows]).encode(), *parts)
+    assert "8 images in 2 classes" in fsray_data("get", "chestx").stdout
+    assert fsray_data("check", "chestx").exit_code == 0
+
+
+@pytest.mark.parametrize("copy", [None, b"other bytes", "the same"])
+def test_a_faster_copy_counts_only_with_the_checksum(
+    published, server, fsray_data, monkeypatch, copy
+):
+    origin = replace(KNOWN["dtd"].downloads[0], copies=("https://copy/dtd",))
+    monkeypatch.setitem(KNOWN, "dtd", replace(KNOWN["dtd"], downloads=(origin,)))
+    server.files["/copy/dtd"] = server.files["/home/dtd.tar.gz"] if copy == "the same" else copy
+    assert "9 images in 3 classes" in fsray_data("get", "dtd").stdout
+    assert ("/home/dtd.tar.gz" in dict(server.requests)) == (copy != "the same")
+
+
+def test_only_the_images_that_are_used_are_unpacked(server, fsray_data, tmp_path):
+    names = [f"places/{part}/bay/{n:03}.jpg" for part in ("train", "val") for n in range(202)]
+    server.files[KNOWN["places"].downloads[0].url.removeprefix("http:/")] = packed(
+        dict.fromkeys(reversed(names), picture(0))
+    )
+    assert fsray_data("get", "places").exit_code == 0
+    root = tmp_path / "data" / "places"
+    assert sorted(str(path.relative_to(root)) for path in root.rglob("*.jpg")) == names[:200]
+
+
+WORDNET = {"train": "n00000001", "val": "n00000002", "test": "n00000003"}
+
+
+def write_imagenet(folder, form):
+    """Four classes, each with the images 5, 30 and 100, and two validation images."""
+    classes = [f"n{number:08}" for number in range(1, 5)]
+    train = {c: {f"{c}_{n}.JPEG": picture(n) for n in (100, 30, 5)} for c in classes}
+    val = {f"ILSVRC2012_val_{n:08}.JPEG": picture(n) for n in (1, 2)}
+    if form.startswith("kaggle"):
+        files = {f"train/{c}/{name}": each for c in classes for name, each in train[c].items()}
+        files |= {f"val/{name}": each for name, each in val.items()}
+        files = {f"ILSVRC/Data/CLS-LOC/{name}": each for name, each in files.items()}
+        rows = (f"{name[:-5]},{c} 1 1 2 2" for name, c in zip(val, classes[::-3], strict=True))
+        files["LOC_val_solution.csv"] = "\n".join(["ImageId,PredictionString", *rows]).encode()
+        if form == "kaggle's zip":
+            files = {"imagenet-object-localization-challenge.zip": packed(files, "zip")}
+    else:
+        synsets = np.array(list(enumerate(classes, 1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+        savemat(meta := io.BytesIO(), {"synsets": synsets})
+        truth = "data/ILSVRC2012_validation_ground_truth.txt"
+        kit = packed({"data/meta.mat": meta.getvalue(), truth: b"4\n1\n"}, "gz")
+        files = {f"{c}.tar": packed(train[c]) for c in classes}
+        files = {"ILSVRC2012_img_train.tar": packed(files)} if form == "tar of tars" else files
+        files |= {"ILSVRC2012_img_val.tar": packed(val), "ILSVRC2012_devkit_t12.tar.gz": kit}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+FORMS = ["kaggle's zip", "kaggle's folders", "tar of tars", "tars"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_imagenet_as_either_site_gives_it(tmp_path, form):
+    write_imagenet(tmp_path / "imagenet", form)
+    train, val = read(tmp_path / "imagenet"), read(tmp_path / "imagenet_val")
+    assert (len(train.items), train.classes) == (12, [f"n0000000{n}" for n in "1234"])
+    assert [(item.label[-1], item.name[-6]) for item in val.items] == [("1", "2"), ("4", "1")]
+
+
+@pytest.mark.parametrize("folder", ["imagenet", "mini_imagenet"])
+@pytest.mark.parametrize("form", FORMS)
+def test_mini_imagenet_is_chosen_from_it(server, fsray_data, tmp_path, monkeypatch, form, folder):
+    split = {part: [label] for part, label in WORDNET.items()}
+    origin = SplitOrigin("https://home/{part}.csv", split_digest(split))
+    monkeypatch.setitem(KNOWN, "mini_imagenet", replace(KNOWN["mini_imagenet"], split=origin))
+    for part, label in WORDNET.items():
+        server.files[f"/home/{part}.csv"] = f"filename,label\n{label}00000002.jpg,{label}".encode()
+    write_imagenet(tmp_path / "data" / folder, form)
+    assert "3 images in 3 classes" in fsray_data("get", "mini_imagenet").stdout
+    assert not list((tmp_path / "out").rglob("n00000004*"))
+    dataset = read(tmp_path / "data" / "mini_imagenet")
+    assert [item.name[-8:] for item in dataset.items] == ["_30.JPEG"] * 3
+    assert dataset.splits == split
+
+
 def test_a_split_that_is_not_the_published_one_is_refused(published, server, fsray_data, tmp_path):
     server.files["/home/split.json"] = (
         b'{"train": ["class1"], "valid": ["class0"], "test": ["class2"]}'
@@ -179,6 +319,18 @@ def test_a_file_for_each_class(published, server, fsray_data, tmp_path, monkeypa
     assert read(tmp_path / "data" / "quickdraw").splits == SPLIT
 
 
+def test_only_the_first_drawings_are_fetched(published, server, fsray_data, tmp_path, monkeypatch):
+    drawings = np.random.RandomState(0).randint(256, size=(1500, 784), dtype=np.uint8)
+    np.save(content := io.BytesIO(), drawings)
+    server.files |= {f"/home/class{n}.npy": content.getvalue() for n in range(3)}
+    server.cut_after = 1200 * 784
+    changes = {"file_of_class": "https://home/{name}.npy", "split": KNOWN["dtd"].split}
+    monkeypatch.setitem(KNOWN, "quickdraw", replace(KNOWN["quickdraw"], **changes))
+    assert fsray_data("get", "quickdraw").exit_code == 0
+    assert not any(resumed for _, resumed in server.requests)
+    assert (np.load(tmp_path / "data" / "quickdraw" / "class2.npy") == drawings[:1000]).all()
+
+
 def test_a_study_downloads_only_what_it_needs(published, server, tmp_path):
     workspace = Workspace(tmp_path / "cache")
     download_for(
@@ -204,9 +356,9 @@ def test_the_download_option_reaches_the_origin_and_the_run(published, tmp_path)
 
 
 def test_what_needs_a_login_says_where_to_get_it_and_where_to_put_it(server, fsray_data, tmp_path):
-    result = fsray_data("get", "chestx")
+    result = fsray_data("get", "crop_diseases")
     assert (result.exit_code, server.requests) == (2, [])
-    assert f"Kaggle's nih-chest-xrays/data, and put it in {tmp_path}/data/chestx" in result.stderr
+    assert f"plant-disease, and put it in {tmp_path}/data/crop_diseases" in result.stderr
     assert "Did you mean 'eurosat'" in fsray_data("get", "eurosa").stderr
 
 

@@ -63,6 +63,14 @@ def test_class_folders_in_their_official_places(tmp_path, name, wanted, unwanted
     assert dataset.splits == ({"test": ["a", "b"]} if name == "gtsrb" else {})
 
 
+def test_of_plantvillages_three_versions_only_the_colour_one_counts(tmp_path):
+    versions = ("color", "grayscale", "segmented")
+    paths = (f"raw/{version}/{label}/{version}.jpg" for version in versions for label in "ab")
+    dataset = read(make(tmp_path / "crop_diseases", *paths))
+    assert contents(dataset) == [("a", "color.jpg"), ("b", "color.jpg")]
+    assert "all of PlantVillage" in dataset.warnings[0]
+
+
 def test_isic_is_ordered_by_file_name(tmp_path):
     root = make(
         tmp_path / "any_name", *(f"ISIC2018_Task3_Training_Input/ISIC_{n}.jpg" for n in (1, 2))

@@ -15,6 +15,7 @@ from fsray.data.workspace import Workspace
 from fsray.errors import InputError
 
 QUICKDRAW_PER_CLASS = 1000  # of 50 million; an episode uses 500 at the most
+QUICKDRAW_BYTES = QUICKDRAW_PER_CLASS * 28 * 28 + 4096  # of a class's file, with room for a header
 
 _PLAIN_DATA = {
     *(
@@ -101,6 +102,17 @@ def mini_imagenet_caches(tree: Tree, workspace: Workspace) -> Listing | None:
         entries += [Entry(label, array, part, row=row) for row, label in labels]
     entries.sort(key=lambda entry: entry.label)
     return Listing("miniImageNet's 84 px caches", entries) if entries else None
+
+
+def save_first_drawings(start: Path, target: Path) -> None:
+    """An array file of the drawings that are used, from the start of one that was cut off."""
+    with reading(start), start.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, by_column, kind = np.lib.format.read_array_header_1_0(file)
+        if by_column or kind != np.uint8:
+            raise InputError(f"{start} does not hold QuickDraw's drawings.")
+        rows = min(shape[0], QUICKDRAW_PER_CLASS)
+        np.save(target, np.fromfile(file, np.uint8, rows * shape[1]).reshape(rows, shape[1]))
 
 
 def quickdraw(tree: Tree, _: Workspace) -> Listing | None:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fsray.errors import InputError
+from fsray.data.options import NONE, Options
+from fsray.errors import InputError, first_few, nearest
 
 # The likelier name comes first. Case, spaces and punctuation do not count.
 IMAGE = (
@@ -38,6 +39,35 @@ GROUP = (
     "lesionid",
 )
 PART = ("split", "set", "subset", "partition")
+_BY_ROLE = {"image": IMAGE, "label": LABEL, "group": GROUP, "part": PART}
+
+
+class NoLabelsError(InputError):
+    """The file is not a label table at all."""
+
+
+def for_role(header: Sequence[str], role: str, options: Options, where: object) -> list[int]:
+    """The column that the options name, by heading or by number, or else the likely ones."""
+    name = options.columns.get(role)
+    if name is None:
+        taken = {plain(other) for other in options.columns.values()}
+        return [at for at in matching(header, _BY_ROLE[role]) if plain(header[at]) not in taken]
+    if name == NONE and role in ("group", "part"):
+        return []
+    found = [at for at, heading in enumerate(header) if heading == name]
+    found = found or (matching(header, [plain(name)]) if plain(name) else [])
+    if len(found) > 1:
+        raise InputError(f"{where} has several columns called {name!r}. Give its number, from 1.")
+    if not found and name.isdecimal() and 1 <= int(name) <= len(header):
+        return [int(name) - 1]
+    if not found:
+        match, headings = nearest(name, header), first_few(map(repr, filter(None, header)), 20)
+        raise NoLabelsError(
+            f"{where} has no column {name!r}."
+            + (f" Did you mean {match!r}?" if match else "")
+            + (f" It has {headings}." if headings else " Without a header, give a number from 1.")
+        )
+    return found
 
 
 def plain(heading: str) -> str:
@@ -59,5 +89,6 @@ def require_agreement(labels: Sequence[tuple[str, Sequence[Any]]], where: object
             == len(set(other_values))
         ):
             raise InputError(
-                f"In {where}, both {first!r} and {other!r} could be the label. Rename one."
+                f"In {where}, both {first!r} and {other!r} could be the label. Choose after "
+                f"the data set's name, as in #label={first}"
             )

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fsray.data.archives import is_archive
-from fsray.data.delimited import TooLargeError
+from fsray.data.delimited import TooLargeError, require_bytes
 from fsray.data.layouts import arrays, known_layouts
-from fsray.data.layouts.folders import class_folders
+from fsray.data.layouts.column_roles import NoLabelsError
+from fsray.data.layouts.folders import are_parts, class_folders, labelled_by_path
 from fsray.data.layouts.label_lists import closer_look_lists, label_tables
 from fsray.data.layouts.label_table import LabelTable, read_label_table
-from fsray.data.layouts.listing import Listing, part_of
+from fsray.data.layouts.listing import Listing, part_named, part_of
 from fsray.data.layouts.locator import Locator
+from fsray.data.layouts.lookalikes import without_masks
+from fsray.data.layouts.npz import npz_file
 from fsray.data.layouts.parquet import parquet_files
-from fsray.data.layouts.sheet import NoLabelsError
-from fsray.data.layouts.tree import Tree
+from fsray.data.layouts.shards import class_files
+from fsray.data.layouts.tree import FEW, Tree
+from fsray.data.options import Options
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
 LAYOUTS = (
-    "one folder of images for each class, a CSV or TSV of paths and labels, "
-    "CloserLookFewShot's JSON lists or Parquet files; or a zip or tar of any of these"
+    "one folder of images for each class, a table or JSON list of paths and labels, "
+    "Parquet files, an .npz or WebDataset shards; or a zip or tar of any of these"
 )
 
 # Their files are unmistakable, so they are recognised under any name.
@@ -42,73 +46,145 @@ _SIGNED = (
     ),
 )
 
-_FEW = 10  # pictures that illustrate a data set's description, and are not its images
+_SUBMISSION = re.compile(r"(sample)?[_ -]?submission", re.IGNORECASE)  # Kaggle's made-up labels
+BY_NAME = "#label=PATTERN after its name takes labels from file names, as #label={}_* does."
 
 
-def list_file(path: Path, workspace: Workspace) -> Listing:
+def list_file(path: Path, workspace: Workspace, options: Options | None = None) -> Listing:
     """One label file. The images that it names may be anywhere under its folder."""
+    tree = tree_around(path, options or Options())
+    if tree.options.labels_by_path:
+        raise InputError(f"{path} gives its own labels. For those of paths, point at a folder.")
     if re.fullmatch(known_layouts.CHESTX_TABLE, path.name):
-        return known_layouts.chestx_table(Tree(path.parent), path)
+        return known_layouts.chestx_table(tree, path)
     if re.fullmatch(known_layouts.ISIC_TABLE, path.name):
-        root = path.parents[1] if path.parent.name == path.stem else path.parent
-        return known_layouts.isic_table(Tree(root), path)
+        return known_layouts.isic_table(tree, path)
     match path.suffix.lower():
-        case ".csv" | ".tsv" | ".txt":
-            tree = Tree(path.parent)
+        case ".json" if _is_closer_look(path):
+            return closer_look_lists(tree, [path])
+        case ".csv" | ".tsv" | ".txt" | ".json" | ".jsonl" | ".ndjson":
             return label_tables(tree, [read_label_table(tree, path)])
-        case ".json":
-            return closer_look_lists(Tree(path.parent), [path])
         case ".parquet":
-            return parquet_files([path], workspace)
+            return parquet_files([path], workspace, tree.options)
+        case ".npz":
+            return npz_file(path, workspace, tree.options)
     raise InputError(f"{path} is not a data set that fsray reads. Expected {LAYOUTS}.")
+
+
+def tree_around(path: Path, options: Options) -> Tree:
+    """Where a label file's images are. ISIC's lies in a folder of its own."""
+    is_apart = re.fullmatch(known_layouts.ISIC_TABLE, path.name) and path.parent.name == path.stem
+    return Tree(path.parents[1] if is_apart else path.parent, options=options)
 
 
 def list_folder(
     tree: Tree, readers: Sequence[known_layouts.Reader], workspace: Workspace
 ) -> Listing:
+    if tree.options.labels_by_path:
+        tree, about_masks = without_masks(tree)
+        return labelled_by_path(tree).warning(*about_masks)
     for read in (*readers, *_SIGNED):
         if listing := read(tree, workspace):
             return listing
-    if (
-        len(tree.images) < 2
-        and (files := tree.named(r".*\.parquet"))
-        and sum(map(len, tree.images.values())) < _FEW
-    ):
-        return parquet_files(files, workspace)
+    if len(tree.images) < 2 and sum(map(len, tree.images.values())) < FEW:
+        if files := tree.named(r".*\.parquet"):
+            return parquet_files(files, workspace, tree.options)
+        if not tree.images and (files := tree.named(r".*\.npz")):
+            return npz_file(_one_set(tree, files, parts=False)[0], workspace, tree.options)
     if tree.first(r"(base|novel)\.json"):
         lists = _one_set(tree, tree.named(r"(base|val|novel)\.json"))
         return _with_unlisted(tree, closer_look_lists(tree, lists))
+    tables, others = _label_tables(tree, r".*\.[ct]sv")
+    if listing := _from_tables(tree, tables, others):
+        return listing
 
-    tables, others = _label_tables(tree)
-    has_class_folders = len(tree.images) > 1
-    if has_class_folders:
+    # These often lie in class folders and say the same, in numbers where the folders have names.
+    tables, more = _label_tables(tree, r".*\.(jsonl|ndjson)|split_.*\.json")
+    listing = _from_tables(tree, tables, more) or class_files(tree)
+    if listing and (tree.options.needs_columns or not _follows_folders(listing, tree)):
+        return listing
+    if tree.options.needs_columns and others + more:
+        raise InputError((others + more)[0])
+    return _from_folders(tree, others, more)
+
+
+def _from_tables(tree: Tree, tables: list[LabelTable], others: list[str]) -> Listing | None:
+    """Adds to `others` why a table is not used."""
+    if len(tree.images) > 1 and not _has_only_parts(tree):
         # Beside class folders, a table must say that it holds labels: it may hold captions.
-        others += [f"{t.path} has no column called 'label'." for t in tables if t.label_is_guessed]
+        others += [
+            f"{table.path} has no column called 'label'. #label=COLUMN after the data set's name "
+            "takes the labels from it."
+            for table in tables
+            if table.label_is_guessed
+        ]
         tables = [table for table in tables if not table.label_is_guessed]
-    if tables:
-        _one_set(tree, [table.path for table in tables])
-        return _with_unlisted(tree, label_tables(tree, tables))
+    if not tables:
+        return None
+    _one_set(tree, [table.path for table in tables])
+    return _with_unlisted(tree, label_tables(tree, tables))
+
+
+def _from_folders(tree: Tree, tables: list[str], lists: list[str]) -> Listing:
+    """`tables` and `lists` say why those that are there give no labels."""
+    tree, about_masks = without_masks(tree)
     listing = class_folders(tree)
-    if len(listing.classes) < 2 and others:
-        raise InputError(others[0])
+    if are_parts(listing.classes):
+        raise InputError(
+            f"{tree.root} has the folders {first_few(sorted(listing.classes))}, which are parts "
+            f"and not classes. {' '.join(tables + lists) or BY_NAME}"
+        )
+    if len(listing.classes) < 2 and tables + lists:
+        raise InputError((tables + lists)[0])
     packed = [path.name for path in tree.named(".*", depth=1) if is_archive(path)]
     if packed and not listing.entries:
         raise InputError(
             f"{tree.root} holds archives ({first_few(packed)}). Unpack them there, or point at one."
         )
     return listing.warning(
-        *(f"the folders are taken for the classes, since {reason}" for reason in others),
+        *about_masks,
+        *(f"the folders are taken for the classes, since {reason}" for reason in tables),
         *([f"left out the archives {first_few(packed)}."] if packed else []),
     )
 
 
-def _label_tables(tree: Tree) -> tuple[list[LabelTable], list[str]]:
+def _has_only_parts(tree: Tree) -> bool:
+    """Whether the images lie loose in `train/` and `test/`."""
+    found = [next(filter(part_named, reversed(folder)), "") for folder in tree.images if folder]
+    return are_parts(found) and len(set(found)) == len(found) and not _end_in_classes(tree)
+
+
+def _end_in_classes(tree: Tree) -> bool:
+    ends = {folder[-1] for folder in tree.images if folder and not part_named(folder[-1])}
+    return len(ends) > 1
+
+
+def _follows_folders(listing: Listing, tree: Tree) -> bool:
+    """Whether the folders sort the listed images into the same classes."""
+    try:
+        by_folder = {each.path: each.label for each in class_folders(tree).entries}
+    except InputError:
+        return False
+    pairs = {(by_folder.get(entry.path), entry.label) for entry in listing.entries}
+    folders = {folder for folder, _ in pairs}
+    has_groups = any(entry.group for entry in listing.entries)
+    return not has_groups and 1 < len(pairs) == len(folders - {None}) == len(listing.classes)
+
+
+def _is_closer_look(path: Path) -> bool:
+    require_bytes(path)
+    return b'"image_names"' in path.read_bytes()
+
+
+def _label_tables(tree: Tree, names: str) -> tuple[list[LabelTable], list[str]]:
     """The tables that label images, and why the others do not.
 
     A table inside one of several image folders describes that folder, like GTSRB's.
     """
     tables, others = [], []
-    for path in tree.named(r".*\.[ct]sv"):
+    for path in tree.named(names):
+        if _SUBMISSION.match(path.name):
+            continue
         folder = path.parent.relative_to(tree.root).parts
         is_above_all = all(holder[: len(folder)] == folder for holder in tree.images)
         if not (is_above_all or folder not in tree.images or part_of(path)):
@@ -131,10 +207,10 @@ def _label_tables(tree: Tree) -> tuple[list[LabelTable], list[str]]:
     return tables, others
 
 
-def _one_set(tree: Tree, files: list[Path]) -> list[Path]:
+def _one_set(tree: Tree, files: list[Path], parts: bool = True) -> list[Path]:
     """Several lists belong together only as the train, val and test parts of one data set."""
-    parts = [part_of(file) for file in files]
-    if len(files) > 1 and not (all(parts) and len(set(parts)) == len(parts)):
+    found = [part_of(file) for file in files]
+    if len(files) > 1 and not (parts and all(found) and len(set(found)) == len(found)):
         names = first_few(str(file.relative_to(tree.root)) for file in files)
         raise InputError(
             f"{tree.root} has several label files ({names}). Point at the one you mean."

@@ -1,8 +1,13 @@
 """Class folders, at any depth and with or without train, val and test folders."""
 
+from collections.abc import Collection
+
 from fsray.data.layouts.listing import Entry, Listing, part_named
 from fsray.data.layouts.tree import SIDE_FILES, Parts, Tree, text
+from fsray.data.options import captured
 from fsray.errors import InputError, first_few
+
+_LEVEL = "#level=N after the data set's name takes the folders N levels down for the classes."
 
 
 def class_folders(tree: Tree) -> Listing:
@@ -29,8 +34,66 @@ def class_folders(tree: Tree) -> Listing:
         listing = listing.warning(f"left out {first_few(left_out)}.")
     has_part = any(part_named(name) for label in nested for name in label.split("/")[:-1])
     if has_part or 0 < len(nested) < len(labels):
-        listing = listing.warning(f"these may not be classes: {first_few(sorted(labels), 8)}.")
+        listing = listing.warning(
+            f"these may not be classes: {first_few(sorted(labels), 8)}. {_LEVEL}"
+        )
+    elif nested:
+        listing = listing.warning(_doubt(folders, part_level, sorted(set(labels))))
     return listing
+
+
+def are_parts(classes: Collection[str]) -> bool:
+    """Whether these are `train` and `test`, and not classes."""
+    parts = set(map(part_named, classes))
+    return len(parts) > 1 and "" not in parts
+
+
+def labelled_by_path(tree: Tree) -> Listing:
+    """Every image, with the label that the options take from its path."""
+    options, folders = tree.options, [folder for folder in tree.images if folder]
+    part_level, labelled, above = _part_level(folders, strict=False), [], []
+    for folder, names in tree.images.items():
+        part = part_named(folder[part_level]) if folder and part_level is not None else ""
+        for name in names:
+            path = tuple(map(text, (*folder, name)))
+            if options.level > len(folder):
+                above.append("/".join(path))
+                continue
+            label = path[options.level - 1] if options.level else captured(path, options.label)
+            if not label:
+                raise InputError(
+                    f"#label={options.label} does not fit {'/'.join(path)}. #exclude=PATTERN "
+                    "leaves files out."
+                )
+            labelled.append(((label, folder), Entry(label, tree.path(folder, name), part)))
+    return Listing(
+        f"the folders of level {options.level}"
+        if options.level
+        else f"labels from {options.label}",
+        [entry for _, entry in sorted(labelled, key=lambda pair: pair[0])],
+        [f"left out images above that level: {first_few(above)}."] if above else [],
+    )
+
+
+def _doubt(folders: list[Parts], part_level: int | None, labels: list[str]) -> str:
+    """Two levels may be alphabets and characters, domains and classes, or classes and patients."""
+    depth = min(map(len, folders))
+    names = {level: sorted({text(folder[level]) for folder in folders}) for level in range(depth)}
+    levels = [level for level in names if len(names[level]) > 1 and level != part_level]
+    choices = [f"#level={level + 1} takes {first_few(names[level], 3)}" for level in levels]
+    if levels and 2 * len({label.partition("/")[2] for label in labels}) <= len(labels) + 1:
+        first = names[levels[0]]
+        cause = f"{first_few(first, 3)} hold the same folders, so they may be domains or versions"
+        choices.append(f"#only={first[0]} reads one alone, as versions of the same images need")
+    else:
+        cause = "the inner ones may not be classes"
+    whole = "/".join("{}" if level in levels else "*" for level in range(depth + 1))
+    choices.append(f"#label={whole}")
+    return (
+        f"its {len(labels):,} classes are named by folders within folders, such as {labels[0]}, "
+        f"and {cause}. After the data set's name, {'; '.join(choices)} confirms them "
+        "as they are."
+    )
 
 
 def _class_folders(tree: Tree) -> list[Parts]:
@@ -42,19 +105,19 @@ def _class_folders(tree: Tree) -> list[Parts]:
         if not all(inner[: len(folder)] == folder for inner in innermost):
             raise InputError(
                 f"{tree.root.joinpath(*folder)} holds both images and folders of images, so the "
-                "classes are unclear. Give each class one folder."
+                f"classes are unclear. Give each class one folder. {_LEVEL}"
             )
     return innermost
 
 
-def _part_level(folders: list[Parts]) -> int | None:
+def _part_level(folders: list[Parts], strict: bool = True) -> int | None:
     """The depth, if any, at which every path says train, val or test."""
     named = [
         level
         for level in range(min(map(len, folders), default=0))
         if all(len(folder) > 1 and part_named(folder[level]) for folder in folders)
     ]
-    if not named and len({len(folder) for folder in folders}) > 1:
+    if strict and not named and len({len(folder) for folder in folders}) > 1:
         parts = {name for folder in folders for name in folder if part_named(name)}
         if len(parts) > 1:
             raise InputError(

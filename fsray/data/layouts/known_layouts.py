@@ -3,14 +3,12 @@
 Each reader returns None unless it finds its data set's own files.
 """
 
-import csv
 import json
-import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fsray.data.images import Edit
@@ -47,6 +45,7 @@ _OMNIGLOT_VALIDATION = {
     "Tagalog",
 }
 _COCO_BOX_SCALE = 1.2
+_PLACES_PER_CLASS = 200
 
 
 def folders_under(*names: str) -> Reader:
@@ -85,7 +84,7 @@ def isic(tree: Tree, _: Workspace) -> Listing | None:
 
 def isic_table(tree: Tree, table: Path) -> Listing:
     entries = label_tables(tree, [read_label_table(tree, table, grouped=False)]).entries
-    return Listing("ISIC 2018's ground truth", sorted(entries, key=_file_name))
+    return Listing("ISIC 2018's ground truth", sorted(entries, key=_file_name), has_columns=True)
 
 
 def chestx(tree: Tree, _: Workspace) -> Listing | None:
@@ -96,61 +95,25 @@ def chestx(tree: Tree, _: Workspace) -> Listing | None:
 def chestx_table(tree: Tree, table: Path) -> Listing:
     rows, images = read_label_table(tree, table, grouped=False), Locator(tree, table.parent)
     entries = [
-        Entry(label, images.find(image), edit=CHESTX_EDIT)
-        for image, label in zip(rows.images, rows.labels, strict=True)
+        Entry(label, images.find(image), group=group, edit=CHESTX_EDIT)
+        for image, label, group in zip(rows.images, rows.labels, rows.groups, strict=True)
         if label in _CHESTX_FINDINGS
     ]
     layout = (
         f"ChestX-ray's {table.name}; {len(entries):,} of {len(rows.labels):,} images "
         f"have just one of the 7 findings"
     )
-    return Listing(layout, sorted(entries, key=_file_name))
+    return Listing(layout, sorted(entries, key=_file_name), has_columns=True)
 
 
-def mini_imagenet_lists(tree: Tree, _: Workspace) -> Listing | None:
-    """The three CSV lists, beside a flat folder of images or beside ImageNet's class folders."""
-    tables = tree.named(r"(train|val|test)\.csv")
-    if not tables:
-        return None
-    listing = label_tables(tree, [read_label_table(tree, each, grouped=False) for each in tables])
-    folders = {folder[-1]: folder for folder in reversed(tree.images) if folder}
-    if Path(listing.entries[0].path).is_file() or listing.entries[0].label not in folders:
-        return listing
-    sizes = {label: len(tree.images[folder]) for label, folder in folders.items()}
-    if sizes == Counter(entry.label for entry in listing.entries):
-        return class_folders(tree)  # miniImageNet's own folders, with ImageNet's file names
-    # A listed name ends in a position, from 1, in the numerically sorted class folder.
-    entries = []
-    for label, listed in groupby(listing.entries, key=lambda entry: entry.label):
-        folder = folders.get(label, ())
-        files = sorted(
-            tree.images.get(folder, []), key=lambda name: list(map(int, re.findall(r"\d+", name)))
-        )
-        for entry in listed:
-            position = int(Path(entry.path).stem[-5:])
-            if not 1 <= position <= len(files):
-                raise InputError(
-                    f"miniImageNet lists image {position} of {label}, "
-                    f"and {tree.root} has {len(files)}."
-                )
-            entries.append(replace(entry, path=tree.path(folder, files[position - 1])))
-    return Listing("miniImageNet's lists over ImageNet's class folders", by_class(entries))
-
-
-def imagenet_validation(tree: Tree, _: Workspace) -> Listing | None:
-    solution = tree.first(r"LOC_val_solution\.csv")
-    if solution is None:
-        if "val" not in tree.root.name and not tree.within("val"):
-            raise InputError(f"{tree.root} has no val/ folder with ImageNet's validation images.")
-        return None
-    images = Locator(tree.within("val") or tree)
-    with reading(solution), solution.open(newline="", encoding="utf-8-sig") as file:
-        entries = [
-            Entry(row["PredictionString"].split()[0], images.find(row["ImageId"]))
-            for row in csv.DictReader(file)
-        ]
-    return Listing(
-        "ImageNet's validation images, labelled by LOC_val_solution.csv", by_class(entries)
+def crop_diseases(tree: Tree, workspace: Workspace) -> Listing | None:
+    """The authors' repository has each leaf three times: in colour, in grey and cut out."""
+    colour = tree.within("color")
+    if colour is None or not tree.within("grayscale", "segmented"):
+        return folders_under("train")(tree, workspace)
+    return replace(class_folders(colour), layout="class folders under color/").warning(
+        "this is all of PlantVillage. Published results are on the 43,456 training images of "
+        "Kaggle's saroz014/plant-disease."
     )
 
 
@@ -190,10 +153,24 @@ def places(tree: Tree, workspace: Workspace) -> Listing | None:
     if listing is None:
         return None
     classes = groupby(listing.entries, key=lambda entry: entry.label)
-    entries = [entry for _, images in classes for entry in list(images)[:200]]
+    entries = [entry for _, images in classes for entry in list(images)[:_PLACES_PER_CLASS]]
     return replace(
         listing, layout=f"{listing.layout}, the first 200 images of each", entries=entries
     )
+
+
+def used_of_places(names: Iterable[str]) -> Callable[[str], bool]:
+    """Which of an archive's 1.8 million files `places` reads."""
+    by_folder = defaultdict(list)
+    for name in names:
+        path = PurePosixPath(name)
+        if "train" in path.parent.parts and not path.name.startswith("."):
+            by_folder[path.parent].append(name)
+    return {n for each in by_folder.values() for n in sorted(each)[:_PLACES_PER_CLASS]}.__contains__
+
+
+def used_of_plantae(_names: Iterable[str]) -> Callable[[str], bool]:
+    return lambda name: "Plantae" in name.split("/")
 
 
 def plantae(tree: Tree, _: Workspace) -> Listing:
@@ -215,10 +192,10 @@ def cars(tree: Tree, _: Workspace) -> Listing | None:
         return None
     images = Locator(tree.within("cars_train") or tree)
     with reading(annotations):
-        names = list(map(str, _matlab(tree.require("cars_meta.mat"))["class_names"]))
+        names = list(map(str, matlab(tree.require("cars_meta.mat"))["class_names"]))
         entries = [
             Entry(names[row["class"] - 1], images.find(row["fname"]))
-            for row in _matlab(annotations)["annotations"]
+            for row in matlab(annotations)["annotations"]
         ]
     return Listing("Stanford Cars' training images", by_class(entries), class_order=names)
 
@@ -231,7 +208,7 @@ def flowers(tree: Tree, _: Workspace) -> Listing | None:
     with reading(labels):
         entries = [
             Entry(f"{label:03}", images.find(f"image_{number:05}.jpg"))
-            for number, label in enumerate(_matlab(labels)["labels"], 1)
+            for number, label in enumerate(matlab(labels)["labels"], 1)
         ]
     return Listing("VGG Flower's imagelabels.mat", by_class(entries))
 
@@ -310,8 +287,8 @@ def _by_id(path: Path) -> dict[str, str]:
         return dict(line.split(maxsplit=1) for line in lines)
 
 
-def _matlab(path: Path) -> dict[str, Any]:
-    from scipy.io import loadmat  # slow to import, and only two data sets need it
+def matlab(path: Path) -> dict[str, Any]:
+    from scipy.io import loadmat  # slow to import, and few data sets need it
 
     content: dict[str, Any] = loadmat(path, simplify_cells=True)
     return content

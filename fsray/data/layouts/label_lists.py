@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fsray.data.delimited import require_bytes
@@ -25,7 +26,7 @@ def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
     if len({bool(entry.group) for entry in entries}) > 1:
         raise InputError(f"Only some of {names} have a group column.")
     descriptions = "; ".join(sorted({table.description for table in tables}))
-    listing = _listing(f"{names} ({descriptions})", entries)
+    listing = replace(_listing(f"{names} ({descriptions})", entries), has_columns=True)
     return listing.warning(*(warning for table in tables for warning in table.warnings))
 
 

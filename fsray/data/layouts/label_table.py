@@ -1,16 +1,18 @@
-"""Reads a CSV or TSV of images and labels: which column is which. Every value stays text."""
+"""Reads a table of images and labels: which column is which. Every value stays text."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.data.layouts import column_roles
+from fsray.data.layouts import column_roles, json_sheet
+from fsray.data.layouts.column_roles import NoLabelsError
 from fsray.data.layouts.listing import part_named, part_of
 from fsray.data.layouts.locator import Locator
-from fsray.data.layouts.sheet import GIVE_A_HEADER, NoLabelsError, Sheet, read_sheet
+from fsray.data.layouts.sheet import GIVE_A_HEADER, Sheet, read_sheet
 from fsray.data.layouts.sheet_top import is_file_name
 from fsray.data.layouts.tree import Tree, text
-from fsray.errors import first_few
+from fsray.data.options import NONE, Options
+from fsray.errors import InputError, first_few
 
 
 @dataclass(frozen=True)
@@ -27,42 +29,42 @@ class LabelTable:
 
 
 def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable:
-    sheet = read_sheet(path, Locator(tree, path.parent, part_of(path)))
+    options, sheet = tree.options, _sheet(tree, path)
     header, blank = sheet.header, [""] * len(sheet.rows)
-    image = _image_column(sheet)
-    groups = column_roles.matching(header, column_roles.GROUP) if grouped else []
-    group = groups[0] if groups else None
-    part = next(
-        (
-            i
-            for i in column_roles.matching(header, column_roles.PART)
-            if any(map(part_named, sheet.column(i)))
-        ),
-        None,
-    )
+
+    def columns(role: str) -> list[int]:
+        return column_roles.for_role(header, role, options, path)
+
+    image = _image_column(sheet, columns("image"), options)
+    groups = columns("group") if grouped or options.group else []
+    group = groups[0] if groups and (not options.group or "group" in options.columns) else None
+    parts = (i for i in columns("part") if options.part or any(map(part_named, sheet.column(i))))
+    part = next(parts, None)
     others = [
         i for i in range(len(header)) if i not in (image, group, part) and any(sheet.column(i))
     ]
+    others = [i for i in others if not _is_row_number(sheet, i)] or others
 
-    named = [
-        index for index in column_roles.matching(header, column_roles.LABEL) if index in others
-    ]
+    named = [index for index in columns("label") if index in others or options.label]
     if candidates := named or (others if len(others) == 1 else []):
         labels = sheet.filled_column(candidates[0])
         column_roles.require_agreement([(header[i], sheet.column(i)) for i in candidates], path)
         description = f"labels from {header[candidates[0]] or 'its other column'!r}"
     elif others and not any(header):
         raise NoLabelsError(
-            f"{path} has no header to say which column is the label. {GIVE_A_HEADER}"
+            f"{path} has no header to say which column is the label. {GIVE_A_HEADER}, or add "
+            f"the column's number to the data set's name, as in #label={others[0] + 1}"
         )
     else:
         labels, description = _one_hot_labels(sheet, others), "one-hot labels"
 
     might_group = [i for i in others if re.search("patient|subject|group", header[i].lower())]
-    unused = [repr(header[index]) for index in (groups[1:] if groups else might_group)]
+    unused = groups[1:] if groups else might_group
     warning = (
-        f"{first_few(unused)} in {path.name} does not group the images. To use it, make it the "
-        "one column called 'group'."
+        f"{first_few(repr(header[i]) for i in unused)} in {path.name} does not group the images. "
+        f"To use it, add #group={header[unused[0]]} to the data set's name."
+        if unused
+        else ""
     )
     return LabelTable(
         path,
@@ -71,18 +73,39 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
         groups=blank if group is None else list(map(_tidy, sheet.filled_column(group))),
         parts=blank if part is None else _parts(sheet, part),
         description=description + ("" if group is None else f", groups from {header[group]!r}"),
-        warnings=[warning] if grouped and unused else [],
+        warnings=[warning] if grouped and unused and not options.group else [],
         label_is_guessed=bool(candidates and not named),
-        image_is_guessed=not column_roles.matching(header, column_roles.IMAGE)
-        and not any(map(is_file_name, sheet.column(image))),
+        image_is_guessed=not columns("image") and not any(map(is_file_name, sheet.column(image))),
     )
 
 
-def _image_column(sheet: Sheet) -> int:
-    named = column_roles.matching(sheet.header, column_roles.IMAGE)
+def _sheet(tree: Tree, path: Path) -> Sheet:
+    if path.suffix.lower() in json_sheet.SUFFIXES:
+        return json_sheet.read_json_sheet(path, bool(tree.options.image))
+    named = (name for name in tree.options.columns.values() if name != NONE)
+    headings = [name for name in named if not name.isdecimal()]
+    return read_sheet(path, Locator(tree, path.parent, part_of(path)), headings)
+
+
+def _is_row_number(sheet: Sheet, index: int) -> bool:
+    """As pandas and R write one, without being asked."""
+    column = sheet.column(index)
+    return (
+        any(sheet.header)
+        and re.fullmatch(r"|unnamed\d+|index", column_roles.plain(sheet.header[index])) is not None
+        and all(map(str.isdecimal, column))
+        and len(set(column)) == len(column)
+    )
+
+
+def _image_column(sheet: Sheet, named: list[int], options: Options) -> int:
+    if options.image:
+        return named[0]
     with_files = [index for index, field in enumerate(sheet.rows[0]) if is_file_name(field)]
     seen = [] if sheet.images is None else [sheet.images]
-    return ([index for index in named if index in with_files] or with_files or named or seen)[0]
+    if found := [index for index in named if index in with_files] or with_files or named or seen:
+        return found[0]
+    raise NoLabelsError(f"{sheet.path} has no column of images. Name it with #image=COLUMN.")
 
 
 def _parts(sheet: Sheet, index: int) -> list[str]:
@@ -99,9 +122,7 @@ def _one_hot_labels(sheet: Sheet, others: list[int]) -> list[str]:
     bits = {index: list(map(_bit, sheet.column(index))) for index in others if sheet.header[index]}
     bits = {index: column for index, column in bits.items() if column.count(None) <= strays_allowed}
     if len(bits) < 2:
-        raise NoLabelsError(
-            f"{sheet.path} has no column of labels. Name one 'label', or use one-hot columns."
-        )
+        raise NoLabelsError(f"{sheet.path} has no column of labels. {_choice(sheet, others)}")
     labels = []
     for row, fields in enumerate(sheet.rows):
         for index, column in bits.items():
@@ -111,9 +132,24 @@ def _one_hot_labels(sheet: Sheet, others: list[int]) -> list[str]:
                 )
         marked = [sheet.header[index] for index, column in bits.items() if column[row]]
         if len(marked) != 1:
-            raise sheet.error(row, f"marks {len(marked)} of its one-hot columns, not 1.")
+            raise _not_one_hot(sheet, row, len(marked), list(bits))
         labels += marked
     return labels
+
+
+def _not_one_hot(sheet: Sheet, row: int, marks: int, columns: list[int]) -> InputError:
+    return sheet.error(
+        row, f"marks {marks} of its one-hot columns, not 1. {_choice(sheet, columns)}"
+    )
+
+
+def _choice(sheet: Sheet, columns: list[int]) -> str:
+    if not (names := [sheet.header[index] for index in columns if sheet.header[index]]):
+        return "Name one 'label', or use one-hot columns."
+    return (
+        f"If one of {first_few(map(repr, names), 10)} is the label, say so after the data set's "
+        f"name, as in #label={names[0]}"
+    )
 
 
 def _bit(field: str) -> bool | None:

@@ -46,6 +46,7 @@ class Listing:
     warnings: Sequence[str] = ()
     class_order: Sequence[str] = ()  # for the index rule, if not sorted
     has_alphabets: bool = False
+    has_columns: bool = False  # it was read by the columns that the options name
 
     def warning(self, *warnings: str) -> "Listing":
         return replace(self, warnings=[*self.warnings, *warnings])

@@ -37,6 +37,8 @@ class Locator:
             return not direct.lower().endswith(SIDE_FILES)
         if like and os.path.isfile(self._as_written(like)):  # noqa: PTH113
             return os.path.isfile(direct + Path(like).suffix)  # noqa: PTH113
+        if self._tree.options.narrows:
+            return self._in_whole.has(written, like)
         names = folded(written.replace("\\", "/").split("/"))
         # A table of something else should not cost the index of all paths.
         return bool(names and names[-1] in self._tree.spellings and self._matches(names)[1])
@@ -61,10 +63,13 @@ class Locator:
         names = folded(written.replace("\\", "/").split("/"))
         start, matches = self._matches(names)
         if not matches:
-            return direct, None
+            return self._in_whole._search(written) if self._tree.options.narrows else (direct, None)
         if len(matches) > 1:
             first, second = (self._tree.path(*each) for each in matches[:2])
-            raise InputError(f"{written!r} could be {first} or {second}. Give its folder.")
+            raise InputError(
+                f"{written!r} could be {first} or {second}. Give its folder, or leave one "
+                f" out with #exclude=PATTERN after the data set's name."
+            )
         folder, file = matches[0]
         above = folder[: len(folder) + 1 + start - len(names)]
         in_place = len(names) == 1 or (
@@ -81,6 +86,11 @@ class Locator:
             if matches := [each for each in places if self._is_own(each[0])]:
                 return start, matches
         return 0, []
+
+    @cached_property
+    def _in_whole(self) -> "Locator":
+        """A row may name a file that the options leave out, which is not a missing one."""
+        return Locator(self._tree.whole, self._beside, self._part)
 
     @cached_property
     def _only_beside(self) -> Tree:

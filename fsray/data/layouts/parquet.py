@@ -9,6 +9,7 @@ from typing import Any
 from fsray.data.delimited import require_size
 from fsray.data.layouts import column_roles
 from fsray.data.layouts.listing import Entry, Listing, part_named, part_of, reading
+from fsray.data.options import Options
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
@@ -16,15 +17,15 @@ _ROWS_AT_A_TIME = 64
 _INDEX = "index.json"
 
 
-def parquet_files(paths: Sequence[Path], workspace: Workspace) -> Listing:
+def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options) -> Listing:
     homes = {path.parents[part_named(path.parent.name) != ""] for path in paths}
     if len(homes) > 1:
         names = first_few(sorted(map(str, homes)))
         raise InputError(f"These hold Parquet data sets of their own: {names}. Point at one.")
-    entries, warnings = [], []
+    entries, warnings, variant = [], [], repr(options.columns) if options.columns else ""
     for path in paths:
         with reading(path):
-            folder = workspace.unpacked(path, partial(_unpack, path, workspace))
+            folder = workspace.unpacked(path, partial(_unpack, path, workspace, options), variant)
         labels, groups, parts = json.loads((folder / _INDEX).read_bytes())
         part = part_of(path)
         entries += [
@@ -34,30 +35,30 @@ def parquet_files(paths: Sequence[Path], workspace: Workspace) -> Listing:
         ]
         if unlabelled := labels.count(None):
             warnings.append(f"left out {unlabelled:,} rows of {path.name} that have no label.")
-    return Listing("Parquet files", sorted(entries, key=lambda entry: entry.label), warnings)
+    entries.sort(key=lambda entry: entry.label)
+    return Listing("Parquet files", entries, warnings, has_columns=True)
 
 
-def _unpack(path: Path, workspace: Workspace, folder: Path) -> None:
+def _unpack(path: Path, workspace: Workspace, options: Options, folder: Path) -> None:
     import pyarrow.parquet  # slow to import, and most data sets are not Parquet
 
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         schema = file.schema_arrow
         require_size(path, file.metadata.num_rows, 1)  # only a few columns are read
         images = [field.name for field in schema if "binary" in str(field.type)]
-        label_columns = [
-            schema.names[i] for i in column_roles.matching(schema.names, column_roles.LABEL)
-        ]
+
+        def columns(role: str, among: list[str] = schema.names) -> list[str]:
+            return [among[i] for i in column_roles.for_role(among, role, options, path)]
+
+        label_columns = columns("label")
         if not images or not label_columns:
             raise InputError(
                 f"{path} needs a column of images and one named 'label', "
-                f"and has: {', '.join(schema.names)}."
+                f"and has: {', '.join(schema.names)}. #label=COLUMN after its name chooses another."
             )
-        image = images[(column_roles.matching(images, column_roles.IMAGE) or [0])[0]]
-        group = [
-            schema.names[i] for i in column_roles.matching(schema.names, column_roles.GROUP)[:1]
-        ]
-        part = [schema.names[i] for i in column_roles.matching(schema.names, column_roles.PART)[:1]]
-        values = file.read([*label_columns, *group, *part]).to_pydict()
+        image = (columns("image", images) or images)[0]
+        group, part = columns("group")[:1], columns("part")[:1]
+        values = file.read(list({*label_columns, *group, *part})).to_pydict()
         column_roles.require_agreement([(name, values[name]) for name in label_columns], path)
         if group and None in values[group[0]]:
             raise InputError(f"{path} has rows without a {group[0]!r}.")

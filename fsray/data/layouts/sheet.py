@@ -1,6 +1,8 @@
 """Finds the header and rows of a table of images, as spreadsheets save it."""
 
 import itertools
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,16 +14,15 @@ from fsray.data.delimited import (
     require_size,
     split_lines,
 )
+from fsray.data.images import SUFFIXES
 from fsray.data.layouts import column_roles
+from fsray.data.layouts.column_roles import NoLabelsError
 from fsray.data.layouts.locator import Locator
-from fsray.data.layouts.sheet_top import find_top, is_header, is_numbering
+from fsray.data.layouts.sheet_top import find_top, is_file_name, is_header, is_numbering
 from fsray.errors import InputError
 
 GIVE_A_HEADER = "Give it a header such as: path,label"
-
-
-class NoLabelsError(InputError):
-    """The file is not a label table at all."""
+_PATH_AND_REST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Sheet:
     rows: list[list[str]]
     line_numbers: list[int]
     images: int | None  # the column that was seen to name images
+    unit: str = "line"  # what `line_numbers` count
 
     def column(self, index: int) -> list[str]:
         return [row[index] for row in self.rows]
@@ -43,14 +45,14 @@ class Sheet:
         return column
 
     def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line_numbers[row]}, {problem}")
+        return InputError(f"{self.path}, {self.unit} {self.line_numbers[row]}, {problem}")
 
 
-def read_sheet(path: Path, locator: Locator) -> Sheet:
-    content = read_text(path)
-    for separator in _likeliest_first(content):
+def read_sheet(path: Path, locator: Locator, named: Sequence[str] = ()) -> Sheet:
+    """`named` are headings that the user has given."""
+    for content, separator in _readings(read_text(path)):
         first = itertools.islice(split_lines(path, content, separator), MOST_TITLE_ROWS)
-        if top := find_top([fields for _, fields in first], locator):
+        if top := find_top([fields for _, fields in first], locator, named):
             break
     else:
         raise NoLabelsError(f"{path} has no column of images. {GIVE_A_HEADER}")
@@ -73,7 +75,7 @@ def read_sheet(path: Path, locator: Locator) -> Sheet:
     for row, (_, fields) in enumerate(lines):
         if any(fields[len(header) :]):
             raise sheet.error(row, "has more fields than the header. Quote its text.")
-    if _header_may_be_a_row(sheet):
+    if not named and _header_may_be_a_row(sheet):
         raise NoLabelsError(
             f"{path}, line {header_line}, could be a header, or a row whose image is missing. "
             + GIVE_A_HEADER
@@ -81,10 +83,26 @@ def read_sheet(path: Path, locator: Locator) -> Sheet:
     return sheet
 
 
-def _likeliest_first(content: str) -> list[str]:
-    """A label may hold a comma in a file whose every line holds a semicolon."""
+def _readings(content: str) -> Iterator[tuple[str, str]]:
+    """The text and its separator, the likeliest first.
+
+    A label may hold a comma in a file whose every line holds a semicolon.
+    """
     lines = content[:100_000].splitlines()[:MOST_TITLE_ROWS]
-    return sorted(SEPARATORS, key=lambda separator: -sum(separator in line for line in lines))
+    for separator in sorted(SEPARATORS, key=lambda each: -sum(each in line for line in lines)):
+        yield content, separator
+    # A table of something else should not be rewritten whole.
+    if any(_PATH_AND_REST.match(line[:5000]) for line in lines):
+        yield "\n".join(map(_tabbed, content.splitlines())), "\t"
+
+
+def _tabbed(line: str) -> str:
+    """A line of fields between spaces. A path ends at its extension, and a name may have spaces."""
+    line = line.replace("\t", " ").strip()
+    if not (found := _PATH_AND_REST.fullmatch(line)):
+        return line if is_file_name(line) else "\t".join(line.split())
+    words = found[2].split()
+    return "\t".join([found[1], *(words if any(map(str.isdecimal, words)) else [found[2]])])
 
 
 def _header_may_be_a_row(sheet: Sheet) -> bool:

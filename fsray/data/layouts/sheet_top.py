@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsray.data.images import SUFFIXES
-from fsray.data.layouts.column_roles import IMAGE, LABEL, matching
+from fsray.data.layouts.column_roles import IMAGE, LABEL, matching, plain
 from fsray.data.layouts.locator import Locator
 
 Fields = list[str]
@@ -34,10 +34,11 @@ def is_numbering(fields: Fields) -> bool:
     return fields == list(map(str, range(len(fields))))
 
 
-def find_top(lines: list[Fields], locator: Locator) -> Top | None:
+def find_top(lines: list[Fields], locator: Locator, named: Sequence[str] = ()) -> Top | None:
     """None if the first lines of a file show no table of images."""
     wide = [at for at, fields in enumerate(lines) if sum(map(bool, fields)) > 1]
-    header = next((at for at in wide if is_header(lines[at])), None)
+    given = (at for at in wide if named and set(map(plain, named)) <= set(map(plain, lines[at])))
+    header = next(given, next((at for at in wide if is_header(lines[at])), None))
     known = [] if header is None else matching(lines[header], IMAGE)
     column, rows = _rows_with_images(lines, wide, known, locator)
     if header is None:

@@ -4,24 +4,31 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fsray.data.images import SUFFIXES, looks_like_image
+from fsray.data.images import SUFFIXES, is_dicom_file, looks_like_image
+from fsray.data.options import Options
 from fsray.errors import InputError
 
 Parts = tuple[str, ...]
 Place = tuple[Parts, str]  # a folder, and a file in it
 
+FEW = 10  # pictures that illustrate a data set's description, and are not its images
 MAX_DEPTH = 100
 # Links to folders of links multiply, so that a few dozen make billions of paths.
 MAX_WAYS_TO_A_FOLDER = 100
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-_LITTER |= {"thumbs.db", "desktop.ini", "icon\r"}
+_LITTER |= {"thumbs.db", "desktop.ini", "icon\r", "dicomdir"}
 # Labels and notes often lie among the images. They are known not to be images themselves.
-SIDE_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".md", ".mat", ":zone.identifier")
+SIDE_FILES = (
+    *(".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".cls"),
+    *(".xml", ".md", ".mat", ":zone.identifier"),
+)
+_NO_IMAGES = (*SIDE_FILES, *ARCHIVES)
 
 
 def text(name: str) -> str:
@@ -36,16 +43,23 @@ def folded(names: Sequence[str]) -> Parts:
 
 
 class Tree:
-    """Links are followed. The folder is walked once, on first use."""
+    """A folder as the options show it. Links are followed. It is walked once, on first use."""
 
-    def __init__(self, root: Path, files: dict[Parts, list[str]] | None = None) -> None:
-        self.root = root
+    def __init__(
+        self,
+        root: Path,
+        files: dict[Parts, list[str]] | None = None,
+        options: Options | None = None,
+    ) -> None:
+        self.root, self.options = root, options or Options()
         if files is not None:
             self.files = files
 
     @cached_property
     def files(self) -> dict[Parts, list[str]]:
         """File names by folder, shallow folders first."""
+        if self.options.narrows:
+            return self.whole.without(self._unwanted()).files
         found = _walk(str(self.root), (), frozenset(), Counter())
         return dict(sorted(found, key=lambda pair: (len(pair[0]), pair[0])))
 
@@ -56,7 +70,43 @@ class Tree:
             folder: [name for name in names if self._is_image(folder, name)]
             for folder, names in self.files.items()
         }
+        is_scan = {
+            (folder, name)
+            for folder, names in found.items()
+            for name in names
+            if is_dicom_file(name if name.lower().endswith(SUFFIXES) else self.path(folder, name))
+        }
+        # Beside ordinary images, DICOM files are what those were exported from.
+        if is_scan and sum(map(len, found.values())) - len(is_scan) >= min(FEW, len(is_scan)):
+            found = {f: [n for n in names if (f, n) not in is_scan] for f, names in found.items()}
         return {folder: names for folder, names in found.items() if names}
+
+    @cached_property
+    def whole(self) -> "Tree":
+        """With the files that the options leave out."""
+        return Tree(self.root) if self.options.narrows else self
+
+    def paths(self) -> Iterator[Parts]:
+        """Of all files, as text."""
+        for folder, names in self.whole.files.items():
+            yield from (tuple(map(text, (*folder, name))) for name in names)
+
+    def without(self, unwanted: Collection[Place]) -> "Tree":
+        """The folders that this empties go too, or they would be classes without images."""
+        files = {f: [n for n in names if (f, n) not in unwanted] for f, names in self.files.items()}
+        emptied = _with_parents({folder for folder, _ in unwanted})
+        emptied -= _with_parents({(), *(folder for folder, names in files.items() if names)})
+        return Tree(self.root, {f: n for f, n in files.items() if f not in emptied}, self.options)
+
+    def _unwanted(self) -> set[Place]:
+        """`only` chooses among images, so that their labels stay."""
+        unwanted = set()
+        for folder, names in self.whole.files.items():
+            for name in names:
+                path, is_side = tuple(map(text, (*folder, name))), name.lower().endswith(_NO_IMAGES)
+                if self.options.excludes(path) if is_side else not self.options.keeps(path):
+                    unwanted.add((folder, name))
+        return unwanted
 
     @cached_property
     def spellings(self) -> set[str]:
@@ -108,9 +158,8 @@ class Tree:
                     and any(each[: len(top)] == top for each in self.images)
                 ):
                     below = (pair for pair in self.files.items() if pair[0][: len(top)] == top)
-                    return Tree(
-                        self.root.joinpath(*top), {f[len(top) :]: each for f, each in below}
-                    )
+                    files = {folder[len(top) :]: each for folder, each in below}
+                    return Tree(self.root.joinpath(*top), files, self.options)
         return None
 
     def _is_image(self, folder: Parts, name: str) -> bool:
@@ -118,6 +167,10 @@ class Tree:
         if lower.endswith(SUFFIXES):
             return True
         return not lower.endswith(SIDE_FILES) and looks_like_image(self.path(folder, name))
+
+
+def _with_parents(folders: set[Parts]) -> set[Parts]:
+    return {folder[:length] for folder in folders for length in range(len(folder) + 1)}
 
 
 def _spelled(file: str) -> set[str]:

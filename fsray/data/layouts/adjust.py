@@ -1,0 +1,82 @@
+"""What the reading options do to a listing, whatever its layout."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from fsray.data.images import Edit, is_see_through
+from fsray.data.layouts.listing import Entry, Listing
+from fsray.data.layouts.lookalikes import with_copies_grouped
+from fsray.data.layouts.tree import Parts, Tree, text
+from fsray.data.options import NONE, Options, captured, is_pattern, is_within
+from fsray.errors import InputError
+
+_IMAGES_SAMPLED = 5
+
+
+def adjusted(listing: Listing, tree: Tree, is_published: bool) -> Listing:
+    """A published data set keeps its protocol, which has no groups unless they are asked for."""
+    options = tree.options
+    if options.needs_columns and not listing.has_columns:
+        role, name = next(pair for pair in options.columns.items() if pair[1] != NONE)
+        raise InputError(
+            f"#{role}={name} names a column, and {tree.root} is read as {listing.layout}. Point at "
+            "the table, or give a pattern of paths, in which {} stands for the label or group."
+        )
+    if options.narrows:
+        listing = _chosen(listing, tree)
+    if options.part == NONE:
+        listing = replace(listing, entries=[replace(each, part="") for each in listing.entries])
+    if is_pattern(options.group):
+        entries = [replace(each, group=_group(each, tree)) for each in listing.entries]
+        layout = f"{listing.layout}; groups from {options.group}"
+        listing = replace(listing, layout=layout, entries=entries)
+    elif not (options.group or is_published or any(each.group for each in listing.entries)):
+        listing = with_copies_grouped(listing)
+    return _with_alpha(listing, options)
+
+
+def _relative(entry: Entry, root: Path) -> Parts:
+    return tuple(text(entry.path.removeprefix(f"{root}/")).split("/"))
+
+
+def _chosen(listing: Listing, tree: Tree) -> Listing:
+    """The tree has left files out already, but a list can name them all the same."""
+    options, paths = tree.options, [_relative(each, tree.root) for each in listing.entries]
+    for key, patterns in (("only", options.only), ("exclude", options.exclude)):
+        for pattern in patterns:
+            if not any(is_within(path, pattern) for each in (paths, tree.paths()) for path in each):
+                raise InputError(f"#{key}={pattern} fits no file or folder in {tree.root}.")
+    entries = [
+        entry
+        for entry, path in zip(listing.entries, paths, strict=True)
+        # Where a missing file belongs is not known, and it must still be reported.
+        if options.keeps(path) or not (options.excludes(path) or os.path.isfile(entry.path))  # noqa: PTH113
+    ]
+    classes = {each.label for each in entries}
+    order = [name for name in listing.class_order if name in classes]
+    return replace(listing, entries=entries, class_order=order)
+
+
+def _group(entry: Entry, tree: Tree) -> str:
+    pattern, path = tree.options.group, _relative(entry, tree.root)
+    if not (group := captured(path, pattern)):
+        raise InputError(f"#group={pattern} does not fit {'/'.join(path)}.")
+    return group
+
+
+def _with_alpha(listing: Listing, options: Options) -> Listing:
+    entries = listing.entries
+    if options.alpha:
+        entries = [
+            replace(each, edit=replace(each.edit or Edit(), opaque=True)) for each in entries
+        ]
+        return replace(listing, entries=entries)
+    sample = entries[:: max(len(entries) // _IMAGES_SAMPLED, 1)]
+    if faint := next((e for e in sample if e.row is None and is_see_through(e.path)), None):
+        return listing.warning(
+            f"most of {text(faint.path)} is partly transparent, and is laid over white. If its "
+            "alpha channel is a band of data, such as infrared, #alpha=ignore after the data set's "
+            "name gives the true colours."
+        )
+    return listing

@@ -1,0 +1,108 @@
+"""Files that pass for images of their own and are not: masks, and augmented copies."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from fsray.data.layouts.listing import Entry, Listing
+from fsray.data.layouts.tree import Parts, Place, Tree, text
+from fsray.errors import first_few
+
+_MASK = r"(masks?|segs?|segmentations?|trimaps?|gt|ground[_ -]?truths?|annotations?|labels?)"
+_MASK_FILE = re.compile(rf"(.+?)[_. -]+{_MASK}([_ -]?\d+)?", re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"(\w+[_ -])?{_MASK}|segmentation(class|object)", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile(r"(\w+[_ -]|jpeg)?(images?|imgs?)", re.IGNORECASE)
+
+# Roboflow and Augmentor put a code after the original's name.
+_TOOLS_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]{32}|.+?_original_(.+)\.\w+_[0-9a-f-]{36}")
+_NAMED_COPY = re.compile(
+    r"(.+?)[_. -]+(aug(mented)?|[hv]?flip(ped|lr|tb|ud)?|mirror(ed)?|rot(ated?)?|\d+deg"
+    r"|bright(ness)?|blur(red)?|nois[ey]|zoom(ed)?|shear(ed)?|copy)(?![a-z]).*",
+    re.IGNORECASE,
+)
+_SAYS_AUGMENTED = re.compile(r"^aug[_ -]|augment|[_ -]aug[_ -]?\d{1,3}(?!\d)", re.IGNORECASE)
+
+
+def without_masks(tree: Tree) -> tuple[Tree, list[str]]:
+    """Also what to say of it. A mask is named after its image, or its folder lies beside theirs."""
+    if tree.options.masks:
+        return tree, []
+    tops = {folder[:end] for folder in tree.images for end in range(1, len(folder) + 1)}
+    with_images = {top[:-1] for top in tops if _IMAGE_FOLDER.fullmatch(top[-1])}
+    of_masks = {top for top in tops if top[:-1] in with_images and _is_for_masks(top[-1])}
+    masks: set[Place] = set()
+    for folder, names in tree.images.items():
+        if any(folder[:end] in of_masks for end in range(len(folder) + 1)):
+            masks.update((folder, name) for name in names)
+        else:
+            stems = set(map(_stem, names))
+            found = ((name, _MASK_FILE.fullmatch(_stem(name))) for name in names)
+            masks.update((folder, name) for name, mask in found if mask and mask[1] in stems)
+    if not masks:
+        return tree, [_possible_masks(tops)] if _possible_masks(tops) else []
+    names = [text("/".join((*folder[-1:], name))) for folder, name in sorted(masks)]
+    return tree.without(masks), [
+        f"left out {len(masks):,} files that their names show to be masks: {first_few(names, 3)}. "
+        "#masks=keep after the data set's name reads them as images."
+    ]
+
+
+def _is_for_masks(name: str) -> bool:
+    return bool(_MASK_FOLDER.fullmatch(name))
+
+
+def _possible_masks(tops: set[Parts]) -> str:
+    """`face_mask/` beside `face/` may well be a class."""
+    found = ((top, _MASK_FILE.fullmatch(top[-1])) for top in sorted(tops))
+    names = [top[-1] for top, mask in found if mask and (*top[:-1], mask[1]) in tops]
+    return (
+        f"these folders may hold masks, and are read as classes: {first_few(map(text, names))}. "
+        f"After the data set's name, #exclude={text(names[0])} leaves one out, and #masks=keep "
+        "says that they are classes."
+        if names
+        else ""
+    )
+
+
+def with_copies_grouped(listing: Listing) -> Listing:
+    """An image's copies must not be queries while it is in the support."""
+    stems = [_stem(entry.path.rpartition("/")[2]) for entry in listing.entries]
+    present = {(entry.label, stem) for entry, stem in zip(listing.entries, stems, strict=True)}
+
+    def origin(entry: Entry, stem: str) -> str:
+        if copy := _TOOLS_COPY.fullmatch(stem):
+            return copy[1] or copy[2]
+        copy = _NAMED_COPY.fullmatch(stem)
+        return copy[1] if copy and (entry.label, copy[1]) in present else stem
+
+    origins = [(e.label, origin(e, stem)) for e, stem in zip(listing.entries, stems, strict=True)]
+    sizes = Counter(origins)
+    copied = {
+        each
+        for each, stem in zip(origins, stems, strict=True)
+        if each[1] != stem and sizes[each] > 1
+    }
+    unplaced = [
+        stem
+        for each, stem in zip(origins, stems, strict=True)
+        if each not in copied and _SAYS_AUGMENTED.search(stem)
+    ]
+    if unplaced:
+        listing = listing.warning(
+            f"{len(unplaced):,} files seem to be augmented copies, which inflate accuracy, and do "
+            f"not say of what: {first_few(map(text, unplaced), 3)}. After the data set's "
+            "name, #exclude=PATTERN leaves them out, #group=PATTERN keeps each with its original, "
+            "and #group=none says that they are no copies."
+        )
+    if not copied:
+        return listing
+    entries = [
+        replace(entry, group=repr(each) if each in copied else f"{entry.path} {entry.row}")
+        for entry, each in zip(listing.entries, origins, strict=True)
+    ]
+    layout = f"{listing.layout}; the copies of {len(copied):,} images are grouped by their names"
+    return replace(listing, layout=layout, entries=entries)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
