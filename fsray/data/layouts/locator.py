@@ -68,7 +68,7 @@ class Locator:
             first, second = (self._tree.path(*each) for each in matches[:2])
             raise InputError(
                 f"{written!r} could be {first} or {second}. Give its folder, or leave one "
-                f" out with #exclude=PATTERN after the data set's name."
+                f"out with #exclude=PATTERN after the data set's name."
             )
         folder, file = matches[0]
         above = folder[: len(folder) + 1 + start - len(names)]
