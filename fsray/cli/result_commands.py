@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -89,8 +90,9 @@ def report(
     """Write the report, tables and figures again, from the result files alone."""
     with plain_errors():
         from fsray.analysis.archive import SUFFIX, report_from_archive
-        from fsray.analysis.results import rewrite_results
+        from fsray.analysis.results import Results, rewrite_results
 
+        write: Callable[[Path], Results]
         if study and study.lower().endswith(SUFFIX) and not absolute(study).is_dir():
             write, places = report_from_archive, [absolute(study)]
         else:
