@@ -19,6 +19,7 @@ from fsray.models.encoder import Encoder, initial_encoder
 from fsray.stages.encoding import EncoderStage
 from fsray.stages.evaluate import Evaluation
 from fsray.stages.features import load_features
+from fsray.stages.head_inputs import HeadInput, load_values
 from fsray.stages.pretrain import Pretrain
 from fsray.stages.stage import Task
 from fsray.store.store import Artifact
@@ -118,6 +119,9 @@ def _both_sides(
     cpu_seconds, expected = on_cpu.time_stage(task)
     if isinstance(task.stage, Evaluation):
         errors = {"logits": _relative(_logits(bench, rounded), _logits(on_cpu, task))}
+    elif isinstance(task.stage, HeadInput):
+        values = (load_values(each.folder, on_cpu.device) for each in (result, expected))
+        errors = {"features": _relative(*values)}
     elif task.stage.kind == "features":
         features = (load_features(each.folder, on_cpu.device)[0] for each in (result, expected))
         errors = {"features": _relative(*features)}

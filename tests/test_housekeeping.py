@@ -56,7 +56,8 @@ def test_gc_deletes_only_when_told_and_keeps_every_result(out, data):
 
     listed = json.loads(fsray_command("gc", "--out", out, *everything, "--delete", "--json").stdout)
     assert before - files(out) == {Path("store", each["name"]) for each in listed["files"]}
-    assert [file.name for file in out.glob("store/artifacts/*/*/*")] == ["episodes.parquet"] * 5
+    kept = sorted(file.name for file in out.glob("store/artifacts/*/*/*"))
+    assert kept == [*["episodes.parquet"] * 5, "scores.parquet"]  # four are of format 1
     assert len(Store(out / "store").find_all()) == 12 + 5
 
 

@@ -15,6 +15,7 @@ from fsray.methods.loops.predicting import Predictor
 from fsray.models.encoder import Encoder
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
+from fsray.store.accuracies import SCORES_FILE, read_scores
 from fsray.store.store import Store
 
 GIB = 2**30
@@ -49,11 +50,23 @@ def again(task, store):
     return before, execute(Order.of(task), store, CPU)
 
 
-def limit_episodes(monkeypatch, task, most, run_out):
-    original = type(task.stage).predictor
+def assert_same_results(one, other):
+    """To the bit, but for the calibration error: confidences are rounded by the size of a pass."""
+    checksums = [each.manifest.checksums | {SCORES_FILE: ""} for each in (one, other)]
+    assert checksums[0] == checksums[1]
+    ours, theirs = (read_scores(each.folder) for each in (one, other))
+    assert ours.keys() == theirs.keys()
+    for name, scores in ours.items():
+        assert scores == pytest.approx(
+            theirs[name], rel=0, abs=1e-4 * (name == "calibration_error")
+        )
 
-    def predictor(stage, job):
-        whole = original(stage, job)
+
+def limit_episodes(monkeypatch, task, most, run_out):
+    original = type(task.stage).predictor_on
+
+    def predictor(stage, *inputs):
+        whole = original(stage, *inputs)
 
         def logits(chunk):
             result = whole.logits(chunk)  # so that a failed try has done all that it could
@@ -61,7 +74,7 @@ def limit_episodes(monkeypatch, task, most, run_out):
 
         return Predictor(whole.episodes, logits, whole.chunk_size, whole.work)
 
-    monkeypatch.setattr(type(task.stage), "predictor", predictor)
+    monkeypatch.setattr(type(task.stage), "predictor_on", predictor)
 
 
 @pytest.mark.parametrize("run_out", [on_a_cpu, on_a_gpu, in_numpy])
@@ -104,7 +117,8 @@ def test_an_evaluation_short_of_memory_gives_the_same_and_is_not_charged_for_fai
     limit_episodes(monkeypatch, task, 2, lambda: failures.append(1) or on_a_cpu())
     before, after = again(task, Store(tmp_path))
     assert len(failures) == 2  # of 6 episodes, and of 3
-    assert (after.content, after.manifest.facts) == (before.content, before.manifest.facts)
+    assert_same_results(after, before)
+    assert after.manifest.facts == before.manifest.facts
     assert after.manifest.seconds == 0
 
 
@@ -122,7 +136,8 @@ def test_encoding_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
     monkeypatch.setattr(Encoder, "_through", through)
     before, after = again(task, Store(tmp_path))
     assert failures
-    assert (after.content, after.manifest.work) == (before.content, before.manifest.work)
+    assert_same_results(after, before)
+    assert after.manifest.work == before.manifest.work
     assert after.manifest.seconds == 0
 
 

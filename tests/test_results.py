@@ -40,6 +40,7 @@ def test_a_cells_figures_match_those_worked_out_by_hand():
     assert cell([60, 80], "adabn").metrics == pytest.approx(
         {
             "accuracy": 70,
+            "balanced_accuracy": 70,
             "ci95": 1.96 * 10 / math.sqrt(2),
             "train_seconds": 12,
             "adapt_seconds": 3,
@@ -77,11 +78,11 @@ def test_the_table_averages_seeds_but_never_around_a_failure():
     (block,) = table.blocks
     assert (block.title, block.header) == (
         "5-way 5-shot",
-        ["method", "eurosat", "time", "time, 95%", "FLOPs"],
+        ["method", "eurosat", "time", "time, 95%", "FLOPs", "also saw"],
     )
     assert block.rows == [
-        ["baseline", "72.00 ± 2.83", "1.00×", "", "1.00×"],
-        ["adabn", "failed 1/2", "", "", ""],
+        ["baseline", "72.00 ± 2.83", "1.00×", "", "1.00×", ""],
+        ["adabn", "failed 1/2", "", "", "", "unlabelled images"],
     ]
     assert "standard deviation over 2 seeds" in table.notes[0]
     assert table.notes[-1] == "Failed: adabn/eurosat/5-shot/seed-1. It broke."

@@ -11,7 +11,7 @@ import pytest
 from helpers import TINY, plan_for
 from processes import free_port, mlflow_runs, run_study, watch
 
-from fsray.analysis.cells import METRICS
+from fsray.analysis.cells import METRICS, SCORES
 from fsray.cli.study_files import load_study
 from fsray.presets import DEMO
 
@@ -52,7 +52,7 @@ def test_the_files_hold_every_cell_and_episode(first):
         "features": 8,
         "evaluate": 32,
     }
-    assert list(episodes) == [*AXES, "episode", "accuracy"]
+    assert list(episodes) == [*AXES, "episode", "accuracy", *SCORES]
     assert len(episodes) == 32 * 6
     means = episodes.groupby(AXES, sort=False)["accuracy"].mean()
     pd.testing.assert_series_equal(means, cells.set_index(AXES)["accuracy"])
@@ -86,7 +86,7 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(first):
 
 def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
     client, runs = mlflow_runs(first.out)
-    assert len(runs) == 32 + 18 + 4 + 1  # cells, shared stages, arms and the summary
+    assert len(runs) == 32 + 18 + 8 + 1  # cells, shared stages, arms and the summary
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     pretrains = {
         run.data.tags["fsray.key"]: run
@@ -99,7 +99,7 @@ def test_mlflow_has_a_run_for_each_cell_and_shared_stage(first):
             **row
         )
         assert all(run.data.params[axis] == str(row[axis]) for axis in AXES)
-        assert len(run.data.metrics) == 9
+        assert set(run.data.metrics) == {*METRICS, *SCORES}
         assert run.data.metrics == pytest.approx({name: row[name] for name in run.data.metrics})
         tags = run.data.tags
         assert (tags["fsray.preset"], tags["fsray.device"]) == ("demo", "cpu")

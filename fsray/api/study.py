@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fsray.api.protocol import PROTOCOL_PRESET, Protocol
 from fsray.config.dotted import Value, parse_assignments
 from fsray.config.settings import ALL
 from fsray.data.workspace import Reporter
@@ -243,6 +242,7 @@ class Study:
         from fsray.analysis.record import Heading
         from fsray.analysis.verdicts import Rounds, check_claims
         from fsray.api.meanings import meanings_of
+        from fsray.api.protocol import PROTOCOL_PRESET, Protocol
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")

@@ -129,6 +129,7 @@ def test_what_is_called_unread_changes_no_key_of_a_real_plan(arm, data, tmp_path
     settings = grid.settings(next(iter(grid.points())))
     numbers = {k: v for k, v in default_settings().items() if type(v) in (int, float) and v}
     changes = {key: type(v)(np.ceil(v / 2) if v > 1 else v / 2) for key, v in numbers.items()}
+    changes = {key: value or 2 for key, value in changes.items()}  # a count of 1 has no half
     changes = {key: value for key, value in changes.items() if value != settings[key]}
     idle = unread(settings, changes)
     assert 10 < len(idle) < len(changes)

@@ -16,6 +16,10 @@ from fsray.cli.study_files import load_study, shipped_studies
 from fsray.config.dotted import experiment_from
 from fsray.presets import AUTHORS_FORMS
 
+FOLLOWING_NO_PAPER = {"pretrained_backbones", "own_images"}
+# On purpose, where a paper adapts to its test images or has a protocol of its own.
+UNLIKE_THEIR_PAPERS = {"near_domain": "Partly comparable", "todays_methods": "Not comparable"}
+
 
 def record_of(study, preset, **overrides):
     grid = study._grid(preset, {"seed": [0, 1]} | overrides)
@@ -40,7 +44,7 @@ def standings(record):
 @pytest.mark.parametrize("name", shipped_studies())
 def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
     study = load_study(name)
-    assert study.claims
+    assert bool(study.claims) == (name != "own_images")  # which only asks for the best arm
     for preset in study.presets:
         assert not record_of(study, preset).verdicts["remarks"].str.contains("no such pair").any()
 
@@ -48,13 +52,13 @@ def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
 @pytest.mark.parametrize("name", shipped_studies())
 def test_its_published_figures_compare_under_the_paper_preset_alone(name):
     study = load_study(name)
-    assert bool(study.published) == (name != "pretrained_backbones")  # which follows no paper
+    assert bool(study.published) == (name not in FOLLOWING_NO_PAPER)
     for preset in study.presets:
         record = record_of(study, preset)
         for table, source in zip(published_tables(record), record.heading.published, strict=True):
             has_times = any("overhead" in column for column in source.rows[0].figures)
             is_comparable = preset == "paper" and not has_times
-            standing = "Partly comparable" if name == "near_domain" else "Comparable"
+            standing = UNLIKE_THEIR_PAPERS.get(name, "Comparable")
             assert table.question.startswith(standing if is_comparable else "Not comparable")
             if preset == "paper":
                 targets = {meaning(column)[0] for column in source.rows[0].figures} - {None}

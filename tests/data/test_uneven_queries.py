@@ -44,7 +44,7 @@ def test_groups_stay_on_one_side_and_a_small_class_gives_what_it_has():
 
 
 def test_planning_notes_redrawn_shares_and_refuses_what_has_no_meaning(data, tmp_path):
-    notes = plan_for(data, tmp_path, {"dirichlet": 2, "queries": 8}).notes
+    notes = plan_for(data, tmp_path, {"dirichlet": 2, "queries": 7}).notes
     assert any("more even than dirichlet=2.0 means" in each for each in notes)
     notes = plan_for(data, tmp_path, {"dirichlet": 2, "target": "digits"}).notes
     assert not any("more even" in each for each in notes)

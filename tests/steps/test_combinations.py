@@ -173,7 +173,8 @@ def test_no_code_but_a_steps_own_file_holds_its_name():
         "methods/heads/linear.py",  # which head `classifier=adam` means
     }
     names = {*available_steps(), "adabn_fine_affine"}
+    forms = {"finetune": {"linear", "pmf"}}  # the values of `finetune.form`
     for path in package.rglob("*.py"):
         texts = {e.value for e in ast.walk(ast.parse(path.read_text())) if type(e) is ast.Constant}
         if path.relative_to(package).as_posix() not in elsewhere:
-            assert texts & names <= {path.stem}, path
+            assert texts & names <= {path.stem, *forms.get(path.stem, ())}, path
