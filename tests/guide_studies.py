@@ -8,6 +8,7 @@ from helpers import BRIEF, TINY, plan_for
 from fsray import Claim, Study, register
 from fsray.cli.study_files import load_study
 
+SIZE = TINY | {"queries": 3}  # a class of `parted` has five labelled images
 GRID = {
     "norm": ["bn", "fn"],
     "method": ["baseline", "adabn", "centroid", "adabn+centroid", "guess"],
@@ -32,7 +33,7 @@ def run_all(data, out):
     study = Study(
         "guide",
         question="Do the affines matter?",
-        presets={"demo": TINY | GRID},
+        presets={"demo": SIZE | GRID},
         baseline={"norm": "bn", "method": "baseline"},
         claims=[
             Claim("Centroids beat guessing", CENTROID, GUESS),
@@ -45,6 +46,6 @@ def run_all(data, out):
     settings |= {"method": "protonet", "feature_wise": ["none", "ft", "searched", "lft"], "seed": 0}
     search = load_study("search_feature_wise").run(set=settings | SEARCH, **places)
     narrowed = study.run(set=NARROWED, **places)
-    (cell,) = plan_for(data, out / "store", FAILING).cells
+    (cell,) = plan_for(data, out / "store", SIZE | FAILING).cells
     (out / "store" / "artifacts" / cell.task.key).touch()  # a file, where the stage needs a folder
     return SimpleNamespace(search=search, narrowed=narrowed, whole=study.run(**places), out=out)
