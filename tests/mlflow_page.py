@@ -5,7 +5,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-_NAMES = "tags.`mlflow.runName`"
+_NAMES = "attributes.`Run Name`"
+# A name is a link, beside the hidden text of its colour.
+_ROWS_AND_TEXTS = """all => all.map(each => [
+    +each.parentElement.getAttribute('row-index'), (each.querySelector('a') ?? each).textContent
+])"""
 
 
 class RunsPage:
@@ -24,10 +28,7 @@ class RunsPage:
         def texts(column):
             cells = self.page.locator(f'.ag-cell[col-id="{column}"]')
             expect(cells.first).to_contain_text(re.compile(r"\w"))
-            read = (
-                "all => all.map(e => [+e.parentElement.getAttribute('row-index'), e.textContent])"
-            )
-            return dict(sorted(cells.evaluate_all(read)))
+            return dict(sorted(cells.evaluate_all(_ROWS_AND_TEXTS)))
 
         numbers, names = texts(key), texts(_NAMES)
         return {names[row]: float(text) for row, text in numbers.items() if text != "-"}

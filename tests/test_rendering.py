@@ -178,6 +178,7 @@ def test_the_guide_to_mlflow_step_by_step(browser, studies, results, ui_url, ui_
 
     # 4. The cells
     ui.choose_view("Cells")
+    ui.expect_runs(100)  # or this answer could come after the filter's, and replace it
     ui.add_to_filter("and params.method = 'adabn' and params.shots = '2'")
     ui.expect_runs(12)
     cells = results.cells.query("method == 'adabn' and shots == 2").to_dict("records")
@@ -194,7 +195,8 @@ def test_the_guide_to_mlflow_step_by_step(browser, studies, results, ui_url, ui_
     ui.choose_view("Training curves")
     ui.expect_runs(6)
     ui.show("CHART")
-    expect(ui.chart("train_loss").locator(".scatterlayer .trace")).to_have_count(6)
+    lines = ui.chart("train_loss").locator(".scatterlayer .trace")
+    expect(lines).to_have_count(2 * 6)  # MLflow has two traces for a run
 
     # 7. The summary
     ui.choose_view("Summary")
@@ -217,6 +219,7 @@ def test_the_guide_to_mlflow_step_by_step(browser, studies, results, ui_url, ui_
     assert ui.column("metrics.`mean_accuracy`") == pytest.approx(expected)
 
     # A search
+    ui.page.get_by_role("button", name="Model training").click()
     ui.page.get_by_role("link", name="Experiments").first.click()
     ui.page.get_by_role("link", name="search_feature_wise/demo").click()
     ui.choose_view("Search")

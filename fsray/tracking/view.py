@@ -21,7 +21,7 @@ _FIRST = "fsray"  # the key of the view that `fsray ui` opens
 # The views of the last command's grid. Those that the next one has no use for are removed.
 PASSING_VIEWS = f"{VIEW_PREFIX}{_FIRST}-last-"
 _CELLS_ONLY = f"tags.`{CURRENT_TAG}` = 'true'"
-_NAME = "tags.`mlflow.runName`"
+_NAME, _NAME_COLUMN = "tags.`mlflow.runName`", "attributes.`Run Name`"
 _MOST_COLUMNS = 12  # of a kind; the others are under Columns
 
 Chart = dict[str, Any]
@@ -43,7 +43,7 @@ class View:
             "runsHiddenMode": "SHOW_ALL",
             "selectedColumns": self.columns,
             "columnOrder": self.columns,
-            "columnWidths": {_NAME: 300} | {each: _width(each) for each in self.columns},
+            "columnWidths": {_NAME_COLUMN: 300} | {e: _width(e) for e in self.columns},
             "isAccordionReordered": True,  # or sections that the UI adds can come first
             "compareRunSections": [
                 {"uuid": _FIRST, "name": self.name, "display": True, "columns": 2}
