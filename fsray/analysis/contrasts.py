@@ -117,8 +117,8 @@ class Contrast:
     def remarks(self, trials: Trials) -> Iterator[str]:
         pairs, cells, metric = self.pairs, self.cells, self.claim.metric
         if not pairs:
-            one_computation = "the two arms are one computation, so they are no evidence"
-            yield one_computation if self.repeats else "this grid has no such pair of cells"
+            same = "the two arms are one computation or always score alike, so they are no evidence"
+            yield same if self.repeats else "this grid has no such pair of cells"
             return
         if self.repeats:
             yield f"{self.repeats:,} pairs of cells are one computation and are left out"
