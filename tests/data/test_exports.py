@@ -79,6 +79,15 @@ def test_train_and_test_are_never_the_classes(trees):
     assert (rows_of(dataset), "unknown.png" in dataset.warnings[0]) == (ROWS, True)
 
 
+def test_a_part_whose_list_is_damaged_is_left_out_with_the_cause(tmp_path):
+    for part, ending in {"train": ",", "test": ""}.items():
+        for name in ("ash", "yew"):
+            write_image(tmp_path / part / f"{name}.png")
+        rows = (json.dumps({"file_name": f"{name}.png", "label": name}) for name in ("ash", "yew"))
+        (tmp_path / part / "metadata.jsonl").write_text("\n".join(rows) + ending)
+    assert "train/metadata.jsonl, line 2, is not JSON" in read(tmp_path).warnings[0]
+
+
 def test_a_json_list_that_repeats_the_class_folders_leaves_them_their_names(pets):
     before = read(pets)
     rows = ({"file_name": item.name, "label": int(item.label[-1])} for item in before.items)

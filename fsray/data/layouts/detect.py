@@ -122,7 +122,7 @@ def _from_tables(tree: Tree, tables: list[LabelTable], others: list[str]) -> Lis
     if not tables:
         return None
     _one_set(tree, [table.path for table in tables])
-    return _with_unlisted(tree, label_tables(tree, tables))
+    return _with_unlisted(tree, label_tables(tree, tables), others)
 
 
 def _from_folders(tree: Tree, tables: list[str], lists: list[str]) -> Listing:
@@ -218,7 +218,8 @@ def _one_set(tree: Tree, files: list[Path], parts: bool = True) -> list[Path]:
     return files
 
 
-def _with_unlisted(tree: Tree, listing: Listing) -> Listing:
+def _with_unlisted(tree: Tree, listing: Listing, unused: Sequence[str] = ()) -> Listing:
+    """`unused` says why other tables gave no labels, which may be why images have none."""
     listed = {entry.path for entry in listing.entries}
     unlisted = [
         name
@@ -227,5 +228,6 @@ def _with_unlisted(tree: Tree, listing: Listing) -> Listing:
         if tree.path(folder, name) not in listed
     ]
     if unlisted:
-        return listing.warning(f"left out images that no row names: {first_few(unlisted)}.")
+        left_out = f"left out images that no row names: {first_few(unlisted)}."
+        return listing.warning(" ".join([left_out, *unused[:3]]))
     return listing
