@@ -96,7 +96,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     for name in ("studies", "benchmarks", "clusters", "cluster.yaml"):
         (folder / name).symlink_to(ROOT / name)
-    write_classes(folder / "my_scans", classes=5, images=40)
+    scans = write_classes(folder / "my_scans", classes=5, images=40)
+    for number, name in enumerate(["ash", "beech", "elm", "oak", "yew"]):  # CLIP needs words
+        (scans / f"class{number}").rename(scans / name)
     write_classes(folder / "new_scans", classes=2, images=3)
     write_classes(folder / "data" / "eurosat", classes=5, images=70)
 

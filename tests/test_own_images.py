@@ -285,7 +285,7 @@ def predict(mine, out, *options, new="new"):
 def test_predict_is_scikit_learn_on_the_same_features_whatever_its_parts(
     mine, tmp_path, monkeypatch
 ):
-    options = *SMALL_NETWORK, "--method", "logistic", "--json"
+    options = *SMALL_NETWORK, "--method", "logistic", "--set", "logistic.c=1", "--json"
     printed = predict(mine, tmp_path, *options)
     rows = json.loads(printed.stdout)
     assert (printed.exit_code, list(rows[0])) == (0, ["path", "label", "confidence"])
@@ -310,6 +310,15 @@ def test_predict_is_scikit_learn_on_the_same_features_whatever_its_parts(
     monkeypatch.setattr(new_images, "_MOST_DECODED_AT_ONCE", 7)
     in_parts = pd.DataFrame(json.loads(predict(mine, tmp_path, *options).stdout))
     pd.testing.assert_frame_equal(in_parts, pd.DataFrame(rows), atol=1e-3)
+
+
+def test_naming_the_default_head_tunes_it_too_unless_its_penalty_is_set(mine, tmp_path):
+    plain, named, fixed = (
+        predict(mine, tmp_path, *SMALL_NETWORK, *options, "--csv")
+        for options in ([], ["--method", "logistic"], ["--set", "logistic.c=3"])
+    )
+    assert named.stdout == plain.stdout
+    assert ["(logistic.c=" in each.stderr for each in (plain, named, fixed)] == [True, True, False]
 
 
 @pytest.mark.parametrize("method", [None, "baseline", "tsa", "laplacianshot"])

@@ -43,8 +43,7 @@ from fsray.study.network_checks import check_network
 from fsray.study.notes import warnings_on
 from fsray.study.pending import find_pending
 
-# Without a method: logistic regression, with its penalty tuned within the labelled images.
-RECOMMENDED = {"method": CONVEX_HEAD, "nested": 5}
+_PENALTIES_TRIED = 5
 _TASK = {"source": NO_SOURCE, "pool": "all", "ways": ALL, "shots": ALL, "skip_unreadable": True}
 
 
@@ -153,7 +152,7 @@ class Labelling:
         given = {key: value for key, value in given.items() if value is not None}
         task = _TASK | {"target": path_or_name(request.support)}
         start = self._of_study(absolute(request.study), inputs, task) if request.study else {}
-        head = {} if "method" in start | given else RECOMMENDED
+        head = {} if "method" in start and not request.method else _head({**given, **overrides})
         grid = Grid.of(start, head, given, overrides, task)
         if varied := [axis for axis, values in grid.axes.items() if values[1:]]:
             raise InputError(f"{varied[0]} has several values, and a prediction needs one.")
@@ -219,6 +218,13 @@ class Labelling:
 
     def _say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
+
+
+def _head(settings: Mapping[str, object]) -> dict[str, object]:
+    """Logistic regression, with its penalty tuned within the labelled images unless it is set."""
+    is_set = any(key.startswith(f"{CONVEX_HEAD}.") for key in settings)
+    is_tuned = settings.get("method", CONVEX_HEAD) == CONVEX_HEAD and not is_set
+    return {"method": CONVEX_HEAD, "nested": _PENALTIES_TRIED * is_tuned}
 
 
 def _about(labeller: Labeller, images: Images, stage: Evaluation) -> str:
