@@ -237,7 +237,10 @@ def test_the_report_answers_with_the_cells_own_figures(results):
     assert f"the best is cosine on resnet10: {means['cosine', 'all']:.1f}% balanced" in best
     assert "3 classes, where chance is 33.3%" in best
     assert hardest.startswith("Its hardest class is class")
-    assert f"<p>{best}</p>" in (results.folder / "report.html").read_text()
+    page = (results.folder / "report.html").read_text()
+    assert f"<p>{best}</p>" in page
+    assert "fsray predict NEW" in page
+    assert 'class="caution"' not in page
     first = next(shots for shots in ("1", "4", "all") if means["cosine", shots] >= 60)
     assert f"first reached with {first} " in goal
     recalls = cells.filter(like="recall:")

@@ -78,7 +78,12 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
         yield f"The weights in {_claims(of_images)} are fixed, so add images and not seeds."
     if at_edge := [each.name for each in record.searches if any(each.warnings)]:
         yield f"Widen the range of {first_few(at_edge)}, whose best point lies at its edge."
-    if not claims and record.varied_arm_axes and seeds > 1:
+    if record.is_of_all_classes:
+        yield (
+            "Label new images with the best arm: fsray predict NEW --support LABELLED --study "
+            "FOLDER, where FOLDER holds this report."
+        )
+    elif not claims and record.varied_arm_axes and seeds > 1:
         yield "State the comparison that matters as a claim, and test it on fresh seeds."
 
 

@@ -20,6 +20,7 @@ from fsray.analysis.recipe import Recipe
 from fsray.analysis.search_records import SearchRecord
 from fsray.analysis.verdicts import Rounds, judge, with_seeds
 from fsray.config.dotted import Value
+from fsray.config.settings import ALL
 from fsray.store.manifest import Manifest
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES
@@ -113,6 +114,11 @@ class StudyRecord:
     @cached_property
     def episodes(self) -> pd.DataFrame:
         return episode_frame(self.cells, self.heading.preset)
+
+    @cached_property
+    def is_of_all_classes(self) -> bool:
+        """Such a study asks how to label a user's images, and not about a paper or a baseline."""
+        return all(cell.experiment.ways == ALL for cell in self.cells)
 
     @cached_property
     def reference(self) -> dict[str, Value]:

@@ -67,6 +67,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         verdicts=[row | {"line": verdict_line(row)} for row in record.verdicts.to_dict("records")],
         claims_rule=claims_rule(record),
         table=table,
+        folds_table=record.is_of_all_classes,
         sections=sections,
         provenance=[block for block in provenance_blocks(record) if block.rows],
         settings=settings_block(record),
@@ -84,14 +85,14 @@ def _cautions(record: StudyRecord) -> Iterator[str]:
         )
     if record.heading.preset == "paper" and record.heading.departing is None:
         yield "Run the study again to check that each method had its authors' form."
-    elif not record.heading.follows_protocol:
+    elif not (record.heading.follows_protocol or record.is_of_all_classes):
         yield (
             "This is not the published protocol, so nothing here confirms or refutes a paper. The "
             "notes under the table say what differs."
         )
     if len(record.values["seed"]) == 1:
         yield "There is one seed, so nothing follows about any method."
-    if not record.reference and record.varied_arm_axes:
+    if record.varied_arm_axes and not (record.reference or record.is_of_all_classes):
         yield (
             "The grid has no baseline arm, so there are no paired differences. "
             "`fsray compare cells.csv` gives them against any arm."

@@ -175,7 +175,7 @@ def _matrix(
         if len(shown) <= _MOST_NUMBERED_CLASSES and share >= 0.5:
             colour = "white" if share > 55 else "black"
             panel.text(column, row, f"{share:.0f}", ha="center", va="center", color=colour, size=8)
-    caption = f"What {about} says of each class's images, in percent of them." + (
+    caption = f"The labels of each class's images, in percent of them, from {about}." + (
         f" Only the {len(shown)} hardest of {len(classes):,} classes are drawn."
         * (len(shown) < len(classes))
     )
@@ -212,7 +212,7 @@ def _pictures(
         for panel, image in zip(panels, images, strict=False):
             if (key := picture_key(standing.best[0], image)) in record.pictures:
                 panel.imshow(pixels_of(record.pictures, key))
-    caption = f"Images that {about} gets wrong, as the backbone saw them. Some may be mislabelled."
+    caption = f"As the backbone saw them. Some may be mislabelled. The mistakes are of {about}."
     return Chart(name, _title("The commonest mistakes", standing), caption, figure)
 
 

@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups
 
+_LONGEST_ENTRY = 44  # of a legend: room for a head and a published backbone
 WIDTH = 7.0  # inches: the text of a two-column paper
 MOST_PANELS = 12
 DPI = 180
@@ -98,7 +99,7 @@ def panels(
 
 def add_legend(figure: Figure, *kinds: Legend) -> None:
     """Above the panels. Each kind of entry starts a row."""
-    labels = [short(label) for entries in kinds for label in entries]
+    labels = [short(label, _LONGEST_ENTRY) for entries in kinds for label in entries]
     if not labels:
         return
     fitting = max(int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, labels)))), 1)
@@ -113,7 +114,7 @@ def add_legend(figure: Figure, *kinds: Legend) -> None:
     by_column = list(itertools.chain(*itertools.zip_longest(*rows, fillvalue=blank)))
     figure.legend(
         [Line2D([], [], **style) for _, style in by_column],
-        [short(label) for label, _ in by_column],
+        [short(label, _LONGEST_ENTRY) for label, _ in by_column],
         loc="outside upper center",
         ncols=width,
         columnspacing=1.2,
