@@ -1,12 +1,9 @@
-"""`fsray data`, with a real HTTP server on loopback standing in for every origin."""
+"""Downloads, with a real HTTP server on loopback standing in for every origin."""
 
 import hashlib
 import io
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tarfile
 import threading
 import zipfile
@@ -18,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torchvision
-from helpers import read, write_classes, write_image
+from helpers import read, write_classes
 from PIL import Image
 from scipy.io import savemat
 from typer.testing import CliRunner
@@ -32,17 +29,6 @@ from fsray.data.workspace import Workspace
 from fsray.study.grid import Grid
 
 SPLIT = {"train": ["class0"], "val": ["class1"], "test": ["class2"]}
-
-
-@pytest.fixture
-def fsray_data(tmp_path):
-    def invoke(command, *arguments):
-        places = ["--data", tmp_path / "data"] + (
-            [] if command == "list" else ["--out", tmp_path / "out"]
-        )
-        return CliRunner().invoke(app, list(map(str, ["data", command, *arguments, *places])))
-
-    return invoke
 
 
 @pytest.fixture
@@ -373,59 +359,3 @@ def test_the_small_preset_needs_no_login_and_checksums_are_torchvisions():
     checksums = [each.md5 for known in KNOWN.values() for each in known.downloads if each.md5]
     assert checksums
     assert [md5 for md5 in checksums if md5 not in source] == []
-
-
-def test_check_of_a_sound_data_set(fsray_data, tmp_path):
-    root = write_classes(tmp_path / "[sound]", classes=2, images=25)
-    result = fsray_data("check", root, "--json")
-    found = json.loads(result.stdout)
-    assert (result.exit_code, found["images"], found["problems"]) == (0, 50, [])
-    assert (found["classes"], found["max_shots"]["all"]) == ({"class0": 25, "class1": 25}, 10)
-    assert Image.open(found["contact_sheet"]).height == 2 * 76 + 4
-    shown = fsray_data("check", root).stdout
-    assert all(text in shown for text in ("[sound]", "class folders", "No problems found"))
-
-
-def test_check_names_every_problem(fsray_data, pets):
-    (pets / "splits").mkdir()
-    (pets / "splits" / "train.txt").write_text("class0\nclass1")
-    (pets / "splits" / "test.txt").write_text("class2")
-    for source, copy in (("0/00", "1/copy"), ("1/00", "2/copy"), ("2/00", "2/again")):
-        shutil.copy(pets / f"class{source}.png", pets / f"class{copy}.png")
-    (pets / "class0" / "torn.png").write_bytes(b"\x89PNG")
-    Image.fromarray(np.arange(4096, dtype=np.uint16).reshape(64, 64)).save(
-        pets / "class0" / "12bit.png"
-    )
-    write_image(pets / "Class0" / "1.png")
-    result = fsray_data("check", pets, "--json")
-    assert result.exit_code == 1
-    assert sorted(
-        problem.replace(f"{pets}", "") for problem in json.loads(result.stdout)["problems"]
-    ) == [
-        ": classes in no part of the split: Class0.",
-        ": labels that differ only in spelling are separate classes: 'Class0' and 'class0'.",
-        "Duplicates across classes: /class0/00.png = /class1/copy.png",
-        "Duplicates across splits: /class1/00.png = /class2/copy.png",
-        "Duplicates within a class: /class2/00.png = /class2/again.png",
-        "Of one colour, or nearly black: /class0/12bit.png",
-        "Unreadable: /class0/torn.png (not an image)",
-    ]
-
-
-def test_checking_again_reads_only_the_image_that_changed(fsray_data, pets, monkeypatch):
-    first, opened, read_bytes = fsray_data("check", pets, "--json").stdout, set(), Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.add(path) or read_bytes(path))
-    assert (fsray_data("check", pets, "--json").stdout, opened) == (first, set())
-    changed = write_image(pets / "class0" / "00.png")
-    read(pets)
-    opened.clear()
-    write_image(changed, "red")
-    read(pets)
-    assert opened == {changed}
-
-
-def test_labels_are_spelled_out_on_a_terminal_that_lacks_their_script(pets, tmp_path):
-    (pets / "class0").rename(pets / "猫")
-    command = [sys.executable, "-m", "fsray", "data", "check", pets, "--out", tmp_path / "out"]
-    shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
-    assert rb"\u732b" in shown
