@@ -13,10 +13,15 @@ from fsray.store.manifest import Manifest
 from fsray.store.store import Store
 
 
+def without_users_settings() -> dict[str, str]:
+    """The environment for a command that must not use the user's store or cluster."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("FSRAY_")}
+
+
 def time_fsray(*words: object) -> tuple[float, str]:
     """Seconds, and standard output."""
     command = [sys.executable, "-m", "fsray", *map(str, words)]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("FSRAY_")}
+    env = without_users_settings()
     start = time.perf_counter()
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -1,6 +1,5 @@
 """What `make run` starts: how soon it shows a table, and its time against the first release."""
 
-import os
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import pandas as pd
 
 from benchmarks.against_release import CHECKOUT, RELEASE, release_in
 from benchmarks.bench import Bench
+from benchmarks.command import without_users_settings
 from benchmarks.rows import Check, Row, Target
 
 _GRID_OF_THE_RELEASE = "--set", "target=digits,glyphs_faded,glyphs_printed", "--set", "seed=0,1"
@@ -41,9 +41,11 @@ def first_table_row(bench: Bench) -> Row:
 def whole_run_row(bench: Bench) -> Row:
     def side(code: Path) -> tuple[float, "pd.Series[float]"]:
         out, start = bench.scratch / "demos" / code.name, time.perf_counter()
-        with _demo(code, out, *_GRID_OF_THE_RELEASE):
-            pass
+        with _demo(code, out, *_GRID_OF_THE_RELEASE) as process:
+            output = process.stdout.read() if process.stdout else ""
         seconds = time.perf_counter() - start
+        if process.returncode:
+            raise RuntimeError(f"The demo ended with status {process.returncode}: {output[-2000:]}")
         cells = pd.read_csv(out / "ablation_affines" / "demo" / "cells.csv")
         return seconds, cells.set_index(_AXES)["accuracy"]
 
@@ -63,11 +65,10 @@ def whole_run_row(bench: Bench) -> Row:
 @contextmanager
 def _demo(code: Path, out: Path, *options: str) -> Iterator["subprocess.Popen[str]"]:
     """Waits for its end."""
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith("FSRAY_")}
     with subprocess.Popen(
         [sys.executable, code / "studies" / "ablation_affines.py", "--out", out, *options],
         cwd=code,  # Ray's workers import from here first
-        env=inherited | {"PYTHONPATH": str(code), "PYTHONUNBUFFERED": "1"},
+        env=without_users_settings() | {"PYTHONPATH": str(code), "PYTHONUNBUFFERED": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

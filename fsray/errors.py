@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 from fsray.printable import printable
 
@@ -74,6 +75,15 @@ def cause_of(error: OSError) -> str:
 def counted(count: int, noun: str, plural: str = "") -> str:
     """Such as `1 image` or `1,200 images`. Give `plural` where it is not the noun and an s."""
     return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
+
+
+def agreeing(count: int, verb: Literal["is", "has", "was"]) -> str:
+    """The form of a verb whose subject is so many things."""
+    return verb if count == 1 else {"is": "are", "has": "have", "was": "were"}[verb]
+
+
+def images_in_classes(images: int, classes: int) -> str:
+    return f"{counted(images, 'image')} in {counted(classes, 'class', 'classes')}"
 
 
 def first_few(items: Iterable[str], limit: int = 5) -> str:

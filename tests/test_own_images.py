@@ -36,8 +36,8 @@ from fsray.labelling import labeller, new_images
 from fsray.labelling.labeller import _truest_scale
 from fsray.methods.heads.centroid import Centroid
 from fsray.methods.heads.logistic import Logistic
-from fsray.methods.loops.nested import all_logits, best_candidates, each_with_its_best
-from fsray.methods.loops.predicting import FeatureScene
+from fsray.methods.loops.nested import best_candidates, each_with_its_best
+from fsray.methods.loops.predicting import FeatureScene, all_logits
 from fsray.parts.registry import built_in
 from fsray.stages import evaluate
 from fsray.store.accuracies import read_accuracies, read_scores

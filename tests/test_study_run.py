@@ -76,7 +76,7 @@ def test_the_user_sees_progress_the_table_and_where_things_are(first):
     announcement, *progress = first.stderr.replace(early, "").splitlines()
     assert announcement.startswith("ablation_affines, demo preset: 32 cells")
     assert progress
-    assert all("stages done" in line and "waiting" in line for line in progress)
+    assert all(re.search(r"stages? done.*waiting", line) for line in progress)
     assert first.stdout.startswith("\nablation_affines, demo preset\n")
     for text in (
         "3-way 2-shot",

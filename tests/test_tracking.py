@@ -210,7 +210,7 @@ def test_an_arm_with_a_failed_cell_has_no_mean():
     run = arms_by_name(make_record(make_cells(mean=mean)))["fn"]
     assert (run.status, run.tags[ERROR_TAG]) == (
         "FAILED",
-        "1 of 16 cells have no result. It broke.",
+        "1 of 16 cells has no result. It broke.",
     )
     assert set(run.metrics) == {"on/eurosat/1-shot", "on/eurosat/5-shot", "on/isic/5-shot"}
 

@@ -11,7 +11,7 @@ from fsray.analysis.looks import LAST_LOOK
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.standings import Cells, Standing, standings
 from fsray.config.settings import ALL
-from fsray.errors import counted, first_few
+from fsray.errors import agreeing, counted, first_few
 
 TIES_RULE = (
     "An arm ties with the best unless a paired t test over seeds puts it lower, with "
@@ -32,7 +32,7 @@ def on_claims(record: StudyRecord) -> str:
         return (
             f"{'Both' if len(verdicts) == 2 else f'All {len(verdicts)}'} claims are {verdicts[0]}."
         )
-    parts = [f"{n} {'is' if n == 1 else 'are'} {v}" for v in _VERDICTS if (n := counts[v])]
+    parts = [f"{n} {agreeing(n, 'is')} {v}" for v in _VERDICTS if (n := counts[v])]
     return f"Of {len(verdicts)} claims, {_listed(parts)}."
 
 

@@ -13,7 +13,7 @@ from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import EPISODES, RECORD, read_record
 from fsray.analysis.replacement import holding
 from fsray.analysis.results import Results, latest_record, result_files, write_results
-from fsray.errors import InputError, counted
+from fsray.errors import InputError, agreeing, counted
 from fsray.store.disk import replacing
 
 SUFFIX = ".zip"
@@ -97,7 +97,7 @@ def _lacks(record: StudyRecord) -> Iterator[str]:
     elif not recipe.options:
         yield "It lacks a command, since --set cannot say what `run` was given. See settings.json."
     if count := sum(cell.status != "finished" for cell in record.cells):
-        have = "has" if count == 1 else "have"
+        have = agreeing(count, "has")
         yield f"{count:,} of its {counted(len(record.cells), 'cell')} {have} no result."
 
 

@@ -22,7 +22,7 @@ from fsray.analysis.cells import (
 from fsray.analysis.image_sampling import Targets, image_noise
 from fsray.analysis.inference import Floats, of_complete
 from fsray.analysis.time_ratios import is_timed_once, timed_unlike
-from fsray.errors import counted
+from fsray.errors import agreeing, counted
 from fsray.study.claims import Claim
 
 Trials = Mapping[CellResult, int]  # of the search that tuned each cell
@@ -121,25 +121,25 @@ class Contrast:
             yield same if self.repeats else "this grid has no such pair of cells"
             return
         if self.repeats:
-            be = "is" if self.repeats == 1 else "are"
+            be = agreeing(self.repeats, "is")
             yield f"{counted(self.repeats, 'pair')} of cells {be} one computation and {be} left out"
         if self.unpaired:
             lone = counted(self.unpaired, "cell has", "cells have")
-            be = "is" if self.unpaired == 1 else "are"
+            be = agreeing(self.unpaired, "is")
             yield f"{lone} no counterpart in the grid and {be} left out"
         if absent := np.isnan(self._values).sum():
-            have = "has" if absent == 1 else "have"
+            have = agreeing(absent, "has")
             yield f"no verdict while {absent:,} of its {len(cells):,} cells {have} no {metric}"
         if unequal := [(trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]]:
             ours, theirs = unequal[0]
-            budget = "1 trial" if ours == 1 else f"{ours} trials"
+            budget = counted(ours, "trial")
             yield f"the arms were not tuned alike: {budget} of a search against {theirs}"
         if metric.startswith("adaptation"):
             yield "these costs come from fitting many episodes at once, unlike a paper's timings"
         if unlike := sum(timed_unlike(pairs, metric)):
             yield (
                 f"{unlike:,} of its {counted(len(pairs), 'pair')} of cells "
-                f"{'was' if unlike == 1 else 'were'} not timed alike ({wording.TIMED_ALIKE})"
+                f"{agreeing(unlike, 'was')} not timed alike ({wording.TIMED_ALIKE})"
             )
         if is_timed_once(pairs, metric):
             yield "all seeds share a stage that was timed once, so they count as one measurement"

@@ -16,8 +16,8 @@ from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord
 from fsray.config.settings import Value
 from fsray.errors import DamageError
-from fsray.store.manifest import FORMAT
-from fsray.store.store import Store, require_known_format
+from fsray.store.manifest import FORMAT, require_known_format
+from fsray.store.store import Store
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from fsray.analysis.goals import Goal
 from fsray.config.settings import Value
+from fsray.errors import counted
 
 State = Literal["complete", "pruned", "failed"]
 Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
@@ -115,7 +116,7 @@ class SearchRecord:
 
     @property
     def summary(self) -> str:
-        trials = "1 trial" if len(self.trials) == 1 else f"{len(self.trials)} trials"
+        trials = counted(len(self.trials), "trial")
         return (
             f"{self.name} chose {spell_point(self.best.point) if self.best else 'nothing'} from "
             f"{trials} ({self.count('pruned')} pruned, {self.count('failed')} failed), scored on "

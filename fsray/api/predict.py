@@ -18,7 +18,7 @@ from fsray.data.all_classes import FOLDS
 from fsray.engine.in_process import run_here
 from fsray.engine.interrupts import interruptible
 from fsray.engine.schedule import Schedule
-from fsray.errors import InputError, counted, first_few
+from fsray.errors import InputError, counted, first_few, images_in_classes
 from fsray.host.paths import Location, absolute, path_or_name
 from fsray.labelling import best_cell
 from fsray.labelling.labeller import QUERIES_OF_OTHER_HEADS, Label, Labeller
@@ -243,7 +243,7 @@ def _about(labeller: Labeller, images: Images, stage: Evaluation) -> str:
     )
     text = (
         f"{head.name}{f' ({first_few(chosen)})' * bool(chosen)} is fitted on "
-        f"{len(dataset.items):,} images in {len(dataset.classes):,} classes. "
+        f"{images_in_classes(len(dataset.items), len(dataset.classes))}. "
     )
     if head.step.is_transductive:
         text += f"New images influence each other in groups of {QUERIES_OF_OTHER_HEADS:,}. "

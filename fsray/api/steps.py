@@ -1,8 +1,8 @@
 """The steps that a study can name, as each declares itself."""
 
-import inspect
 from typing import Any
 
+from fsray.api.meanings import summary_of
 from fsray.config.settings import STEP_AXES, Experiment
 from fsray.methods.choice import choose
 from fsray.methods.method import available_steps
@@ -19,7 +19,7 @@ def describe_steps() -> list[dict[str, Any]]:
                 "name": part.name,
                 "kind": part.kind,
                 "own": not part.is_built_in,
-                "summary": inspect.cleandoc(part.function.__doc__ or "").partition("\n")[0],
+                "summary": summary_of(part.function),
                 "sees": sees,
                 "settings": part.defaults,
             }

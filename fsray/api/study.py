@@ -239,7 +239,7 @@ class Study:
         from fsray.analysis.record import Heading
         from fsray.analysis.verdicts import Rounds, check_claims
         from fsray.api.meanings import meanings_of
-        from fsray.api.protocol import PROTOCOL_PRESET, Protocol
+        from fsray.study.protocol import PROTOCOL_PRESET, Protocol
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")

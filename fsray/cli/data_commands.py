@@ -8,7 +8,7 @@ import typer
 
 from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
-from fsray.errors import counted
+from fsray.errors import counted, images_in_classes
 from fsray.host.paths import path_or_name
 from fsray.running.console import echo, stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
@@ -81,7 +81,8 @@ def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
         folder = places.data_folder("`fsray data get`")
         dataset = get_dataset(name, folder, places.workspace(step_reporter(stderr_console())))
     known, images, classes = KNOWN[name], len(dataset.items), len(dataset.classes)
-    echo(f"{name}: {_size(images, classes)} at {dataset.location}. Terms: {known.terms}.")
+    size = images_in_classes(images, classes)
+    echo(f"{name}: {size} at {dataset.location}. Terms: {known.terms}.")
     if (images, classes) != (known.images or images, known.classes):
         published = f"{known.images:,} images in " if known.images else ""
         echo(f"The published data set has {published}{known.classes:,} classes.")
@@ -119,10 +120,6 @@ def check(
         raise typer.Exit(INCOMPLETE)
 
 
-def _size(images: int, classes: int) -> str:
-    return f"{counted(images, 'image')} in {counted(classes, 'class', 'classes')}"
-
-
 def _show_check(found: dict[str, Any]) -> None:
     classes, problems, shots = found["classes"], found["problems"], found["max_shots"]
     size = f", about {found['native_size']} px" if found["native_size"] else ""
@@ -131,7 +128,7 @@ def _show_check(found: dict[str, Any]) -> None:
     echo(
         f"{found['location']}\n"
         f"Layout: {found['layout']}\n"
-        f"{_size(found['images'], len(classes))}{groups}{size}\n"
+        f"{images_in_classes(found['images'], len(classes))}{groups}{size}\n"
         f"Class split: {splits or 'none'}\n"
         f"Most shots with 15 queries: {shots['labelled80']} from the labelled 80%, "
         f"{shots['all']} from all images"

@@ -10,8 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from fsray.store.files import Files
 from fsray.store.keys import key_of
-from fsray.store.manifest import FORMAT
-from fsray.store.store import require_known_format
+from fsray.store.manifest import FORMAT, require_known_format
 
 _AS_THEY_ARE = ("number", "params", "user_attrs", "system_attrs")
 _TIMES = ("datetime_start", "datetime_complete")

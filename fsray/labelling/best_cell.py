@@ -8,7 +8,7 @@ from fsray.analysis.own_classes import ranked_arms, score
 from fsray.analysis.record_files import read_record
 from fsray.analysis.results import result_folders
 from fsray.config.settings import Value
-from fsray.errors import InputError, counted, first_few
+from fsray.errors import InputError, agreeing, counted, first_few
 from fsray.methods.built_in import SHORT_NAMES
 from fsray.methods.method import available_steps
 from fsray.parts.values import default_settings
@@ -42,7 +42,7 @@ def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> tup
         )
     cells = (fitting or by_target)[0]
     if lacking := sum(cell.status != "finished" for cell in cells):
-        verb = "is" if lacking == 1 else "are"
+        verb = agreeing(lacking, "is")
         raise InputError(
             f"{counted(lacking, 'cell')} of {folder} {verb} not finished. Run the study again."
         )

@@ -18,8 +18,7 @@ from fsray.data.scoring import episode_scores
 from fsray.labelling.new_images import Decoded
 from fsray.methods.choice import Choice
 from fsray.methods.features import extract_features
-from fsray.methods.loops.nested import all_logits
-from fsray.methods.loops.predicting import FeatureScene, ImageScene, Scene
+from fsray.methods.loops.predicting import FeatureScene, ImageScene, Scene, all_logits
 from fsray.models.encoder import Encoder, at_length
 from fsray.stages.encoding import require_finite
 from fsray.stages.evaluate import Evaluation

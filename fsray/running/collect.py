@@ -14,14 +14,20 @@ from fsray.analysis.record import StudyRecord
 from fsray.config.settings import Value
 from fsray.data.dataset import PIXELS_FILE
 from fsray.engine.schedule import PRUNED
-from fsray.errors import DamageError
+from fsray.errors import DamageError, counted
 from fsray.store.accuracies import read_accuracies, read_scores
 from fsray.store.manifest import KINDS, Manifest
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import experiment_reader
 
 _UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
-_ODD_IMAGES = {"blank_images": "of one colour or nearly black", "strips": "thin strips"}
+_ODD_IMAGES = {
+    "blank_images": (
+        "image is of one colour or nearly black",
+        "images are of one colour or nearly black",
+    ),
+    "strips": ("image is a thin strip", "images are thin strips"),
+}
 
 
 class Collector:
@@ -103,7 +109,7 @@ class Collector:
             and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
         ]
         blank = [
-            f"{identity['data']}: {count:,} images are {words}; `fsray data check` names them."
+            f"{identity['data']}: {counted(count, *words)}; `fsray data check` names them."
             for stage, identity in stages
             for fact, words in _ODD_IMAGES.items()
             if (count := stage.facts.get(fact))

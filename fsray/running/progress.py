@@ -10,6 +10,7 @@ from rich.progress import Progress as Bar
 
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
+from fsray.errors import counted
 from fsray.running.console import duration
 from fsray.running.silence import warning_of_silence
 from fsray.store.logbook import Logbook
@@ -62,7 +63,7 @@ def describe(progress: Progress) -> str:
     share = f" {progress.lone_share:.0%}" if progress.lone_share else ""
     kinds = f" ({', '.join(progress.running)}{share})" if progress.running else ""
     parts = [
-        f"{progress.done} stages done",
+        f"{counted(progress.done, 'stage')} done",
         f"{sum(progress.running.values())} running{kinds}",
         f"{progress.waiting} waiting",
     ]

@@ -4,8 +4,18 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from fsray.errors import InputError
+
 FORMAT = 1
 KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
+
+
+def require_known_format(number: int, what: str) -> None:
+    if number > FORMAT:
+        raise InputError(
+            f"{what} has store format {number}, and this fsray reads up to {FORMAT}. Upgrade "
+            "fsray, or use another store."
+        )
 
 
 class Record(BaseModel):

@@ -20,7 +20,7 @@ from fsray.store.cache import cache_folder, make_room
 from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files
 from fsray.store.keys import checksum, key_of
-from fsray.store.manifest import FORMAT, Manifest, Record, Report
+from fsray.store.manifest import FORMAT, Manifest, Record, Report, require_known_format
 
 R = TypeVar("R", bound=Record)
 
@@ -217,14 +217,6 @@ def parse_record(model: type[R], content: bytes, what: str) -> R | None:
         raise
     except (ValueError, KeyError, TypeError):
         return None
-
-
-def require_known_format(number: int, what: str) -> None:
-    if number > FORMAT:
-        raise InputError(
-            f"{what} has store format {number}, and this fsray reads up to {FORMAT}. Upgrade "
-            "fsray, or use another store."
-        )
 
 
 @cache

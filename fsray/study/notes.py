@@ -11,7 +11,7 @@ from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.dataset import Dataset
 from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, EpisodePool, class_sizes
-from fsray.errors import counted, first_few
+from fsray.errors import agreeing, counted, first_few, images_in_classes
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
 from fsray.methods.prompts import Wording
@@ -46,8 +46,8 @@ def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None
             fewest = Routine.of(experiment, learner.step).sampler.min_class_size
             if count := sum(size < fewest for size in class_sizes(source, "all").values()):
                 yield (
-                    f"Training episodes leave out {count:,} classes of {source.name} that have "
-                    f"under {fewest} images."
+                    f"Training episodes leave out {counted(count, 'class', 'classes')} of "
+                    f"{source.name} that {agreeing(count, 'has')} under {fewest} images."
                 )
     if datasets.validation and (other := datasets.validation.dataset):
         yield (
@@ -60,7 +60,7 @@ def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None
         sizes = class_sizes(target, experiment.pool)
         small = [name for name, count in sizes.items() if count < experiment.min_class_size]
         images = sum(sizes.values()) - sum(sizes[name] for name in small)
-        size = _images_in(images, len(sizes) - len(small))
+        size = images_in_classes(images, len(sizes) - len(small))
         without = f", without the small classes {first_few(small)}" if small else ""
         without += ", without the source's classes" * experiment.novel_classes
         yield (
@@ -123,11 +123,11 @@ def warnings_on(datasets: Datasets) -> Iterator[str]:
         yield from _warnings_of(dataset)
     for source in datasets.present_sources:
         if target and (shared := shared_images(source, target)):
-            yield f"Leak: {shared:,} images of {target.name} are also in the source {source.name}."
+            yield f"Leak: {_images_of(target, shared)} also in the source {source.name}."
     for wanted in filter(None, (datasets.validation, datasets.validation_classes)):
         if target and wanted.dataset and (shared := shared_images(wanted.dataset, target)):
             yield (
-                f"Leak: {shared:,} images of {target.name} are also among those of "
+                f"Leak: {_images_of(target, shared)} also among those of "
                 f"{wanted.dataset.name} that choose the best epoch."
             )
 
@@ -140,17 +140,18 @@ def _transformed(architecture: Architecture) -> str:
 
 
 def _size(dataset: Dataset) -> str:
-    return _images_in(len(dataset.items), len(dataset.classes))
+    return images_in_classes(len(dataset.items), len(dataset.classes))
 
 
-def _images_in(images: int, classes: int) -> str:
-    return f"{counted(images, 'image')} in {counted(classes, 'class', 'classes')}"
+def _images_of(dataset: Dataset, count: int) -> str:
+    return f"{counted(count, 'image')} of {dataset.name} {agreeing(count, 'is')}"
 
 
 @lru_cache(maxsize=64)
 def _warnings_of(dataset: Dataset) -> list[str]:
     copies = [
-        f"{dataset.name}: {len(sets):,} images are repeated {reach}, such as {sets[0]}."
+        f"{dataset.name}: {counted(len(sets), 'image is', 'images are')} repeated {reach}, "
+        f"such as {sets[0]}."
         for reach, sets in duplicates(dataset).items()
     ]
     return [*dataset.warnings, *copies, *suspect_labels(dataset)]

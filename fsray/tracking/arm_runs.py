@@ -13,6 +13,7 @@ from fsray.analysis.cells import groups, over_seeds, seen_by, spell_all, values_
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.theta import theta_of
 from fsray.analysis.wording import scope
+from fsray.errors import agreeing
 from fsray.store.keys import key_of
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, SAW_TAG, RunRecord, metric_name
@@ -42,7 +43,8 @@ def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
         if lacking := [cell for cell in arm.cells if cell.status != "finished"]:
             errors = [cell.error for cell in lacking if cell.status == "failed"]
             status, count = "FAILED" if errors else "KILLED", f"{len(lacking)} of {len(arm.cells)}"
-            tags[ERROR_TAG] = " ".join([f"{count} cells have no result.", *errors[:1]])
+            lack = f"{count} cells {agreeing(len(lacking), 'has')} no result."
+            tags[ERROR_TAG] = " ".join([lack, *errors[:1]])
         yield RunRecord(
             key_of([grid.id, arm.axes]),
             spell_all(arm.axes) or arm.cells[0].experiment.method_name,

@@ -11,9 +11,9 @@ from fsray.analysis import answer, glossary
 from fsray.analysis.exhibits.evidence import verdict_line
 from fsray.analysis.standings import standings
 from fsray.api.meanings import meanings_of
-from fsray.api.read_settings import unread
 from fsray.parts.values import default_settings
 from fsray.study.grid import Grid
+from fsray.study.read_settings import unread
 from fsray.tracking.run_records import summary_record
 
 NORMS = ["bn", "bn_gamma", "bn_beta", "fn"]

@@ -210,7 +210,7 @@ def test_a_check_and_a_study_name_strips(data, tmp_path):
     plan = run_without_ray(data, tmp_path, {"source": "none", "target": target})
     outline = outline_of(plan, Heading("thin", "tiny", "", ""))
     (warning,) = Collector(outline, Store(tmp_path), lambda _: False, {}).warnings()
-    assert "1 images are thin strips" in warning
+    assert "1 image is a thin strip" in warning
 
 
 def test_an_image_from_a_function_has_the_same_limits():

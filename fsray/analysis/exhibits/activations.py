@@ -12,6 +12,7 @@ from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, Chart
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
+from fsray.errors import agreeing
 
 _MOST_FIGURES = 12
 _SIDES = {"input": "into the norm", "output": "out of the norm"}
@@ -64,7 +65,7 @@ def distributions(record: StudyRecord) -> Iterator[Chart]:
         where = f"{drawing.short(backbone)} on {drawing.short(target)}"
         figure.supxlabel(f"spatial mean of a channel: {where}")
         drawing.add_legend(figure, drawing.legend_of(wording.arm_name(arm, axes) for arm in arms))
-        drawn = f" {len(arms)} of {len(everything)} arms {'is' if len(arms) == 1 else 'are'} drawn."
+        drawn = f" {len(arms)} of {len(everything)} arms {agreeing(len(arms), 'is')} drawn."
         caption = (
             "Each layer's spatial means, pooled over images, channels and seeds: the median, the "
             "middle half, and the 1st to the 99th percentile."

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups
+from fsray.errors import agreeing
 
 _LONGEST_ENTRY = 44  # of a legend: room for a head and a published backbone
 WIDTH = 7.0  # inches: the text of a two-column paper
@@ -145,7 +146,7 @@ def short(name: object, most: int = 32) -> str:
 
 
 def only_first(shown: int, total: int, what: str) -> str:
-    be = "is" if shown == 1 else "are"
+    be = agreeing(shown, "is")
     return f" Only the first {shown} of {total:,} {what} {be} drawn." if shown < total else ""
 
 

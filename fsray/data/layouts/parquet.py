@@ -11,7 +11,7 @@ from fsray.data.layouts import column_roles
 from fsray.data.layouts.listing import Entry, Listing, part_named, part_of, reading
 from fsray.data.options import Options
 from fsray.data.workspace import Workspace
-from fsray.errors import InputError, counted, first_few
+from fsray.errors import InputError, agreeing, counted, first_few
 
 _ROWS_AT_A_TIME = 64
 _INDEX = "index.json"
@@ -34,7 +34,7 @@ def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options)
             if label is not None
         ]
         if unlabelled := labels.count(None):
-            rows, have = counted(unlabelled, "row"), "has" if unlabelled == 1 else "have"
+            rows, have = counted(unlabelled, "row"), agreeing(unlabelled, "has")
             warnings.append(f"left out {rows} of {path.name} that {have} no label.")
     entries.sort(key=lambda entry: entry.label)
     return Listing("Parquet files", entries, warnings, has_columns=True)

@@ -11,8 +11,7 @@ from fsray.data.dataset import Indices
 from fsray.data.sampling import Episodes
 from fsray.data.scoring import Floats, episode_scores
 from fsray.errors import OutOfMemoryError, StageError
-from fsray.methods.chunks import in_chunks
-from fsray.methods.loops.predicting import Predictor
+from fsray.methods.loops.predicting import Predictor, all_logits
 from fsray.store.manifest import Work
 from fsray.streams import stream
 
@@ -78,14 +77,3 @@ def _tried(candidate: Candidate, inner: Episodes) -> tuple[Floats, Work]:
     predictions = logits.argmax(dim=2).numpy()
     scores = episode_scores(inner, predictions, np.ones(predictions.shape))["balanced_accuracy"]
     return np.where(logits.isfinite().flatten(1).all(dim=1), scores, -np.inf), predictor.work
-
-
-def all_logits(predictor: Predictor) -> Tensor:
-    episodes = predictor.episodes
-
-    def of_part(part: slice) -> Tensor:
-        return predictor.logits(episodes[part]).cpu()
-
-    return torch.cat(
-        list(in_chunks(of_part, range(len(episodes)), predictor.chunk_size, "episode"))
-    )

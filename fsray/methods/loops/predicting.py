@@ -14,6 +14,7 @@ from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, EpisodePool, Episodes
 from fsray.host.device import spare_bytes, upload
+from fsray.methods.chunks import in_chunks
 from fsray.methods.features import Charge
 from fsray.methods.flops import WorkCounter
 from fsray.methods.prompts import ClassNames
@@ -102,6 +103,17 @@ class ImageScene(Scene):
     def look_up(self, positions: Indices) -> Tensor:
         crops = self.bank.centre_crops(self.pool.indices[positions.ravel()], self.image_size)
         return torch.unflatten(crops, 0, positions.shape)
+
+
+def all_logits(predictor: Predictor) -> Tensor:
+    episodes = predictor.episodes
+
+    def of_part(part: slice) -> Tensor:
+        return predictor.logits(episodes[part]).cpu()
+
+    return torch.cat(
+        list(in_chunks(of_part, range(len(episodes)), predictor.chunk_size, "episode"))
+    )
 
 
 def feature_look_up(features: Tensor) -> LookUp:

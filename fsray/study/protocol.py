@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fsray.api.read_settings import unread
 from fsray.config.settings import STEP_AXES, Episodic, Value
 from fsray.parts.declaration import Registered
 from fsray.parts.registry import REGISTRY, built_in
 from fsray.parts.values import built_in_settings
 from fsray.presets import AUTHORS_FORMS
 from fsray.study.grid import STANDING_AXES, Grid, Point
+from fsray.study.read_settings import unread
 
 PROTOCOL_PRESET = "paper"
 
