@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 LOCK := requirements.lock
-ifneq ($(shell command -v uv),)
+UV := $(shell command -v uv)
+ifneq ($(UV),)
 NEW_VENV := uv venv --seed --allow-existing --python $(PYTHON) $(VENV)
 ADD := uv pip install --python $(VENV) --constraint $(LOCK) --editable
 else

@@ -37,6 +37,9 @@ def ray_for(resources: Resources) -> Iterator[None]:
             # The dashboard process asks cloud metadata addresses where it is, even when the
             # dashboard and usage statistics are off. No setting prevents that.
             mock.patch("ray._private.node.Node.start_api_server"),
+            # Nothing scales here and no log goes to the driver, so these would only slow the start.
+            mock.patch("ray._private.node.Node.start_monitor"),
+            mock.patch("ray._private.node.Node.start_log_monitor"),
             # Its own folder keeps this Ray from being found by others. Socket paths must be short.
             tempfile.TemporaryDirectory(
                 prefix="fsray-", dir="/tmp", ignore_cleanup_errors=True

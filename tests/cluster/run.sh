@@ -7,15 +7,7 @@ shift
 as_root=()
 ((EUID == 0)) || as_root=(sudo)
 
-packages=(git iproute2 munge openssh-client openssh-server postgresql procps rsync
-    slurm-client slurmctld slurmd tmux)
-installed=$(dpkg-query --show --showformat='${db:Status-Status}\n' "${packages[@]}" 2>/dev/null |
-    grep -cx installed || true)
-if ((installed < ${#packages[@]})); then
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -y -qq --no-install-recommends "${packages[@]}"
-fi
+xargs --arg-file tests/cluster/packages.txt .ci/apt-install
 
 # What a node installs beyond this environment's packages.
 wheels=$venv/node-wheels

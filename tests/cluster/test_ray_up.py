@@ -120,8 +120,8 @@ def test_the_nodes_have_the_checkout_at_the_laptops_versions(cluster):
 
 
 def test_the_users_own_shells_on_a_node_are_as_before(cluster):
-    asked = "bash -ic 'echo $FSRAY_ADDRESS$FSRAY_STORAGE; command -v python'"
-    assert cluster["head"].output(asked) == cluster["head"].output("command -v python")
+    asked = "bash -ic 'echo $FSRAY_ADDRESS$FSRAY_STORAGE; command -v python3'"
+    assert cluster["head"].output(asked) == cluster["head"].output("command -v python3")
 
 
 def test_the_dashboard_and_mlflow_answer_only_through_ssh(cluster):
