@@ -20,6 +20,7 @@ GPU_WHEELS ?= pydantic cloudpickle filelock joblib psutil requests safetensors m
 # Every worker and every test's command would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SLOW := -m 'slow and not cluster'
 
 .PHONY: run test test-slow test-cluster test-docs test-installed test-rendering lint coverage \
 	docs lock bench gpu-wheels install
@@ -31,7 +32,7 @@ test: $(INSTALLED)
 	$(PYTEST) $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) $(SLOW) $(ARGS)
 
 # Needs root or sudo, and installs servers with apt.
 test-cluster: $(INSTALLED)
@@ -55,8 +56,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 coverage: $(INSTALLED)
-	$(PYTEST) -m 'not (cluster or docs or gpu or installed or rendering)' \
-		--cov --cov-report term:skip-covered --cov-report html $(ARGS)
+	$(PYTEST) --cov --cov-report= $(ARGS)
+	$(PYTEST) $(SLOW) --cov --cov-append --cov-report term:skip-covered --cov-report html $(ARGS)
 
 # Any warning, such as of a link that leads nowhere, is an error.
 docs: $(INSTALLED)

@@ -7,11 +7,11 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -81,9 +81,9 @@ def fine_affine_rows(bench: Bench) -> Iterator[Row]:
 
 def release_in(scratch: Path) -> Path:
     if not (folder := scratch / RELEASE).exists():
-        files = subprocess.check_output(["git", "archive", RELEASE], cwd=CHECKOUT)
-        with tarfile.open(fileobj=BytesIO(files)) as archive:
-            archive.extractall(folder, filter="data")
+        files = subprocess.check_output(["git", "archive", "--format=zip", RELEASE], cwd=CHECKOUT)
+        with ZipFile(BytesIO(files)) as archive:
+            archive.extractall(folder)
     return folder
 
 

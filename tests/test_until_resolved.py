@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 
 from fsray import Claim, InputError, Study
 from fsray.analysis.results import rewrite_results
+from fsray.engine.runner import Runner
+from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
@@ -132,7 +134,9 @@ def test_an_overhead_gets_its_baselines_seeds_and_cleared_stages_stay_cleared(da
     assert again.claims.equals(results.claims)
 
 
-def test_the_most_work_has_no_later_seeds_for_a_claim_about_fixed_weights(data, tmp_path):
+def test_a_claim_about_fixed_weights_gets_no_later_seeds_even_with_idle_workers(
+    data, tmp_path, monkeypatch
+):
     state = small_encoder().network.state_dict()
     save_file({name: each.contiguous() for name, each in state.items()}, tmp_path / "a.safetensors")
     settings = TINY | {"backbone": f"resnet10@{tmp_path}/a.safetensors", "seed": [0, 1]}
@@ -150,7 +154,11 @@ def test_the_most_work_has_no_later_seeds_for_a_claim_about_fixed_weights(data, 
     assert most("accuracy") == 2 * 3 + 2
     assert most("accuracy", set={"weights": "tuned"}) == 2 * 9 + 2
     assert most("accuracy", "adaptation_flops") == 2 * 9 + 2
+
+    monkeypatch.setattr(Runner, "workers", lambda _: 64)
     assert len(study("accuracy").run(**places, in_process=True, progress=False).cells) == 2 * 3 + 2
+    stored = Store(tmp_path / "out" / "store").find_all().values()
+    assert sum(each.manifest.kind == "evaluate" for each in stored) == 2 * 3 + 2
 
 
 def test_the_estimate_gives_the_least_and_the_most(file, data, tmp_path):

@@ -49,17 +49,16 @@ class SeedSteering:
         self._unsettled = set(self._add(self.needed))
         unheard = Hearing(outline.heading.claims, outline.targets, is_watched=True)
         unheard.look(self.collector.some_cells(self.needed))
-        self._open = list(unheard.contrasts.values())  # at first, of every claim
-        self._points = self._points_of(self._open)
+        self._follow(list(unheard.contrasts.values()))  # at first, of every claim
         while self._seeds not in self._rounds.looks:
             self._need_next_seed()
         self._look_at_what_is_done()
 
     @property
     def needed_at_most(self) -> list[int]:
-        points = self._points_of(each for each in self._open if not _gets_one_look(each))
-        later = self._rounds.seeds[self._seeds :]
-        return sorted([*self.needed, *(self._index[seed][e] for seed in later for e in points)])
+        later = range(self._seeds, len(self._rounds.seeds))
+        cells = (at for position in later for at in self._cells_of(position, self._later_points))
+        return sorted([*self.needed, *cells])
 
     def is_due(self, key: str) -> bool:
         is_done = key in self.schedule.finished or key in self._sound
@@ -70,9 +69,11 @@ class SeedSteering:
         self._look_at_what_is_done()
         furthest = min(2 * self._seeds, len(self._rounds.seeds))
         while (
-            self._points and self._begun < furthest and self.schedule.leaves_idle(self._workers())
+            self._later_points
+            and self._begun < furthest
+            and self.schedule.leaves_idle(self._workers())
         ):
-            self._add(self._cells_of(self._begun))
+            self._add(self._cells_of(self._begun, self._later_points))
             self._begun += 1
         run_input_stages(self.schedule, self._store, lambda: None)
 
@@ -83,21 +84,26 @@ class SeedSteering:
     def _look_at_what_is_done(self) -> None:
         while self._hearing.open and self._seeds in self._rounds.looks and self._is_settled():
             self._hearing.look(self.collector.some_cells(self.needed))
-            self._open = [self._hearing.contrasts[at] for at in self._hearing.open]
-            self._points = self._points_of(self._open)
+            self._follow([self._hearing.contrasts[at] for at in self._hearing.open])
             self._need_next_seed()
             self._begun = min(self._seeds, len(self._rounds.seeds))
             self.schedule.drop_waiting(keep=self._unsettled)
 
+    def _follow(self, open_claims: list[Contrast]) -> None:
+        """Which cells are needed up to the next look, and which may be needed after it."""
+        self._points = self._points_of(open_claims)
+        self._later_points = self._points_of(e for e in open_claims if not _gets_one_look(e))
+
     def _need_next_seed(self) -> None:
         if self._seeds < len(self._rounds.seeds):
-            self.needed = sorted([*self.needed, *(cells := self._cells_of(self._seeds))])
+            cells = self._cells_of(self._seeds, self._points)
+            self.needed = sorted([*self.needed, *cells])
             self._unsettled.update(self._add(cells))
         self._seeds += 1
         self._begun = max(self._begun, self._seeds)
 
-    def _cells_of(self, position: int) -> list[int]:
-        return [self._index[self._rounds.seeds[position]][point] for point in self._points]
+    def _cells_of(self, position: int, points: list[_Point]) -> list[int]:
+        return [self._index[self._rounds.seeds[position]][point] for point in points]
 
     def _add(self, indices: Iterable[int]) -> list[str]:
         part = self._plan.narrowed(indices, self._store)

@@ -18,7 +18,7 @@ def zip_of(path, *members):
 
 
 def tar_of(path, name, content=b"", **fields):
-    info = tarfile.TarInfo(name).replace(deep=False)
+    info = tarfile.TarInfo(name)
     info.size = len(content)
     for field, value in fields.items():
         setattr(info, field, value)

@@ -1,8 +1,8 @@
 """Programs and stores of b4abf3c keep working. Never record its pins again to pass a change."""
 
 import json
+import shutil
 import sqlite3
-import tarfile
 from contextlib import closing
 from pathlib import Path
 
@@ -41,8 +41,7 @@ def data(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     """The output folder of the stored study, as if it had been made here."""
-    with tarfile.open(PINS / "out.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(PINS / "out.tar.xz", tmp_path)
     with closing(sqlite3.connect(tmp_path / "out" / "mlflow.db")) as database, database:
         for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
             moved = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
