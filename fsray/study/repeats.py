@@ -6,17 +6,18 @@ The earlier artifact stays as it is, and so does every result that followed from
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+from fsray.errors import counted
 from fsray.stages.stage import Task
 from fsray.store.accuracies import SCORES_FILE
 from fsray.store.store import Store
 from fsray.study.carried_over import changes_global_values
 
 _REASONS = {
-    "alone": "shared their device when they were stored, and are timed again",
-    "files": "were stored without a file that is now needed, and are done again for it",
+    "alone": "Timed again: {} that had a shared device when stored.",
+    "files": "Done again: {} stored without a file that is now needed.",
     "carried": (
-        "use a part of yours that changes a global value. When they were stored, that could carry "
-        "over from one stage to the next, so they and all that follows are computed again"
+        "Computed again, with all that follows: {} using a part of yours that changes a global "
+        "value. In the stored results, that value could carry over from one stage to the next."
     ),
 }
 
@@ -55,7 +56,7 @@ class Repeats:
             if count := len(
                 {task.key for task in self._resolved.values() if reason in task.repeat}
             ):
-                notes.append(f"{count} stages {words}.")
+                notes.append(words.format(counted(count, "stage")))
         return notes
 
     def _as_stored(self, task: Task) -> Task:

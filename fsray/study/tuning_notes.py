@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fsray.errors import first_few
+from fsray.errors import counted, first_few
 from fsray.study.grid import STANDING_AXES, Grid, Point
 from fsray.study.objectives import Objective
 from fsray.study.search import Searching
@@ -33,7 +33,7 @@ def tuning_warnings(
 
     budgets = {arm(point): trials.get(tuple(point.items()), 0) for point in grid.points()}
     if len(set(budgets.values())) > 1:
-        tuned = [f"{name} ({count} trials)" for name, count in budgets.items() if count]
+        tuned = [f"{name} ({counted(count, 'trial')})" for name, count in budgets.items() if count]
         is_for_all = any(each.is_for_the_rest for each in searching.chosen)
         untuned = [name for name, count in budgets.items() if not count]
         yield (
