@@ -7,7 +7,7 @@ from fsray import InputError
 from fsray.analysis.record import Heading
 from fsray.engine.in_process import run_here
 from fsray.engine.resources import Machine, Request, Resources
-from fsray.engine.schedule import Schedule
+from fsray.engine.schedule import Schedule, effort_of
 from fsray.running.collect import Collector
 from fsray.running.console import PlainConsole
 from fsray.running.first_results import hurry_first_results
@@ -66,6 +66,24 @@ def test_time_left_is_unknown_until_a_trial_has_made_progress(schedule):
     schedule.advance(task.key, 0.5)
     assert schedule.progress(workers=2).seconds_left > 0
     assert 0.3 < schedule.progress(workers=2).share < 0.5
+
+
+def test_idle_workers_do_not_shorten_the_time_left(schedule):
+    finish_inputs(schedule)
+    begun = schedule.take().key
+    schedule.advance(begun, 0.5)
+    left = {
+        key: effort_of(task) * (0.5 if key == begun else 1)
+        for key, task in schedule.tasks.items()
+        if key not in schedule.finished
+    }
+
+    def chain(task):
+        return left.get(task.key, 0) + max(map(chain, task.parents.values()), default=0)
+
+    share = max(map(chain, schedule.tasks.values())) / sum(left.values())
+    with_one, with_many = (schedule.progress(workers).seconds_left for workers in (1, 1000))
+    assert with_many / with_one == pytest.approx(share)
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,8 @@ class Schedule:
             self.fail(child, error)
 
     def progress(self, workers: int) -> Progress:
-        spent, left = self._seconds_spent_and_left()
+        spent, left_of = self._seconds_spent_and_left()
+        left = sum(left_of.values())
         pruned = {self.errors.get(key) for key in self.stopped}
         shares = [self._reached[key][0] for key in self._running]
         return Progress(
@@ -222,29 +223,38 @@ class Schedule:
             holders=list(self.held.values()),
             failed=sum(error not in pruned for error in self.errors.values()),
             share=spent / (spent + left) if spent else 0,
-            seconds_left=left / workers if spent else None,
+            seconds_left=max(left / workers, self._longest_chain(left_of)) if spent else None,
         )
 
-    def _seconds_spent_and_left(self) -> tuple[float, float]:
+    def _longest_chain(self, seconds: Mapping[str, float]) -> float:
+        """Tasks that wait for each other take this long, however many workers there are."""
+        ends: dict[str, float] = {}
+        for key, own in seconds.items():
+            ends[key] = own + max((ends.get(each, 0) for each in self._waits_for[key]), default=0)
+        return max(ends.values())
+
+    def _seconds_spent_and_left(self) -> tuple[float, dict[str, float]]:
         """Each family of stages goes at its own pace so far, or else at the pace of all."""
         seconds: dict[str, float] = defaultdict(float)
         done: dict[str, float] = defaultdict(float)
-        left: dict[str, float] = defaultdict(float)
+        left: dict[str, tuple[str, float]] = {}
         for key, task in self.tasks.items():
             if task.stage.runs_in_driver or key in self.errors or key in self.adopted:
                 continue
             share, took = self._reached.get(key, (0, 0))
             group = task.stage.family
-            left[group] += self._effort[key] * (1 - share)
+            left[key] = group, self._effort[key] * (1 - share)
             if share:
                 done[group] += self._effort[key] * share
                 seconds[group] += took
         spent = sum(seconds.values())
         if not spent:
-            return 0, 0
+            return 0, {}
         pace = {group: seconds[group] / done[group] for group in done}
         overall = spent / sum(done.values())
-        return spent, sum(effort * pace.get(group, overall) for group, effort in left.items())
+        return spent, {
+            key: effort * pace.get(group, overall) for key, (group, effort) in left.items()
+        }
 
     def _release_if_ready(self, key: str) -> None:
         if not self._waits_for[key]:
