@@ -92,7 +92,7 @@ IMAGENET = MappingProxyType(
         "train.weight_decay": 1e-4,
         "train.decay_every": 30,
         "train.epochs": 90,
-        "train.precision": "bf16",
+        "precision": "bf16",
         "train.stream": True,
     }
 )

@@ -4,7 +4,7 @@
 from fsray import Claim, Study
 from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
 
-EPISODES = {"ways": "variable", "shots": "variable", "queries": 10, "classifier": "adam"}
+EPISODES = {"ways": "variable", "shots": "variable", "queries": 10, "method": "adam_head"}
 
 study = Study(
     "meta_dataset",

@@ -134,7 +134,7 @@ class Architecture(Settings):
 def edited_since_export(experiment: Experiment) -> list[str]:
     """The names of the user's parts whose code is not what a file's weights were trained in."""
     file, codes = WeightsFile.named_by(experiment.backbone), Architecture.of(experiment).own_code
-    now = {digest for code in codes for digest in (code.digest, code.former_digest)}
+    now = {code.digest for code in codes}
     then = json.loads(_clues(file, _state_of(file))[0] or "{}") if file else {}
     return [
         then[part]["name"]
