@@ -11,12 +11,10 @@ from fsray.analysis.cells import MEASURES, is_measure
 from fsray.analysis.frames import RAN_TRANSDUCTIVE, TRANSDUCTIVE
 from fsray.analysis.score_files import plain_name
 from fsray.config.dotted import flatten
-from fsray.config.format_1 import GROUPS
 from fsray.config.settings import STEP_AXES, Experiment
 
 _SURE_AXES = {
     *(flatten(Experiment()).keys() - {"arm", "weights", *STEP_AXES}),
-    *(f"{group}.{name}" for group, names in GROUPS.items() for name in names),
     *("dataset", "domain", "shot", "way"),
 }
 OUTPUTS = {
