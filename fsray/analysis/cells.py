@@ -1,5 +1,6 @@
 """A cell's result, and the figures that follow from its stages' manifests."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +14,7 @@ from fsray.analysis.timings import Stages, timed_alike, unshared
 from fsray.config.dotted import flatten
 from fsray.config.format_1 import spelled_for_a_run
 from fsray.config.settings import Experiment, Value
-from fsray.data.scoring import RECALL
+from fsray.data.scoring import INFLUENCE, RECALL
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
@@ -75,6 +76,15 @@ class CellResult:
 
     @cached_property
     def by_episode(self) -> dict[str, NDArray[np.float64]]:
+        """Values that vary as the episodes' results do, and whose mean is the score."""
+        return {
+            name: each + self.scores.get(INFLUENCE + name, 0)
+            for name, each in self._scores.items()
+            if not name.startswith(INFLUENCE)
+        }
+
+    @property
+    def _scores(self) -> dict[str, NDArray[np.float64]]:
         """Where no scores are stored, all classes had as many queries: accuracy is balanced."""
         if self.accuracies is None:
             return {}
@@ -129,7 +139,8 @@ class CellResult:
             return True
         if in_cost or self.accuracies is None or other.accuracies is None:
             return False
-        return np.array_equal(self.accuracies, other.accuracies) and self.accuracies.min() < 100
+        own, others = self.by_episode["accuracy"], other.by_episode["accuracy"]
+        return np.array_equal(own, others) and self.accuracies.min() < 100
 
     def measured(self, domain: str) -> Manifest | None:
         """The `measure` stage on the `source` or the `target` images."""
@@ -157,12 +168,12 @@ class CellResult:
         metrics = {
             "accuracy": float(self.accuracies.mean()),
             # The papers' interval, which is conditional on one trained model.
-            "ci95": float(1.96 * self.accuracies.std() / np.sqrt(len(self.accuracies))),
+            "ci95": float(1.96 * self.by_episode["accuracy"].std() / np.sqrt(len(self.accuracies))),
             "train_seconds": _cost(self.stages, _TRAIN)[0],
             "adapt_seconds": _cost(self.stages, _ADAPT)[0],
             "eval_seconds": _cost(self.stages, _EVAL)[0],
         }
-        metrics |= {n: float(self.by_episode[n].mean()) for n in SCORES if n in self.by_episode}
+        metrics |= {n: float(each.mean()) for n, each in self._scores.items() if n in SCORES}
         for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
             seconds, flops = _cost(self.stages, kinds)
             baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
@@ -172,7 +183,7 @@ class CellResult:
                 metrics[f"{phase}_overhead"] = seconds / baseline_seconds
         for stage in self.stages:
             if stage.kind == "pretrain" and stage.curves.get("val_accuracy"):
-                metrics["source_accuracy"] = stage.curves["val_accuracy"][-1]
+                metrics["source_accuracy"] = max(stage.curves["val_accuracy"])  # of the kept epoch
         for domain, name in ACTIVATIONS.items():
             if measure := self.measured(domain):
                 metrics[name] = measure.facts["nonzero_percent"]
@@ -196,12 +207,12 @@ Pair = tuple[CellResult, CellResult]
 
 
 def is_measure(name: str) -> bool:
-    return name in MEASURES or name.startswith(RECALL)
+    return name in MEASURES or is_score(name)
 
 
 def is_score(name: str) -> bool:
     """Whether each episode has a value of it."""
-    return name in ("accuracy", *SCORES) or name.startswith(RECALL)
+    return name in ("accuracy", *SCORES) or name.startswith((RECALL, INFLUENCE))
 
 
 def is_later_score(name: str) -> bool:
@@ -214,7 +225,7 @@ def with_class_names(
 ) -> dict[str, NDArray[np.float64]]:
     """The store knows a class by its number alone, since a renamed folder keeps its results."""
     return {
-        RECALL + classes[int(name.removeprefix(RECALL))] if name.startswith(RECALL) else name: each
+        re.sub(rf"(?<={RECALL})\d+$", lambda label: classes[int(label[0])], name): each
         for name, each in scores.items()
         if not np.isnan(each).all()
     }

@@ -14,7 +14,7 @@ TRANSDUCTIVE, RAN_TRANSDUCTIVE = "transductive", "ran_transductive"
 
 def cell_frame(cells: Sequence[CellResult], run_ids: Sequence[str], preset: str) -> pd.DataFrame:
     others = [name for name in MEASURES[len(METRICS) :] if any(name in c.measures for c in cells)]
-    others += dict.fromkeys(name for c in cells for name in c.scores if name not in MEASURES)
+    others += dict.fromkeys(name for c in cells for name in c.measures if name not in MEASURES)
     mark = RAN_TRANSDUCTIVE if TRANSDUCTIVE in cells[0].axes else TRANSDUCTIVE
     shows_untuned = any(cell.untuned_accuracy is not None for cell in cells)
     return pd.DataFrame(

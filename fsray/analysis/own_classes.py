@@ -1,28 +1,28 @@
 """What a study with `ways=all` says of a target: the best arm, its ties and the labels it needs."""
 
-import base64
-import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
+from functools import cached_property
+from statistics import fmean, variance
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from PIL import Image
 
-from fsray.analysis.cells import CellResult, groups
+from fsray.analysis.cells import CellResult, groups, met_same_episodes
 from fsray.analysis.contrasts import Contrast
+from fsray.analysis.estimates import Estimate
 from fsray.analysis.image_sampling import TargetImages, Targets, target_of
 from fsray.analysis.inference import below_the_leader, t_tests
 from fsray.config.settings import ALL
+from fsray.data.sampling import EpisodePool
+from fsray.data.scoring import Confusion, confusion_counts
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES
 
 METRIC = "balanced_accuracy"
-_PICTURE_SIDE = 128
+PICTURES = "mistakes"  # starts the names of the figures that show the user's images
 
 Arm = list[CellResult]  # the seeds of one point
 
@@ -32,8 +32,9 @@ def score(arm: Sequence[CellResult], metric: str = METRIC) -> float:
     return fmean(cell.measures.get(metric, math.nan) for cell in arm)
 
 
-def in_order_of_labels(shots: Any) -> float:
-    return shots if isinstance(shots, int) else math.inf
+def shots_of(arm: Sequence[CellResult]) -> float:
+    """Infinite with all the labels."""
+    return shots if isinstance(shots := arm[0].axes["shots"], int) else math.inf
 
 
 def arm_axes(cells: Sequence[CellResult]) -> list[str]:
@@ -44,8 +45,8 @@ def ranked_arms(cells: Sequence[CellResult]) -> list[Arm]:
     """Of one target: the finished arms at the most shots that any has finished, the best first."""
     points = groups(cells, [*arm_axes(cells), "shots"]).values()
     finished = [arm for arm in points if not math.isnan(score(arm))]
-    most = max((in_order_of_labels(arm[0].axes["shots"]) for arm in finished), default=0)
-    ranked = (arm for arm in finished if in_order_of_labels(arm[0].axes["shots"]) == most)
+    most = max(map(shots_of, finished), default=0)
+    ranked = (arm for arm in finished if shots_of(arm) == most)
     return sorted(ranked, key=score, reverse=True)
 
 
@@ -90,15 +91,46 @@ class Standing:
     def curve(self, arm: Arm) -> list[Arm]:
         """Its finished points, from the fewest shots to the most."""
         axes = arm_axes(self.cells)
-        points = groups(groups(self.cells, axes)[arm[0].at(axes)], ["shots"]).values()
-        finished = (each for each in points if not math.isnan(score(each)))
-        return sorted(finished, key=lambda each: in_order_of_labels(each[0].axes["shots"]))
+        points = (each for level in self.levels.values() for each in level)
+        return [each for each in points if each[0].at(axes) == arm[0].at(axes)]
 
-    def reaching(self, goal: float) -> Arm | None:
-        """The best of the points with the fewest shots whose mean is at the goal or above."""
-        points = (each for arm in self.ranked for each in self.curve(arm) if score(each) >= goal)
-        order = [(in_order_of_labels(e[0].axes["shots"]), -score(e), e) for e in points]
-        return min(order, key=lambda each: each[:2])[2] if order else None
+    @cached_property
+    def levels(self) -> dict[float, list[Arm]]:
+        """The finished arms in the grid's order, by their shots from the fewest."""
+        points = groups(self.cells, [*arm_axes(self.cells), "shots"]).values()
+        levels: dict[float, list[Arm]] = {}
+        for arm in sorted((e for e in points if not math.isnan(score(e))), key=shots_of):
+            levels.setdefault(shots_of(arm), []).append(arm)
+        return levels
+
+    def estimate(self, shots: float) -> Estimate:
+        """What the arm that scores best with these shots will score on new images.
+
+        In a cross-validation, each fold takes the arm that was best within its labelled images.
+        """
+        arms, images = self.levels[shots], self.images
+        best = max(arms, key=score)
+        chosen = _chosen_in_folds(arms)
+        confusions = chosen or [cell.fact("confusion") for cell in best]
+        counts = confusion_counts([row for each in confusions for row in each], len(images.classes))
+        draws = [[score([cell]) for cell in best]]
+        if not math.isinf(shots):
+            draws.append([value for cell in best for value in cell.by_episode[METRIC]])
+        noise = max((variance(each) / len(each) for each in draws if each[1:]), default=0)
+        units = None if images.groups is None else np.array(images.groups)
+        pool = EpisodePool.of(np.array(images.labels), units, best[0].experiment.pool)
+        return Estimate.of(counts, pool, 1 if chosen else len(arms), noise)
+
+
+def _chosen_in_folds(arms: Sequence[Arm]) -> list[Confusion]:
+    """Of each seed's folds. Empty, unless all the arms were cross-validated on the same ones."""
+    chosen = []
+    for cells in groups((cell for arm in arms for cell in arm), ["seed"]).values():
+        if not all(cell.fact("folds") and met_same_episodes(cell, cells[0]) for cell in cells):
+            return []
+        for folds in zip(*(cell.fact("folds") for cell in cells), strict=True):
+            chosen.append(max(folds, key=lambda each: each["inner_score"])["confusion"])
+    return chosen
 
 
 def standings(cells: Sequence[CellResult], targets: Targets) -> Iterator[Standing]:
@@ -106,19 +138,3 @@ def standings(cells: Sequence[CellResult], targets: Targets) -> Iterator[Standin
     for own in groups((e for e in cells if e.experiment.ways == ALL), ["target"]).values():
         if (ranked := ranked_arms(own)) and (images := target_of(ranked[0][0], targets)):
             yield Standing(images, own, ranked, targets)
-
-
-def picture_key(cell: CellResult, image: int) -> str:
-    return f"{cell.axes['target']} {image}"
-
-
-def as_picture(pixels: NDArray[np.uint8]) -> str:
-    """Small, and as text, so that a record can hold it."""
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    image.save(file, "JPEG", quality=85)
-    return base64.b64encode(file.getvalue()).decode()
-
-
-def pixels_of(pictures: Mapping[str, str], key: str) -> NDArray[np.uint8]:
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(pictures[key])), formats=["JPEG"]))

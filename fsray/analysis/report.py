@@ -16,6 +16,7 @@ from fsray.analysis.exhibits import classes, lineup
 from fsray.analysis.exhibits.drawing import Chart, chart_files, house_style
 from fsray.analysis.exhibits.evidence import claims_rule, claims_table, verdict_line
 from fsray.analysis.exhibits.provenance import provenance_blocks, settings_block
+from fsray.analysis.own_classes import PICTURES
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Table
 from fsray.analysis.table_files import TableWriter
@@ -32,6 +33,14 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     def add_table(each: Table) -> None:
         files.update(writer.files(replace(each, title=f"{each.title} ({origin})"), "tables/"))
 
+    def add_chart(chart: Chart) -> None:
+        """The page is passed on, so it only refers to a figure with the user's images."""
+        is_private = chart.name.startswith(PICTURES)
+        images = chart_files(chart, origin) if record.pictures or not is_private else {}
+        files.update({f"figures/{chart.name}.{suffix}": each for suffix, each in images.items()})
+        png = None if is_private else base64.b64encode(images["png"])
+        sections.append({"chart": chart, "png": png})
+
     for claims in claims_table(record):
         add_table(claims)
     with house_style():
@@ -39,11 +48,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
             try:
                 for exhibit in make(record if make in lineup.BY_POINT else record.first_round):
                     if isinstance(exhibit, Chart):
-                        images = chart_files(exhibit, origin)
-                        files |= {
-                            f"figures/{exhibit.name}.{s}": image for s, image in images.items()
-                        }
-                        sections.append({"chart": exhibit, "png": base64.b64encode(images["png"])})
+                        add_chart(exhibit)
                     else:
                         add_table(exhibit)
                         sections.append({"table": exhibit})

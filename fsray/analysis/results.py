@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +14,11 @@ from fsray.analysis.earlier import keep_earlier
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.exhibits.paper_table import paper_table
 from fsray.analysis.notebook import as_markdown, in_notebook
+from fsray.analysis.own_classes import PICTURES
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import EPISODES, RECORD, read_record, record_files
 from fsray.analysis.replacement import holding
-from fsray.analysis.table import Table, as_text
+from fsray.analysis.table import Table, csv_line
 from fsray.analysis.table_files import TableWriter
 from fsray.errors import InputError
 from fsray.printable import printable
@@ -66,11 +68,14 @@ class Results:
         return as_markdown(self.table, self.claims, figures)
 
 
-def write_results(record: StudyRecord, folder: Path, with_figures: bool = True) -> Results:
-    """All files are replaced or none. After a stop, `fsray report` goes on from the progress."""
+def write_results(
+    record: StudyRecord, folder: Path, with_figures: bool = True, kept: Iterable[Path] = ()
+) -> Results:
+    """Replaces all files but those `kept`, or none. After a stop, the progress has the record."""
     observations = write_progress(record, folder)
     results = _results(record, folder)
     files = observations | _derived_files(record, results, with_figures)
+    files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in kept}
     files[_WRITTEN] = "\n".join(files).encode()
     with holding(folder) as held:
         stale = [path.relative_to(folder).as_posix() for path in written_files(folder)]
@@ -140,7 +145,10 @@ def rewrite_results(folder: Path) -> Results:
     try:
         with holding(folder):
             record = latest_record(folder)
-        return write_results(record, folder)
+            # No record has the images, so their figures stay unless they are of an earlier run.
+            is_newer = (folder / _PROGRESS / RECORD).is_file()
+            kept = [] if is_newer else list(filter(_shows_images, written_files(folder)))
+        return write_results(record, folder, kept=kept)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
@@ -180,5 +188,15 @@ def written_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if path.relative_to(folder).as_posix() in names)
 
 
+def shareable_files(folder: Path) -> list[Path]:
+    """The written files that may leave this machine."""
+    return [path for path in written_files(folder) if not _shows_images(path)]
+
+
+def _shows_images(path: Path) -> bool:
+    return path.name.startswith(PICTURES)
+
+
 def as_csv(frame: pd.DataFrame) -> bytes:
-    return frame.map(as_text).to_csv(index=False).encode()
+    rows = frame.astype(object).where(frame.notna(), "").to_numpy().tolist()
+    return "".join(f"{csv_line(row)}\n" for row in (frame.columns, *rows)).encode()

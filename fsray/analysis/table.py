@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,26 @@ class Table:
 
     def csv(self) -> str:
         """One header for all blocks. The first column has the table's title and the block's."""
-        file = io.StringIO()
-        writer, header = csv.writer(file, lineterminator="\n"), None
+        rows, header = [], None
         for block in self.blocks:
             if block.header != header:
                 header = block.header
-                writer.writerow(map(as_text, ["table", *header]))
+                rows.append(["table", *header])
             title = ": ".join(filter(None, [self.title, block.title]))
-            writer.writerows(map(as_text, [title, *row]) for row in block.rows)
-        return file.getvalue()
+            rows += [[title, *row] for row in block.rows]
+        return "".join(f"{csv_line(row)}\n" for row in rows)
 
 
-def as_text(value: Any) -> Any:
-    """Keep a spreadsheet from running a name as a formula."""
-    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return value if re.fullmatch(r"[-+]\d+\.\d+", value) else f"'{value}"
-    return value
+def csv_line(values: Iterable[Any]) -> str:
+    """One row, without its end. A spreadsheet runs none of its text as a formula."""
+    # The writer quotes only the line breaks that its own line end has, which by default are both.
+    csv.writer(line := io.StringIO()).writerow(map(_as_text, values))
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _as_text(value: Any) -> Any:
+    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula and not _NUMBER.fullmatch(value) else value
 
 
 def escape_markdown(text: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from rich.console import Console
 
 from fsray.analysis.cells import CellResult
+from fsray.analysis.estimates import Estimate
 from fsray.api.export import encoder_stage, export_encoder
 from fsray.api.overrides import Overrides, settings_from
 from fsray.config.dotted import experiment_from
@@ -72,7 +73,8 @@ def predict(
         set: Any other settings.
 
     Returns a row for each readable image: `path` below `images`, `label` and `confidence`. Its
-    `attrs` have the `cross_validated` scores in percent, and the cause for each `unreadable` file.
+    `attrs` have the `cross_validated` scores in percent, with the 95% interval of the balanced
+    accuracy as `low` and `high`, and the cause for each `unreadable` file.
     """
     request = Request(images, support, backbone, method, image_size, study, set)
     job = Labelling(request, Places.of(data, out, storage), stderr_console(progress), storage)
@@ -105,6 +107,8 @@ class Labelling:
     storage: Location | None = None
     scores: dict[str, float] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    _choices: int = 1
+    _estimate: Estimate | None = None  # a study's, where it is of this very arm and these images
 
     def labels(self, least_certain_first: bool = False) -> Iterator[Label]:
         """They come as they are found, unless they must be sorted."""
@@ -144,8 +148,9 @@ class Labelling:
             encoder = Encoder.load(architecture, weights, device)
             encoder.precision = stage.precision
             labeller = Labeller(stage, job, encoder, image_size, images.dataset.classes)
-            self.scores = labeller.scores
-            self._say(_about(labeller, images, stage))
+            if estimate := self._estimate or labeller.estimate(self._choices):
+                self.scores = estimate.scores | {"low": estimate.low, "high": estimate.high}
+            self._say(_about(labeller, images, stage, estimate))
             yield from labeller.labels(map(self._noting, new.decoded(images)), advance)
 
     def _experiment(self, inputs: Inputs) -> Experiment:
@@ -182,18 +187,24 @@ class Labelling:
         plain = experiment_from(grid.settings(next(grid.points())))
         support = inputs.shelf.datasets(plain).target.dataset
 
-        def is_the_support(cell: CellResult) -> bool:
+        def has_the_images(cell: CellResult) -> bool:
             contents = {each.settings.get("content") for each in cell.stages[-3:]}
-            is_named = str(cell.axes["target"]) == plain.target
-            return is_named or bool(support and support.digest in contents)
+            return bool(support and support.digest in contents)
 
-        cell, words = best_cell.best_cell(folder, is_the_support)
-        self._say(words)
+        def is_the_support(cell: CellResult) -> bool:
+            return str(cell.axes["target"]) == plain.target or has_the_images(cell)
+
+        best, request = best_cell.best_cell(folder, is_the_support), self.request
+        cell, self._choices = best.cell, best.choices
+        self._say(f"The study's best cell is {best.name}.")
         settings: dict[str, object] = {**best_cell.settings_of(cell)}
-        if self.request.method:
-            del settings["nested"], settings["classifier"]
+        if request.method:
+            del settings["nested"]
+            settings.pop("classifier", None)
         elif head := best_cell.head_of(cell):
             settings["method"] = head
+            if has_the_images(cell) and not (request.image_size or request.overrides):
+                self._estimate = best.estimate
         else:
             self._say(
                 "That cell's head works only on episodes of one size, so logistic regression is "
@@ -232,29 +243,24 @@ def _head(settings: Mapping[str, object]) -> dict[str, object]:
     """Logistic regression, with its penalty tuned within the labelled images unless it is set."""
     is_set = any(key.startswith(f"{CONVEX_HEAD}.") for key in settings)
     is_tuned = settings.get("method", CONVEX_HEAD) == CONVEX_HEAD and not is_set
-    return {"method": CONVEX_HEAD, "nested": _PENALTIES_TRIED * is_tuned}
+    return {"method": CONVEX_HEAD, "nested": _PENALTIES_TRIED if is_tuned else 0}
 
 
-def _about(labeller: Labeller, images: Images, stage: Evaluation) -> str:
-    dataset, head, scores = images.dataset, labeller.head, labeller.scores
+def _about(labeller: Labeller, images: Images, stage: Evaluation, estimate: Estimate | None) -> str:
+    dataset, head = images.dataset, labeller.head
     assert dataset
-    chosen = (
-        [f"{head.name}.{key}={each}" for key, each in head.settings] if stage.candidates else []
-    )
-    text = (
-        f"{head.name}{f' ({first_few(chosen)})' * bool(chosen)} is fitted on "
-        f"{images_in_classes(len(dataset.items), len(dataset.classes))}. "
-    )
+    chosen = first_few(f"{head.name}.{key}={each}" for key, each in head.settings)
+    text = f"{head.name} ({chosen})" if stage.candidates else head.name
+    text += f" is fitted on {images_in_classes(len(dataset.items), len(dataset.classes))}. "
     if head.step.is_transductive:
         text += f"New images influence each other in groups of {QUERIES_OF_OTHER_HEADS:,}. "
-    if not scores:
+    if not estimate:
         return text + (
             "The labelled images are too few to cross-validate, so the confidences only rank the "
             "new images."
         )
-    grouped = ", with groups kept whole," * (dataset.groups is not None)
+    grouped = "" if dataset.groups is None else ", with groups kept whole,"
     return text + (
-        f"In {FOLDS}-fold cross-validation{grouped} it has {scores['accuracy']:.1f}% accuracy and "
-        f"{scores['balanced_accuracy']:.1f}% balanced accuracy, where chance is "
+        f"In {FOLDS}-fold cross-validation{grouped} it has {estimate}, where chance is "
         f"{100 / len(dataset.classes):.1f}%."
     )

@@ -1,7 +1,5 @@
 """`fsray predict`."""
 
-import csv
-import io
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -81,17 +79,18 @@ def _as_json(labels: Iterable["Label"]) -> Iterator[str]:
 
 
 def _as_csv(labels: Iterable["Label"]) -> Iterator[str]:
-    from fsray.analysis.table import as_text
+    from fsray.analysis.table import csv_line
 
     for number, label in enumerate(labels):
         row = asdict(label)
-        yield from [",".join(row)] * (not number)
-        csv.writer(line := io.StringIO(), lineterminator="\n").writerow(map(as_text, row.values()))
-        yield line.getvalue().removesuffix("\n")
+        if not number:
+            yield csv_line(row)
+        yield csv_line(row.values())
 
 
 def _as_table(labels: Iterable["Label"]) -> Iterator[str]:
     for number, each in enumerate(labels):
-        yield from [f"confidence  {'label':{_LABEL_WIDTH}}  path"] * (not number)
+        if not number:
+            yield f"confidence  {'label':{_LABEL_WIDTH}}  path"
         label, path = on_one_line(each.label), on_one_line(each.path)
         yield f"{each.confidence:10.1%}  {label:{_LABEL_WIDTH}}  {path}"

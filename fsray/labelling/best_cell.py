@@ -1,10 +1,13 @@
 """The settings with which a finished study's best cell labels new images."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.analysis.cells import CellResult, groups, has_fixed_weights, spell_all
-from fsray.analysis.own_classes import ranked_arms, score
+from fsray.analysis.estimates import Estimate
+from fsray.analysis.own_classes import ranked_arms, shots_of, standings
 from fsray.analysis.record_files import read_record
 from fsray.analysis.results import result_folders
 from fsray.config.settings import Value
@@ -31,9 +34,20 @@ def study_folder(place: Path) -> Path:
     return folders[0]
 
 
-def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> tuple[CellResult, str]:
-    """The first seed of the best arm, and words for it."""
-    by_target = list(groups(read_record(folder).cells, ["target"]).values())
+@dataclass(frozen=True)
+class BestCell:
+    cell: CellResult  # the first seed of the best arm
+    choices: int  # the arms that it was chosen from on the labelled images
+    estimate: Estimate | None  # from the study's own cross-validation of that choice
+
+    @property
+    def name(self) -> str:
+        return spell_all({axis: value for axis, value in self.cell.axes.items() if axis != "seed"})
+
+
+def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> BestCell:
+    record = read_record(folder)
+    by_target = list(groups(record.cells, ["target"]).values())
     fitting = [cells for cells in by_target if any(map(is_the_support, cells))]
     if not fitting and by_target[1:]:
         names = first_few(str(cells[0].axes["target"]) for cells in by_target)
@@ -46,9 +60,10 @@ def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> tup
         raise InputError(
             f"{counted(lacking, 'cell')} of {folder} {verb} not finished. Run the study again."
         )
-    best = ranked_arms(cells)[0]
-    name = spell_all({axis: value for axis, value in best[0].axes.items() if axis != "seed"})
-    return best[0], f"The study's best cell is {name}, with {score(best):.1f}% balanced accuracy."
+    arms, estimate = ranked_arms(cells), None
+    if fitting and arms[1:] and math.isinf(shots_of(arms[0])):
+        estimate = next(standings(cells, record.targets)).estimate(math.inf)
+    return BestCell(arms[0][0], len(arms) if fitting else 1, estimate)
 
 
 def settings_of(cell: CellResult) -> dict[str, Value]:

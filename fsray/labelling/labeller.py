@@ -1,5 +1,6 @@
 """A head on all the labelled images: how well it does on them, and what it says of others."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +11,16 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from fsray.analysis.estimates import Estimate
 from fsray.data.all_classes import FOLDS, UnevenEpisodes, folds
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, EpisodePool, Episodes
-from fsray.data.scoring import episode_scores
+from fsray.data.scoring import Floats, class_counts
 from fsray.labelling.new_images import Decoded
 from fsray.methods.choice import Choice
 from fsray.methods.features import extract_features
-from fsray.methods.loops.predicting import FeatureScene, ImageScene, Scene, all_logits
+from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, Scene, all_logits
 from fsray.models.encoder import Encoder, at_length
 from fsray.stages.encoding import require_finite
 from fsray.stages.evaluate import Evaluation
@@ -44,8 +46,12 @@ class Labeller:
         self._stage, self._encoder, self._size, self._classes = stage, encoder, image_size, classes
         self._scene, self._pool = stage.scene(job, self._whole)
         self.head: Choice[Any] = stage.best_heads(self._scene, self._pool)[0]
-        self._scale = 1.0
-        self.scores = self._cross_validate()
+        self._scale, self._floor = 1.0, -math.inf
+        self._counts = self._cross_validate()
+
+    def estimate(self, choices: int) -> Estimate | None:
+        """From the cross-validation, for an arm that was the best of so many on these images."""
+        return None if self._counts is None else Estimate.of(self._counts, self._pool, choices)
 
     def _whole(self, pool: EpisodePool) -> Episodes:
         random = stream(self._stage.sampler.seed, "all the labels")
@@ -56,23 +62,30 @@ class Labeller:
         nothing = [query[:0]] * (len(self._members) - 1)
         return UnevenEpisodes.of([(self._members, [query, *nothing])])
 
-    def _cross_validate(self) -> dict[str, float]:
-        """Also finds the scale of the logits that makes their confidences truest."""
+    def _cross_validate(self) -> Floats | None:
+        """Gives the pooled `class_counts`, and finds the scale that calibrates the logits."""
         stage, pool = self._stage, self._pool
         classes = list(pool.members(1).values())
         if not (splits := folds(classes, pool.groups, FOLDS, stream(stage.sampler.seed, "folds"))):
-            return {}
+            return None
         scene = replace(self._scene, episodes=(episodes := UnevenEpisodes.of(splits)))
-        logits = all_logits(stage.predictor_on(scene, pool))
-        predictions = logits.argmax(dim=2).numpy()
-        scores = episode_scores(episodes, predictions, np.ones(predictions.shape))
+        logits = self._logits(stage.predictor_on(scene, pool))
+        counts: Floats = class_counts(episodes, logits.argmax(dim=2).numpy()).sum(axis=0)
         if stage.candidates:  # each fold chose its own settings, and so its own scale
-            logits = all_logits(stage.fit(self.head, scene))
-        require_finite([logits], f"The logits of the {self.head}", "Try another --method.")
+            logits = self._logits(stage.fit(self.head, scene))
         truth = torch.from_numpy(episodes.query_labels)
-        self._scale = _truest_scale(logits[truth != PADDING].double(), truth[truth != PADDING])
-        means = {name: float(scores[name].mean()) for name in ("balanced_accuracy", "macro_f1")}
-        return {"accuracy": float(episodes.accuracies(predictions).mean()), **means}
+        logits, truth = logits[truth != PADDING], truth[truth != PADDING]
+        # A class that the head rules out can be the true one, so it keeps a chance.
+        self._floor = 2 * float(logits.nan_to_num(neginf=0).min()) or -1.0
+        self._scale = _truest_scale(logits.nan_to_num(neginf=self._floor), truth)
+        return counts
+
+    def _logits(self, predictor: Predictor) -> Tensor:
+        """Less each query's highest."""
+        logits = all_logits(predictor).double()
+        highest = logits.amax(dim=2, keepdim=True)
+        require_finite([highest], f"The logits of the {self.head}", "Try another --method.")
+        return logits - highest
 
     def labels(self, parts: Iterable[Decoded], advance: Callable[[int], None]) -> Iterator[Label]:
         """`advance` is told how many more images have been encoded."""
@@ -104,8 +117,8 @@ class Labeller:
     def _of_group(self, paths: list[str], encoded: Tensor) -> Iterator[Label]:
         new = len(self._pool.indices) + np.arange(len(paths))
         scene = replace(_with_more(self._scene, encoded), episodes=self._asking(new))
-        logits = all_logits(self._stage.fit(self.head, scene))[0].double()
-        require_finite([logits], f"The logits of the {self.head}", "Try another --method.")
+        logits = self._logits(self._stage.fit(self.head, scene))[0]
+        logits = logits.nan_to_num(neginf=self._floor)
         confidences, ways = (self._scale * logits).softmax(dim=1).max(dim=1)
         for path, way, confidence in zip(paths, ways.tolist(), confidences.tolist(), strict=True):
             yield Label(path, self._classes[way], round(confidence, 6))

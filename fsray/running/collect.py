@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fsray.analysis.cells import CellResult, spell_all, with_class_names
 from fsray.analysis.outline import Outline
-from fsray.analysis.own_classes import as_picture, picture_key, standings
+from fsray.analysis.own_classes import standings
 from fsray.analysis.record import StudyRecord
 from fsray.config.settings import Value
 from fsray.data.dataset import PIXELS_FILE
@@ -153,7 +154,7 @@ class Collector:
             self._final[index] = result
         return result
 
-    def _pictures(self, cells: Sequence[CellResult]) -> dict[str, str]:
+    def _pictures(self, cells: Sequence[CellResult]) -> dict[tuple[Value, int], NDArray[np.uint8]]:
         """Of the images that the best arm gets wrong most often, unless they have been cleared."""
         pictures = {}
         for cell in (each.best[0] for each in standings(cells, self.outline.targets)):
@@ -163,7 +164,7 @@ class Collector:
                     self.store.fetch(self._artifacts[key]) / PIXELS_FILE, mmap_mode="r"
                 )
                 for image in (each for *_, images in cell.fact("mistakes") for each in images):
-                    pictures[picture_key(cell, image)] = as_picture(pixels[image])
+                    pictures[cell.axes["target"], image] = np.array(pixels[image])
         return pictures
 
     def _untuned_accuracy(self, keys: Sequence[str]) -> float | None:

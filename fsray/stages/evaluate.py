@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,15 +11,14 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.config.settings import FeatureLength, Pool, Precision, added
+from fsray.config.settings import ALL, FeatureLength, Pool, Precision, added
 from fsray.data.all_classes import AllClassesSampler
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
-from fsray.data.scoring import class_recalls, confusion_facts, episode_scores
+from fsray.data.scoring import confusion_facts, episode_scores, labels_of_ways
 from fsray.data.variable_episodes import VariableSampler
-from fsray.errors import CheckpointError
 from fsray.methods.choice import Choice
 from fsray.methods.chunks import in_chunks, needing_memory_for
-from fsray.methods.loops.nested import INNER_FOLDS, Candidate, best_candidates, each_with_its_best
+from fsray.methods.loops.nested import INNER_FOLDS, Candidate, each_with_its_best, inner_scores
 from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, Scene
 from fsray.methods.prompts import ClassNames, Wording
 from fsray.methods.steps.head import Head
@@ -57,9 +57,14 @@ class Evaluation(StepStage):
         return predictor.without_padding() if head.step.is_transductive else predictor
 
     @property
+    def has_folds(self) -> bool:
+        return isinstance(self.sampler, AllClassesSampler) and self.sampler.shots == ALL
+
+    @property
     def code(self) -> dict[str, int]:
         is_used = {
             "all_classes": isinstance(self.sampler, AllClassesSampler),
+            "cross_validation": self.has_folds,
             "nested": self.candidates,
         }
         return super().code | {name: CODE_VERSIONS[name] for name, used in is_used.items() if used}
@@ -73,8 +78,8 @@ class Evaluation(StepStage):
         sampler = (
             self.sampler.nominal if isinstance(self.sampler, AllClassesSampler) else self.sampler
         )
-        fits = 1 + INNER_FOLDS * (1 + len(self.candidates)) * bool(self.candidates)
-        return float(self.step.step.effort(sampler)) * fits
+        tried = 1 + len(self.candidates) if self.candidates or self.has_folds else 0
+        return float(self.step.step.effort(sampler)) * (1 + INNER_FOLDS * tried)
 
     def predictor(self, job: Job) -> Predictor:
         return self.predictor_on(*self.scene(job, self.sampler.draw))
@@ -84,16 +89,16 @@ class Evaluation(StepStage):
             return self.fit(self.step, scene)
         candidates = self._candidates(scene)
         with scene.timed():
-            best, work = best_candidates(candidates, scene.episodes, pool.groups, scene.seed)
-        return each_with_its_best(candidates, scene.episodes, best, work)
+            scores, work = inner_scores(candidates, scene.episodes, pool.groups, scene.seed)
+        return each_with_its_best(candidates, scene.episodes, scores, work)
 
     def best_heads(self, scene: Scene, pool: EpisodePool) -> list[Choice[Any]]:
         """For each episode."""
         heads = self.step, *self.candidates
         if not self.candidates:
             return [self.step] * len(scene.episodes)
-        best, _ = best_candidates(self._candidates(scene), scene.episodes, pool.groups, scene.seed)
-        return [heads[at] for at in best]
+        scores, _ = inner_scores(self._candidates(scene), scene.episodes, pool.groups, scene.seed)
+        return [heads[at] for at in scores.argmax(axis=0)]
 
     def _candidates(self, scene: Scene) -> list[Candidate]:
         def fit(head: Choice[Any], episodes: Episodes) -> Predictor:
@@ -103,8 +108,6 @@ class Evaluation(StepStage):
 
     def run(self, job: Job) -> Outcome:
         resumed = job.resume()
-        if resumed and "confidences" not in resumed[0]:
-            raise CheckpointError("an earlier fsray kept no confidences in it")
         with needing_memory_for("the evaluation's inputs and a single episode"):
             scene, pool = self.scene(job, self.sampler.draw)
             predictor = self.predictor_on(scene, pool)
@@ -116,7 +119,8 @@ class Evaluation(StepStage):
         def predict(part: slice) -> dict[str, Tensor]:
             with job.timed():
                 logits = predictor.logits(episodes[part])
-                require_finite([logits], f"The logits of the {self.step}", self._advice)
+                # A logit of -inf rules its class out. The maximum keeps a NaN.
+                require_finite([logits.amax(dim=2)], f"The logits of the {self.step}", self._advice)
                 predictions = logits.argmax(dim=2).cpu()
             confidences = logits.mT.softmax(dim=1).amax(dim=1).float().cpu()
             return {"predictions": predictions, "confidences": confidences}
@@ -131,7 +135,10 @@ class Evaluation(StepStage):
             done += len(chunk["predictions"])
             job.checkpoint(state, {})
             job.progress(done / len(episodes))
-        facts = self._write(job, episodes, pool, **{k: e.numpy() for k, e in state().items()})
+        found = {name: each.numpy() for name, each in state().items()}
+        facts = self._write(job, episodes, pool, **found)
+        if self.has_folds:
+            facts["folds"] = self._folds(scene, pool, predictor, found["predictions"])
         saw = {
             "transductive": self.step.step.is_transductive,
             "count_prior": self.step.step.has_count_prior,
@@ -144,13 +151,30 @@ class Evaluation(StepStage):
     def _write(
         self, job: Job, episodes: Episodes, pool: EpisodePool, predictions: Any, confidences: Any
     ) -> dict[str, Any]:
-        write_accuracies(job.folder, episodes.accuracies(predictions))
-        scores = episode_scores(episodes, predictions, confidences.astype(float))
-        if not isinstance(self.sampler, AllClassesSampler):
-            write_scores(job.folder, scores)
-            return {}
-        write_scores(job.folder, scores | class_recalls(episodes, predictions, pool))
-        return confusion_facts(episodes, predictions, pool)
+        has_all = isinstance(self.sampler, AllClassesSampler)
+        labels = labels_of_ways(episodes, pool) if has_all else []
+        scores = episode_scores(
+            episodes, predictions, confidences.astype(float), labels, self.has_folds
+        )
+        write_accuracies(job.folder, scores.pop("accuracy"))
+        write_scores(job.folder, scores)
+        return confusion_facts(episodes, predictions, pool) if has_all else {}
+
+    def _folds(
+        self, scene: Scene, pool: EpisodePool, predictor: Predictor, predictions: Any
+    ) -> list[dict[str, Any]]:
+        """Each fold's confusion, and the score by which arms are chosen without its queries."""
+        scores = predictor.inner_scores
+        if scores is None:
+            # Comparing arms is no part of a head's cost.
+            head = self._candidates(replace(scene, timed=nullcontext))
+            (scores,), _ = inner_scores(head, predictor.episodes, pool.groups, scene.seed)
+        return [
+            {"inner_score": score, "confusion": confusion_facts(fold, own[None], pool)["confusion"]}
+            for fold, own, score in zip(
+                predictor.episodes.chunks(1), predictions, scores.tolist(), strict=True
+            )
+        ]
 
     @property
     def _advice(self) -> str:

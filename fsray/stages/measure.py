@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fsray.config.settings import Pool
@@ -63,8 +64,6 @@ class MeasureDomains(EncoderStage):
     most_images: int = 100  # of each domain
 
     def run(self, job: Job) -> Outcome:
-        from sklearn.manifold import TSNE  # slow to import
-
         encoder, parts = self.load_encoder(job), []
         pools: dict[str, Pool] = {source_role(i): "all" for i in range(self.domains)}
         with job.timed():
@@ -74,11 +73,22 @@ class MeasureDomains(EncoderStage):
                 parts.append(extract_features(encoder, bank, indices, self.image_size).cpu())
             require_finite(parts, "The features")
             features = torch.cat(parts).numpy()
-            perplexity = min(_PERPLEXITY, (len(features) - 1) / 3)
-            points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
+            points = _embedding(features)
         by_domain = np.split(points.astype(float).round(3), np.cumsum(list(map(len, parts)))[:-1])
         work = count_work(encoder, self.image_size, forward_only=len(features))
         return Outcome(work, {"embedding": [each.tolist() for each in by_domain]})
+
+
+def _embedding(features: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Two t-SNE coordinates for each row. Features that are all equal map to one point."""
+    from sklearn.manifold import TSNE  # slow to import
+
+    # t-SNE crashes the process when the features' spread is zero, or overflows in float32.
+    offsets = features.astype(float) - features[0]
+    if not offsets.any():
+        return np.zeros((len(features), 2), np.float32)
+    tsne = TSNE(perplexity=min(_PERPLEXITY, (len(features) - 1) / 3), random_state=0)
+    return np.asarray(tsne.fit_transform(offsets / np.abs(offsets).max()))
 
 
 def _sample(bank: ImageBank, pool: Pool, most: int) -> Indices:

@@ -13,11 +13,10 @@ from fsray.analysis.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.analysis.inference import ALPHA, below_the_leader
 from fsray.analysis.own_classes import (
     METRIC,
+    PICTURES,
     Standing,
-    in_order_of_labels,
-    picture_key,
-    pixels_of,
     score,
+    shots_of,
     standings,
 )
 from fsray.analysis.record import StudyRecord
@@ -47,11 +46,11 @@ def answers(record: StudyRecord) -> Iterator[str]:
         best, name = standing.best, _name(record, standing.best)
         classes, counts = standing.confusion
         text = (
-            f"On {best[0].axes['target']}, with {_labels(best)}, the best is {name}: "
-            f"{score(best):.1f}% balanced accuracy over {len(classes)} classes, where chance is "
-            f"{standing.chance:.1f}%."
+            f"On {best[0].axes['target']}, with {_labels(best)}, the best is {name}. On new images "
+            f"expect {standing.estimate(shots_of(best))} over {len(classes)} classes, where chance "
+            f"is {standing.chance:.1f}%."
         )
-        if ties := [f"{_name(record, each)} ({score(each):.1f}%)" for each in standing.ties()]:
+        if ties := [_name(record, each) for each in standing.ties()]:
             text += f" Not shown to be worse: {first_few(ties)}."
         elif standing.ranked[1:]:
             text += " Every other arm is shown to be worse."
@@ -68,14 +67,22 @@ def answers(record: StudyRecord) -> Iterator[str]:
 
 
 def _about_the_goal(record: StudyRecord, standing: Standing, goal: float) -> str:
-    if not (point := standing.reaching(goal)):
+    """A goal is reached where the whole interval is at it or above."""
+    estimates = {shots: standing.estimate(shots) for shots in standing.levels}
+    best = {shots: max(arms, key=score) for shots, arms in standing.levels.items()}
+    reached = min((shots for shots, each in estimates.items() if each.low >= goal), default=None)
+    possible = min((shots for shots, each in estimates.items() if each.high >= goal), default=None)
+    if possible is None:
         return f"No arm reaches the goal of {goal:g}% with {_labels(standing.best)}."
-    tried = [each for each in standing.curve(point) if _shots(each) < _shots(point)]
-    before = f" With {_shots(tried[-1]):g} it has {score(tried[-1]):.1f}%." if tried else ""
-    return (
-        f"The goal of {goal:g}% is first reached with {_labels(point)}, by "
-        f"{_name(record, point)} at {score(point):.1f}%.{before}"
-    )
+    text = f"These images do not show whether the goal of {goal:g}% is reached."
+    if reached is not None:
+        text = (
+            f"The goal of {goal:g}% is first reached with {_labels(best[reached])}, by "
+            f"{_name(record, best[reached])}: {estimates[reached]}."
+        )
+    if possible != reached:
+        text += f" It may be reached with {_labels(best[possible])}: {estimates[possible]}."
+    return text
 
 
 def ranking_tables(record: StudyRecord) -> Iterator[Table]:
@@ -100,8 +107,9 @@ def ranking_tables(record: StudyRecord) -> Iterator[Table]:
     if blocks:
         notes = [
             *_MEANINGS,
-            f"Shown worse: p < {ALPHA} for the balanced accuracy, after Bonferroni's correction. "
-            "The best arm was picked on these images, so its own figure is a little too high.",
+            f"Shown worse: p < {ALPHA} for the balanced accuracy, after Bonferroni's correction.",
+            "The highest of several scores is partly luck. What to expect of the best arm on new "
+            "images is in the report's answer, which allows for that.",
             *wording.marks_note(record.cells),
         ]
         question = "Every class in every episode, in percent, as the mean over seeds."
@@ -112,13 +120,13 @@ def labels_needed(record: StudyRecord) -> Iterator[Chart]:
     for number, standing in _numbered(record):
         arms = standing.ranked[: len(COLOURS)]
         curves = [standing.curve(arm) for arm in arms]
-        shots = sorted({_shots(point) for curve in curves for point in curve})
+        shots = sorted({shots_of(point) for curve in curves for point in curve})
         if len(shots) < 2:
             continue
         figure = Figure(figsize=(drawing.WIDTH, 4), layout="constrained")
         panel = figure.subplots()
         for curve, colour, marker in zip(curves, COLOURS, MARKERS, strict=False):
-            places = [shots.index(_shots(point)) for point in curve]
+            places = [shots.index(shots_of(point)) for point in curve]
             panel.plot(places, list(map(score, curve)), color=colour, marker=marker, mfc="none")
         for word, level in (("chance", standing.chance), ("goal", record.heading.goal)):
             if level is not None:
@@ -143,7 +151,7 @@ def confusions(record: StudyRecord) -> Iterator[Chart | Table]:
         about = f"{_name(record, standing.best)}, with {_labels(standing.best)}"
         yield _matrix(f"confusion{number}", standing, classes, shares, about)
         if mistakes := _mistakes(standing):
-            yield _pictures(f"mistakes{number}", record, standing, mistakes, about)
+            yield _pictures(f"{PICTURES}{number}", record, standing, mistakes, about)
         sizes = dict(
             zip(standing.images.classes, np.bincount(standing.images.labels), strict=False)
         )
@@ -214,8 +222,8 @@ def _pictures(
         pair = f"{drawing.short(truth, 28)}\ntaken for {drawing.short(said, 22)}"
         label.text(1, 0.5, f"{pair}\n{share:.0%} of the time", ha="right", va="center")
         for panel, image in zip(panels, images, strict=False):
-            if (key := picture_key(standing.best[0], image)) in record.pictures:
-                panel.imshow(pixels_of(record.pictures, key))
+            if (key := (standing.best[0].axes["target"], image)) in record.pictures:
+                panel.imshow(record.pictures[key])
     caption = (
         "The images are shown as the backbone saw them. Some may be mislabelled. The mistakes are "
         f"those of {about}."
@@ -240,12 +248,8 @@ def _name(record: StudyRecord, arm: Sequence[CellResult]) -> str:
     return f"{name} ({spell_all(others)})" if others else name
 
 
-def _shots(arm: Sequence[CellResult]) -> float:
-    return in_order_of_labels(arm[0].axes["shots"])
-
-
 def _labels(arm: Sequence[CellResult]) -> str:
-    shots = _shots(arm)
+    shots = shots_of(arm)
     return "all the labels" if math.isinf(shots) else f"{shots:g} label{'s' * (shots > 1)} a class"
 
 

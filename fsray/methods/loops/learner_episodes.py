@@ -50,9 +50,9 @@ def prepare(
 def validate(
     learner: EpisodeModel, domain: Domain, sampler: EpisodeSampler, size: int, epoch: int
 ) -> float:
-    """The mean accuracy over fresh episodes, or NaN if a logit is not finite."""
+    """The mean accuracy over fresh episodes, or NaN if a query's highest logit is not finite."""
     episodes = sampler.draw(domain.pool, "validation episodes", epoch)
     logits = episode_logits(*prepare(learner, domain, episodes, size), episodes)
-    if not logits.isfinite().all():
+    if not logits.amax(dim=2).isfinite().all():
         return float("nan")
     return float(episodes.accuracies(logits.argmax(dim=2).cpu().numpy()).mean())

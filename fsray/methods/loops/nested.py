@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fsray.data.all_classes import Split, UnevenEpisodes, folds
 from fsray.data.dataset import Indices
 from fsray.data.sampling import Episodes
-from fsray.data.scoring import Floats, episode_scores
+from fsray.data.scoring import Floats, class_counts, scores_of
 from fsray.errors import OutOfMemoryError, StageError
 from fsray.methods.loops.predicting import Predictor, all_logits
 from fsray.store.manifest import Work
@@ -21,12 +22,12 @@ _FIRST_INNER_NUMBER = 10**7  # so that their random draws are not an outer episo
 Candidate = Callable[[Episodes], Predictor]  # the head with one choice of settings
 
 
-def best_candidates(
+def inner_scores(
     candidates: Sequence[Candidate], episodes: Episodes, groups: Indices | None, seed: int
-) -> tuple[Indices, Work]:
-    """For each episode, the one with the best balanced accuracy. No query is looked at.
+) -> tuple[Floats, Work]:
+    """[candidates, episodes]: the balanced accuracy within each support set, with folds pooled.
 
-    The first wins a tie, and is taken where the support set is too small to divide.
+    No query is looked at. It is 0 where the head diverges or the support is too small to divide.
     """
     splits: list[Split] = []
     owners, numbers = [], []
@@ -36,19 +37,23 @@ def best_candidates(
         splits += own
         owners += [place] * len(own)
         numbers += [_FIRST_INNER_NUMBER + INNER_FOLDS * number + fold for fold in range(len(own))]
-    totals, work = np.zeros((len(candidates), len(episodes))), Work()
+    scores, work = np.zeros((len(candidates), len(episodes))), Work()
     if splits:
         inner = UnevenEpisodes.of(splits, np.array(numbers))
-        for total, candidate in zip(totals, candidates, strict=True):
-            scores, spent = _tried(candidate, inner)
-            np.add.at(total, owners, scores)
+        divided, starts = np.unique(owners, return_index=True)
+        for row, candidate in zip(scores, candidates, strict=True):
+            counts, is_sound, spent = _tried(candidate, inner)
+            pooled = scores_of(np.add.reduceat(counts, starts))["balanced_accuracy"]
+            row[divided] = np.where(np.logical_and.reduceat(is_sound, starts), pooled, 0)
             work += spent
-    return totals.round(9).argmax(axis=0), work
+    return scores.round(9), work
 
 
 def each_with_its_best(
-    candidates: Sequence[Candidate], episodes: Episodes, best: Indices, work: Work
+    candidates: Sequence[Candidate], episodes: Episodes, scores: Floats, work: Work
 ) -> Predictor:
+    """Gives each episode the first candidate with the highest of the `inner_scores`."""
+    best = scores.argmax(axis=0)
     chosen = {
         at: candidates[at](episodes[np.flatnonzero(best == at)])
         for at in dict.fromkeys(best.tolist())
@@ -62,18 +67,18 @@ def each_with_its_best(
         return torch.cat(parts)[np.argsort(own, kind="stable").argsort().tolist()]
 
     size = min(each.chunk_size for each in chosen.values())
-    return Predictor(episodes, logits, size, sum((each.work for each in chosen.values()), work))
+    work = sum((each.work for each in chosen.values()), work)
+    return Predictor(episodes, logits, size, work, scores.max(axis=0))
 
 
-def _tried(candidate: Candidate, inner: Episodes) -> tuple[Floats, Work]:
-    """Settings with which the head diverges lose."""
+def _tried(candidate: Candidate, inner: Episodes) -> tuple[Indices, NDArray[np.bool_], Work]:
+    """The `class_counts`, whether the head converged in each fold, and the work."""
     try:
         predictor = candidate(inner)
-        logits = all_logits(predictor)
+        highest, predictions = all_logits(predictor).max(dim=2)
     except OutOfMemoryError:
         raise
     except StageError:
-        return np.full(len(inner), -np.inf), Work()
-    predictions = logits.argmax(dim=2).numpy()
-    scores = episode_scores(inner, predictions, np.ones(predictions.shape))["balanced_accuracy"]
-    return np.where(logits.isfinite().flatten(1).all(dim=1), scores, -np.inf), predictor.work
+        return class_counts(inner, np.zeros_like(inner.query)), np.zeros(len(inner), bool), Work()
+    is_sound = highest.isfinite().all(dim=1).numpy()
+    return class_counts(inner, predictions.numpy()), is_sound, predictor.work

@@ -13,6 +13,7 @@ from fsray.data.all_classes import UnevenEpisodes
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, EpisodePool, Episodes
+from fsray.data.scoring import Floats
 from fsray.host.device import spare_bytes, upload
 from fsray.methods.chunks import in_chunks
 from fsray.methods.features import Charge
@@ -40,6 +41,7 @@ class Predictor:
     logits: Callable[[Episodes], Tensor]  # [episodes, queries, ways]
     chunk_size: int
     work: Work
+    inner_scores: Floats | None = None  # of each episode, where its settings were chosen by them
 
     @classmethod
     def counted(
