@@ -90,7 +90,7 @@ VARIANTS: list[Settings] = [
     *({"method": name, "transductive": True} for name in ("maml", "relationnet", "gnn")),
     *(_TWO_DOMAINS | {"feature_wise": name} for name in ("ft", "lft")),
     {"method": "fine_affine", "fine_affine.statistics": "support"},
-    {"classifier": "adam", "ways": "variable", "shots": "variable"},
+    {"method": "adam_head", "ways": "variable", "shots": "variable"},
     {"train.stream": True, "train.optimiser": "sgd", "train.lr": 0.01},
     *({"method": name, "backbone": "toy_towers"} for name in _WITH_TOWERS),
     {"norm": "flor"},

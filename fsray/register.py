@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 from fsray.parts.declaration import Kind, Registered
 from fsray.parts.registry import add_part
 
-__all__ = ["adaptation", "backbone", "dataset", "head", "method", "norm", "training"]
+__all__ = ["adaptation", "backbone", "dataset", "head", "norm", "training"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,7 +62,7 @@ adaptation = _Decorator(
     `fsray.Adaptation`.
     """,
 )
-head = method = _Decorator(
+head = _Decorator(
     "head",
     """`(support, labels, query) -> logits [queries, ways]`, on one episode's features.
 

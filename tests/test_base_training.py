@@ -77,7 +77,8 @@ def test_sgd_follows_torchs_own_schedule():
 
 
 def test_mixed_precision_rounds_the_pass_and_keeps_the_weights_whole():
-    mixed, full = trainer_for(precision="bf16"), trainer_for()
+    mixed, full = trainer_for(), trainer_for()
+    mixed.given.encoder.precision = "bf16"
     losses = [each.run_epoch(0)["train_loss"].item() for each in (mixed, full)]
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)

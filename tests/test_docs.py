@@ -284,7 +284,7 @@ def test_the_links_commands_settings_and_files_that_a_page_names_exist(page, fla
         "`fsray/nowhere.py`",
         "`--cpus-per-tiral 2`",
         "`gnn.votes=10`",
-        "`classifier=eve`",
+        "`precision=eve`",
     ],
 )
 def test_a_page_with_no_command_fails_for_a_wrong_name(text, flags, tmp_path):

@@ -110,7 +110,7 @@ def test_other_errors_are_not_tried_again():
         {"method": "baseline"},
         {"method": "fine_affine"},
         {"method": "maml"},
-        {"classifier": "adam", "ways": "variable", "shots": "variable"},
+        {"method": "adam_head", "ways": "variable", "shots": "variable"},
     ],
     ids=str,
 )

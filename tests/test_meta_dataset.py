@@ -21,7 +21,7 @@ from fsray.stages.features import load_features
 from fsray.store.accuracies import read_accuracies
 from fsray.store.store import Store
 
-VARIABLE = {"ways": "variable", "shots": "variable", "classifier": "adam", "queries": 10}
+VARIABLE = {"ways": "variable", "shots": "variable", "method": "adam_head", "queries": 10}
 
 
 def draw(sizes, episodes=40, seed=0, alphabets=()):

@@ -31,7 +31,6 @@ from fsray.presets import AUTHORS_FORMS
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Job
-from fsray.stages.pretrain import CLASSIFIER_FILE
 from fsray.stages.train_episodes import HEAD_FILE
 from fsray.store.store import Store
 
@@ -52,7 +51,7 @@ def predictor_of(task, store):
     "settings",
     [
         *({"method": name, "transductive": each} for name in METHODS for each in (False, True)),
-        {"classifier": "adam"},
+        {"method": "adam_head"},
         {"method": "fine_affine", "fine_affine.statistics": "support"},
     ],
     ids=str,
@@ -196,23 +195,6 @@ def test_the_stored_student_is_that_of_the_lowest_validation_loss(data, store, m
     assert store.get(shorter.key).manifest.checksums == manifest.checksums
 
 
-def test_a_teacher_stored_without_its_classifier_is_trained_again_and_nothing_is_lost(
-    data, tmp_path, monkeypatch
-):
-    with monkeypatch.context() as as_released:
-        as_released.setattr("fsray.stages.pretrain.save_weights", lambda *_: None)
-        (old,) = of_kind(run_without_ray(data, tmp_path), "pretrain")
-    store, both = Store(tmp_path), {"method": ["baseline", "startup"]}
-    plan = run_without_ray(data, tmp_path, both)
-    kinds = [task.stage.kind for task in plan.pending.values()]
-    assert kinds == ["pretrain", "adapt", "features", "evaluate"]
-    assert any("stored without a file" in note for note in plan.notes)
-    checksums = store.get(next(iter(plan.pending))).manifest.checksums
-    assert checksums.pop(CLASSIFIER_FILE)
-    assert checksums == store.get(old.key).manifest.checksums
-    assert not plan_for(data, tmp_path, both).pending
-
-
 @pytest.mark.parametrize(
     "settings",
     [{"method": "startup", "startup.lr": 1e30}, {"method": "protonet", "episodic.lr": 1e30}],
@@ -246,7 +228,7 @@ def test_counted_work_grows_with_what_a_method_does(data, store):
     assert work(method="startup").images_backward == (7 + 2) * 2 * 3 * 8
 
 
-VARIABLE = {"ways": "variable", "shots": "variable", "classifier": "adam"}
+VARIABLE = {"ways": "variable", "shots": "variable", "method": "adam_head"}
 
 
 @pytest.mark.parametrize(
@@ -261,7 +243,6 @@ VARIABLE = {"ways": "variable", "shots": "variable", "classifier": "adam"}
         ({"method": "protonet", "backbone": "timm:resnet18"}, "has fixed weights"),
         ({"method": "protonet", "episodic.validation_episodes": 1}, "base has no val classes"),
         ({"method": "protonet", "episodic.queries": 11}, "need 3 classes of 13 images"),
-        ({"method": "protonet", "classifier": "adam"}, "brings its own"),
         ({"feature_wise": "ft"}, "method=baseline is not one"),
         (
             {"method": "gnn", "feature_wise": "ft", "source": "none"},
@@ -272,7 +253,7 @@ VARIABLE = {"ways": "variable", "shots": "variable", "classifier": "adam"}
         ({"method": "gnn", "source": "base+base"}, "each of its domains once"),
         ({"source": "base+other"}, "trains on one"),
         ({"ways": "variable"}, "set both to variable"),
-        (VARIABLE | {"classifier": "sgd"}, "need classifier=adam"),
+        (VARIABLE | {"method": "baseline"}, "adam_head"),
         (VARIABLE | {"target": "other"}, "variable size need 5"),
         ({"validation": "base"}, "has images that base training uses"),
         ({"validation": "other"}, "none of 'class4', 'class5'"),

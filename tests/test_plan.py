@@ -67,7 +67,7 @@ FROM_START = {"weights", *FROM_PRETRAIN}
 # Between them, the cells of these use every setting.
 EVERY_USE = [
     {"method": list(METHODS), "mixstyle.blocks": 1},  # the large stem leaves too little for more
-    {"classifier": "adam"},
+    {"method": "adam_head"},
     {"method": "protonet", "source": "parted+other", "feature_wise": ["ft", "lft"]},
 ]
 CHANGES = {
@@ -89,7 +89,6 @@ CHANGES = {
     "train.optimiser": ("sgd", FROM_PRETRAIN),
     "train.weight_decay": (0.1, FROM_PRETRAIN),
     "precision": ("bf16", FROM_PRETRAIN),
-    "train.precision": ("bf16", FROM_PRETRAIN),
     "train.stream": (True, {"images", *FROM_PRETRAIN}),
     "fine_affine.statistics": ("support", {"evaluate"}),
     "finetune.statistics": ("fixed", {"evaluate"}),
@@ -110,7 +109,6 @@ CHANGES = {
     "simclr.lr": (0.1, FROM_ADAPT),
     "styleadv.blocks": (2, FROM_ADAPT),
     "alpha_tim.alpha": (3, {"evaluate"}),
-    "finetune.form": ("pmf", {"evaluate"}),
     "laplacianshot.rectify": (False, {"evaluate"}),
     "feature_length": (1, {"evaluate"}),
     "gnn.vote": (1.0, FROM_ADAPT),
@@ -127,8 +125,9 @@ GROUPS = {
     "mixstyle": {"pretrain", "features", "evaluate"},
 }
 TESTED_ELSEWHERE = {
-    *("method", "training", "adaptation", "head", "feature_wise", "classifier", "measure", "pool"),
+    *("method", "training", "adaptation", "head", "feature_wise", "measure", "pool"),
     *("skip_unreadable", "index_split", "novel_classes", "target_size"),
+    *("published_leaks", "target_without"),
     *("class_names", "prompts", "preprocessing"),
     # The contract suite gives these steps a transformer, and tries each setting's key.
     *(key for key in default_settings() if key.startswith(("lora.", "tip_adapter."))),

@@ -1,8 +1,4 @@
-"""The settings that no single step owns. The defaults are the affines paper's sizes.
-
-These models are hashed into stage keys. A field added after the first release must therefore be
-declared with `added`, so that it stays out of the key while it means the old behaviour.
-"""
+"""The settings that no single step owns. The defaults are the affines paper's sizes."""
 
 from typing import Annotated, Any, Final, Literal, TypeVar
 
@@ -88,15 +84,13 @@ class Train(Settings):
     """The number of images in an update."""
     lr: PositiveFloat = 1e-3
     """The learning rate."""
-    optimiser: Literal["adam", "sgd"] = added("adam")
+    optimiser: Literal["adam", "sgd"] = "adam"
     """Adam, or SGD with a momentum of 0.9."""
-    weight_decay: NonNegativeFloat = added(0.0)
+    weight_decay: NonNegativeFloat = 0.0
     """The optimiser's weight decay."""
-    decay_every: NonNegativeInt = added(0)
+    decay_every: NonNegativeInt = 0
     """The learning rate falls to a tenth after each so many epochs. With 0 it never falls."""
-    precision: Literal["fp32", "bf16"] = added("fp32")
-    """`bf16` trains in mixed precision. It applies only to a training on batches."""
-    stream: bool = added(False)
+    stream: bool = False
     """Keeps the source as encoded files, and decodes each batch when it is needed. This is for data
     that is too large to decode ahead."""
 
@@ -120,7 +114,7 @@ class Episodic(Settings):
     start: Literal["auto", "scratch", "pretrained"] = "auto"
     """Whether training starts from random weights or from base training. `auto` is `scratch` for
     ProtoNet and MAML, and `pretrained` for the others."""
-    auxiliary: Literal["none", "lft", "all"] = added("none")
+    auxiliary: Literal["none", "lft", "all"] = "none"
     """The trainings that also get the authors' auxiliary loss."""
 
     def has_auxiliary_loss(self, feature_wise: Value) -> bool:
@@ -162,32 +156,29 @@ class Experiment(Settings):
     """A training, an adaptation and a head, joined by `+`. A step that is left out takes its
     default. The method `baseline` is the three defaults, and `adabn_fine_affine` is short for
     `adabn+fine_affine`."""
-    training: Name = added(AUTO)
+    training: Name = AUTO
     """Adds a training to `method`, so that trainings can be an axis. `auto` adds none."""
-    adaptation: Name = added(AUTO)
+    adaptation: Name = AUTO
     """Adds an adaptation to `method`. `auto` and `none` add none."""
-    head_step: Name = added(AUTO)  # users write `head`, which here is the group `head.*`
+    head_step: Name = AUTO  # users write `head`, which here is the group `head.*`
     """Adds a head to `method`. `auto` adds none."""
     seed: NonNegativeInt = 0
     """Decides the initial weights, the order of the data, the augmentation and the episodes."""
-    arm: Name = added("none")
+    arm: Name = "none"
     """The name of one of the study's `arms`."""
-    weights: Literal["fixed", "tuned", "scratch"] = added("fixed")
+    weights: Literal["fixed", "tuned", "scratch"] = "fixed"
     """What happens to published or saved weights. They stay as they are, training starts from them,
     or only their architecture is used."""
-    feature_wise: Literal["none", "ft", "ft_star", "lft", "searched"] = added("none")
+    feature_wise: Literal["none", "ft", "ft_star", "lft", "searched"] = "none"
     """The feature-wise transformation in a training on episodes. `ft` has the θ of `ft.*`,
     `ft_star` has θ = 1, `lft` learns θ, and `searched` has the θ that a search found."""
-    classifier: Literal["sgd", "adam"] = added("sgd")
-    """How the `linear` head is fitted. `sgd` follows `head.*`, and `adam` turns it into
-    `adam_head`."""
-    transductive: bool = added(False)
+    transductive: bool = False
     """Gives MAML, RelationNet and the GNN their authors' forms, in which the queries influence each
     other. Tables mark those rows."""
-    validation: Name = added("none")
+    validation: Name = "none"
     """Base training keeps the epoch that does best on these images. Name a data set with the
     source's classes, or `holdout` for a fifth of the source."""
-    measure: Literal["none", "activations", "domains"] = added("none")
+    measure: Literal["none", "activations", "domains"] = "none"
     """Also looks inside the encoder. `activations` records sparsity and the norm layers'
     distributions, and `domains` draws a t-SNE map."""
 
@@ -207,49 +198,57 @@ class Experiment(Settings):
     adaptation sees, so a method with an adaptation needs it."""
     min_class_size: NonNegativeInt = 0
     """Episodes leave out each class that has fewer images than this in the pool."""
-    skip_unreadable: bool = added(False)
+    skip_unreadable: bool = False
     """Leaves out damaged or missing images. Otherwise they make fsray refuse the study."""
-    index_split: Name = added("none")
+    published_leaks: bool = False
+    """Reads published data sets as their papers do, so that a patient, a track or an equal image
+    can be both learned and tested. It is for a study that repeats a published table."""
+    target_without: Name = "none"
+    """Data sets, joined by `+`, whose images are left out of the target. A target that has a
+    training image is refused."""
+    index_split: Name = "none"
     """The data sets, joined by `+`, whose classes are split by the index rule."""
-    novel_classes: bool = added(False)
+    novel_classes: bool = False
     """Leaves out the target's classes that have the name of one of the source's training
     classes."""
-    dirichlet: Dirichlet = added("none")
+    dirichlet: Dirichlet = "none"
     """Makes the classes' numbers of queries uneven. It is the concentration of a Dirichlet
     distribution, such as 2, and a lower one is more uneven."""
-    feature_length: FeatureLength = added("same")
-    """Scales each image's features to this length before the head sees them."""
-    nested: Annotated[int, Field(ge=0, le=100)] = added(0)
+    feature_length: FeatureLength | Literal["auto"] = "auto"
+    """Scales each image's features to this length before the head sees them. `auto` is 5 for the
+    heads that SGD fits (`linear`, `fine_affine`, `finetune`), and `same` for the others."""
+    nested: Annotated[int, Field(ge=0, le=100)] = 0
     """How many other settings of the head are tried in each episode, by a cross-validation within
     its support set."""
-    class_names: Name = added("labels")
+    class_names: Name = "labels"
     """Where a head that reads the classes' names gets them: from the labels, from a CSV file, or
     from `openai_eurosat` or `isic2018`."""
-    prompts: Name = added("a photo of a {}.")
+    prompts: Name = "a photo of a {}."
     """The text that a class's name is put into, at `{}`. Several texts have a vertical bar between
     them."""
 
     image_size: Annotated[int, Field(ge=8, le=2048)] = 224
-    """The side, in pixels, of the images that the backbone sees."""
+    """The side, in pixels, of the images that the backbone sees. Unless it is given, published or
+    exported weights bring their own."""
     zoom: Annotated[float, Field(ge=1, le=2)] = 1.15
     """Images are resized to a square of ⌊`zoom` × `image_size`⌋ pixels, and then cropped."""
     precision: Precision = "fp32"
     """The number format that the backbone computes in, in every stage."""
-    target_size: Annotated[int, Field(ge=8, le=2048)] | Literal["same"] = added("same")
+    target_size: Annotated[int, Field(ge=8, le=2048)] | Literal["same"] = "same"
     """Another `image_size`, for the target alone."""
-    target_aspect: Aspect = added("squash")
+    target_aspect: Aspect = "squash"
     """`squash` resizes a target's image to a square. `keep` resizes its shorter side, and crops the
     longer."""
-    preprocessing: Literal["auto", "protocol", "own"] = added("auto")
-    """`own` gives a published backbone its authors' resize and crop. `protocol` follows `zoom` and
-    `target_aspect`. `auto` is `own` for CLIP, and `protocol` for the others."""
+    preprocessing: Literal["own", "protocol"] = "own"
+    """`own` gives published weights their authors' resize and crop. `protocol` follows `zoom` and
+    `target_aspect`, as a built-in backbone always does."""
 
     model: Shape = Shape()
     augment: Augment = Augment()
     train: Train = Train()
     head: HeadSgd = HeadSgd()
-    episodic: Episodic = added(Episodic())
-    of_parts: tuple[tuple[str, Value], ...] = added(())  # their settings, by dotted name
+    episodic: Episodic = Episodic()
+    of_parts: tuple[tuple[str, Value], ...] = ()  # their settings, by dotted name
 
     @property
     def named_steps(self) -> list[str]:

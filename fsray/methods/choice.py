@@ -106,10 +106,7 @@ class Choice(Generic[S]):
         """What it adds to a stage's settings."""
         keyed = {name: _plain(value) for name, value in self.borrowed}
         if not isinstance(self.maker, Code):
-            unsaid = {(name, getattr(self.maker, name)) for name in self.step.added_settings}
-            settings = dict(each for each in self.settings if each not in unsaid)
-            own = {self.name: settings} if settings else {}
-            return keyed | own | dict(self.step.also_keyed_by)
+            return keyed | {self.name: dict(self.settings)}
         part = {"name": self.name, "settings": dict(self.settings), "code": self.maker.digest}
         keyed[self._own_name] = part
         if self.step.is_transductive or self.kind == "head":
@@ -123,13 +120,13 @@ class Choice(Generic[S]):
 
     @property
     def versions(self) -> dict[str, int]:
-        """Of its own code, and of that of a step that it holds."""
-        held = (each.versions for _, each in self.borrowed if isinstance(each, Choice))
-        versions = {name: number for each in held for name, number in each.items()}
+        """Of its own code, or for a learner's head, of that learner's."""
+        for _, each in self.borrowed:
+            if isinstance(each, Choice):
+                return each.versions
         if self.is_own:
-            return versions | {self._own_name: 1}
-        version = vars(self.maker).get("version", Step.version)
-        return versions | ({self.name: version} if version else {})
+            return {self._own_name: 1}
+        return {self.name: vars(self.maker).get("version", Step.version)}
 
     @property
     def brief_settings(self) -> dict[str, Value]:

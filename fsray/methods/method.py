@@ -61,8 +61,6 @@ def method_of(experiment: Experiment) -> Method:
         head = _head_of(training)
     else:
         head = choose(named.get("head") or built_in()[DEFAULT_HEAD], on_target)
-        if stand_in := head.step.stand_in(on_target):
-            head = choose(built_in()[stand_in], on_target)
     wrapper = choose(part, experiment) if (part := named.get("wrapper")) else None
     if wrapper and not isinstance(training.step, Learner):
         raise InputError(

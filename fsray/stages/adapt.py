@@ -1,6 +1,5 @@
 """An adaptation to the unlabelled fifth of the target."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,7 @@ from pydantic import Field
 from safetensors.torch import load_file
 from torch import nn
 
-from fsray.config.settings import Augment, added
+from fsray.config.settings import Augment
 from fsray.data.augment import Augmenter
 from fsray.data.sampling import split_20_80
 from fsray.methods.loops.batches import Batches, SourceBatches
@@ -28,18 +27,14 @@ class Adapt(StepStage, EncoderStage):
 
     augment: Augment
     seed: int
-    norm: str | None = added(None)  # for a step that learns weights
-    lent_batch_size: int = added(0)  # for a step that has none of its own
+    norm: str | None = None  # for a step that learns weights
+    lent_batch_size: int = 0  # for a step that has none of its own
     with_classifier: bool = Field(default=False, exclude=True)  # follows from its parent's kind
     source_images: int = Field(default=0, exclude=True)
 
     @property
     def batch_size(self) -> int:
         return int(self.step.step.batch_size or self.lent_batch_size)
-
-    @property
-    def needs(self) -> Mapping[str, str]:
-        return {"encoder": CLASSIFIER_FILE} if self.with_classifier else {}
 
     def effort(self, images: int) -> float:
         images = self.source_images if self.step.step.epochs_of_source else images

@@ -22,7 +22,7 @@ def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None =
     done = 0
     if resumed := job.resume():
         state, curves = resumed
-        done = int(state.pop(_DONE, len(curves.get("train_loss", ()))))  # format 1 may lack it
+        done = int(state.pop(_DONE))
         best = {name: state.pop(name) for name in list(state) if name.startswith(_BEST)}
         try:
             trainer.restore(state)

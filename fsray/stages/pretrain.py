@@ -1,6 +1,6 @@
 """A training on batches of the source."""
 
-from fsray.config.settings import Augment, Train, added
+from fsray.config.settings import Augment, Train
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.methods.flops import WorkCounter, count_work
@@ -22,13 +22,13 @@ class Pretrain(StepStage, EncoderStage):
     """Gives the encoder and classifier of the last epoch, or of the best on validation images."""
 
     kind = "pretrain"
-    uses = ("encoder", "augment", "sampling", "supervised")
+    uses = ("encoder", "augment", "sampling", "on_batches")
 
     norm: str
     augment: Augment
     train: Train
     seed: int
-    cosine: bool = added(False)
+    cosine: bool = False
 
     def effort(self, images: int) -> float:
         return 3 * images * self.train.epochs * int(self.step.step.views)

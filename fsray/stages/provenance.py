@@ -26,7 +26,6 @@ def provenance(
         host=platform.node(),
         run=run,
         alone=alone,
-        copied_parts=True,
     )
 
 

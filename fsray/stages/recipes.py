@@ -6,7 +6,7 @@ from functools import cache
 from typing import TypeVar
 
 from fsray.config.dotted import experiment_from, flatten
-from fsray.config.settings import ALL, VARIABLE, Experiment, Settings, Value
+from fsray.config.settings import ALL, AUTO, VARIABLE, Experiment, Settings, Value
 from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.sampling import EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
@@ -151,8 +151,10 @@ def _evaluated(
         method_of(experiment_from(flatten(experiment) | dict(point))).head
         for point in materials.head_candidates
     )
+    length = experiment.feature_length
     given = {
         "step": method.head,
+        "feature_length": method.head.step.default_length if length == AUTO else length,
         "sampler": sampler,
         "wording": materials.wording,
         "candidates": candidates,

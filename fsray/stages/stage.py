@@ -1,6 +1,5 @@
 """What a stage is, and how it gets its key."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from fsray.config.settings import Settings
 from fsray.methods.choice import Choice
 from fsray.parts.code import Code
 from fsray.stages.job import Job
-from fsray.store.keys import key_of
+from fsray.store.keys import stage_key
 from fsray.store.manifest import Work
 
 # Of the code that steps share; a step's own is its `version`. Raise a number when a change alters
@@ -28,17 +27,18 @@ CODE_VERSIONS = {
     "variable_episodes": 1,
     "features": 1,
     "measure": 1,
-    "supervised": 1,  # the loop on batches
+    "on_batches": 1,
     "episodic": 1,
     "learners": 1,
     "linear_head": 1,
     "convex_heads": 1,
     "entropy_heads": 2,
     "tuned_heads": 1,
-    "contrastive": 1,  # STARTUP's keys lack this entry, so raise its version with it
+    "contrastive": 1,
     "prompts": 1,
     "all_classes": 2,
-    "nested": 2,
+    "cross_validation": 1,
+    "nested": 3,
 }
 
 
@@ -81,11 +81,6 @@ class Stage(Settings):
         return tuple(code for _, each in self for code in getattr(each, "own_code", ()))
 
     @property
-    def needs(self) -> Mapping[str, str]:
-        """By role, a file that a parent stored by an earlier release may lack."""
-        return {}
-
-    @property
     def family(self) -> str:
         """Stages of one family go at about one pace for their effort."""
         return type(self).__name__
@@ -122,23 +117,19 @@ class Task:
 
     stage: Stage
     parents: Mapping[str, "Task"] = field(default_factory=dict)
-    repeat: tuple[str, ...] = ()  # why the work is done again beside what the store has
-    by_former_digests: bool = False  # keyed by the `former_digest` of each of the user's parts
+    repeat: str = ""  # why the work is done again beside what the store has
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.description)
+        return stage_key(self.description)
 
     @property
     def description(self) -> dict[str, Any]:
-        repeat = {"repeat": " ".join(self.repeat)} if self.repeat else {}
-        settings = self.stage.keyed_settings
-        for code in self.stage.own_code if self.by_former_digests else ():
-            settings = json.loads(json.dumps(settings).replace(code.digest, code.former_digest))
+        repeat = {"repeat": self.repeat} if self.repeat else {}
         return {
             "kind": self.stage.kind,
             "code": self.stage.code,
-            "settings": settings | repeat,
+            "settings": self.stage.keyed_settings | repeat,
             "parents": {role: parent.key for role, parent in self.parents.items()},
         }
 

@@ -2,7 +2,32 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+KEY = re.compile("[0-9a-f]{64}")
+# The values that switch a setting off. No setting may take two of them.
+OFF: tuple[object, ...] = (None, False, "none", {})  # 0 equals False
+
+
+def stage_key(description: Mapping[str, Any]) -> str:
+    """The key of a stage's kind, code, parents and the settings that are on.
+
+    Defaults have no part in it, so they are free to change. A new setting leaves every key as it
+    was for as long as it is off.
+    """
+    return key_of({**description, "settings": _switched_on(description["settings"])})
+
+
+def _switched_on(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_switched_on, value))
+    # A user's part stays whole, since its 0 and its "none" may mean different things.
+    if not isinstance(value, dict) or ("code" in value and KEY.fullmatch(str(value["code"]))):
+        return value
+    return {name: on for name, each in value.items() if (on := _switched_on(each)) not in OFF}
 
 
 def key_of(description: object) -> str:

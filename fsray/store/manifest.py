@@ -40,9 +40,8 @@ class Provenance(Record):
     libraries: dict[str, str]
     commit: str
     host: str = ""
-    run: str = ""  # the same for the stages of one command, and empty in older manifests
+    run: str = ""  # the same for the stages of one command
     alone: bool = False  # whether its study was `timed_alone`
-    copied_parts: bool = False  # whether the user's parts ran as new copies
 
 
 class Report(Record):

@@ -28,7 +28,7 @@ from fsray.study.step_checks import check_steps_on_made_up_images
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {
     *("source", "target", "backbone", "weights", "pool", "validation", "arm"),
-    *("skip_unreadable", "index_split", "novel_classes"),
+    *("skip_unreadable", "index_split", "novel_classes", "published_leaks", "target_without"),
 }
 
 
@@ -131,7 +131,7 @@ def make_plan(
     has_baseline = bool(baseline) and all(
         baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
     )
-    repeats, cells = Repeats(store, timed_alone, inputs.needs_scores), []
+    repeats, cells = Repeats(store, timed_alone), []
     chains = _Chains(grid, inputs, repeats, is_trial)
     refusals: list[str] = []
     notes: dict[str, None] = {}

@@ -15,7 +15,7 @@ from fsray.study.head_candidates import head_candidates
 from fsray.study.shelf import trains_on_source
 
 _GROUPS = ("augment", "train", "head", "episodic")
-_GENERAL = ("classifier", "transductive")
+_GENERAL = ("transductive", "feature_length")
 _OF_INPUTS = ("train.stream",)
 
 

@@ -98,8 +98,14 @@ def test_arms_of_one_computation_are_no_evidence(results):
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [
-        ({"classifier": "adam", "head.lr": [0.1, 1]}, "The axis head.lr does nothing: no stage"),
-        ({"classifier": ["sgd", "adam"], "head.lr": [0.1, 1]}, "nothing with classifier=adam:"),
+        ({"method": "adam_head", "head.lr": [0.1, 1]}, "The axis head.lr does nothing: no stage"),
+        (
+            {"method": ["baseline", "adam_head"], "head.lr": [0.1, 1]},
+            "nothing with method=adam_head:",
+        ),
+            {"method": ["baseline", "adam_head"], "head.lr": [0.1, 1]},
+            "nothing with method=adam_head:",
+        ),
         (
             {"method": ["baseline", "adabn_fine_affine", "adabn+fine_affine"]},
             "The values adabn_fine_affine, adabn+fine_affine of method mean the same.",

@@ -148,14 +148,13 @@ def test_a_users_backbone_norm_and_data_set_win_their_names(data, tmp_path):
     assert (encoder_of(plan, tmp_path, "pretrain").network[0].layer.weight != 1).all()
 
 
-def test_a_setting_that_a_step_gains_leaves_its_key_while_at_its_default(
+def test_a_setting_that_a_step_gains_leaves_its_key_while_it_is_off(
     data, tmp_path, monkeypatch
 ):
     before = key_of(data, tmp_path, method="logistic")
 
     class Later(Logistic):
-        version, added_settings = 0, ("scaled",)
-        scaled: bool = False
+        scaled: bool = True  # whatever its default
 
     Later.__module__ = Logistic.__module__
     monkeypatch.setitem(built_in(), "logistic", Registered("head", "logistic", Later))
@@ -166,15 +165,13 @@ def test_a_setting_that_a_step_gains_leaves_its_key_while_at_its_default(
 def test_no_code_but_a_steps_own_file_holds_its_name():
     package = Path(fsray.__file__).parent
     elsewhere = {
-        # The defaults and the short names, and two records of what is stored.
-        *("methods/built_in.py", "config/format_1.py", "stages/stage.py", "stages/pretrain.py"),
+        "methods/built_in.py",  # the defaults and the short names
+        *("config/format_1.py", "store/migrations/format_1.py"),
         "methods/loops/batches.py",  # the name of a random stream
         "analysis/exhibits/search_outcomes.py",  # an axis has a linear scale
-        "methods/heads/linear.py",  # which head `classifier=adam` means
     }
     names = {*available_steps(), "adabn_fine_affine"}
-    forms = {"finetune": {"linear", "pmf"}}  # the values of `finetune.form`
     for path in package.rglob("*.py"):
         texts = {e.value for e in ast.walk(ast.parse(path.read_text())) if type(e) is ast.Constant}
         if path.relative_to(package).as_posix() not in elsewhere:
-            assert texts & names <= {path.stem, *forms.get(path.stem, ())}, path
+            assert texts & names <= {path.stem}, path

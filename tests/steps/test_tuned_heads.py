@@ -133,16 +133,6 @@ def test_pmfs_views_follow_its_recipe_an_image_at_a_time():
         torch.testing.assert_close(view, F.pad(x, [-right, right, -down, down]))
 
 
-def test_pmf_is_a_form_of_finetune(data, tmp_path):
-    named, form = (
-        plan_for(data, tmp_path, settings).cells[0].task.key
-        for settings in ({"method": "pmf"}, {"method": "finetune", "finetune.form": "pmf"})
-    )
-    assert named == form
-    with pytest.raises(InputError, match=r"Its settings are pmf\.lr"):
-        plan_for(data, tmp_path, {"method": "finetune", "finetune.form": "pmf", "finetune.lr": 1})
-
-
 class Merged(nn.Module):
     """W + B·A/√r for each of the query, key and value."""
 

@@ -45,8 +45,7 @@ _LABEL_FLOOR = 1e-6
 class Startup(Adaptation):
     """A student trained on the source and on a teacher's labels for the target."""
 
-    uses = ("features",)
-    added_settings = ("validation",)
+    uses = ("features", "contrastive")
     sees_source = needs_teacher = True
     fewest_images = 4  # two to train on and two to validate on
 

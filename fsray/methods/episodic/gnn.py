@@ -117,8 +117,6 @@ def _graphs(labelled: Tensor, unlabelled: Tensor) -> Tensor:
 class Gnn(PublishedLearner):
     """A graph of the support set and a query. The authors' form is the transductive one."""
 
-    version = 0
-
     ways: int
     transductive: bool
     width: Annotated[int, Field(ge=2)] = 96

@@ -52,7 +52,6 @@ class MamlModel(EpisodeModel):
 class Maml(PublishedLearner):
     """Gradient steps on each support set. The authors' form is the transductive one."""
 
-    version = 0
     reads = "images"
     warm_start = False
     keeps_statistics = False

@@ -59,8 +59,6 @@ class Matching(nn.Module):
 class MatchingNet(PublishedLearner):
     """Attention over the support set, with LSTM embeddings."""
 
-    version = 0
-    added_settings = ("lstm", "last_block")
     cosine_start = True
 
     # The second value of each is how the code of Tseng et al. (2020) has it.

@@ -17,7 +17,6 @@ class Prototypes(nn.Module):
 class ProtoNet(PublishedLearner):
     """The nearest class mean, trained on episodes from scratch."""
 
-    version = 0
     warm_start = False
 
     def head(self, shape: torch.Size) -> nn.Module:

@@ -61,7 +61,6 @@ class Relation(nn.Module):
 class RelationNet(PublishedLearner):
     """A learned score for each query and class. The authors' form is the transductive one."""
 
-    version = 0
     reads = "maps"
 
     transductive: bool

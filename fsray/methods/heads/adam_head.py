@@ -4,8 +4,7 @@ Episodes are padded to one shape. A padded image has no weight in the loss, and 
 probability, so neither gets a gradient; Adam treats each weight alone, so they change nothing.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -33,7 +32,6 @@ class AdamHead(Head):
 
     uses = ("variable_episodes",)
     takes_variable_episodes = True
-    stand_ins: ClassVar[Mapping[str, str]] = {"adam": "adam_head"}
 
     steps: PositiveInt = 199
     """The number of updates."""

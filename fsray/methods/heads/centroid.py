@@ -1,8 +1,5 @@
 """The nearest class mean, for many episodes at once."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,9 +15,7 @@ from fsray.methods.steps.head import Head
 class Centroid(Head):
     """The class mean that is nearest in Euclidean distance."""
 
-    version = 0
     uses = ("convex_heads",)
-    also_keyed_by: ClassVar[Mapping[str, str]] = {"metric": "euclidean"}
 
     def logits(self, centroids: Tensor, query: Tensor) -> Tensor:
         """Minus half the squared distance, but for a term that the classes share.

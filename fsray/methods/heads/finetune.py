@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from fsray import register
 from fsray.config.ranges import Range
-from fsray.config.settings import Experiment, HeadSgd
+from fsray.config.settings import HeadSgd
 from fsray.data.sampling import Episodes, EpisodeSampler
-from fsray.errors import InputError
 from fsray.methods.features import images_per_pass
 from fsray.methods.flops import count_work
 from fsray.methods.heads.linear import HeadDraws, SgdHead, head_flops, head_logits
@@ -110,21 +109,6 @@ class TunedWithHead(SgdHead):
 @register.head("finetune")
 class Finetune(TunedWithHead):
     """Plain SGD on the whole encoder, in step with the linear head."""
-
-    added_settings = ("form",)
-
-    form: Literal["linear", "pmf"] = "linear"
-    """`pmf` turns this into the head of that name."""
-
-    def stand_in(self, experiment: Experiment) -> str | None:
-        if self.form == "linear":
-            return None
-        if (self.lr, self.statistics) != (Finetune.lr, Finetune.statistics):
-            raise InputError(
-                f"finetune.form={self.form} reads neither finetune.lr nor finetune.statistics. Its "
-                f"settings are {self.form}.lr and {self.form}.steps."
-            )
-        return self.form
 
 
 def fit_with_heads(

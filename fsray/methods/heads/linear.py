@@ -69,6 +69,8 @@ class SgdHead(Head):
         "head.weight_decay": Range(1e-5, 1e-1, log=True),
     }
     uses = ("linear_head",)
+    # On longer features the random start outweighs what one shot teaches, and steps overshoot.
+    default_length = 5.0
 
     head: HeadSgd
 
@@ -86,9 +88,6 @@ class SgdHead(Head):
 @register.head("linear")
 class Linear(SgdHead):
     """The papers' linear classifier on frozen features, fitted by SGD."""
-
-    version = 0
-    stand_ins: ClassVar[Mapping[str, str]] = {"adam": "adam_head"}
 
     def effort(self, sampler: EpisodeSampler) -> float:
         return self.support_passes(sampler) / 500

@@ -30,7 +30,6 @@ _MOST_C_IN_FLOAT32 = 10
 class Logistic(Head):
     """Logistic regression on features of unit length."""
 
-    version = 0
     uses = ("convex_heads",)
 
     c: Annotated[float, Field(gt=0, le=1000), Range(0.01, 100, log=True)] = 1.0

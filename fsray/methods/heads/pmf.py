@@ -1,8 +1,8 @@
-"""The fine-tuning of P>M>F (Hu et al., 2022), which `finetune.form=pmf` also names.
+"""The fine-tuning of P>M>F (Hu et al., 2022).
 
 The authors pick the rate for each target by its queries' accuracy. Here it is a setting, the same
-for all targets. The scale of the cosines is their starting value, 10, and is not learned. As in the
-other form, a γ or β that the norm disabled for training is tuned too.
+for all targets. The scale of the cosines is their starting value, 10, and is not learned. As in
+`finetune`, a γ or β that the norm disabled for training is tuned too.
 """
 
 import copy

@@ -26,7 +26,6 @@ from fsray.methods.steps.training import Model, Training
 from fsray.models.classifiers import initial_classifier
 from fsray.models.encoder import Encoder
 from fsray.models.norms import freeze_disabled_affines
-from fsray.models.precision import computing_in
 from fsray.models.weights import learned_parameters
 from fsray.streams import seeding_globals, stream
 
@@ -111,9 +110,8 @@ class BatchTrainer(Trainer):
 
     def _update(self, images: list[Tensor], labels: Tensor) -> Steps:
         self._logits.clear()
-        with computing_in(self.settings.precision, self.bank.device):
-            views = images if len(images) > 1 else images[0]
-            values = reported(self.step.run_on(self.given, views, labels))
+        views = images if len(images) > 1 else images[0]
+        values = reported(self.step.run_on(self.given, views, labels))
         if "train_loss" not in values or not values["train_loss"].requires_grad:
             raise StageError(
                 "It must give a loss that has a gradient, as a tensor or under the name 'loss'."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fsray.config.settings import Experiment, Pool, Settings, added
+from fsray.config.settings import Experiment, Pool, Settings
 from fsray.data.augment import Augmenter
 from fsray.data.bank import ImageBank
 from fsray.data.dataset import Indices
@@ -47,7 +47,7 @@ class Routine(Settings):
     sampler: EpisodeSampler  # of the episodes behind one update
     steps: int
     lr: float
-    auxiliary: bool = added(False)
+    auxiliary: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment, design: Learner) -> Self:

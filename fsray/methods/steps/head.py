@@ -1,14 +1,13 @@
 """A head: from an episode's support set to the logits of its queries."""
 
 import copy
-from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from fsray.config.settings import Augment, Experiment, Settings
+from fsray.config.settings import Augment, FeatureLength, Settings
 from fsray.data.sampling import EpisodeSampler
 from fsray.methods.loops.one_episode import one_at_a_time
 from fsray.methods.loops.predicting import FeatureScene, ImageScene, Predictor, feature_look_up
-from fsray.methods.steps.step import Situation, Step
+from fsray.methods.steps.step import Step
 from fsray.models.traits import Traits
 
 
@@ -30,12 +29,7 @@ class Head(Step):
     sees_class_names = False
     sees_source_mean = False  # the mean feature of the source's images, if there is a source
     takes_variable_episodes = False
-    # By a value of `classifier` other than the default, the built-in head that stands in for it.
-    stand_ins: ClassVar[Mapping[str, str]] = {}
-
-    def stand_in(self, experiment: Experiment) -> str | None:
-        """The built-in head that a cell with these settings runs instead."""
-        return self.stand_ins.get(experiment.classifier)
+    default_length: ClassVar[FeatureLength] = "same"  # of the features, with feature_length=auto
 
     def asks_for_names(self, network: Traits) -> bool:
         return self.sees_class_names
@@ -59,13 +53,6 @@ class Head(Step):
         if self.sees_images:
             return sampler.episodes * sampler.ways * (30 * sampler.shots + sampler.queries)
         return 20 * sampler.episodes
-
-    def objections(self, cell: Situation) -> Iterator[str]:
-        if (classifier := cell.experiment.classifier) not in ("sgd", *self.stand_ins):
-            yield (
-                f"classifier={classifier} is a head on frozen features, and {cell.name} brings "
-                "its own."
-            )
 
     def sees(self) -> list[str]:
         support = "the encoder and support images" if self.sees_images else "support features"

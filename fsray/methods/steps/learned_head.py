@@ -31,7 +31,6 @@ from fsray.methods.steps.learner import Learner
 class LearnedHead(Head):
     """Without trained weights in its scene, this is the untrained control."""
 
-    version = 0
     uses: ClassVar[tuple[str, ...]] = ("learners",)
 
     design: Choice[Learner]
@@ -73,7 +72,6 @@ class LearnedHead(Head):
 class LearnedImageHead(LearnedHead):
     """For a learner that changes its encoder, or reads maps, which are too large to store."""
 
-    version = 0
     uses = ("features", "learners")
     sees_images = True
 

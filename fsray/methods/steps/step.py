@@ -42,12 +42,9 @@ class Step:
     """
 
     # Of a built-in step, in place of a digest of its source. Raise it when the step computes
-    # something else. It is not inherited, and 0 leaves it out where `uses` covers all the code.
+    # something else. It is not inherited.
     version: ClassVar[int] = 1
     uses: ClassVar[tuple[str, ...]] = ()  # shared code, by its name in CODE_VERSIONS
-    # Settings that a released step has gained. Keys leave each out while it has its default.
-    added_settings: ClassVar[tuple[str, ...]] = ()
-    also_keyed_by: ClassVar[Mapping[str, Value]] = {}
     # Its space for tuning, beside its own settings that are annotated with a `Range`.
     also_tunes: ClassVar[Mapping[str, Dimension]] = {}
     # What its backbone must have, by the names of `Traits`.

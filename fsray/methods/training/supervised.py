@@ -7,5 +7,3 @@ from fsray.methods.steps.training import Training
 @register.training("supervised")
 class Supervised(Training):
     """Cross-entropy over the source's classes."""
-
-    version = 0
