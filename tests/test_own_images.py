@@ -36,7 +36,7 @@ from fsray.labelling import labeller, new_images
 from fsray.labelling.labeller import _truest_scale
 from fsray.methods.heads.centroid import Centroid
 from fsray.methods.heads.logistic import Logistic
-from fsray.methods.loops.nested import best_candidates, each_with_its_best
+from fsray.methods.loops.nested import each_with_its_best, inner_scores
 from fsray.methods.loops.predicting import FeatureScene, all_logits
 from fsray.parts.registry import built_in
 from fsray.stages import evaluate
@@ -111,21 +111,22 @@ def test_nested_settings_are_those_of_a_plain_inner_cross_validation():
     features, labels, episodes = features_and_episodes("all")
     penalties, rows = [1, 0.001, 30, 1000], F.normalize(features).numpy()
     candidates = [lambda own, c=c: fit(Logistic(c=c), features, own) for c in penalties]
-    best, work = best_candidates(candidates, episodes, None, 0)
+    scores, work = inner_scores(candidates, episodes, None, 0)
+    best = scores.argmax(axis=0)
 
-    def scored(c, support, query):
+    def labelled(c, support, query):
         support, query = np.concatenate(support), np.concatenate(query)
         model = LogisticRegression(C=c, class_weight="balanced", tol=1e-7, max_iter=9999)
         said = model.fit(rows[support], labels[support]).predict(rows[query])
-        return balanced_accuracy_score(labels[query], said)
+        return labels[query], said
 
     for number, support in enumerate(episodes.support):
         classes = [np.unique(each) for each in support.reshape(3, -1)]
         inner = folds(classes, None, 3, stream(0, "inner folds", number))
-        totals = np.round([sum(scored(c, *each) for each in inner) for c in penalties], 9)
-        assert best[number] == totals.argmax()
+        pooled = (np.hstack([labelled(c, *each) for each in inner]) for c in penalties)
+        assert scores[:, number] == pytest.approx([100 * balanced_accuracy_score(*e) for e in pooled])
     assert len(set(best)) > 1
-    together = each_with_its_best(candidates, episodes, best, work).logits(episodes)
+    together = each_with_its_best(candidates, episodes, scores, work).logits(episodes)
     for number, at in enumerate(best):
         own = episodes[number : number + 1]
         torch.testing.assert_close(together[number], candidates[at](own).logits(own)[0])
@@ -136,7 +137,7 @@ def test_no_query_bears_on_the_nested_choice_and_one_shot_keeps_the_cells_own():
 
     def best(features, episodes):
         candidates = [lambda own, c=c: fit(Logistic(c=c), features, own) for c in (1, 0.01, 300)]
-        return best_candidates(candidates, episodes, None, 0)[0].tolist()
+        return inner_scores(candidates, episodes, None, 0)[0].argmax(axis=0).tolist()
 
     spoiled = torch.full_like(features, torch.nan)
     spoiled[episodes.support[0]] = features[episodes.support[0]]
@@ -154,7 +155,7 @@ def test_every_head_takes_classes_of_unequal_size(mine, tmp_path):
     for cell in plan.cells:
         scores = read_scores(Store(tmp_path).get(cell.task.key).folder)
         assert len(scores["macro_f1"]) == (5 if cell.axes["shots"] == "all" else 2)
-        assert [name for name in scores if ":" in name] == ["recall:0", "recall:1", "recall:2"]
+        assert [name for name in scores if name.startswith("recall")] == ["recall:0", "recall:1", "recall:2"]
     assert any("are left out: 'class3'" in note for note in plan.notes)
     assert "Some classes of labelled are too small for 8 shots: 'class2' gives 4." in plan.notes
 

@@ -1,15 +1,17 @@
 """A study's plan, which its searches can change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsray.analysis.goals import goals_of
 from fsray.analysis.verdicts import Rounds
 from fsray.config.settings import Value
+from fsray.running.metric_checks import check_claimed_metrics, check_metric
 from fsray.running.places import Places
 from fsray.running.search_phase import Searches
 from fsray.study.chains import Inputs
+from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
 from fsray.study.objectives import objectives_of, with_best_points
@@ -27,6 +29,7 @@ class Planner:
     inputs: Inputs
     places: Places
     rounds: Rounds | None = None
+    claims: Sequence[Claim] = ()
 
     @cached_property
     def searches(self) -> Searches:
@@ -34,6 +37,11 @@ class Planner:
         for search in self.searching.chosen:
             goals_of(search.metrics)  # refuses an unknown one
         objectives = objectives_of(self.searching, self.grid, self.inputs, store)
+        for objective in objectives:
+            search = objective.search
+            for metric in (e.metric for e in goals_of(search.metrics) if e.metric != "accuracy"):
+                trial = objective.plan(search.middle, self.inputs, store).cells[0]
+                check_metric(metric, trial, "A search")
         return Searches(objectives, self.inputs, store, self.places.out).continued()
 
     def plan(self) -> Plan:
@@ -42,6 +50,7 @@ class Planner:
         grid = with_best_points(self.grid, objectives, best)
         where = self.inputs, self.places.store, self.timed_alone
         plan = make_plan(grid, self.baseline, *where)
+        check_claimed_metrics(self.claims, plan.cells)
         if self.searching.shows_untuned and objectives:
             later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
             tuned = {axes for axes in grid.tuned if dict(axes)["seed"] not in later}

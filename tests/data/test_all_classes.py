@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from fsray.data.all_classes import AllClassesSampler
 from fsray.data.sampling import PADDING, EpisodePool
-from fsray.data.scoring import class_recalls, confusion_facts, episode_scores
+from fsray.data.scoring import confusion_facts, episode_scores
 
 SIZES = [40, 1, 22, 12, 2, 6]
 LABELS = np.random.RandomState(0).permutation(np.arange(6).repeat(SIZES))
@@ -88,7 +88,36 @@ def test_scores_are_scikit_learns(kind):
     right, sure = (said == truth)[asked], confidences[asked]
     bins = [(low / 15 <= sure) & (sure < (low + 1) / 15) for low in range(15)]
     error = sum(e.mean() * abs(sure[e].mean() - right[e].mean()) for e in bins if e.any())
-    assert scores["calibration_error"].mean() == pytest.approx(100 * error)
+    assert scores["calibration_error"] == pytest.approx(100 * error)  # in every episode
+    pooled = episode_scores(episodes, said, confidences, range(episodes.ways), are_folds=True)
+    pair = truth[asked], said[asked]
+    for name, expected in {
+        "accuracy": metrics.accuracy_score(*pair),
+        "balanced_accuracy": metrics.balanced_accuracy_score(*pair),
+        "macro_f1": metrics.f1_score(*pair, average="macro"),
+        "recall:1": metrics.recall_score(*pair, average=None)[1],
+    }.items():
+        assert pooled[name] == pytest.approx(100 * expected)
+
+
+def test_folds_are_pooled_however_unequal_their_classes_and_groups():
+    def scores(episodes, said):
+        return episode_scores(episodes, said, np.ones(said.shape), are_folds=True)
+
+    episodes, _ = draw("all", np.arange(4).repeat([50, 2, 2, 2]))
+    assert scores(episodes, np.zeros_like(episodes.query))["balanced_accuracy"] == pytest.approx(25)
+    groups = np.arange(5).repeat([84, 4, 4, 4, 4])
+    episodes, _ = draw("all", np.arange(100) % 2, groups)
+    said = (episodes.query_labels + (groups[episodes.query] > 0)) % 2
+    assert scores(episodes, said)["accuracy"] == pytest.approx(84)
+
+
+def test_the_influence_of_equal_folds_is_their_own_score_less_the_pooled():
+    episodes, _ = draw("all", np.arange(100) % 2)
+    said = np.random.RandomState(0).randint(2, size=episodes.query.shape)
+    scores = episode_scores(episodes, said, np.ones(said.shape), are_folds=True)
+    own = scores["balanced_accuracy"] + scores["influence:balanced_accuracy"]
+    np.testing.assert_allclose(own, episodes.accuracies(said), atol=1e-3)
 
 
 def test_recalls_and_mistakes_name_classes_by_their_labels():
@@ -96,7 +125,8 @@ def test_recalls_and_mistakes_name_classes_by_their_labels():
     said = np.where(
         episodes.query_labels == 2, 4, episodes.query_labels.clip(0)
     )  # 3 is taken for 5
-    recalls = {name: np.nanmean(each) for name, each in class_recalls(episodes, said, pool).items()}
+    scores = episode_scores(episodes, said, np.ones(said.shape), KEPT)
+    recalls = {name: np.nanmean(each) for name, each in scores.items() if name.startswith("recall")}
     assert recalls == {f"recall:{label}": 100 * (label != 3) for label in KEPT}
     facts = confusion_facts(episodes, said, pool)
     assert facts["confusion"] == [[0, 0, 40], [2, 2, 22], [3, 5, 12], [4, 4, 2], [5, 5, 6]]
