@@ -4,7 +4,10 @@ import csv
 import io
 import json
 import shutil
+import warnings
+import zipfile
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -29,6 +32,7 @@ from fsray import Claim, InputError, Search, Study
 from fsray.analysis.cells import CellResult
 from fsray.analysis.exhibits.classes import answers
 from fsray.analysis.image_sampling import _of_folds
+from fsray.analysis.own_classes import standings
 from fsray.analysis.record_files import read_record
 from fsray.data.all_classes import AllClassesSampler, folds
 from fsray.data.sampling import EpisodePool
@@ -40,7 +44,7 @@ from fsray.methods.loops.nested import each_with_its_best, inner_scores
 from fsray.methods.loops.predicting import FeatureScene, all_logits
 from fsray.parts.registry import built_in
 from fsray.stages import evaluate
-from fsray.store.accuracies import read_accuracies, read_scores
+from fsray.store.accuracies import read_scores
 from fsray.store.store import Store
 from fsray.streams import stream
 
@@ -124,7 +128,9 @@ def test_nested_settings_are_those_of_a_plain_inner_cross_validation():
         classes = [np.unique(each) for each in support.reshape(3, -1)]
         inner = folds(classes, None, 3, stream(0, "inner folds", number))
         pooled = (np.hstack([labelled(c, *each) for each in inner]) for c in penalties)
-        assert scores[:, number] == pytest.approx([100 * balanced_accuracy_score(*e) for e in pooled])
+        assert scores[:, number] == pytest.approx(
+            [100 * balanced_accuracy_score(*e) for e in pooled]
+        )
     assert len(set(best)) > 1
     together = each_with_its_best(candidates, episodes, scores, work).logits(episodes)
     for number, at in enumerate(best):
@@ -155,7 +161,11 @@ def test_every_head_takes_classes_of_unequal_size(mine, tmp_path):
     for cell in plan.cells:
         scores = read_scores(Store(tmp_path).get(cell.task.key).folder)
         assert len(scores["macro_f1"]) == (5 if cell.axes["shots"] == "all" else 2)
-        assert [name for name in scores if name.startswith("recall")] == ["recall:0", "recall:1", "recall:2"]
+        assert [name for name in scores if name.startswith("recall")] == [
+            "recall:0",
+            "recall:1",
+            "recall:2",
+        ]
     assert any("are left out: 'class3'" in note for note in plan.notes)
     assert "Some classes of labelled are too small for 8 shots: 'class2' gives 4." in plan.notes
 
@@ -185,24 +195,27 @@ def test_evaluate_takes_every_class_and_all_the_labels(mine, tmp_path):
     assert every["macro_f1"] > few["macro_f1"]
 
 
-def test_a_result_without_scores_stays_until_a_claim_needs_them(data, tmp_path, monkeypatch):
-    def study(metric):
-        claim = Claim("", {"method": "cosine"}, {"method": "centroid"}, metric=metric)
-        preset = TINY | {"source": "none", "method": ["centroid", "cosine"]}
-        return Study("old", presets={"demo": preset}, claims=[claim])
+def test_logits_of_minus_infinity_rule_a_class_out(mine, tmp_path, monkeypatch):
+    def on_features(self, scene, usual=Centroid.on_features):
+        def logits(chunk):
+            own = predictor.logits(chunk)
+            return own.where(own == own.amax(dim=2, keepdim=True), -torch.inf)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(evaluate, "write_scores", lambda *_: None)
-        plan = run_without_ray(data, tmp_path / "store", study("accuracy").presets["demo"])
-    stored = [
-        study(metric).plan(data=data, out=tmp_path)["stages"]["evaluate"]["cached"]
-        for metric in ("balanced_accuracy", "macro_f1")
-    ]
-    assert stored == [2, 0]
-    cell = plan.cells[0]
-    accuracies = read_accuracies(Store(tmp_path / "store").get(cell.task.key).folder)
-    measures = CellResult({}, cell.experiment, "", "finished", accuracies=accuracies).measures
-    assert (measures["balanced_accuracy"], "macro_f1" in measures) == (accuracies.mean(), False)
+        return replace(predictor := usual(self, scene), logits=logits)
+
+    def outcome(out):
+        options = {"backbone": "conv4", "image_size": 16, "method": "centroid", "out": out}
+        frame = fsray.evaluate(mine / "labelled", ways="all", shots="all", **options)
+        return frame["macro_f1"][0], fsray.predict(
+            mine / "new", support=mine / "labelled", **options
+        )
+
+    score, labels = outcome(tmp_path / "soft")
+    monkeypatch.setattr(Centroid, "on_features", on_features)
+    hard_score, hard_labels = outcome(tmp_path / "hard")
+    assert (hard_score, list(hard_labels["label"])) == (score, list(labels["label"]))
+    right = hard_labels.attrs["cross_validated"]["accuracy"] / 100
+    assert hard_labels["confidence"].to_numpy() == pytest.approx(right, abs=0.08)
 
 
 def test_folds_get_the_variance_of_nadeau_and_bengio():
@@ -229,29 +242,30 @@ def results(mine, data, tmp_path_factory):
         claims=[Claim(each, *sides, metric=each) for each in ("macro_f1", "recall:class2")],
     )
     out = tmp_path_factory.mktemp("out")
-    return study.run(data=data, out=out, in_process=True, progress=False, goal=60)
+    return study.run(data=data, out=out, in_process=True, progress=False, goal=50)
 
 
 def test_the_report_answers_with_the_cells_own_figures(results):
     cells, record = results.cells, read_record(results.folder)
     means = cells.groupby(["method", cells["shots"].astype(str)])["balanced_accuracy"].mean()
     best, hardest, goal = answers(record)
-    assert f"the best is cosine on resnet10: {means['cosine', 'all']:.1f}% balanced" in best
+    (standing,) = standings(record.cells, record.targets)
+    estimates = {shots: standing.estimate(shots) for shots in (1, 4, np.inf)}
+    assert estimates[np.inf].low < means["cosine", "all"] < estimates[np.inf].high
+    assert f"the best is cosine on resnet10. On new images expect {estimates[np.inf]}" in best
     assert "3 classes, where chance is 33.3%" in best
     assert hardest.startswith("Its hardest class is class")
     page = (results.folder / "report.html").read_text()
     assert f"<p>{best}</p>" in page
     assert "fsray predict NEW" in page
     assert 'class="caution"' not in page
-    first = next(shots for shots in ("1", "4", "all") if means["cosine", shots] >= 60)
-    assert f"first reached with {first} " in goal
+    assert str(next(each for each in estimates.values() if each.low >= 50)) in goal
     recalls = cells.filter(like="recall:")
     assert list(recalls) == ["recall:class0", "recall:class1", "recall:class2"]
     np.testing.assert_allclose(recalls.mean(axis=1), cells["balanced_accuracy"])
     for claim in results.claims.to_dict("records"):
         by_method = cells.groupby("method")[claim["metric"]].mean()
         assert claim["difference"] == pytest.approx(by_method["cosine"] - by_method["baseline"])
-    assert record.pictures
     for name in ("labels_needed", "confusion", "mistakes"):
         assert (results.folder / "figures" / f"{name}.png").exists()
     pd.testing.assert_frame_equal(record.frame, cells)
@@ -265,6 +279,31 @@ def test_the_report_answers_with_the_cells_own_figures(results):
         "--json",
     )
     assert len(json.loads(compared.stdout)) == 3
+
+
+def test_the_users_images_are_in_no_file_that_is_passed_on(results, tmp_path):
+    pictures = (results.folder / "figures" / "mistakes.png").read_bytes()
+    folder = shutil.copytree(results.folder, tmp_path / "copy")
+    assert fsray_command("report", folder).exit_code == 0
+    assert (folder / "figures" / "mistakes.png").read_bytes() == pictures
+    assert fsray_command("archive", folder, tmp_path / "a.zip").exit_code == 0
+    zipfile.ZipFile(tmp_path / "a.zip").extractall(tmp_path / "archive")
+    for place in (tmp_path / "archive", results.folder.parents[1] / "mlflow-artifacts"):
+        (page,), (record,) = (place.rglob(name) for name in ("report.html", "record.json"))
+        assert not list(place.rglob("mistakes*"))
+        assert page.read_text().count("data:image") == len(list(place.rglob("*.png")))
+        assert "pictures" not in json.loads(record.read_bytes())
+
+
+def test_one_episode_of_all_classes_gives_no_test_and_no_warning(mine, tmp_path):
+    preset = TINY | EVERY_CLASS | {"target": str(mine / "labelled"), "episodes": 1}
+    axes = {"method": ["centroid", "cosine"]}
+    study = Study("one", presets={"demo": preset}, axes=axes, baseline={"method": "centroid"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        results = study.run(out=tmp_path, in_process=True, progress=False)
+    assert results.differences["p"].isna().all()
+    assert "The report lacks" not in (results.folder / "report.html").read_text()
 
 
 def test_a_search_is_scored_by_any_of_the_scores(mine, data, tmp_path):
@@ -371,6 +410,8 @@ def test_predict_takes_a_studys_best_cell_with_its_trained_encoder(results, mine
         mine, tmp_path, "--backbone", file, "--image-size", 16, "--method", "cosine", "--json"
     )
     assert json.loads(printed.stdout) == json.loads(by_hand.stdout)
+    record = read_record(results.folder)
+    assert str(next(standings(record.cells, record.targets)).estimate(np.inf)) in printed.stderr
 
 
 def test_predict_refuses_before_it_prints(mine, tmp_path):

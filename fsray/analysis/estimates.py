@@ -48,4 +48,6 @@ class Estimate:
         interval = f"{self.low:.1f} to {self.high:.1f}%"
         if not self.scores:
             return f"{interval} balanced accuracy (95% interval, allowing for the choice of arm)"
-        return f"{self.scores['balanced_accuracy']:.1f}% balanced accuracy (95% interval: {interval})"
+        return (
+            f"{self.scores['balanced_accuracy']:.1f}% balanced accuracy (95% interval: {interval})"
+        )

@@ -200,7 +200,6 @@ class Labelling:
         settings: dict[str, object] = {**best_cell.settings_of(cell)}
         if request.method:
             del settings["nested"]
-            settings.pop("classifier", None)
         elif head := best_cell.head_of(cell):
             settings["method"] = head
             if has_the_images(cell) and not (request.image_size or request.overrides):

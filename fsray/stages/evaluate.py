@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.config.settings import ALL, FeatureLength, Pool, Precision, added
+from fsray.config.settings import ALL, FeatureLength, Pool, Precision
 from fsray.data.all_classes import AllClassesSampler
 from fsray.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.data.scoring import confusion_facts, episode_scores, labels_of_ways
@@ -41,8 +41,8 @@ class Evaluation(StepStage):
 
     precision: Precision
     sampler: EpisodeSampler | VariableSampler | AllClassesSampler
-    feature_length: FeatureLength = added("same")
-    wording: Wording | None = added(None)
+    feature_length: FeatureLength = "same"
+    wording: Wording | None = None
     # The head with other settings, among which each episode chooses by its support set.
     candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
 
