@@ -15,7 +15,7 @@ import pytest
 from helpers import BRIEF, TINY, fsray_command, plan_for, write_classes
 from optuna.trial import TrialState
 
-from fsray import InputError, Range, Search, StageError, Study
+from fsray import InputError, Range, Search, StageError, Study, register
 from fsray.analysis.record_files import read_record
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord
 from fsray.engine.attempts import attempt
@@ -100,6 +100,30 @@ def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
     assert 1e-6 <= min(point["head.lr"] for point in points) < 1e-4
     assert {point["head.epochs"] for point in points} == {2, 3, 4}
     assert {point["norm"] for point in points} == {"bn", "fn"}
+
+
+def test_proposals_leave_a_region_where_trials_fail(tmp_path):
+    (proposals, _), failed = proposals_for(tmp_path, trials=24), 0
+    for number, point in iter(proposals.next, None):
+        failed += (fails := point["ft.gamma"] > 0.75)
+        score = None if fails else -abs(point["ft.gamma"] - 0.6)
+        proposals.settle(number, "failed" if fails else "complete", {}, score, "")
+    assert 0 < failed <= 8  # of the 19 that TPE proposes, it loses all if it ignores failures
+
+
+def test_a_range_of_fractions_is_never_drawn_in_whole_numbers():
+    @register.training
+    def weighted(model, images, labels, whole=1, fraction: float = 1, either: int | float = 1):
+        return model(images).sum()
+
+    def checked(name, *ends):
+        return Search({f"weighted.{name}": Range(*ends)}).checked({}).middle[f"weighted.{name}"]
+
+    assert (checked("fraction", 0, 1), checked("either", 0, 1.0)) == (0.5, 0.5)
+    assert checked("whole", 2, 6) == 4
+    for ends in ((0.0, 5.0), (0, 1)):
+        with pytest.raises(InputError, match="takes whole numbers"):
+            checked("whole", *ends)
 
 
 @pytest.mark.parametrize("is_lost", [False, True], ids=["same folder", "store alone"])
@@ -339,6 +363,9 @@ def test_what_scores_a_trial(settings, scored_on, data, tmp_path):
         ({"arm": {"feature_wise": "ft"}}, {}, "needs a search that has it"),
         ({"space": {"ft.gama": Range(0, 1)}}, {}, "Did you mean 'ft.gamma'"),
         ({"space": {"ft.gamma": (0, 1)}}, {}, r"write Range\(0, 1\)"),
+        ({"space": {"train.batch_size": (8, 64, 8)}}, {}, r"Range\(8, 64\)"),
+        ({"space": {"train.batch_size": [8, 64, 8]}}, {}, "8 twice"),
+        ({"space": {"min_class_size": Range(0, 50)}}, {}, "defines the task"),
         ({"space": {"ft.gamma": Range(0, 1, log=True)}}, {}, "low > 0"),
         ({"space": {"head.epochs": Range(1, 2.5)}}, {}, "valid integer"),
         ({"space": {"norm": Range("bn", "fn")}}, {}, "no number"),

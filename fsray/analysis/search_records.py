@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fsray.analysis.goals import Goal
+from fsray.analysis.used_settings import is_read
 from fsray.config.settings import Value
 from fsray.errors import counted
 
@@ -35,8 +36,14 @@ class TrialRecord:
     costs: dict[str, Cost]  # by the key of a stage; of a stopped one, as far as it came
     error: str
     times: tuple[float, float]
-    stages: Stages = field(default_factory=dict)  # the first release recorded none
+    stages: Stages = field(default_factory=dict)
     second_score: float | None = None  # where the search has two metrics
+    reads: list[str] | None = None  # as `names_read` has them
+
+    @property
+    def used_point(self) -> dict[str, Value]:
+        """Without the settings that its other values leave unread."""
+        return {key: value for key, value in self.point.items() if is_read(key, self.reads)}
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,8 @@ class SearchRecord:
         if self.is_idle or (best := self.best) is None:
             return
         for key, (low, high) in self.ranges.items():
+            if key not in best.used_point:
+                continue
             scale = math.log if key in self.log_scales else float
             value = best.point[key]
             place = (scale(float(value)) - scale(low)) / (scale(high) - scale(low))
@@ -117,8 +126,9 @@ class SearchRecord:
     @property
     def summary(self) -> str:
         trials = counted(len(self.trials), "trial")
+        chosen = spell_point(self.best.used_point) if self.best else ""
         return (
-            f"{self.name} chose {spell_point(self.best.point) if self.best else 'nothing'} from "
+            f"{self.name} chose {chosen or 'nothing'} from "
             f"{trials} ({self.count('pruned')} pruned, {self.count('failed')} failed), scored on "
             f"{self.scored_on}."
         )

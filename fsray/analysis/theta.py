@@ -10,7 +10,8 @@ from fsray.analysis.cells import CellResult
 from fsray.config.settings import Value
 
 THETAS = {"gamma": "θγ", "beta": "θβ"}
-HAND_TUNED = {(0.3, 0.5): "ft", (1.0, 1.0): "ft_star", (0.0, 0.0): "none"}
+FT_STAR = (1.0, 1.0)
+HAND_TUNED = {(0.3, 0.5): "ft", FT_STAR: "ft_star", (0.0, 0.0): "none"}
 _BLOCKS = range(1, 5)
 
 

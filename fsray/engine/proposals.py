@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.samplers import PartialFixedSampler, RandomSampler, TPESampler
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -105,18 +106,19 @@ class Proposals:
             number = self._study.ask().number
         else:
             return None
-        # Seeded by the number, so that a restart neither repeats the first draws nor changes any.
-        self._study.sampler = optuna.samplers.TPESampler(
-            seed=stream(self._search.seed, "proposals", number).randint(2**31),
-            n_startup_trials=max(_TRIALS_BEFORE_MODELLING, len(self._search.first) + 1),
-        )
+        # A point to try first, or one that a killed run began, comes before the sampler's.
+        with warnings.catch_warnings(action="ignore"):  # that Optuna's interface may change
+            drawn = self._drawn(number)
+            self._study.sampler = PartialFixedSampler(drawn, RandomSampler())
         trial, space = self._trial(number), self._search.dimensions
         point = {key: _suggest(trial, key, each) for key, each in space.items()}
         self._copy(self._study.get_trials(deepcopy=False))
         return number, point
 
-    def note_stages(self, number: int, stages: Stages) -> None:
-        self._trial(number).set_user_attr("stages", stages)
+    def note_stages(self, number: int, stages: Stages, reads: list[str]) -> None:
+        trial = self._trial(number)
+        trial.set_user_attr("stages", stages)
+        trial.set_user_attr("reads", reads)
 
     def lags(self, number: int, curve: Sequence[float]) -> bool:
         """Record a trial's validation accuracies so far, and say whether to prune it."""
@@ -153,6 +155,28 @@ class Proposals:
         with warnings.catch_warnings(action="ignore"):  # that a failed trial has no value
             self._study.tell(number, score, outcome)
         self._copy(self._study.get_trials(deepcopy=False))
+
+    def _drawn(self, number: int) -> Point:
+        """TPE's next point. It counts a failed trial among the worst.
+
+        TPE ignores failed trials, and so takes a region where all fail for an unexplored one. It
+        puts running trials with the worst, so it is shown a copy in which the failed ones still run.
+        """
+        study = _study(None, "copy", self._search)
+        for each in self._study.get_trials(deepcopy=False):
+            if each.state == TrialState.FAIL:
+                point = {"params": each.params, "distributions": each.distributions}
+                study.add_trial(optuna.create_trial(state=TrialState.RUNNING, **point))
+            elif each.number != number and each.state != TrialState.WAITING:
+                study.add_trial(each)
+        # Seeded by the number, so that a restart neither repeats the first draws nor changes any.
+        study.sampler = TPESampler(
+            seed=stream(self._search.seed, "proposals", number).randint(2**31),
+            n_startup_trials=max(_TRIALS_BEFORE_MODELLING, len(self._search.first) + 1),
+            constant_liar=True,
+        )
+        trial = study.ask()
+        return {key: _suggest(trial, key, each) for key, each in self._search.dimensions.items()}
 
     def _within_budget(self, *states: TrialState) -> list[FrozenTrial]:
         trials = self._study.get_trials(deepcopy=False, states=states)
@@ -211,6 +235,7 @@ def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
         (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),
         trial.user_attrs.get("stages", {}),
         second,
+        trial.user_attrs.get("reads"),
     )
 
 

@@ -15,6 +15,7 @@ from fsray.stages.job import Observation
 from fsray.store.accuracies import read_accuracies, read_scores
 from fsray.store.store import Store
 from fsray.study.grid import Point
+from fsray.study.names_read import names_read
 from fsray.study.plan import Cell, Plan
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class SearchSteering:
             quest.proposals.settle(number, "failed", {}, None, str(error))
             self._on_settled()
             return
-        quest.proposals.note_stages(number, quest.stages(plan))
+        quest.proposals.note_stages(number, quest.stages(plan), names_read(plan.cells[0]))
         self._live.append(_Trial(quest.proposals, number, plan.cells[0]))
         self._users.update(plan.tasks.keys())
         self._schedule.add(plan.pending)

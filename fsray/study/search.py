@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, Validation
 from fsray.config.ranges import Dimension, Range
 from fsray.config.settings import AUTO, Value
 from fsray.errors import InputError, unknown
+from fsray.parts.registry import REGISTRY
 from fsray.parts.values import MOST_VALUES, parse_value, parse_values
 from fsray.study.grid import Point
 
@@ -28,6 +30,7 @@ _OPTIONS: dict[str, Any] = {
 # These say what is measured, so the easiest value would win.
 _NOT_SEARCHABLE = (
     *("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes", "dirichlet"),
+    *("min_class_size", "novel_classes", "index_split", "skip_unreadable", "transductive"),
 )
 
 
@@ -191,12 +194,30 @@ def _parse_dimension(key: str, given: object) -> Dimension:
             raise InputError(f"{key} is no number: give the search a list of its values.")
         if not low < high or (given.log and low <= 0):
             raise InputError(f"{key}: a range needs low < high, and low > 0 on a log scale.")
+        if isinstance(low, float) or isinstance(high, float):
+            return Range(float(low), float(high), log=given.log)
+        is_for_fractions = float in map(type, (given.low, given.high)) or (low, high) == (0, 1)
+        if is_for_fractions and key.partition(".")[0] in REGISTRY:  # its type may be an accident
+            raise InputError(
+                f"{key} takes whole numbers, and its range from {given.low} to {given.high} looks "
+                "like one of fractions. Annotate the parameter as a float, or give whole ends or a "
+                "list of values."
+            )
         return Range(low, high, log=given.log)
     if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         raise InputError(f"To search {key}, give a Range or a list of values, not {given!r}.")
     if isinstance(given, tuple) and len(given) == 2:
         raise InputError(f"{key}: write Range{given} for a range, or {list(given)} for two values.")
-    return list(dict.fromkeys(parse_values(key, given)))
+    is_triple = isinstance(given, tuple) and len(given) == 3
+    if is_triple and all(type(each) in (int, float) for each in given):
+        raise InputError(
+            f"{key}: {given} could be a range with a step, or three values. Write "
+            f"Range{given[:2]}, or a list of the values to try."
+        )
+    values = parse_values(key, given)
+    if twice := [each for each, count in Counter(values).items() if count > 1]:
+        raise InputError(f"The values to search {key} in have {twice[0]} twice.")
+    return values
 
 
 def _parse_point(given: Mapping[str, object], space: Mapping[str, Dimension]) -> Point:

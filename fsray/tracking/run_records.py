@@ -11,6 +11,7 @@ from typing import Any
 
 from fsray.analysis.cells import CellResult, charged_as, groups, over_seeds, spell
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.used_settings import used_settings
 from fsray.config.settings import STEP_AXES
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
@@ -47,8 +48,10 @@ class RunRecord:
     known_by: tuple[str, ...] = ()
 
 
-def cell_record(cell: CellResult) -> RunRecord:
-    params = {key: str(value) for key, value in cell.settings.items()}
+def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunRecord:
+    """Its params are its axes, and the settings that it used."""
+    used = used_settings(cell.settings, reads) | cell.axes
+    params = {key: str(value) for key, value in used.items()}
     settings = key_of(cell.identity)
     tags = {KIND_TAG: "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
     if cell.status != "finished":
@@ -81,7 +84,7 @@ def cell_record(cell: CellResult) -> RunRecord:
         cell.metrics | _use_of_the_device(last, "eval_"),
         # The seconds that its overhead is a ratio of, which include shared stages.
         times=(last.finished_at - cell.measures["adaptation_seconds"], last.finished_at),
-        known_by=(*CELL_NAMES, *cell.axes),
+        known_by=tuple(name for name in (*CELL_NAMES, *cell.axes) if name in params),
     )
 
 

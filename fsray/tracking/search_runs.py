@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fsray.analysis.goals import Goal
 from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_point
 from fsray.analysis.theta import HAND_TUNED, THETAS, given_theta
+from fsray.analysis.used_settings import used_settings
 from fsray.store.keys import key_of
 from fsray.store.store import Store
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, stage_name, stage_record
@@ -42,7 +43,7 @@ def _search_record(search: SearchRecord) -> RunRecord:
     tags = {KIND_TAG: "search"}
     if (best := search.best) and best.score is not None:
         metrics["best_score"] = best.score
-        tags["fsray.best"] = f"trial-{best.number}: {spell_point(best.point)}"
+        tags["fsray.best"] = f"trial-{best.number}: {spell_point(best.used_point)}"
     params = {"scored_on": search.scored_on}
     if search.goals != [Goal()]:
         params["metric"] = ", ".join(goal.metric for goal in search.goals)
@@ -57,6 +58,7 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
     tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
     tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
     tags |= {SEARCHED_TAG: "true", SEARCH_TAG: search.name}
+    used = used_settings(search.settings | trial.point, trial.reads)
     if any(key.startswith("ft.") for key in trial.point):
         theta = given_theta(search.settings | trial.point)
         scored |= theta_metrics(theta)
@@ -66,7 +68,7 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
         key_of([search.key, trial.number, trial.point]),
         f"trial-{trial.number}",
         _STATUS[trial.state],
-        {key: str(value) for key, value in (search.settings | trial.point).items()},
+        {key: str(value) for key, value in (used | trial.point).items()},
         tags | ({ERROR_TAG: trial.error} if trial.error else {}),
         {**scored, "seconds": cost.seconds, "flops": cost.flops},
         {"val_accuracy": trial.curve} if trial.curve else {},

@@ -1,5 +1,6 @@
 """What follows from a search's trials."""
 
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -85,3 +86,11 @@ def test_importance_goes_to_the_setting_that_the_best_trials_need(metric, sign):
     ]
     shares = _importances(trials, Search(dict.fromkeys(space, Range(0, 1)), metric=metric))
     assert shares["ft.gamma"] > 0.7
+
+
+@pytest.mark.parametrize(("reads", "is_read"), [(["train"], False), (["train", "head"], True)])
+def test_a_setting_that_the_best_trial_never_read_is_not_said_to_be_chosen(reads, is_read):
+    point = {"method": "any", "head.lr": 1.0}
+    search = search_of([(50, None)], points=[point], ranges={"head.lr": (0.1, 1)})
+    search = replace(search, trials=[replace(search.trials[0], reads=reads)])
+    assert ("head.lr" in search.summary, len(list(search.warnings))) == (is_read, is_read)

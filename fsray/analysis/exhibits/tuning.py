@@ -1,4 +1,4 @@
-"""Which settings mattered to a search, what another budget would give, and its Pareto front."""
+"""Which settings mattered to a search, what a smaller budget would give, and its Pareto front."""
 
 from collections.abc import Iterator
 
@@ -39,8 +39,8 @@ def expected_best(record: StudyRecord) -> Iterator[Chart]:
     drawing.add_legend(figure, legend)
     caption = (
         "The best score to expect from each number of trials, averaged over all subsets of the "
-        "trials that ran. If a curve still rises, more trials would help. Later trials learn from "
-        "earlier ones, so the left of a curve is somewhat too good."
+        "trials that ran. A curve rises by construction, so it does not show whether more trials "
+        "would help. Later trials learn from earlier ones, so its left is somewhat too good."
     ) + drawing.only_first(len(searches), len(found), "searches")
     yield Chart("expected_best", "The best score against the budget", caption, figure)
 
