@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from fsray import InputError, Study, export_encoder, register
+from fsray import InputError, Study, evaluate, export_encoder, register
 from fsray.config.settings import Experiment
 from fsray.models import hubs
 from fsray.models.architecture import ARCHITECTURE_KEY, Architecture
@@ -324,12 +324,22 @@ def test_dinov2_in_the_layout_of_transformers_fills_timms_network(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["blocks.0.conv1.lora_A.default.weight", "adapters.lora_down"])
+def test_a_file_with_lora_adapters_is_refused_wherever_they_lie(name, tmp_path):
+    network = small_encoder().network
+    torch.save({"model": network.state_dict(), name: torch.ones(2, 4)}, tmp_path / "tuned.pth")
+    with pytest.raises(InputError, match="Merge them"):
+        load_checkpoint(network, tmp_path / "tuned.pth")
+    load_checkpoint(network, tmp_path / "tuned.pth", within="model")
+
+
 def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path):
     @register.norm
     def grouped(channels, groups: int = 1):
         return nn.GroupNorm(groups, channels)
 
     settings = TINY | BRIEF | {"norm": ["fn", "grouped"], "grouped.groups": 2, "shots": [1, 2]}
+    settings |= {"zoom": 1.5}
     run_without_ray(data, tmp_path / "store", settings)
     results = Study("trained", presets={"demo": settings}).run(data=data, out=tmp_path)
     file = tmp_path / "fn.safetensors"
@@ -342,8 +352,14 @@ def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path
         export_encoder(results.folder, file, where={"norm": "grouped"})
 
     own = export_encoder(results.folder, tmp_path / "own.safetensors", where={"norm": "grouped"})
-    again = run_without_ray(data, tmp_path / "b", {"backbone": [file, own], "shots": [1, 2]})
+    saved = {"backbone": [file, own], "shots": [1, 2], "zoom": 1.5}
+    again = run_without_ray(data, tmp_path / "b", saved)
     assert accuracies(again, tmp_path / "b") == results.cells["accuracy"].tolist()
+    # With no size and no zoom given, the file's own apply.
+    episodes = {"ways": 3, "shots": [1, 2], "queries": 4, "episodes": 6}
+    same = {"pool": "labelled80", "head.epochs": 3}
+    alone = evaluate(data / "novel", backbone=file, **episodes, set=same, out=tmp_path / "c")
+    assert alone["accuracy"].tolist() == results.cells["accuracy"].tolist()[:2]
 
     from_scratch = {"backbone": own, "weights": "scratch", "norm": ["bn", "grouped"]}
     trainings = of_kind(plan_for(data, tmp_path, from_scratch), "pretrain")

@@ -13,11 +13,15 @@ from typer.testing import CliRunner
 
 from fsray import InputError
 from fsray.cli.app import app
+from fsray.data.workspace import Workspace
 from fsray.models.architecture import Architecture
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.feature_wise import transformed_layers
+from fsray.models.hubs import published
 from fsray.models.norms import batch_norms, use_batch_statistics
 from fsray.store.store import Store
+from fsray.study.chains import Inputs
+from fsray.study.grid import Grid
 
 RESNET = "test_resnet.r160_in1k"
 SETTINGS = {"backbone": f"timm:{RESNET}", "image_size": 32}
@@ -103,6 +107,29 @@ def test_evaluate_prints_json_and_refuses_weights_it_cannot_get(publish, data, t
     scores = ["balanced_accuracy", "macro_f1", "calibration_error"]
     assert [list(row) for row in rows] == [["shots", "accuracy", "ci95", "episodes", *scores]] * 2
     assert [(row["shots"], row["episodes"]) for row in rows] == [(1, 5), (11, 5)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"backbone": f"timm:{RESNET}"}, [160]),
+        ({"backbone": [f"timm:{RESNET}", "torchvision:efficientnet_b1", "conv4"]}, [160, 240, 224]),
+        ({"backbone": [f"timm:{RESNET}", "conv4"], "image_size": 224}, [224, 224]),
+        ({"backbone": f"timm:{RESNET}", "arm": {"a": {}, "b": {"backbone": "conv4"}}}, [160, 224]),
+        ({"backbone": f"timm:{RESNET}", "target": {"a": {"image_size": 8}, "b": {}}}, [8, 160]),
+    ],
+)
+def test_weights_bring_their_size_unless_one_is_given(settings, sizes, tmp_path):
+    grid = Inputs(tmp_path, Workspace(tmp_path), download=False).completed(Grid.of(settings))
+    assert [grid.settings(point)["image_size"] for point in grid.points()] == sizes
+    assert set(grid.values("image_size")) == set(sizes)
+
+
+@pytest.mark.parametrize("name", ["deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224"])
+def test_other_plain_transformers_run_at_a_multiple_of_their_patch(name):
+    network = published(f"timm:{name}").network().eval()
+    side = 2 * network.patch_embed.patch_size[0]
+    assert network(torch.zeros(1, 3, side, side)).shape == (1, 192)
 
 
 def test_torchvision_weights_come_from_its_own_cache(data, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def evaluate(
     *,
     backbone: Location,
     method: str = "baseline",
-    image_size: int = 224,
+    image_size: int | None = None,
     shots: int | str | Iterable[int | str] = (1, 5),
     ways: int | str = 5,
     queries: int = 15,
@@ -46,7 +46,8 @@ def evaluate(
 
     Returns a row for each shot count: `shots`, `accuracy`, `ci95`, `episodes`,
     `balanced_accuracy`, `macro_f1` and `calibration_error`. `ways` can be "all", and then so can a
-    shot count. A built-in backbone is evaluated untrained.
+    shot count. A built-in backbone is evaluated untrained. Without `image_size`, published or
+    exported weights run at their own size, and any others at 224 px.
     Features and results are cached in the store under `out`.
     `set` gives any other settings of a study, such as `{"prompts": "a map of {}"}`.
     """
@@ -56,7 +57,6 @@ def evaluate(
         "pool": "all",
         "backbone": backbone,
         "method": method,
-        "image_size": image_size,
         "shots": shots,
         "ways": ways,
         "queries": queries,
@@ -65,15 +65,15 @@ def evaluate(
         "min_class_size": min_class_size,
         "skip_unreadable": skip_unreadable,
     }
-    grid = Grid.of(settings, settings_from(set))
+    size = {} if image_size is None else {"image_size": image_size}
+    grid = Grid.of(settings, size, settings_from(set))
     if varied := [axis for axis, values in grid.axes.items() if values[1:] and axis != "shots"]:
         raise InputError(f"{varied[0]} has several values, and only shots can. A study takes more.")
     places = Places.of(data, out, None)
     console = stderr_console(progress)
     places.create()
     inputs = places.inputs(step_reporter(console), download=True)
-    inputs.needs_scores = True
-    plan = make_plan(grid, {}, inputs, places.store)
+    plan = make_plan(inputs.completed(grid), {}, inputs, places.store)
     plan.prepare(places.store)
 
     schedule = Schedule(plan.pending)

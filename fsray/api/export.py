@@ -10,7 +10,7 @@ from fsray.analysis.record_files import read_record
 from fsray.api.overrides import settings_from
 from fsray.errors import InputError, unknown
 from fsray.host.paths import Location, absolute
-from fsray.models.architecture import ARCHITECTURE_KEY
+from fsray.models.architecture import ARCHITECTURE_KEY, INPUT_SETTINGS
 from fsray.models.encoder import ENCODER_FILE
 from fsray.parts.registry import built_in
 from fsray.running.places import Places, refusing
@@ -52,10 +52,15 @@ def export_encoder(
     if artifact is None or artifact.manifest.checksums != stage.checksums:
         raise InputError(f"{store} does not have that encoder. --storage names the study's store.")
     state = load_file(store.fetch(artifact) / ENCODER_FILE)
+    experiment = cell.experiment
+    inputs = {name: getattr(experiment, name) for name in INPUT_SETTINGS}
+    inputs["image_size"] = stage.settings.get("image_size", experiment.image_size)  # as it trained
+    if experiment.weights == "scratch":
+        inputs["preprocessing"] = "protocol"
     metadata = {
         ARCHITECTURE_KEY: json.dumps(stage.settings["architecture"]),
         "fsray.key": stage.key,
-        "image_size": str(cell.experiment.image_size),
+        **{name: str(value) for name, value in inputs.items()},
         **{name: json.dumps(state.pop(name).flatten().tolist()) for name in ("mean", "std")},
     }
     with refusing(f"Cannot write {file}", with_path=False), replacing(file) as draft:

@@ -209,19 +209,18 @@ class Study:
         rounds: "Rounds | None" = None,
         tune: int | None = None,
     ) -> "Planner":
-        from fsray.analysis.cells import is_later_score
         from fsray.running.planning import Planner
 
         layers = self._layers(preset, overrides)
         settings = {key: value for layer in layers for key, value in layer.items()}
         search = choose_searches(self.search, settings, tune, held=layers[-1].keys())
         inputs = places.inputs(report, download=for_run)
-        metrics = [e.metric for e in self.claims] + [m for e in search.chosen for m in e.metrics]
-        inputs.needs_scores = any(map(is_later_score, metrics))
-        grid = self._grid(preset, overrides)
+        grid = inputs.completed(self._grid(preset, overrides))
         if rounds:
             grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
-        return Planner(grid, self._baseline(), search, self.timed_alone, inputs, places, rounds)
+        return Planner(
+            grid, self._baseline(), search, self.timed_alone, inputs, places, rounds, self.claims
+        )
 
     def _baseline(self) -> dict[str, Value]:
         """An axis that must have a baseline and is given none has its first value."""

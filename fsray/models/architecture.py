@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from fsray.config.settings import Experiment, Settings, Shape, added
+from fsray.config.settings import Experiment, Settings, Shape, Value
 from fsray.errors import InputError, unknown
 from fsray.host.paths import absolute
 from fsray.models import hubs
@@ -21,9 +21,12 @@ from fsray.models.weights import draw_weights
 from fsray.parts.code import Code, Part
 from fsray.parts.declaration import Kind
 from fsray.parts.registry import REGISTRY, available, part_of, part_with, registered
+from fsray.parts.values import parse_value
 from fsray.streams import seeding_globals, stream
 
 ARCHITECTURE_KEY = "fsray.architecture"  # in an exported file's metadata
+# The settings that prepare an image, each under its own name in an exported file's metadata.
+INPUT_SETTINGS = ("image_size", "zoom", "target_aspect", "preprocessing")
 
 _FILE = re.compile(
     rf"(?:(?P<architecture>\w+|(?:{'|'.join(hubs.HUBS)}):[\w./-]+)@)?"
@@ -71,9 +74,9 @@ class Architecture(Settings):
 
     backbone: str
     shape: Shape | None
-    own_backbone: Part | None = added(None)
-    own_norm: Part | None = added(None)
-    design: str | None = added(None)  # a file of its repository, which a worker may not have
+    own_backbone: Part | None = None
+    own_norm: Part | None = None
+    design: str | None = None  # a file of its repository, which a worker may not have
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Architecture":
@@ -131,15 +134,29 @@ class Architecture(Settings):
         return network
 
 
+def input_settings(backbone: str) -> dict[str, Value]:
+    """The size and preprocessing that a backbone's weights were made for, as far as they say."""
+    if hubs.is_published(backbone):
+        return {"image_size": hubs.published(backbone).preprocessing.size}
+    if not (file := WeightsFile.named_by(backbone)):
+        return {}
+    metadata = _clues(file, _state_of(file))[0]
+    recorded = (key for key in INPUT_SETTINGS if key in metadata and ARCHITECTURE_KEY in metadata)
+    return input_settings(file.architecture) | {k: parse_value(k, metadata[k]) for k in recorded}
+
+
 def edited_since_export(experiment: Experiment) -> list[str]:
     """The names of the user's parts whose code is not what a file's weights were trained in."""
     file, codes = WeightsFile.named_by(experiment.backbone), Architecture.of(experiment).own_code
     now = {code.digest for code in codes}
-    then = json.loads(_clues(file, _state_of(file))[0] or "{}") if file else {}
+    then = json.loads(_clues(file, _state_of(file))[0].get(ARCHITECTURE_KEY, "{}")) if file else {}
     return [
         then[part]["name"]
         for part in ("own_backbone", "own_norm")
-        if part in then and now and then[part]["code"] not in now and then[part]["name"] in REGISTRY
+        if then.get(part)
+        and now
+        and then[part]["code"] not in now
+        and then[part]["name"] in REGISTRY
     ]
 
 
@@ -153,7 +170,8 @@ def _state_of(file: WeightsFile) -> object:
 
 def _of_file(file: WeightsFile, experiment: Experiment) -> Architecture:
     state = _state_of(file)
-    exported, shape, grid = _clues(file, state)
+    metadata, shape, grid = _clues(file, state)
+    exported = metadata.get(ARCHITECTURE_KEY)
     if exported and not file.architecture:
         return _fitting(file, state, (_as_exported(exported, file),))
     if exported and file.architecture in BACKBONES:
@@ -169,8 +187,8 @@ def _for_grid(architecture: Architecture, grid: int | None) -> Architecture:
 
 
 @lru_cache(maxsize=64)
-def _clues(file: WeightsFile, _state: object) -> tuple[str | None, Shape, int | None]:
-    """What an exported file says of itself, the shape that its stem implies, and its patch grid."""
+def _clues(file: WeightsFile, _state: object) -> tuple[dict[str, str], Shape, int | None]:
+    """A file's metadata, the shape that its stem implies, and its patch grid."""
     checkpoint = Checkpoint.read(file.path)
     shapes = (each.shape for each in checkpoint.tensors.values())
     width, _, kernel, _ = next((s for s in shapes if len(s) == 4 and s[1] == 3), (64, 3, 7, 7))
@@ -180,7 +198,7 @@ def _clues(file: WeightsFile, _state: object) -> tuple[str | None, Shape, int | 
         for name, each in checkpoint.tensors.items()
         if name.endswith(("pos_embed", "position_embeddings")) and each.ndim == 3
     )
-    return checkpoint.metadata.get(ARCHITECTURE_KEY), shape, next(grids, None)
+    return checkpoint.metadata, shape, next(grids, None)
 
 
 @lru_cache(maxsize=64)

@@ -18,6 +18,7 @@ from fsray.models.unpickling import load_safely
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl")
 
 _CLASSIFIER = re.compile(r"(fc|classifier|head|heads|head_dist)\.")
+_LORA = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _MOST_KEYS_SHOWN = 20
 
 
@@ -49,6 +50,13 @@ class Checkpoint:
     def match(self, network: nn.Module, within: str = "") -> "Match":
         """The prefix and naming that fit the network best. `within` must be part of the prefix."""
         wanted = network.state_dict().keys()
+        chosen = (name for name in self.tensors if not within or f".{within}." in f".{name}")
+        if not any(map(_LORA.search, wanted)) and (name := next(filter(_LORA.search, chosen), "")):
+            raise InputError(
+                f"{self.path} has LoRA adapters, such as {name}, and a state dict does not hold "
+                "their scale. Merge them into the weights, as peft's merge_and_unload() does, and "
+                "save the network without them."
+            )
         counts = Counter(prefix for name in self.tensors for prefix in _prefixes(name))
         prefixes = [each for each in counts if f".{within}." in f".{each}"] if within else counts
         if not prefixes:

@@ -22,6 +22,7 @@ from fsray.models.checkpoints import load_checkpoint
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
+_TIMM_TRANSFORMERS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")
 _DINOV2 = {  # width and depth
     "facebook/dinov2-small": (384, 12),
     "facebook/dinov2-base": (768, 12),
@@ -49,6 +50,7 @@ _CLIP_STAND_IN: dict[str, Any] = {
 class Preprocessing:
     """How a network's authors prepared an image for testing."""
 
+    size: int  # the side of the centre crop
     interpolation: str  # as Pillow and torchvision call it
     crop: float  # the share of the resized side that the centre crop keeps
     aspect: Aspect = "keep"
@@ -63,7 +65,6 @@ class Published(ABC):
     full_name: str
     statistics: Statistics = IMAGENET_STATISTICS
     preprocessing: Preprocessing
-    keeps_own_preprocessing = False  # with preprocessing=auto
     design: str | None = None  # for a network that its name alone does not describe
 
     def fetch_design(self, download: bool) -> bool:
@@ -129,7 +130,8 @@ class _Timm(_OnHuggingFace):
         self._name, self.repository = f"{config.architecture}.{config.tag}", config.hf_hub_id
         self.full_name, self.statistics = f"timm:{self._name}", (config.mean, config.std)
         aspect: Aspect = "squash" if config.crop_mode == "squash" else "keep"
-        self.preprocessing = Preprocessing(config.interpolation, min(config.crop_pct, 1), aspect)
+        size, crop = config.input_size[-1], min(config.crop_pct, 1)
+        self.preprocessing = Preprocessing(size, config.interpolation, crop, aspect)
 
     def network(self, with_weights: Path | None = None) -> nn.Module:
         import timm
@@ -137,13 +139,13 @@ class _Timm(_OnHuggingFace):
         options: dict[str, Any] = {"num_classes": 0, "pretrained": with_weights is not None}
         if with_weights:
             options["pretrained_cfg_overlay"] = {"file": str(with_weights), "custom_load": False}
-        if timm.models.is_model_in_modules(self._name, ("vision_transformer",)):
+        if timm.models.is_model_in_modules(self._name, _TIMM_TRANSFORMERS):
             options["dynamic_img_size"] = True  # resamples its position embeddings to any size
         return timm.create_model(self._name, **options)
 
 
 class _Dinov2(_OnHuggingFace):
-    preprocessing = Preprocessing("bicubic", 224 / 256)
+    preprocessing = Preprocessing(224, "bicubic", 224 / 256)
 
     def __init__(self, name: str, design: str | None = None) -> None:
         self.design, self._grid = design, json.loads(design)["grid"] if design else _DINOV2_GRID
@@ -179,8 +181,8 @@ class _Torchvision(Published):
         self.full_name = f"torchvision:{self._model}.{self._weights.name}"
         transform = self._weights.transforms()
         self.statistics = tuple(transform.mean), tuple(transform.std)
-        crop = transform.crop_size[0] / transform.resize_size[0]
-        self.preprocessing = Preprocessing(transform.interpolation.value, crop)
+        size, resized = transform.crop_size[0], transform.resize_size[0]
+        self.preprocessing = Preprocessing(size, transform.interpolation.value, size / resized)
 
     def network(self, with_weights: Path | None = None) -> nn.Module:
         from torchvision import models
@@ -213,7 +215,7 @@ class _Torchvision(Published):
 class _Clip(_OnHuggingFace):
     """A repository in open_clip's format, which has the network's design beside its weights."""
 
-    weights_file, keeps_own_preprocessing = "open_clip_model.safetensors", True
+    weights_file = "open_clip_model.safetensors"
     _DESIGN_FILE = "open_clip_config.json"
 
     def __init__(self, name: str, design: str | None = None) -> None:
@@ -242,7 +244,9 @@ class _Clip(_OnHuggingFace):
             )
         self.statistics = tuple(pixels["mean"]), tuple(pixels["std"])
         aspect: Aspect = "squash" if pixels["resize_mode"] == "squash" else "keep"
-        self.preprocessing = Preprocessing(pixels["interpolation"], 1, aspect)
+        size = self._model["vision_cfg"].get("image_size", 224)
+        size = size[-1] if isinstance(size, list) else size
+        self.preprocessing = Preprocessing(size, pixels["interpolation"], 1, aspect)
 
     def fetch_design(self, download: bool) -> bool:
         return bool(self.design or (download and self._download(self._DESIGN_FILE)))

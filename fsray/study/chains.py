@@ -14,7 +14,12 @@ from fsray.data.workspace import Workspace
 from fsray.errors import InputError
 from fsray.methods.method import Method, method_of
 from fsray.methods.prompts import Wording, parse_prompts
-from fsray.models.architecture import Architecture, WeightsFile, starts_from_given_weights
+from fsray.models.architecture import (
+    Architecture,
+    WeightsFile,
+    input_settings,
+    starts_from_given_weights,
+)
 from fsray.models.hubs import is_published, published
 from fsray.models.traits import traits_of
 from fsray.parts.registry import forget_digests
@@ -23,6 +28,7 @@ from fsray.stages.recipes import Materials, tasks_of
 from fsray.stages.stage import Task
 from fsray.store.keys import checksum
 from fsray.study.combinations import check_combination
+from fsray.study.grid import Grid
 from fsray.study.head_candidates import head_candidates
 from fsray.study.limits import check_limits
 from fsray.study.own_checks import check_own_parts
@@ -52,13 +58,19 @@ class Inputs:
     ) -> None:
         self.shelf, self._download = Shelf(data, workspace, bring), download
         self._weights_by_request: dict[Hashable, Task] = {}
-        # Whether a result that was stored with its accuracy alone is computed again.
-        self.needs_scores = False
         forget_digests()
 
     @property
     def problems(self) -> list[InputError]:
         return self.shelf.problems
+
+    def completed(self, grid: Grid) -> Grid:
+        """The grid with the size and preprocessing of each backbone's weights as defaults."""
+        brought = {}
+        for backbone in map(str, grid.values("backbone")):
+            self._fetch_design(backbone)
+            brought[backbone] = input_settings(backbone)
+        return grid.with_defaults_by_backbone(brought)
 
     def chain(
         self, experiment: Experiment, is_trial: bool = False, like: Chain | None = None
@@ -72,7 +84,7 @@ class Inputs:
             materials = replace(like.materials, weights=self._weights(experiment))
         else:
             check_limits(experiment)
-            self._fetch_design(experiment)
+            self._fetch_design(experiment.backbone)
             check_combination(experiment, self.shelf.domains(experiment))
             check_own_parts(experiment)
             datasets = self.shelf.datasets(experiment, is_trial)
@@ -106,9 +118,9 @@ class Inputs:
             head_candidates=head_candidates(experiment),
         )
 
-    def _fetch_design(self, experiment: Experiment) -> None:
-        file = WeightsFile.named_by(experiment.backbone)
-        name = file.architecture if file else experiment.backbone
+    def _fetch_design(self, backbone: str) -> None:
+        file = WeightsFile.named_by(backbone)
+        name = file.architecture if file else backbone
         if is_published(name) and not published(name).fetch_design(self._download):
             self._note_missing_weights(name)
 
@@ -162,10 +174,9 @@ def _wording(
 
 def _target_images(experiment: Experiment, wanted: Wanted, architecture: Architecture) -> Task:
     task, hub = _images(experiment, wanted, experiment.target_aspect), architecture.hub
-    choice, size = experiment.preprocessing, experiment.image_size
-    if not hub or not (hub.keeps_own_preprocessing if choice == "auto" else choice == "own"):
+    if not hub or experiment.preprocessing == "protocol" or experiment.weights == "scratch":
         return task
-    own = hub.preprocessing
+    own, size = hub.preprocessing, experiment.image_size
     resizing = Resizing(interpolation=own.interpolation, crop=size)
     changes = {"side": own.resized_side(size), "aspect": own.aspect, "resizing": resizing}
     return Task(task.stage.model_copy(update=changes))

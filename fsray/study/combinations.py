@@ -25,7 +25,7 @@ def _to_the_episodes(cell: Situation) -> Iterator[str]:
     if (experiment.ways == VARIABLE) != (experiment.shots == VARIABLE):
         yield "Meta-Dataset's sampler draws ways and shots together: set both to variable."
     if experiment.ways == VARIABLE and not cell.method.head.step.takes_variable_episodes:
-        yield "Episodes of variable size need classifier=adam, in a method with the linear head."
+        yield "Episodes of variable size need the head adam_head."
     if experiment.ways == VARIABLE and experiment.dirichlet != "none":
         yield "Meta-Dataset's sampler gives every class as many queries: leave out dirichlet."
     if experiment.shots == ALL and experiment.ways != ALL:
@@ -40,7 +40,7 @@ def _to_the_episodes(cell: Situation) -> Iterator[str]:
     trained_size = experiment.ways if experiment.episodic.ways == "same" else 0, experiment.shots
     if cell.method.learner and ALL in trained_size:
         yield f"{cell.name} trains on episodes, so it needs numbers for shots and episodic.ways."
-    if experiment.feature_length != "same" and cell.method.has_learned_head:
+    if not isinstance(experiment.feature_length, str) and cell.method.has_learned_head:
         yield f"{cell.name} has learned its head on features as they are: leave out feature_length."
     if experiment.ways == VARIABLE and cell.method.learner:
         yield f"{cell.name} is trained on episodes of the test's size, which cannot be variable."

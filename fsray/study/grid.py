@@ -31,6 +31,8 @@ class Grid:
     centre: Point = field(default_factory=dict)  # a cell departs from it in one setting at most
     # What a search found, by the items of a cell's point.
     tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()  # the settings that some layer names
+    brought: dict[Value, Point] = field(default_factory=dict)  # defaults, by backbone
 
     @classmethod
     def of(cls, *layers: Mapping[str, object], first: Iterable[str] = ()) -> Self:
@@ -67,6 +69,20 @@ class Grid:
             fixed={key: only for key, (only, *_) in values.items() if key not in order},
             axes={key: values[key] for key in order},
             links=links,
+            given=frozenset(key for layer in layers for key in layer),
+        )
+
+    def with_defaults_by_backbone(self, defaults: Mapping[Value, Point]) -> Self:
+        """Each backbone's cells take its values for the settings that they are not given."""
+        keys = {key for each in defaults.values() for key in each} - self.given
+        brought = {
+            backbone: {key: own.get(key, self.fixed[key]) for key in sorted(keys)}
+            for backbone, own in defaults.items()
+        }
+        return replace(
+            self,
+            fixed=self.fixed | brought.get(self.fixed.get("backbone", ""), {}),
+            brought=brought,
         )
 
     def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
@@ -149,11 +165,14 @@ class Grid:
         settings: Point = {}
         for axis_and_value in point.items():
             settings |= self.links.get(axis_and_value, {})
-        return settings | self.tuned.get(tuple(point.items()), {}) | point
+        settings |= self.tuned.get(tuple(point.items()), {}) | point
+        return self.brought.get(settings.get("backbone", ""), {}) | settings
 
     def values(self, key: str) -> list[Value]:
         if key in self.axes:
             return self.axes[key]
+        if any(key in each for each in self.brought.values()):
+            return list(dict.fromkeys(self.settings(point)[key] for point in self.points()))
         for (axis, _), linked in self.links.items():
             if key in linked:
                 each = (self.settings({axis: value})[key] for value in self.axes[axis])

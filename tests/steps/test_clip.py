@@ -199,15 +199,17 @@ def test_tip_adapter_follows_its_equations(alpha, beta, epochs):
         torch.testing.assert_close(logits, plain(features[query], keys, classes))
 
 
-def test_own_preprocessing_is_timms_to_the_pixel_and_the_default_is_as_before(land, tmp_path):
-    name = "test_resnet.r160_in1k"
-    settings = {"backbone": f"timm:{name}", "weights": "scratch", "source": "none"}
+def test_published_weights_get_timms_preprocessing_to_the_pixel(land, tmp_path):
+    name, file = "test_resnet.r160_in1k", tmp_path / "weights.pth"
+    torch.save(timm.create_model(name).state_dict(), file)
+    settings = {"backbone": f"timm:{name}@{file}", "source": "none"}
     settings |= {"target": "land", "pool": "all", "image_size": 32, "method": "cosine"}
-    plan = run_without_ray(
-        land, tmp_path, settings | {"preprocessing": ["auto", "protocol", "own"]}
+    own = run_without_ray(land, tmp_path, settings).cells[0].materials.target
+    scratch, protocol = (
+        plan_for(land, tmp_path, settings | other).cells[0].materials.target
+        for other in ({"weights": "scratch"}, {"preprocessing": "protocol"})
     )
-    auto, protocol, own = (cell.materials.target for cell in plan.cells)
-    assert auto.key == protocol.key != own.key
+    assert scratch.key == protocol.key != own.key
     config = timm.models.get_pretrained_cfg(name)
     transform = timm.data.create_transform(
         32, interpolation=config.interpolation, crop_pct=config.crop_pct, mean=[0], std=[1]

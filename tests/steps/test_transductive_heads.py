@@ -27,9 +27,9 @@ FEATURES = torch.rand(4, 12, generator=GENERATOR).double()[LABELS]
 FEATURES = FEATURES + 1.5 * torch.rand(120, 12, generator=GENERATOR).double()
 
 
-def both(head, plain, shots=2, features=FEATURES, **more):
+def both(head, plain, shots=2, features=FEATURES, dirichlet=2, **more):
     """Chances [episodes, queries, ways], from all episodes together and from one at a time."""
-    episodes = draw_episodes(LABELS, shots=shots, episodes=10, dirichlet=2)
+    episodes = draw_episodes(LABELS, shots=shots, episodes=10, dirichlet=dirichlet)
     scene = FeatureScene("head", episodes, 0, CPU, 1, None, None, features, **more)
     labels = torch.from_numpy(episodes.support_labels)
     pairs = zip(episodes.support, episodes.query, strict=True)
@@ -67,8 +67,20 @@ def plain_tim(weights, alpha=1, steps=30, lr=1e-2):
     return of_episode
 
 
-def test_tim_follows_the_gradient_of_its_loss():
-    torch.testing.assert_close(*both(Tim(steps=30, lr=1e-2), plain_tim((0.1, 1, 0.1))))
+@pytest.mark.parametrize(
+    ("given", "dirichlet", "weights"),
+    [
+        ({}, "none", (0.1, 1, 0.1)),
+        ({}, 2, (1, 1, 1)),
+        ({"support_weight": 0.1, "conditional_weight": 0.3}, 2, (0.1, 1, 0.3)),
+    ],
+)
+def test_tim_descends_its_loss_with_the_weights_that_suit_the_queries(given, dirichlet, weights):
+    head = Tim(steps=30, lr=1e-2, **given)
+    torch.testing.assert_close(*both(head, plain_tim(weights), dirichlet=dirichlet))
+
+
+def test_tim_starts_from_the_class_means():
     torch.testing.assert_close(*both(Tim(steps=0), plain_tim((0.1, 1, 0.1), steps=0)))
 
 
@@ -123,8 +135,9 @@ def test_each_query_has_two_neighbours_and_is_not_one_of_them():
     assert (set(weights.sum(1).tolist()), weights.trace()) == ({2}, 0)
 
 
-def test_the_source_mean_is_computed_once_and_only_where_there_is_a_source(data, tmp_path):
-    settings = {"method": "laplacianshot", "shots": [1, 2], "target": ["novel", "digits"]}
+def test_the_source_mean_is_computed_once_and_only_where_it_is_asked_for(data, tmp_path):
+    authors = {"method": "laplacianshot", "laplacianshot.centre": "source"}
+    settings = authors | {"shots": [1, 2], "target": ["novel", "digits"]}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
     (task,) = {cell.task.parents["source_mean"].key: cell for cell in plan.cells}.values()
     task = task.task.parents["source_mean"]
@@ -133,8 +146,8 @@ def test_the_source_mean_is_computed_once_and_only_where_there_is_a_source(data,
     encoder = Encoder.load(base.stage.architecture, store.get(base.key).folder, CPU)
     expected = encoder(bank.centre_crops(np.arange(len(bank)), 16)).mean(0)
     torch.testing.assert_close(load_values(store.get(task.key).folder, CPU), expected)
-    (untrained,) = plan_for(data, tmp_path, {"method": "laplacianshot", "source": "none"}).cells
-    assert list(untrained.task.parents) == ["features"]
+    for without in (authors | {"source": "none"}, {"method": "laplacianshot"}):
+        assert list(plan_for(data, tmp_path, without).cells[0].task.parents) == ["features"]
 
 
 def plain_pt_map(support, labels, query):

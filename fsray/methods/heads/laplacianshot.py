@@ -1,12 +1,12 @@
 """LaplacianShot (Ziko et al., 2020), for many episodes at once.
 
 The authors choose λ for each shot count on the source's validation classes, as a search does here.
-Features are centred on the source's mean, or on the episode's own where no source is trained on.
+They centre features on the source's mean. A distant target's features then all point one way.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,6 @@ class LaplacianShot(Head):
     """The nearest class mean, while each query leans towards its neighbours' classes."""
 
     transductive = True
-    sees_source_mean = True
 
     strength: Annotated[NonNegativeFloat, Range(0.1, 1.5)] = 0.7  # λ
     """How far a query leans towards its neighbours' classes."""
@@ -39,6 +38,13 @@ class LaplacianShot(Head):
     """First shifts the queries to the support set's mean, and lets them move the class means."""
     steps: PositiveInt = 20
     """The largest number of updates."""
+    centre: Literal["episode", "source"] = "episode"
+    """The mean that is taken from the features. `source` is the authors' form, and applies only
+    where a source is trained on."""
+
+    @property
+    def sees_source_mean(self) -> bool:  # type: ignore[override]
+        return self.centre == "source"
 
     def on_features(self, scene: FeatureScene) -> Predictor:
         mean = scene.source_mean
@@ -78,10 +84,10 @@ class LaplacianShot(Head):
         return logits
 
     def objections(self, cell: Situation) -> Iterator[str]:
-        if cell.domains:
+        if cell.domains and self.sees_source_mean:
             yield from cell.objections_to_two_sizes()
-        if cell.domains and cell.experiment.feature_length != "same":
-            yield f"{cell.name} centres and scales the features itself: leave out feature_length."
+            if not isinstance(cell.experiment.feature_length, str):
+                yield f"{cell.name} centres and scales features itself: leave out feature_length."
         yield from super().objections(cell)
 
     def effort(self, sampler: EpisodeSampler) -> float:

@@ -6,7 +6,8 @@ last dimension.
 """
 
 from collections.abc import Mapping
-from typing import Annotated
+from functools import partial
+from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,22 +15,25 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fsray import register
-from fsray.config.ranges import Range
+from fsray.config.ranges import Dimension, Range
 from fsray.config.settings import Value
-from fsray.data.sampling import EpisodeSampler
+from fsray.data.sampling import EpisodeSampler, ImbalancedEpisodes
 from fsray.methods.loops.predicting import CACHED_FLOATS, FeatureScene, Predictor, all_together
 from fsray.methods.loops.trainer import fused_adam
 from fsray.methods.steps.head import Head
 
 _LOG_FLOOR = 1e-12
-
-Weight = Annotated[NonNegativeFloat, Range(0.03, 3, log=True)]
+# The authors' weight of two terms for even queries, and that of Veilleux et al. (2021) for uneven.
+_IF_EVEN, _IF_UNEVEN = 0.1, 1.0
 
 
 @register.head("tim")
 class Tim(Head):
     """Class weights that fit the support set, and give the queries sure and even labels."""
 
+    also_tunes: ClassVar[Mapping[str, Dimension]] = {
+        f"tim.{term}_weight": [0.03, 0.1, 0.3, 1.0, 3.0] for term in ("support", "conditional")
+    }
     uses = ("entropy_heads",)
     transductive = True
 
@@ -39,12 +43,13 @@ class Tim(Head):
     """The learning rate."""
     temperature: PositiveFloat = 15.0
     """A logit is the squared distance times minus half of this."""
-    support_weight: Weight = 0.1
-    """The weight of the support set's cross-entropy."""
+    support_weight: NonNegativeFloat | Literal["auto"] = "auto"
+    """The weight of the support set's cross-entropy. `auto` is 0.1 if every class has as many
+    queries, and 1 with `dirichlet` or `ways=all`."""
     marginal_weight: NonNegativeFloat = 1.0
     """The weight of the entropy of the queries' mean prediction."""
-    conditional_weight: Weight = 0.1
-    """The weight of the entropy of each query's prediction."""
+    conditional_weight: NonNegativeFloat | Literal["auto"] = "auto"
+    """The weight of the entropy of each query's prediction. `auto` is as for the support set."""
 
     @property
     def assumes_class_counts(self) -> bool:
@@ -55,10 +60,15 @@ class Tim(Head):
         return 1
 
     def on_features(self, scene: FeatureScene) -> Predictor:
-        return all_together(scene, F.normalize(scene.features), self.logits, 2 * CACHED_FLOATS)
+        logits = partial(self.logits, is_even=not isinstance(scene.episodes, ImbalancedEpisodes))
+        return all_together(scene, F.normalize(scene.features), logits, 2 * CACHED_FLOATS)
 
-    def logits(self, images: Tensor, ways: int, shots: int) -> Tensor:
+    def logits(self, images: Tensor, ways: int, shots: int, is_even: bool) -> Tensor:
         """From features of unit length [episodes, support and then queries, d]."""
+        support_weight, conditional_weight = (
+            (_IF_EVEN if is_even else _IF_UNEVEN) if each == "auto" else each
+            for each in (self.support_weight, self.conditional_weight)
+        )
         count, order = ways * shots, self.order(shots)
         queries = images.shape[1] - count
         weights = images[:, :count].unflatten(1, (ways, shots)).mean(dim=2)
@@ -74,11 +84,11 @@ class Tim(Head):
         for _ in range(self.steps):
             slopes = logits().softmax(dim=1)  # the chances, until each part is overwritten
             of_support, chances = slopes[..., :count], slopes[..., count:]
-            pull = _entropy_slope(chances, order, self.conditional_weight / queries)
+            pull = _entropy_slope(chances, order, conditional_weight / queries)
             marginal = chances.mean(dim=2, keepdim=True)
             pull -= _entropy_slope(marginal, order, self.marginal_weight / queries)
             chances *= pull.sub_((chances * pull).sum(dim=1, keepdim=True))
-            of_support.sub_(targets).mul_(self.support_weight / count)
+            of_support.sub_(targets).mul_(support_weight / count)
             weights.grad = (weights * slopes.sum(dim=2, keepdim=True)).baddbmm_(
                 slopes, images, beta=-self.temperature, alpha=self.temperature
             )
