@@ -52,7 +52,6 @@ class _Record:
     stages: dict[str, Manifest]
     searches: list[SearchRecord]
     targets: dict[str, TargetImages] = field(default_factory=dict)
-    pictures: dict[str, str] = field(default_factory=dict)
 
 
 _JSON = TypeAdapter(_Record)
@@ -88,7 +87,6 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
         {stage.key: stage for stage in stages},
         list(record.searches),
         dict(record.targets),
-        dict(record.pictures),
     )
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
 
@@ -124,7 +122,6 @@ def read_record(folder: Path) -> StudyRecord:
         stored.summary,
         stored.searches,
         stored.targets,
-        stored.pictures,
     )
 
 

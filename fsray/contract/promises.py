@@ -131,7 +131,8 @@ PROMISES: dict[str, Callable[[Subject], str]] = {
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:
-    return torch.allclose(one, other, rtol=0, atol=1e-3 * float(other.abs().max()) + 1e-6)
+    largest = float(other.nan_to_num(neginf=0).abs().max())
+    return torch.allclose(one, other, rtol=0, atol=1e-3 * largest + 1e-6)
 
 
 def _reads_target_labels(subject: Subject, task: Task) -> bool:
