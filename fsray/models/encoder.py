@@ -1,6 +1,7 @@
 """An encoder is a backbone with the pixel normalisation that its weights expect."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +38,20 @@ class Encoder(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return at_length(self._through(self.network, images), self.feature_length)
+        features = self._through(self.network, images)
+        if self.has_own_code and len(images) == 1 and getattr(features, "ndim", 2) == 1:
+            features = features[None]  # it ends in squeeze()
+        return at_length(features, self.feature_length)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Detaches what a user's layers keep of their last pass, which torch refuses to copy."""
+        for layer in self.modules() if self.has_own_code else ():
+            for each in _tensors_in(vars(layer)):
+                if not each.is_leaf:
+                    memo.setdefault(id(each), each.detach().clone())
+        memo[id(self)] = copied = type(self).__new__(type(self))
+        copied.__setstate__(copy.deepcopy(vars(self), memo))  # type: ignore[no-untyped-call]
+        return copied
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         """Features [texts, d], from a backbone that has a text tower."""
@@ -54,7 +68,8 @@ class Encoder(nn.Module):
         if self.has_own_code:
             images = images.contiguous()
         with computing_in(self.precision, images.device):
-            return unrounded(layers(self.normalised(images) if self.takes_images else images))
+            given = unrounded(layers(self.normalised(images) if self.takes_images else images))
+        return given.float() if getattr(given, "dtype", None) == torch.float16 else given
 
     def normalised(self, images: Tensor) -> Tensor:
         entered: Tensor = self.entrance(images)
@@ -81,6 +96,14 @@ class Encoder(nn.Module):
 
 def at_length(features: Tensor, length: FeatureLength) -> Tensor:
     return features if length == "same" else length * F.normalize(features, dim=-1)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)
 
 
 def initial_encoder(architecture: Architecture, seed: int) -> Encoder:

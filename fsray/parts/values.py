@@ -32,6 +32,8 @@ def built_in_settings() -> list[str]:
 def parse_value(key: str, value: object) -> Value:
     """Check one value of one setting, and give it the setting's type."""
     field = field_of(key)
+    if value is None and key.partition(".")[0] not in REGISTRY:  # a user's part would get a text
+        value = "none"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     if key == "norm":
         choices = (*NORMS, *available("norm"))

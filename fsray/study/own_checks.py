@@ -60,7 +60,9 @@ def _try_encoder(architecture: Architecture, size: int) -> None:
         features = encoder.eval()(images)
         if not features.isfinite().all():
             raise InputError("It gives features that are not finite.")
-        if not are_close(encoder(images[:2]), features[:2]):
+        alone = encoder(images[:1])
+        _require_shape(alone, features[:1].shape, "[1, features] for one image")
+        if not (are_close(alone, features[:1]) and are_close(encoder(images[:2]), features[:2])):
             raise InputError(
                 "In evaluation mode, an image's features depend on chance or on the other images "
                 "of its batch. They are stored once for all episodes, so they must not."
