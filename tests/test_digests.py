@@ -1,7 +1,6 @@
 """A digest changes with all that a part reads, and with nothing else."""
 
 import ast
-import json
 import linecache
 import runpy
 import sys
@@ -9,11 +8,10 @@ from itertools import count
 from types import ModuleType
 
 import pytest
-from helpers import plan_for, run_without_ray
 
 from fsray import InputError
 from fsray.parts.code import Code
-from fsray.parts.source import FormerSource, Source
+from fsray.parts.source import Source
 
 IMPORTS = "import os\nimport sys\nimport pydantic\nimport torch\nimport torch.nn.functional as F\n"
 _NUMBERS = count()
@@ -142,7 +140,7 @@ class Scaled(torch.nn.Module):
     def forward(self, rows: torch.Tensor):
         return F.normalize(rows)
 
-@register.method
+@register.head
 def part(support, labels, query):
     def inner(rows: torch.Tensor):
         return Scaled()(ACTIVATIONS["b"](rows))
@@ -160,14 +158,3 @@ def test_a_part_has_one_digest_in_a_script_and_a_notebook(cells, postponed, as_s
     assert Source(as_notebook(*text, flags=flags)["part"]).digest == in_script
     edited = [cell.replace("torch.tanh", "torch.sin") for cell in text]
     assert Source(as_notebook(*edited, flags=flags)["part"]).digest != in_script
-
-
-def test_what_a_notebook_stored_under_format_1_is_reused(as_notebook, data, tmp_path, monkeypatch):
-    part, settings = as_notebook(IMPORTS + PART)["part"], {"method": "part"}
-    with monkeypatch.context() as format_1:
-        format_1.setattr("fsray.parts.source.Source", FormerSource)
-        stored = run_without_ray(data, tmp_path, settings).cells[0].task
-    assert Source(part).digest not in json.dumps(stored.description)
-    plan = plan_for(data, tmp_path, settings | {"seed": [0, 1]})
-    assert plan.cells[0].task.key == stored.key not in plan.pending
-    assert Source(part).digest in json.dumps(plan.cells[1].task.description)

@@ -1,7 +1,6 @@
 """Every stage meets the user's global values as they were when their digest was taken."""
 
 import copy
-import json
 import os
 import runpy
 import sys
@@ -9,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
+from helpers import CPU, of_kind, plan_for, run_without_ray, stop_halfway
 from torch import nn
 
 from fsray import InputError, register
@@ -20,7 +19,6 @@ from fsray.store.store import Store
 
 HEADING = """
 import copy
-import enum
 import numpy as np
 import torch
 from torch import nn
@@ -40,13 +38,11 @@ def from_weights(weights):
     layer.weight = nn.Parameter(weights)
     return pooled(layer)
 
-Flags = enum.Flag("Flags", "a b")
-
 class Holder:
     layer = LAYER
 """
 BACKBONE = "@register.backbone\ndef mine():\n    "
-HEAD = "@register.method\ndef mine(support, labels, query):\n    "
+HEAD = "@register.head\ndef mine(support, labels, query):\n    "
 NOISE = "return torch.as_tensor(RANDOM.random((len(query), 3)))"
 CHANGING = {
     "a layer": BACKBONE + "return pooled(LAYER)",
@@ -56,12 +52,7 @@ CHANGING = {
     "a head's generator": HEAD + NOISE,
     "a head's count": HEAD + "CALLS[0] += 1\n    return query[:, :3] + CALLS[0] * START[0, 0, 0]",
 }
-ONLY_READING = {
-    "a copied layer": BACKBONE + "return pooled(copy.deepcopy(LAYER))",
-    "a copied tensor": BACKBONE + "return from_weights(START.clone())",
-    "flags": BACKBONE + "Flags.a | Flags.b\n    return from_weights(START.clone())",
-    "a head's list": HEAD + "return query[:, :3] + CALLS[0]",
-}
+COPIED_LAYER = BACKBONE + "return pooled(copy.deepcopy(LAYER))"
 
 
 @pytest.fixture
@@ -93,7 +84,7 @@ def test_a_layer_at_the_top_of_a_file_trains_like_a_copy_of_it(method, define, d
             run_without_ray(data, tmp_path, define(part)[1] | {"method": method}), tmp_path
         )
 
-    assert results(CHANGING["a layer"]) == results(ONLY_READING["a copied layer"])
+    assert results(CHANGING["a layer"]) == results(COPIED_LAYER)
 
 
 def test_planning_and_running_leave_the_users_own_objects_alone(data, tmp_path):
@@ -219,23 +210,3 @@ def test_a_kill_changes_no_result(name, kind, goes_on, define, data, tmp_path, m
         execute(Order.of(task), store, CPU, progress=stop_halfway)
     assert execute(Order.of(task), store, CPU, progress=shares.append).content == whole
     assert (0.5 not in shares) == goes_on
-
-
-@pytest.mark.parametrize("name", CHANGING | ONLY_READING)
-def test_of_a_format_1_store_only_what_may_be_wrong_is_computed_again(name, define, data, tmp_path):
-    part = (CHANGING | ONLY_READING)[name]
-    settings = define(part)[1]
-    first = run_without_ray(data, tmp_path, settings)
-    for file in (tmp_path / "manifests").glob("*.json"):
-        manifest = json.loads(file.read_text())
-        del manifest["provenance"]["copied_parts"]
-        file.write_text(json.dumps(manifest))
-
-    plan = plan_for(data, tmp_path, settings)
-    again = ["pretrain", "features", "evaluate"] if "backbone" in settings else ["evaluate"]
-    assert [each.stage.kind for each in plan.pending.values()] == again * (name in CHANGING)
-    assert any("changes a global value" in note for note in plan.notes) == (name in CHANGING)
-    assert accuracies(run_without_ray(data, tmp_path, settings), tmp_path) == accuracies(
-        first, tmp_path
-    )
-    assert not plan_for(data, tmp_path, settings).pending

@@ -63,7 +63,7 @@ def group_norm(channels, groups: int = 2):
     return Scaled(groups, channels)
 
 
-@register.method
+@register.head
 def nearest(support, labels, query, heat: float = 1.0):
     """A vote."""
     votes = (-heat * beside.distances(query, support)).softmax(dim=1)  # by distance
@@ -142,7 +142,7 @@ def test_an_edit_changes_the_keys_that_it_bears_on(old, new, changed, define, da
 )
 def test_an_edit_is_seen_however_the_code_is_reached(helper, use, define, data, tmp_path):
     def key(helper):
-        more = f"@register.method\ndef odd(s, y, q): return q[:, :3] * {use}"
+        more = f"@register.head\ndef odd(s, y, q): return q[:, :3] * {use}"
         define("def unused():", f"{helper}\ndef unused():", more)
         return plan_for(data, tmp_path, {"method": "odd"}).cells[0].task.key
 

@@ -22,13 +22,14 @@ from torch import nn
 from fsray import InputError, StageError, register
 from fsray.models.encoder import initial_encoder
 from fsray.models.norms import batch_norms
+from fsray.parts import guards
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
 
 
 def test_settings_are_typed_and_make_axes(data, tmp_path):
-    @register.method
+    @register.head
     def fixed(support, labels, query, way: Annotated[int, Field(ge=0)] = 0, by: Literal[1, 2] = 1):
         return F.one_hot(torch.full([len(query)], way), 3) * by
 
@@ -55,15 +56,15 @@ def test_own_methods_meet_the_same_episodes_and_cannot_read_the_querys_order(dat
         support.zero_()  # its own copy
         return -torch.cdist(query, centroids)
 
-    register.method(means)
+    register.head(means)
 
-    @register.method
+    @register.head
     def from_images(encoder, support, labels, query):
         logits = means(encoder(support), labels, encoder(query))
         nn.init.zeros_(next(encoder.parameters()))
         return logits.detach().numpy()
 
-    @register.method(transductive=True)
+    @register.head(transductive=True)
     def by_place(support, labels, query):
         return F.one_hot(torch.arange(len(query)) * 3 // len(query))
 
@@ -79,7 +80,7 @@ def test_own_methods_meet_the_same_episodes_and_cannot_read_the_querys_order(dat
 
 
 def test_a_method_that_is_transductive_on_real_features_alone_fails_its_cell(data, tmp_path):
-    @register.method
+    @register.head
     def shy(support, labels, query):
         return query[:, :3] - (query.mean(dim=0)[:3] if len(query) > 6 else 0)
 
@@ -193,20 +194,20 @@ FAULTS = [
         "def part(c): return nn.GroupNorm(3, c)",
         r"norm 'part' fails in resnet10: .*faulty.py, line 4",
     ),
-    ("method", "def part(support, query): ...", r"a head takes \(support, labels, query\) or"),
+    ("head", "def part(support, query): ...", r"a head takes \(support, labels, query\) or"),
     (
-        "method",
+        "head",
         "def part(s, y, q): return q[:, 0]",
         r"head 'part' must give .*\[6, 3\], and gives \[6\]",
     ),
-    ("method", "def part(s, y, q): return q[:, :3] / 0", "not finite"),
-    ("method", "def part(s, y, q): return q[:, :3] - q.mean()", r"transductive=True"),
-    ("method", "def part(s, y, q): return eval('q')", "uses eval, which hides"),
-    ("method", "def part(s, y, q): rand()\nfrom numpy.random import rand", "could not seed it"),
-    ("method", "def head(s, y, q): ...", "name of one of fsray's settings"),
-    ("method", "def part(s, y, q):\n    import helpers", "Import it at the top"),
+    ("head", "def part(s, y, q): return q[:, :3] / 0", "not finite"),
+    ("head", "def part(s, y, q): return q[:, :3] - q.mean()", r"transductive=True"),
+    ("head", "def part(s, y, q): return eval('q')", "uses eval, which hides"),
+    ("head", "def part(s, y, q): rand()\nfrom numpy.random import rand", "could not seed it"),
+    ("head", "def head(s, y, q): ...", "name of one of fsray's settings"),
+    ("head", "def part(s, y, q):\n    import helpers", "Import it at the top"),
     (
-        "method",
+        "head",
         "def part(s, y, q): return LOCK\nLOCK = __import__('threading').Lock()",
         "for the workers",
     ),
@@ -239,11 +240,11 @@ def test_two_parts_cannot_share_a_name():
 
 
 def test_logits_that_are_not_finite_are_blamed_on_a_rate_only_if_the_head_has_one(data, tmp_path):
-    @register.method
+    @register.head
     def closed(support, labels, query):
         return query[:, :3] / (len(query) < 12)  # sound on the few queries of planning
 
-    @register.method
+    @register.head
     def stepped(support, labels, query, inner_lr: float = 0.1):
         return closed(support, labels, query)
 
@@ -251,3 +252,61 @@ def test_logits_that_are_not_finite_are_blamed_on_a_rate_only_if_the_head_has_on
         run_without_ray(data, tmp_path, {"method": "closed"})
     with pytest.raises(StageError, match=r"not finite. stepped.inner_lr may be too high"):
         run_without_ray(data, tmp_path, {"method": "stepped"})
+
+
+def as_kept(network, maps):
+    network.kept = {"maps": [maps]}
+    return maps.mean((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("ending", "method"),
+    [
+        (as_kept, "centroid"),
+        (as_kept, "dynamic_distillation"),
+        (lambda _, maps: maps.mean((2, 3), keepdim=True).squeeze(), "fine_affine"),
+        (lambda _, maps: maps.mean((2, 3)).half(), "centroid"),
+    ],
+    ids=["keeps maps", "keeps maps as a teacher", "squeezes", "gives float16"],
+)
+def test_a_backbone_in_a_usual_form_scores_as_a_plain_one(ending, method, data, tmp_path):
+    @register.backbone
+    class Mine(nn.Sequential):
+        def __init__(self, is_plain: bool = True):
+            super().__init__(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU())
+            self.is_plain = is_plain
+
+        def forward(self, images):
+            maps = super().forward(images)
+            return maps.mean((2, 3)) if self.is_plain else ending(self, maps)
+
+    # Nine support images in batches of four leave one by itself.
+    settings = {"backbone": "Mine", "Mine.is_plain": [True, False], "method": method, "shots": 3}
+    plain, other = accuracies(run_without_ray(data, tmp_path, settings), tmp_path)
+    assert other == pytest.approx(plain, abs=1.5)
+
+
+def test_none_stands_for_the_word(data, tmp_path):
+    assert plan_for(data, tmp_path, {"dirichlet": [None, 2]}).grid.axes["dirichlet"] == ["none", 2]
+
+
+@pytest.mark.parametrize("kind", ["head", "backbone"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("os._exit(0)", r"'part' fails .* calls os._exit\(0\) \(mine.py, line 5\)"),
+        ("_exit(3)", "_exit, which would end the command"),
+        ("time.sleep(60)", r"'part' has not ended its trial after . s \(mine.py, line 5\)"),
+    ],
+)
+def test_a_part_that_exits_or_hangs_is_refused(kind, fault, message, data, tmp_path, monkeypatch):
+    if "sleep" in fault:
+        monkeypatch.setattr(guards, "_LEAST_SECONDS", 0)
+        monkeypatch.setenv("FSRAY_SILENCE_SECONDS", "0.5")
+    heading = "import os, time, fsray\nfrom os import _exit\n"
+    inputs = "s, y, q" if kind == "head" else ""
+    text = f"{heading}@fsray.register.{kind}\ndef part({inputs}):\n    {fault}\n"
+    (tmp_path / "mine.py").write_text(text)
+    runpy.run_path(str(tmp_path / "mine.py"), run_name="mine")
+    with pytest.raises(InputError, match=message):
+        plan_for(data, tmp_path, {"method" if kind == "head" else kind: "part"})

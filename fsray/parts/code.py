@@ -17,18 +17,16 @@ class Code:
     """A part's function as it was when its digest was taken. Only copies of it are ever run."""
 
     digest: str
-    former_digest: str = field(compare=False)  # by `FormerSource`; differs only in a notebook
     alone: Bundle = field(compare=False, repr=False)
     original: Function | None = field(default=None, compare=False, repr=False)  # stays at home
 
     @classmethod
     def of(cls, function: Function) -> Self:
-        from fsray.parts.source import FormerSource, Source
+        from fsray.parts.source import Source
 
         source = Source(function)
-        former = FormerSource(function) if source.is_from_notebook else source
-        alone = Bundle((source.digest,), pack([function], source.modules))
-        return cls(source.digest, former.digest, alone, function)
+        alone = Bundle((source.digest,), pack([function], source.modules), source.installed_folders)
+        return cls(source.digest, alone, function)
 
     def copy(self) -> Function:
         return take_copy(self.alone)
@@ -37,7 +35,7 @@ class Code:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.digest, self.former_digest, self.alone)
+        return Code, (self.digest, self.alone)
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,8 @@ def bundle_of(*codes: Code) -> Bundle | None:
                 "was planned, perhaps by a data set's function. Give each a value of its own."
             )
     modules = {module for source in sources for module in source.modules}
-    return Bundle(tuple(code.digest for code in codes), pack(functions, modules))
+    folders = tuple(folder for code in codes for folder in code.alone.installed_folders)
+    return Bundle(tuple(code.digest for code in codes), pack(functions, modules), folders)
 
 
 class Part(Settings):

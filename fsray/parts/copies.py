@@ -19,6 +19,7 @@ class Bundle:
 
     digests: tuple[str, ...]
     packed: bytes
+    installed_folders: tuple[str, ...]  # of the packages that they themselves are from
 
 
 class Copies:

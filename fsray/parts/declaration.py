@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from fsray.config.dotted import GROUPS
 from fsray.config.ranges import Range
 from fsray.config.settings import STEP_AXES, Experiment, Settings, Value
 from fsray.errors import InputError, StageError
+from fsray.parts.guards import exit_as_error, time_limit
 from fsray.parts.origins import described
 
 # `settings` is a group of them that is no step's, such as the transformation's.
@@ -129,8 +130,10 @@ class Registered:
     @contextmanager
     def blamed(self, doing: str = "") -> Iterator[None]:
         """Turns whatever goes wrong in the block into a message about this part."""
+        is_quick = self.kind != "dataset" and not self.is_built_in
         try:
-            yield
+            with exit_as_error(), time_limit(str(self)) if is_quick else nullcontext():
+                yield
         except (InputError, StageError) as error:
             place = "" if str(self) in str(error) else f"In the {self}: "
             raise InputError(f"{place}{error}") from error

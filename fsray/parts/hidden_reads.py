@@ -24,6 +24,7 @@ _OF_THE_PROCESS = {
     "sys.argv": _READ_IT_FIRST,
     "posixpath.expandvars": _READ_IT_FIRST,
     "sys.modules": _USE_A_DICTIONARY,
+    "posix._exit": "which would end the command. Raise an exception instead",
 }
 
 
@@ -37,8 +38,8 @@ def refuse_hidden_reads(function: FunctionType, steps: Sequence[Instruction]) ->
                 names[steps[at + 1].argval] = sys.modules[name]
         elif step.opname == "IMPORT_FROM":
             reason = _OF_THE_PROCESS.get(name := f"{imported_from}.{name}")
-        elif name in (
-            _HIDING if step.opname in GLOBALS else _HIDING_ATTRIBUTES * (step.opname in DOTS)
+        elif (step.opname in GLOBALS and name in _HIDING) or (
+            step.opname in DOTS and name in _HIDING_ATTRIBUTES
         ):
             reason = _USE_A_DICTIONARY
         elif step.opname in DOTS and name in _PARSING:
@@ -69,4 +70,4 @@ def _only_writes(after: Sequence[Instruction]) -> bool:
 
 
 def _refusal(who: str, name: str, reason: str) -> InputError:
-    return InputError(f"{who} uses {name}{',' * reason.startswith('which')} {reason}.")
+    return InputError(f"{who} uses {name}{',' if reason.startswith('which') else ''} {reason}.")

@@ -1,22 +1,24 @@
 """A digest of a user's function or class, and of all their own code and values that it reaches.
 
-Comments, docstrings, layout and unrelated code in the same file are left out. Installed libraries
-enter by name alone, as torch does for fsray's own stages.
+Comments, docstrings, layout and unrelated code in the same file are left out. The files that it
+names and the installed packages that it calls enter by their content.
 """
 
 import copyreg
 import dis
 import hashlib
 import logging
+import os
 import random
+import re
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import cached_property, partialmethod
-from importlib.util import find_spec
 from itertools import takewhile
 from operator import methodcaller
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, get_args
 
@@ -26,12 +28,9 @@ from fsray.errors import InputError
 from fsray.parts import function_text
 from fsray.parts.hidden_reads import DOTS, GLOBALS, refuse_hidden_reads, refuse_hidden_value
 from fsray.parts.origins import is_installed
+from fsray.parts.packages import contents_of, places_of, spec_of
+from fsray.parts.reads import file_state
 
-# Of fsray's public classes. Moving one must not change the digest of a part that uses it.
-_FIRST_HOMES = {
-    InputError.__module__: "fsray.config.errors",
-    "fsray.config.ranges": "fsray.study.search",
-}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _METHODS = (FunctionType, staticmethod, classmethod, partialmethod)
 _WRAPPED = ("__func__", "fget", "fset", "func")
@@ -40,6 +39,9 @@ _OF_PYTHON = (
     *("__pydantic", "__deprecated__"),
 )
 _GLOBAL_GENERATORS = [vars(module)["shuffle"].__self__ for module in (random, np.random)]
+_FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.(?!py$)[A-Za-z]\w{0,15}")
+_WRITING = re.compile(r"(?i)save|write|dump|to_csv|handler|basicconfig")
+_WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+")}
 
 
 class Source:
@@ -47,13 +49,34 @@ class Source:
 
     def __init__(self, root: Any) -> None:
         self.modules: set[ModuleType] = set()
-        self.is_from_notebook = False
         # A part may itself come from an installed package.
         self._package = root.__module__.partition(".")[0] if _has_source(root) else None
         self._seen: dict[int, tuple[int, object]] = {}  # holding them keeps their ids apart
-        self.digest = hashlib.sha256(repr(self._describe(root)).encode()).hexdigest()
+        self._libraries: set[str] = set()
+        self._texts: set[str] = set()
+        self._folders = {Path()}
+        self._may_write = False
+        description = self._describe(root)
+        contents = self._files()
+        whole = [description, contents] if contents else description
+        self.digest = hashlib.sha256(repr(whole).encode()).hexdigest()
+
+    @property
+    def installed_folders(self) -> tuple[str, ...]:
+        """Those of the installed package that the part itself is from, if any."""
+        spec = spec_of(self._package) if self._package in sys.modules else None
+        return tuple(filter(is_installed, places_of(spec))) if spec else ()
+
+    def _files(self) -> list[object]:
+        """A named file counts even if compiled code reads it, unless it may be an output."""
+        names = () if self._may_write else filter(_FILE_NAME.fullmatch, self._texts)
+        files = {str(folder / name) for name in names for folder in self._folders}
+        states = {file_state(file) for file in filter(os.path.isfile, files)}
+        return [*sorted(states), *contents_of(self._libraries)]
 
     def _describe(self, value: Any) -> object:
+        if isinstance(value, str | Path):
+            self._texts.add(str(value))
         if type(value) in _PLAIN:
             return value
         refuse_hidden_value(value)
@@ -92,6 +115,7 @@ class Source:
             return home, code.co_qualname, self._describe(closure)
         self._note(home)
         parts = function_text.nested(code)
+        self._folders.add(Path(code.co_filename).parent)
         reached = [each for part in parts for each in self._globals_of(part, function)]
         held = [closure, function.__defaults__, function.__kwdefaults__, vars(function)]
         return self._code_of(function), self._describe([reached, held])
@@ -99,13 +123,17 @@ class Source:
     def _code_of(self, function: FunctionType) -> object:
         if not function_text.is_in_notebook(code := function.__code__):
             return function_text.of_script(code)
-        self.is_from_notebook = True
         return function_text.of_notebook(code, function.__globals__)
 
     def _globals_of(self, code: CodeType, function: FunctionType) -> Iterator[object]:
         """Of the user's own modules, only the members that are named."""
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         refuse_hidden_reads(function, steps)
+        constants = [e for c in code.co_consts for e in (c if isinstance(c, tuple) else [c])]
+        self._texts.update(each for each in constants if isinstance(each, str))
+        self._may_write |= any(map(_WRITING.search, code.co_names)) or (
+            "open" in code.co_names and not _WRITING_MODES.isdisjoint(map(str, constants))
+        )
         for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME" and self._is_own(step.argval or "__main__"):
                 raise InputError(
@@ -123,14 +151,13 @@ class Source:
 
     def _class(self, cls: type) -> object:
         if not self._is_own(cls.__module__):
-            return _FIRST_HOMES.get(cls.__module__, cls.__module__), cls.__qualname__
+            return cls.__module__, cls.__qualname__
         self._note(cls.__module__)
         members = [member for member in sorted(vars(cls).items()) if _is_written(*member)]
         fields = vars(cls).get("__pydantic_fields__", {})
         defaults = [(name, each.default, each.default_factory) for name, each in fields.items()]
-        # Each is left out where it is empty, so that the digests of other classes stay.
         rare = [
-            [type(cls)] * self._is_own(type(cls).__module__),
+            [type(cls)] if self._is_own(type(cls).__module__) else [],
             [
                 (name, each.default, each.default_factory)
                 for name, each in vars(cls).get("__private_attributes__", {}).items()
@@ -183,19 +210,12 @@ class Source:
         package = name.partition(".")[0]
         if package in ("__main__", self._package):
             return True
-        module = sys.modules.get(package)
-        spec = getattr(module, "__spec__", None) if module else find_spec(package)
-        if spec is None:  # a study's file, which was run and not imported
+        if (spec := spec_of(package)) is None:  # a study's file, which was run and not imported
+            module = sys.modules.get(package)
             return not module or not is_installed(getattr(module, "__file__", None))
-        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
-        return not all(map(is_installed, places))
-
-
-class FormerSource(Source):
-    """As format 1 knew a part in a notebook: in places by its bytecode."""
-
-    def _code_of(self, function: FunctionType) -> object:
-        return function_text.of_script(function.__code__)
+        if is_library := all(map(is_installed, places_of(spec))):
+            self._libraries.add(package)
+        return not is_library
 
 
 class _State(Source):
@@ -203,6 +223,9 @@ class _State(Source):
 
     def _code_of(self, function: FunctionType) -> object:
         return None  # another machine may lack its text
+
+    def _files(self) -> list[object]:
+        return []
 
     def _class(self, cls: type) -> object:
         return cls.__name__ if issubclass(cls, Enum) else super()._class(cls)  # it caches members

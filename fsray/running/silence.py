@@ -1,25 +1,23 @@
 """Warns of a stage that has stopped showing progress. Only the user can tell hung from slow."""
 
-import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from rich.console import Console
 
 from fsray.engine.schedule import Schedule
-from fsray.errors import InputError
+from fsray.host.patience import patience_seconds
 from fsray.running.console import duration
 from fsray.stages.stage import StepStage
 
-_PATIENCE_SECONDS = 600.0
 _USUAL_PAUSES = 5  # a stage whose epochs are long is given that many of them
 
 
 @contextmanager
 def warning_of_silence(schedule: Schedule, console: Console) -> Iterator[None]:
     """From a thread, since the stage that hangs may be in this process."""
-    patience, ended = _patience(), threading.Event()
+    patience, ended = patience_seconds(), threading.Event()
 
     def watch() -> None:
         told: dict[str, float] = {}
@@ -42,14 +40,6 @@ def warning_of_silence(schedule: Schedule, console: Console) -> Iterator[None]:
     finally:
         ended.set()
         watcher.join()
-
-
-def _patience() -> float:
-    text = os.environ.get("FSRAY_SILENCE_SECONDS") or _PATIENCE_SECONDS
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise InputError(f"FSRAY_SILENCE_SECONDS must be a number above 0, and is {text!r}.")
 
 
 def _warning(schedule: Schedule, key: str, seconds: float, others: int) -> str:

@@ -4,8 +4,10 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -19,6 +21,7 @@ from fsray.methods.chunks import needing_memory_for
 from fsray.models.precision import products_in
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import Bundle, copies_of
+from fsray.parts.reads import READS, inputs_among, watching
 from fsray.stages.encoding import precision_of
 from fsray.stages.job import Job, Observer
 from fsray.stages.provenance import commit, provenance
@@ -37,15 +40,25 @@ class Order:
     commit: str
     run: str  # shared by the stages whose seconds can be compared
     parts: Bundle | None = None  # the user's
+    folder: str = ""  # where the command was typed, from which their relative paths start
 
     @classmethod
     def of(cls, task: Task, run: str = "") -> Self:
         run, parts = run or uuid.uuid4().hex, bundle_of(*task.stage.own_code)
-        return cls(task.key, task.stage, task.description, commit(), run, parts)
+        return cls(task.key, task.stage, task.description, commit(), run, parts, str(Path.cwd()))
 
     def carry_out(self, job: Job) -> Outcome:
-        with copies_of(self.parts):
-            return self.stage.run(job)
+        if not self.parts:
+            with copies_of(None):
+                return self.stage.run(job)
+        with (
+            chdir(self.folder if Path(self.folder).is_dir() else "."),
+            copies_of(self.parts),
+            watching(job.reads, self.parts.installed_folders),
+        ):
+            outcome = self.stage.run(job)
+            reads = inputs_among(job.reads)
+        return replace(outcome, facts=outcome.facts | {READS: reads}) if reads else outcome
 
 
 @torch.enable_grad()  # whatever a calling program has set

@@ -19,6 +19,7 @@ from fsray.errors import CheckpointError
 from fsray.host.device import wait_for
 from fsray.models.weights import savable
 from fsray.parts.copies import changed_values
+from fsray.parts.reads import READS, changed_among, file_state, inputs_among
 from fsray.store.keys import key_of
 from fsray.store.store import Artifact, Store
 
@@ -63,6 +64,7 @@ class Job:
     is_short_of_memory: bool = False  # an earlier try ran out, so images stay off the device
     seconds: float = 0.0
     waited: float = 0.0  # among those, for images
+    reads: dict[str, str] = field(default_factory=dict)  # the files that the user's parts opened
     _has_told: bool = False
     _saved_values: str = ""
     _last_checkpoint: float = field(default_factory=time.monotonic)
@@ -88,7 +90,8 @@ class Job:
             return
         tensors = savable(state())
         extra = {"seconds": self.seconds, "sharing": self.sharing, "values": changed_values()}
-        text = json.dumps(extra | {"waited": self.waited, "notes": notes}).encode()
+        extra |= {"waited": self.waited, READS: inputs_among(self.reads), "notes": notes}
+        text = json.dumps(extra).encode()
         tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         content = safetensors.torch.save(tensors)
         self.store.write_checkpoint(self.key, self._seal(content) + content)
@@ -102,8 +105,10 @@ class Job:
             return None
         tensors = safetensors.torch.load(content)
         extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
-        if self.alone and extra.get("sharing") != 1:
+        reads = extra.get(READS, {})
+        if (self.alone and extra.get("sharing") != 1) or changed_among(reads, file_state):
             return None
+        self.reads.update(reads)
         self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra.get("sharing", 1))
         self.waited, self._saved_values = extra.get("waited", 0), extra.get("values", "")
         return tensors, extra["notes"]

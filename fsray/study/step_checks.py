@@ -119,13 +119,13 @@ def _tried(
     """A step that fails on few images is tried at its own batch size, with its prints shown."""
     codes = (code for each in (choice, *more) for code in getattr(each, "own_code", ()))
     parts = bundle_of(*size.architecture.own_code, *codes)
-    try:
-        with silenced(), copies_of(parts):
-            return attempt(
-                choice, replace(size, batch_size=min(size.batch_size, _FEW_IMAGES)), *more
-            )
-    except (Exception, SystemExit) as error:
-        first_error = error
+    few = replace(size, batch_size=min(size.batch_size, _FEW_IMAGES))
+    with choice.part.blamed():
+        try:
+            with silenced(), copies_of(parts):
+                return attempt(choice, few, *more)
+        except (Exception, SystemExit) as error:
+            first_error = error
     most = max(_MOST_PIXELS // size.image_size**2, _FEW_IMAGES)
     size = replace(size, batch_size=min(size.batch_size, most))
     inputs = (
@@ -243,7 +243,7 @@ def _try_logits(
             head, choice.name, encoder, support, labels, query, stream(0, "check")
         )
 
-    if not logits(query).isfinite().all():
+    if not logits(query).amax(dim=-1).isfinite().all():  # -inf rules a class out
         raise InputError("It gives logits that are not finite.")
     if not choice.step.is_transductive:
         require_inductive(choice.name, logits, query)

@@ -1,0 +1,121 @@
+"""Sees which files a user's code opens, through Python's audit hook."""
+
+import hashlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+from fsray.parts.origins import FSRAY, is_installed
+
+READS = "reads"  # among a stage's facts: the state of each file that its parts read
+MISSING = "missing"
+_WRITTEN = "written"
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/", "/etc/")
+_NOT_FOR_THE_USER = ("<frozen importlib", "<frozen zipimport", FSRAY)
+_LARGE_BYTES = 2**20
+
+# By a user's Python file: what its lines at the top level have opened.
+READ_ON_IMPORT: dict[str, set[str]] = {}
+_watches: list[tuple[dict[str, str], tuple[str, ...]]] = []
+
+
+def file_state(name: str) -> str:
+    """The checksum of a file's content, or of the names in a folder."""
+    with suppress(OSError, ValueError):
+        status = (path := Path(name).absolute()).stat()
+        if stat.S_ISDIR(status.st_mode):
+            names = sorted(each.name for each in path.glob("[!.]*") if each.name != "__pycache__")
+            return hashlib.sha256(repr(names).encode()).hexdigest()
+        if stat.S_ISREG(status.st_mode):
+            checksum = _checksum if status.st_size > _LARGE_BYTES else _checksum.__wrapped__
+            return checksum(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    return MISSING
+
+
+@lru_cache(maxsize=1024)
+def _checksum(path: Path, *_status: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Iterator[None]:
+    """Notes in `states` each file that the user's code opens, as it was when first opened.
+
+    `own_folders` are those of installed packages that count as the user's.
+    """
+    import torch
+
+    map_file = torch.UntypedStorage.from_file
+
+    def mapped(filename: str, *more: Any, **named: Any) -> Any:
+        """safetensors opens its files in compiled code, and then calls this."""
+        _note(filename, 0, sys._getframe(1))
+        return map_file(filename, *more, **named)
+
+    listen()
+    _watches.append((states, own_folders))
+    try:
+        with mock.patch.object(torch.UntypedStorage, "from_file", staticmethod(mapped)):
+            yield
+    finally:
+        _watches.pop()
+
+
+def inputs_among(states: Mapping[str, str]) -> dict[str, str]:
+    """Without the files that the code wrote first, and the temporary ones that are gone."""
+    return {
+        name: state
+        for name, state in states.items()
+        if state == MISSING or (state != _WRITTEN and Path(name).exists())
+    }
+
+
+def changed_among(states: Mapping[str, str], state_of: Callable[[str], str]) -> list[str]:
+    return [name for name, state in states.items() if state_of(name) != state]
+
+
+@cache
+def listen() -> None:
+    """For the rest of the process, since a hook cannot be removed."""
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _EVENTS:
+            _note(arguments[0], arguments[2] if event == "open" else 0, sys._getframe().f_back)
+
+    sys.addaudithook(hear)
+
+
+def _note(path: Any, flags: int, frame: FrameType | None) -> None:
+    if not isinstance(path, str | bytes | os.PathLike | None):  # a file that is open already
+        return
+    states, own = _watches[-1] if _watches else (None, ())
+    if not (callers := _users_frames(frame, own)):
+        return
+    name, is_write = os.fsdecode(path or "."), flags & (os.O_WRONLY | os.O_CREAT)
+    if name.startswith(_OF_THE_SYSTEM) or not (name.startswith(own) or not is_installed(name)):
+        return
+    if states is not None and name not in states:
+        states[name] = _WRITTEN if is_write else file_state(name)
+    elif states is None and not is_write and callers[-1].f_code.co_name == "<module>":
+        READ_ON_IMPORT.setdefault(callers[-1].f_code.co_filename, set()).add(name)
+
+
+def _users_frames(frame: FrameType | None, own: tuple[str, ...]) -> list[FrameType]:
+    """From the innermost, up to a call by fsray, by an import or for a traceback's lines."""
+    frames = []
+    while frame and not (file := frame.f_code.co_filename).startswith(_NOT_FOR_THE_USER):
+        if file.endswith("linecache.py"):
+            break
+        if file.startswith(own) or not (file.startswith("<frozen") or is_installed(file)):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
