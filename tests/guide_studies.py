@@ -19,7 +19,7 @@ GRID = {
 # With other episodes, its cells are not among the grid's.
 NARROWED = {"method": "baseline", "target": "novel", "shots": 2, "seed": [0, 1], "episodes": 3}
 FAILING = {"norm": "fn", "method": "adabn+centroid", "shots": 1, "seed": 2}
-CENTROID, GUESS = {"method": "centroid"}, {"method": "guess"}
+ADABN, BASELINE = {"method": "adabn"}, {"method": "baseline"}
 SEARCH = {"source": "base+novel", "target": "other", "pool": "all", "search.trials": 4}
 
 
@@ -36,8 +36,8 @@ def run_all(data, out):
         presets={"demo": SIZE | GRID},
         baseline={"norm": "bn", "method": "baseline"},
         claims=[
-            Claim("Centroids beat guessing", CENTROID, GUESS),
-            Claim("Guessing beats centroids", GUESS, CENTROID, where={"shots": 2}),
+            Claim("AdaBN costs more", ADABN, BASELINE, metric="adaptation_flops"),
+            Claim("AdaBN costs less", BASELINE, ADABN, metric="adaptation_flops"),
             Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"}, where={"method": "baseline"}),
         ],
     )

@@ -14,6 +14,7 @@ from fsray.store.manifest import Manifest, Work
 ORIGIN = REPORT.provenance.model_copy(update={"libraries": {"torch": "2.0"}, "commit": "c0ffee"})
 MANIFEST = Manifest(**dict(REPORT, provenance=ORIGIN), format=1, attempt="a", checksums={})
 AXES = {"norm": ["bn", "fn"], "target": ["eurosat", "isic"], "shots": [1, 5], "seed": [0, 1, 2, 3]}
+FIVE_SEEDS = AXES | {"seed": range(5)}  # the fewest that allow a verdict
 
 
 def stage(kind, *identity, seconds=1, flops=0, **fields):
@@ -102,10 +103,10 @@ def rich_stages(axes):
     ]
 
 
-def rich_record(targets=("eurosat", "isic"), **options):
+def rich_record(targets=("eurosat", "isic"), seeds=3, **options):
     """With all that a report can show, and no MAML at 20 shots."""
     axes = {"norm": ["bn", "fn"], "method": ["baseline", "startup", "maml"]}
-    axes |= {"target": list(targets), "shots": [5, 20], "seed": [0, 1, 2]}
+    axes |= {"target": list(targets), "shots": [5, 20], "seed": range(seeds)}
     baseline = {"norm": "bn", "method": "baseline"}
 
     def mean(cell):

@@ -74,7 +74,7 @@ def test_seeds_go_to_open_claims_and_a_kill_or_a_higher_limit_changes_no_verdict
     assert whole.claims["verdict"].tolist() == ["supported", "unresolved"]
     assert whole.claims.loc[0].equals(early.claims.loc[0])
     clear = whole.claims.at[0, "seeds"]
-    assert 3 <= clear < 8
+    assert 7 <= clear <= 8
     seeds = {"guess": 10, "another": 10, "logistic": 2, "centroid": clear}
     assert whole.cells.groupby("method")["seed"].size().to_dict() == seeds
     assert rewrite_results(whole.folder).claims.equals(whole.claims)

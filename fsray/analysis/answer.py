@@ -1,26 +1,34 @@
 """What a study found, and what to run next, in a few sentences."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from fsray.analysis import wording
-from fsray.analysis.cells import groups, mean_accuracy, seen_by, spell, spell_all, values_of
-from fsray.analysis.inference import ALPHA
-from fsray.analysis.looks import LAST_LOOK
+from fsray.analysis.cells import (
+    groups,
+    has_fixed_weights,
+    mean_accuracy,
+    seen_by,
+    spell,
+    spell_all,
+    values_of,
+)
+from fsray.analysis.inference import ALPHA, FEWEST_SEEDS
+from fsray.analysis.looks import LAST_LOOK, MAIN_LOOK
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.standings import Cells, Standing, standings
 from fsray.config.settings import ALL
 from fsray.errors import agreeing, counted, first_few
 
 TIES_RULE = (
-    "An arm ties with the best unless a paired t test over seeds puts it lower, with "
+    f"An arm ties with the best unless {wording.TEST} put it lower, with "
     f"p < {ALPHA} after Bonferroni's correction. A tie does not show that two arms are equal. The "
     "best of many noisy means overstates that arm a little."
 )
 _VERDICTS = ("supported", "contradicted", "negligible", "unresolved")
 _MOST_TARGETS = 12
-_SEEDS_TO_SUGGEST = 30  # where adding seeds spends most of its error
 
 
 def on_claims(record: StudyRecord) -> str:
@@ -46,7 +54,7 @@ def on_targets(record: StudyRecord) -> list[tuple[str, str]]:
 
 
 def next_steps(record: StudyRecord) -> Iterator[str]:
-    statuses, rounds = Counter(cell.status for cell in record.cells), record.heading.rounds
+    statuses = Counter(cell.status for cell in record.cells)
     if statuses["failed"]:
         yield (
             "Fix the failures and repeat the command, which runs only what is missing. Their "
@@ -55,27 +63,9 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
     elif statuses["unfinished"]:
         yield "Repeat the command, which runs only the unfinished cells."
     seeds, claims = len(record.values["seed"]), record.verdicts.to_dict("records")
-    still_open = {
-        number: row
-        for number, row in enumerate(claims, 1)
-        if row["verdict"] == "unresolved" and not row["missing"] and row["seeds"]
-    }
-    of_images = [n for n, row in still_open.items() if row.get("these_images_p", math.nan) >= 0]
-    of_seeds = [n for n, row in still_open.items() if n not in of_images and row["p"] > 0]
+    yield from _for_open_claims(record)
     if seeds == 1:
-        yield "Add seeds, as with --set seed=0,1,2: one seed allows no test."
-    elif of_seeds and rounds and len(rounds.seeds) < LAST_LOOK:
-        yield f"Raise --until-resolved above {len(rounds.seeds)}, for {_claims(of_seeds)}."
-    elif of_seeds and seeds < LAST_LOOK:
-        needed = (still_open[number]["seeds_needed"] for number in of_seeds)
-        within_reach = (int(count) for count in needed if count <= LAST_LOOK)
-        most = min(max(_SEEDS_TO_SUGGEST, 2 * seeds, *within_reach), LAST_LOOK)
-        yield (
-            f"Add --until-resolved {most} to the command. It gives more seeds to the cells of "
-            f"{_claims(of_seeds)} only, until there is a verdict."
-        )
-    if of_images:
-        yield f"The weights in {_claims(of_images)} are fixed, so add images and not seeds."
+        yield "Add seeds, as with --set seed=0,1,2,3,4: one seed allows no test."
     if at_edge := [each.name for each in record.searches if any(each.warnings)]:
         yield f"Widen the range of {first_few(at_edge)}, whose best point lies at its edge."
     if record.is_of_all_classes:
@@ -85,6 +75,49 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
         )
     elif not claims and record.varied_arm_axes and seeds > 1:
         yield "State the comparison that matters as a claim, and test it on fresh seeds."
+
+
+def _for_open_claims(record: StudyRecord) -> Iterator[str]:
+    """Only what keeps the error rate: seeds are added to a test only if it has error left."""
+    rounds, rows = record.heading.rounds, record.verdicts.to_dict("records")
+    by_remedy = defaultdict(list)
+    for number, row in enumerate(rows, 1):
+        if row["seeds_needed"] > 0:
+            by_remedy[_remedy(row, is_watched=bool(rounds))].append(number)
+    if numbers := by_remedy["go on"]:
+        yield (
+            f"Repeat the command with --until-resolved {MAIN_LOOK}. It gives more seeds to the "
+            f"cells of {_claims(numbers)}, and its test allows for that."
+        )
+    if numbers := by_remedy["new test"]:
+        needed = max(rows[number - 1]["seeds_needed"] for number in numbers)
+        first = max(map(int, record.values["seed"])) + 1
+        yield (
+            f"Test {_claims(numbers)} anew on {needed:.0f} fresh seeds, with --set seed=$(seq -s, "
+            f"{first} {first + needed - 1:.0f}){' and no --until-resolved' if rounds else ''}, and "
+            "report both runs. Adding to seeds that have been tested would raise the chance of a "
+            "false verdict."
+        )
+    if numbers := by_remedy["images"]:
+        yield (
+            f"Add images for {_claims(numbers)}: other images would move the difference too much "
+            "for any number of seeds to settle it."
+        )
+    if numbers := by_remedy["none"]:
+        yield (
+            f"A verdict on {_claims(numbers)} would take over {LAST_LOOK} seeds. If so small a "
+            "difference does not matter, give the claim a `negligible` or a wider `margin`, and "
+            "test it on fresh seeds."
+        )
+
+
+def _remedy(row: Mapping[Any, Any], is_watched: bool) -> str:
+    needed, of_images = row["seeds_needed"], row.get("these_images_p", math.nan) >= 0
+    if needed > LAST_LOOK:
+        return "images" if of_images else "none"
+    # Too few seeds for a verdict have spent no error.
+    has_error_left = row["seeds"] < (MAIN_LOOK if is_watched else FEWEST_SEEDS)
+    return "go on" if has_error_left and not of_images and not needed > MAIN_LOOK else "new test"
 
 
 def _leader(standing: Standing, record: StudyRecord) -> str:
@@ -102,8 +135,9 @@ def _remarks(standing: Standing) -> Iterator[str]:
         return first_few(wording.arm_name(arm, standing.axes) for arm in arms)
 
     (best, *others), ties = standing.ranked, standing.ties
-    if others and len(groups(best, ["seed"])) == 1:
-        yield "With one seed, no test can tell this arm from the others."
+    seeds = len(groups(best, ["seed"]))
+    if others and (seeds == 1 or (seeds < FEWEST_SEEDS and not any(map(has_fixed_weights, best)))):
+        yield f"With {counted(seeds, 'seed')}, no test can tell this arm from the others."
     elif len(ties) == 1:
         yield f"It ties with {names(ties)}."
     elif ties and len(ties) == len(others):

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fsray.analysis.cells import TIME_RATIOS, CellResult, Pair, groups, over_seeds
@@ -71,16 +73,12 @@ def on_shared_tasks(
 
 def paired_sample(
     arm: Sequence[CellResult], other: Sequence[CellResult], targets: Targets
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """As `t_tests` takes it, of two finished arms with the same tasks and seeds."""
     partners = {cell.at(_PAIRED_BY): cell for cell in other}
     pairs: list[Pair] = [(cell, partners[cell.at(_PAIRED_BY)]) for cell in arm]
-    one, two = (over_seeds(side, "accuracy") for side in zip(*pairs, strict=True))
-    return _sample(pd.Series(one) - pd.Series(two)) | image_noise(pairs, targets)
-
-
-def _sample(by_seed: "pd.Series[float]") -> dict[str, float]:
-    return {"difference": by_seed.mean(), "spread": by_seed.std(), "seeds": len(by_seed)}
+    one, two = (np.array(over_seeds(side, "accuracy")) for side in zip(*pairs, strict=True))
+    return {"by_seed": one - two, **image_noise(pairs, targets)}
 
 
 def _figures(
@@ -88,13 +86,13 @@ def _figures(
 ) -> dict[str, float]:
     if not (means := over_seeds(cells, "accuracy")):
         return {}
-    samples = {"mean_accuracy": _sample(pd.Series(means))}
+    samples = {"mean_accuracy": {"by_seed": means}}
     figures = {}
     if baseline is cells:  # a mean over several arms must count its zero
         figures["difference"] = 0.0
     elif over_seeds(baseline, "accuracy"):
         samples["difference"] = paired_sample(cells, baseline, targets)
-    tests = t_tests(pd.DataFrame(samples.values()).fillna({"image_variance": 0, "image_doubt": 0}))
+    tests = t_tests(pd.DataFrame(samples.values()))
     for name, row in zip(samples, tests.to_dict("records"), strict=True):
         found = row["difference"], row["low"], row["high"]
         figures |= dict(zip(with_interval(name), found, strict=True))

@@ -13,8 +13,9 @@ from fsray.analysis.score_files import plain_name
 from fsray.config.dotted import flatten
 from fsray.config.settings import STEP_AXES, Experiment
 
+# In most tables, `precision` is a score.
 _SURE_AXES = {
-    *(flatten(Experiment()).keys() - {"arm", "weights", *STEP_AXES}),
+    *(flatten(Experiment()).keys() - {"arm", "weights", "precision", *STEP_AXES}),
     *("dataset", "domain", "shot", "way"),
 }
 OUTPUTS = {

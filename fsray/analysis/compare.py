@@ -9,7 +9,7 @@ import pandas as pd
 
 from fsray.analysis import wording
 from fsray.analysis.axis_guessing import OUTPUTS, guess_axes, transductive_mark
-from fsray.analysis.differences import STATISTICS, differences_until_resolved, paired_differences
+from fsray.analysis.differences import STATISTICS, paired_differences
 from fsray.analysis.inference import ALPHA, of_complete
 from fsray.analysis.looks import check_most_seeds
 from fsray.analysis.score_files import plain_name
@@ -28,11 +28,12 @@ class Comparison:
     axes: list[str]
     ignored: list[str]  # columns that were taken for no axis
     notes: Sequence[str] = ()  # on rows that were left out, and pairs that are unlike
+    digits: int = 2  # of a difference
 
     def table(self, baseline: str) -> Table:
         labels = [*self.axes, "arm"]
         records = self.differences.to_dict("records")
-        entries = list(map(wording.difference_entries, records))
+        entries = [wording.difference_entries(row, self.digits) for row in records]
         rows = [
             [*(str(row[name]) for name in labels), *each.values()]
             for row, each in zip(records, entries, strict=True)
@@ -40,8 +41,9 @@ class Comparison:
         bold = frozenset((i, len(labels)) for i, row in enumerate(records) if row["p_holm"] < ALPHA)
         block = Block("", [*labels, *entries[0]], rows, len(labels), bold)
         notes = [
-            f"Accuracy minus that of {baseline}: a two-sided paired t test over seeds, with Holm's "
+            f"Accuracy minus that of {baseline}, by {wording.TEST}, with Holm's "
             f"correction for {counted(self.differences['p'].count(), 'comparison')}.",
+            wording.TEST_NOTE,
             *[wording.SEEDS_NEEDED_NOTE] * any(each["seeds needed"] for each in entries),
             *self.cautions(),
         ]
@@ -49,8 +51,11 @@ class Comparison:
 
     def cautions(self) -> Iterator[str]:
         yield from wording.untested_notes(self.differences)
-        if lacking := (self.differences["missing"] > 0).sum():
-            yield f"Comparisons that leave out seeds for which a side has no result: {lacking:,}."
+        lacking = self.differences.query("missing > 0 and seeds > 0")
+        if lacking["p"].count():
+            yield f"Comparisons that leave out seeds without a result: {len(lacking):,}."
+        elif len(lacking):
+            yield "If the methods did not cause that, --ignore-missing tests the other seeds."
         yield from self.notes
         if self.ignored:
             yield (
@@ -69,11 +74,12 @@ def compare_file(
     negligible: float | None = None,
     accuracy: str = "accuracy",
     seed: str = "seed",
+    ignore_missing: bool = False,
 ) -> Comparison:
     """`baseline` has a value for each column of `by`. `axes` are guessed unless they are given.
 
     `finished` are statuses that mean a finished run, besides the usual words. `accuracy` and
-    `seed` are the headings of those columns.
+    `seed` are the headings of those columns. `ignore_missing` tests a row that lacks some results.
     """
     if len(by) != len(baseline):
         raise InputError(f"--baseline needs one value for each column of --by: {', '.join(by)}.")
@@ -96,17 +102,13 @@ def compare_file(
     reference = {name: _value(scores[name], text) for name, text in zip(by, baseline, strict=True)}
 
     cells = _one_row_a_cell(path, scores, [*by, *axes, "seed"])
-    if until_resolved is None:
-        differences = paired_differences(cells, [*by, *axes], reference)
-    else:
-        rule = until_resolved, negligible or 0
-        differences = differences_until_resolved(cells, [*by, *axes], reference, *rule)
+    rule = until_resolved, negligible or 0, ignore_missing
+    differences = paired_differences(cells, [*by, *axes], reference, *rule)
+    if until_resolved:
         notes.append(
             f"Each row stops at its first seed with p < {ALPHA}, or at {until_resolved} seeds. The "
             "intervals and p values allow for testing after every seed."
         )
-        if skewed := differences["is_skewed"].sum():
-            notes.append(f"In {skewed:,} of the comparisons {wording.SKEW_NOTE}.")
     if not differences["seeds"].any():
         within = f" within the same {', '.join(axes)} (--axes names others)" if axes else ""
         problem = f"No arm in {path} shares a seed with {','.join(baseline)}{within}."
@@ -121,6 +123,7 @@ def compare_file(
         axes,
         [name for name in scores.columns if name not in used and scores[name].nunique() > 1],
         notes,
+        4 if cells["accuracy"].max() <= 1 else 2,
     )
 
 

@@ -15,13 +15,13 @@ from fsray.analysis.cells import (
     has_fixed_weights,
     is_score,
     met_same_episodes,
-    ran_on_unlike_devices,
     spell_all,
     values_of,
 )
 from fsray.analysis.image_sampling import Targets, image_noise
 from fsray.analysis.inference import Floats, of_complete
 from fsray.analysis.time_ratios import is_timed_once, timed_unlike
+from fsray.analysis.timings import ran_unlike
 from fsray.errors import agreeing, counted
 from fsray.study.claims import Claim
 
@@ -88,11 +88,8 @@ class Contrast:
     @cached_property
     def sample(self) -> dict[str, Any]:
         """As `t_tests` takes it."""
-        by_seed = pd.Series(self.by_seed)
         return {
-            "difference": by_seed.mean(),
-            "spread": by_seed.std(),
-            "seeds": len(by_seed),
+            "by_seed": self.by_seed,
             "missing": self.missing,
             "margin": self.claim.margin or 0,
             "negligible": self.claim.negligible or 0,
@@ -147,9 +144,9 @@ class Contrast:
             return
         if any(cell.fact("transductive") for cell in cells):
             yield "some cells are transductive"
-        if mixed := sum(ran_on_unlike_devices(a.stages, b.stages) for a, b in pairs):
+        if mixed := sum(ran_unlike(a.stages, b.stages) for a, b in pairs):
             share = f"{mixed:,} of its {counted(len(pairs), 'pair')}"
-            yield f"in {share} the arms ran on different devices"
+            yield f"in {share} the arms ran on different devices or versions of torch or timm"
         if any(a.stages and b.stages and not met_same_episodes(a, b) for a, b in pairs):
             yield "the arms met different episodes, and are paired by seed only"
         if self.is_of_fixed_weights:

@@ -7,63 +7,69 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fsray.analysis.inference import ALPHA, is_skewed, t_tests
+from fsray.analysis.inference import ALPHA, Floats, t_tests
+from fsray.analysis.looks import FIRST_LOOK
+from fsray.analysis.power import seeds_needed
 from fsray.config.settings import Value
 
-STATISTICS = ("difference", "low", "high", "p", "p_holm", "seeds", "missing", "seeds_needed")
+STATISTICS = (
+    *("difference", "low", "high", "p", "p_holm"),
+    *("worst", "seeds", "missing", "seeds_needed"),
+)
 
 
 def paired_differences(
     scores: pd.DataFrame,
     axes: Sequence[str],
     baseline: Mapping[str, Value],
+    most: int | None = None,
+    negligible: float = 0,
+    ignore_missing: bool = False,
 ) -> pd.DataFrame:
     """A row for each combination of `axes` outside the baseline arm, with `STATISTICS`.
 
     `scores` has `axes`, `seed` and `accuracy`, which is NaN where a cell has no result. `baseline`
     gives a value to some of the axes. `missing` counts the seeds that only one side has, or none.
+    With `most`, a row takes its seeds in rising order up to the first look that decides it, and
+    also has `is_negligible`.
     """
-    arms, samples, _ = paired_samples(scores, axes, baseline)
-    return arms.join(t_tests(samples)[list(STATISTICS)])
+    arms, samples = paired_samples(scores, axes, baseline)
+    if most:
+        by_seed = until_resolved(samples["by_seed"].tolist(), most, negligible)
+        # A seed that one side never ran is missing only if it comes before the row's last look.
+        both = zip(samples["lone_before"], by_seed, strict=True)
+        lone = [counts[: len(used)].max(initial=0) for counts, used in both]
+        looked = samples["by_seed"].map(len) > 0
+        missing = samples["missing"].mask(looked, samples["failed"] + lone)
+        samples = samples.assign(by_seed=by_seed, missing=missing, looked=looked)
+    tests = t_tests(samples.assign(missing=0) if ignore_missing else samples)  # p is against 0
+    tests = tests.assign(seeds_needed=seeds_needed(tests)).assign(missing=samples["missing"])
+    rows = arms.join(tests[list(STATISTICS)])
+    if most:
+        inside = t_tests(tests.assign(margin=negligible, missing=tests["p"].isna()))
+        rows["is_negligible"] = (inside["p"] < ALPHA) & (rows["difference"].abs() < negligible)
+    return rows
 
 
-def differences_until_resolved(
-    scores: pd.DataFrame,
-    axes: Sequence[str],
-    baseline: Mapping[str, Value],
-    most: int,
-    negligible: float = 0,
-) -> pd.DataFrame:
-    """Each row takes its seeds in rising order, up to the first look whose interval decides it.
-
-    It also has `is_negligible` and `is_skewed`.
-    """
-    arms, samples, pairs = paired_samples(scores, axes, baseline)
-    pairs = pairs.dropna().sort_values(["row", "seed"])
-    pairs = pairs[pairs.groupby("row").cumcount() < most]
-    so_far = pairs.groupby("row")["difference"].expanding()
-    looks = {"difference": so_far.mean(), "spread": so_far.std(), "seeds": so_far.count()}
-    tests = t_tests(pd.DataFrame(looks).droplevel(0).assign(looked=True, negligible=negligible))
-    ends = (tests["p"] < ALPHA).groupby(pairs["row"])
-    used = pairs[ends.cumsum() == (tests["p"] < ALPHA)]  # no look before it has ended the test
-    by_row = used.groupby("row")["difference"]
-    samples = samples.assign(
-        difference=by_row.mean(),
-        spread=by_row.std(),
-        seeds=by_row.count().reindex(arms.index, fill_value=0),
-    )
-    tests = t_tests(samples.assign(looked=samples["seeds"] > 0))  # whose p is against 0 alone
-    skewed = [row for row, each in by_row if is_skewed(each.to_numpy())]
-    return arms.join(tests[list(STATISTICS)]).assign(
-        is_negligible=(tests["low"] > -negligible) & (tests["high"] < negligible),
-        is_skewed=arms.index.isin(skewed),
-    )
+def until_resolved(whole: list[Floats], most: int, negligible: float = 0) -> list[Floats]:
+    """Each row's differences, up to the first look that decides it."""
+    used = np.minimum([len(each) for each in whole], most)
+    for seeds in range(FIRST_LOOK, most):
+        if len(going := np.flatnonzero(used > seeds)):
+            so_far = pd.DataFrame({"by_seed": [whole[row][:seeds] for row in going]})
+            tests = t_tests(so_far.assign(looked=True, negligible=negligible))
+            used[going[tests["p"] < ALPHA]] = seeds
+    return [each[:count] for each, count in zip(whole, used, strict=True)]
 
 
 def paired_samples(
     scores: pd.DataFrame, axes: Sequence[str], baseline: Mapping[str, Value]
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The rows' axes; their samples for `t_tests`; and each `difference` by `row` and `seed`."""
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows' axes, and their samples for `t_tests`, with the seeds in rising order.
+
+    `failed` counts the seeds with a run that has no result. `lone_before` counts, for each
+    complete seed, the earlier seeds that only one side ran.
+    """
     points = scores[list(axes)].drop_duplicates()
     is_baseline = points[list(baseline)].isin({axis: [value] for axis, value in baseline.items()})
     arms = points[~is_baseline.all(axis="columns")].reset_index(drop=True)
@@ -75,27 +81,23 @@ def paired_samples(
     partner = known.get_indexer(pd.MultiIndex.from_frame(arms.assign(**baseline)))
     cells = pd.DataFrame(
         {"point": point, "seed": _ranks(scores["seed"]), "accuracy": scores["accuracy"]}
+    ).assign(failed=scores["accuracy"].isna())
+    ours, theirs = (
+        cells.merge(pd.DataFrame({"row": arms.index, "point": side})) for side in (own, partner)
     )
-    sides = pd.DataFrame({"row": arms.index, "point": own, "partner": partner})
-    pairs = cells.merge(sides, on="point").merge(
-        cells.rename(columns={"point": "partner"}), on=["partner", "seed"], suffixes=("", "_base")
-    )
-    pairs = pairs[["row", "seed"]].assign(difference=pairs["accuracy"] - pairs["accuracy_base"])
-    by_seed = pairs.groupby("row")["difference"]
-    seeds, shared = (
-        count.reindex(arms.index, fill_value=0) for count in (by_seed.count(), by_seed.size())
-    )
-    planned = np.bincount(point, minlength=len(known) + 1)  # an absent partner, at -1, has none
-    samples = pd.DataFrame(
-        {
-            "difference": by_seed.mean(),
-            "spread": by_seed.std(),
-            "seeds": seeds,
-            "missing": planned[own] + planned[partner] - shared - seeds,
-        },
-        index=arms.index,
-    )
-    return arms, samples, pairs
+    pairs = ours.merge(theirs, "outer", ["row", "seed"], sort=True, suffixes=("", "_base"))
+    rows, differences = pairs["row"].to_numpy(), pairs["accuracy"] - pairs["accuracy_base"]
+    is_whole = differences.notna().to_numpy()
+    is_failed = pairs[["failed", "failed_base"]].eq(True).any(axis="columns").to_numpy()
+    lone = pd.Series(~is_whole & ~is_failed).groupby(rows).cumsum()
+    ends = np.searchsorted(rows[is_whole], arms.index, "right")
+    samples = {
+        "by_seed": np.split(differences.to_numpy()[is_whole], ends)[:-1],
+        "lone_before": np.split(lone.to_numpy()[is_whole], ends)[:-1],
+        "missing": np.bincount(rows[~is_whole], minlength=len(arms)),
+        "failed": np.bincount(rows[is_failed], minlength=len(arms)),
+    }
+    return arms, pd.DataFrame(samples)
 
 
 def _ranks(seeds: "pd.Series[Value]") -> NDArray[np.intp]:

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fsray.analysis.inference import ROUNDING, Floats, holm, of_complete
+from fsray.analysis.inference import ROUNDING, Floats, holm, of_complete, p_to_correct
+from fsray.analysis.looks import sign_p
 
-_COLUMNS = ["term", "share", "largest", "at", "F", "p"]
+_COLUMNS = ["term", "share", "largest", "at", "F", "p", "agreeing"]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def effects(scores: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
 
     A term is tested against how it varies between seeds, since the cells of one seed share their
     training and episodes. `share` is of the total sum of squares. `largest` is the term's largest
-    gain over what the simpler terms predict, and `at` the axis values where that is.
+    gain over what the simpler terms predict, and `at` the axis values where that is. As in
+    any verdict, the seeds must also pass a sign test: of that gain.
     """
     axes = [axis for axis in axes if scores[axis].nunique() > 1]
     codes, values = zip(*(pd.factorize(scores[axis]) for axis in ("seed", *axes)), strict=True)
@@ -91,10 +93,14 @@ def effects(scores: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
                 effect[peak],
                 ", ".join(str(values[position][i]) for position, i in zip(term, peak, strict=True)),
                 *_f_test(by_seed),
+                np.sum(by_seed[:, *peak] > ROUNDING),
             )
         )
     frame = pd.DataFrame(rows, columns=_COLUMNS)
-    return frame.assign(p_holm=holm(frame["p"].to_numpy(float)))
+    of_means, agreeing = frame["p"].to_numpy(float), frame.pop("agreeing").to_numpy(int)
+    p = np.maximum(of_means, of_signs := sign_p(agreeing, len(accuracy)))
+    p_holm = holm(p_to_correct(of_means, of_signs, agreeing == len(accuracy)))
+    return frame.assign(p=p, p_holm=np.maximum(p, p_holm))
 
 
 def _f_test(by_seed: Floats) -> tuple[float, float]:

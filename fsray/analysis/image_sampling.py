@@ -1,4 +1,4 @@
-"""How a difference would vary with other images of the same kind, where the weights are fixed.
+"""How a score or a difference of fixed weights would vary with other images of the same kind.
 
 Seeds then only redraw episodes from one set of images. Resampling that set would need new episodes
 for every resample. The infinitesimal jackknife gives the same variance from those that there are:
@@ -9,14 +9,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from fsray.analysis.cells import CellResult, Pair, has_fixed_weights
+from fsray.analysis.inference import t_tests
 from fsray.config.settings import ALL, Pool
 from fsray.data.all_classes import FOLDS, AllClassesSampler
+from fsray.data.dataset import Dataset
 from fsray.data.sampling import PADDING, EpisodePool, EpisodeSampler
 from fsray.data.variable_episodes import VariableSampler
 
@@ -28,6 +31,11 @@ class TargetImages:
     labels: list[int]
     groups: list[int] | None
     classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        groups = None if dataset.groups is None else dataset.groups.tolist()
+        return cls(dataset.labels.tolist(), groups, dataset.classes)
 
 
 Targets = Mapping[str, TargetImages]  # by the key of their `images` stage
@@ -44,14 +52,35 @@ def image_noise(
     pairs: Sequence[Pair], targets: Targets, metric: str = "accuracy"
 ) -> dict[str, float]:
     """Of the pairs' mean difference, as `t_tests` takes it. Zeros where seeds are the sample."""
-    nothing = {"image_variance": 0.0, "image_doubt": 0.0}
     pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
-    terms: dict[Hashable, list[_Term]] = defaultdict(list)
-    pools: dict[Hashable, TargetImages] = {}
+    weighted = []
     for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
         images = target_of(cell, targets)
         if images is None or not has_fixed_weights(cell):
-            return nothing
+            return _noise([], metric)
+        weighted.append((sign / len(pairs), cell, images))
+    return _noise(weighted, metric)
+
+
+def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, float]:
+    """`low` and `high`: the 95% interval of the accuracy of these weights on new images.
+
+    They are NaN where all episodes score alike, or each has all the images of a class.
+    """
+    noise = _noise([(1, cell, images)], "accuracy")
+    tests = t_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
+    ends = tests[["low", "high"]].clip(0, 100) * (1 if noise["image_variance"] else np.nan)
+    return {end: float(ends[end].iloc[0]) for end in ("low", "high")}
+
+
+def _noise(
+    weighted: Iterable[tuple[float, CellResult, TargetImages]], metric: str
+) -> dict[str, float]:
+    """Of a weighted sum of cells' scores."""
+    nothing = {"image_variance": 0.0, "image_doubt": 0.0}
+    terms: dict[Hashable, list[_Term]] = defaultdict(list)
+    pools: dict[Hashable, TargetImages] = {}
+    for weight, cell, images in weighted:
         digest, members = _episodes(images, cell.experiment.pool, _sampler(cell))
         if digest != cell.fact("episodes_digest"):
             return nothing
@@ -59,7 +88,7 @@ def image_noise(
         pools[target := (cell.experiment.target, len(images.labels))] = images
         values = cell.by_episode[metric]
         values = np.where(np.isnan(values), np.nanmean(values), values)  # a class that is not asked
-        terms[target].append((sign / len(pairs), cell, values, members))
+        terms[target].append((weight, cell, values, members))
     parts = [
         _of_folds(each)
         if all(e[1].experiment.shots == ALL for e in each)
@@ -150,14 +179,14 @@ def _of_one_target(images: TargetImages, terms: Iterable[_Term]) -> tuple[float,
 
     # No more than this, by Efron and Stein's inequality, if no unit is in more of the draws.
     most_often = (met > 0).sum(axis=0).max() / draws  # type: ignore[attr-defined]
-    with np.errstate(divide="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore"):
         bound = draws * np.sum(results**2) * np.float64(most_often) / (1 - most_often)
     variance, doubt = _jackknife(
         pulls, sparse.hstack(list(usual.values())).tocsr(), sparse.vstack(list(shares.values()))
     )
     if is_estimable and variance + 2 * np.sqrt(doubt) < bound:
         return max(variance, np.finfo(float).tiny), doubt
-    return float(np.nan_to_num(bound, posinf=np.inf)), 0.0
+    return float(np.nan_to_num(bound, nan=np.inf, posinf=np.inf)), 0.0
 
 
 def _jackknife(pulls: Any, usual: Any, shares: Any) -> tuple[float, float]:

@@ -1,10 +1,11 @@
-"""What a t test may conclude when it is repeated after every seed.
+"""What a t test and a sign test may conclude when they are repeated after every seed.
 
-This is Lan and DeMets's error spending. The error that each look may spend does not depend on when
-the user means to stop, so a run can go on with a higher limit.
+The t test has Lan and DeMets's error spending. The error that each look may spend does not depend
+on when the user means to stop, so a run can go on with a higher limit.
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,11 @@ from fsray.errors import InputError
 
 Floats = NDArray[np.float64]
 
-FIRST_LOOK, LAST_LOOK = 3, 200
-_MAIN_LOOK = 30
+FIRST_ROUND = 3  # counts and fixed weights need no more seeds, and get their one test there
+# An earlier look would use up most of the sign test's error.
+FIRST_LOOK, MAIN_LOOK, LAST_LOOK = 7, 30, 200
 # Shares of the error. The first ends clear cases early, and the second decides close ones.
-_EVENLY, _NEAR_THE_MAIN_LOOK = 0.5, 0.42
+_EARLY, _NEAR_THE_MAIN_LOOK = 0.5, 0.42
 
 # The total errors for which boundaries are computed. Others are interpolated.
 _TOTALS = np.union1d(np.geomspace(1e-9, 0.99, 60), [0.05])
@@ -25,24 +27,41 @@ _TOTALS = np.union1d(np.geomspace(1e-9, 0.99, 60), [0.05])
 _EDGES = np.linspace(0, 8, 321)
 _TAILS = 2 * special.ndtr(-_EDGES)
 
+# The sign test's levels relative to one another, by the number of seeds.
+_SEEDS = np.arange(LAST_LOOK + 1)
+_WEIGHTS = np.select([_SEEDS < FIRST_LOOK, _SEEDS < 24, _SEEDS <= MAIN_LOOK], [0, 0.3, 1], 0.02)
+
 
 def spent_by(seeds: int) -> float:
     """The share of the total error that the looks up to this one may spend."""
     if seeds < FIRST_LOOK:
         return 0.0
-    if seeds <= _MAIN_LOOK:
-        looks = (seeds - FIRST_LOOK + 1) / (_MAIN_LOOK - FIRST_LOOK + 1)
-        return _EVENLY * looks + _NEAR_THE_MAIN_LOOK * (seeds / _MAIN_LOOK) ** 10
-    later = np.log([_MAIN_LOOK, LAST_LOOK])
-    return float(np.interp(np.log(seeds), later, [spent_by(_MAIN_LOOK), 1]))
+    if seeds <= MAIN_LOOK:
+        looks = (seeds - FIRST_LOOK + 1) / (MAIN_LOOK - FIRST_LOOK + 1)
+        return float(_EARLY * np.cbrt(looks) + _NEAR_THE_MAIN_LOOK * (seeds / MAIN_LOOK) ** 10)
+    later = np.log([MAIN_LOOK, LAST_LOOK])
+    return float(np.interp(np.log(seeds), later, [spent_by(MAIN_LOOK), 1]))
 
 
 def check_most_seeds(most: int) -> None:
-    if not FIRST_LOOK <= most <= LAST_LOOK:
-        raise InputError(f"--until-resolved takes {FIRST_LOOK} to {LAST_LOOK} seeds, not {most}.")
+    if not FIRST_ROUND <= most <= LAST_LOOK:
+        raise InputError(f"--until-resolved takes {FIRST_ROUND} to {LAST_LOOK} seeds, not {most}.")
 
 
-def level_of_one_look(total: float, seeds: Floats) -> Floats:
+def sign_p(agreeing: Any, seeds: Any) -> Floats:
+    """The chance that so many seeds or more fall on one side of their median."""
+    return np.asarray(special.bdtrc(agreeing - 1, seeds, 0.5), np.float64)
+
+
+def repeated_sign_p(agreeing: Any, seeds: Any) -> Floats:
+    """The chance that some look finds signs as extreme as these. NaN where there is no look."""
+    repeated = np.full(len(seeds), np.nan)
+    for count in _looks_among(seeds):
+        repeated[seeds == count] = _sign_look(count)[agreeing[seeds == count]]
+    return repeated
+
+
+def level_of_one_look(total: float, seeds: Any) -> Floats:
     """The plain p below which a look ends the test. NaN where there is no look."""
     levels = np.full(len(seeds), np.nan)
     for count in _looks_among(seeds):
@@ -50,7 +69,7 @@ def level_of_one_look(total: float, seeds: Floats) -> Floats:
     return levels
 
 
-def allowing_for_looks(p: Floats, seeds: Floats) -> Floats:
+def allowing_for_looks(p: Floats, seeds: Any) -> Floats:
     """The repeated p value: the least total error at which this look would end the test."""
     repeated = np.full(len(p), np.nan)
     for count in _looks_among(seeds):
@@ -61,12 +80,33 @@ def allowing_for_looks(p: Floats, seeds: Floats) -> Floats:
     return repeated
 
 
-def _looks_among(seeds: Floats) -> list[int]:
+def _looks_among(seeds: Any) -> list[int]:
     return [int(each) for each in np.unique(seeds) if FIRST_LOOK <= each <= LAST_LOOK]
 
 
 def _between(values: Floats, known: Floats, results: Floats) -> Floats:
     return np.exp(np.interp(np.log(values), np.log(known), np.log(results)))
+
+
+@cache
+def _sign_look(seeds: int) -> Floats:
+    """For each number of agreeing seeds: the exact share of all runs of signs that reach it."""
+    scores = _sign_ps(seeds)[:, None] / _WEIGHTS[seeds] * (1 + 1e-12)
+    going, ended = np.zeros((len(scores), LAST_LOOK + 1)), np.zeros(len(scores))
+    going[:, 0] = 1
+    for count in _SEEDS[1:]:
+        paths = going[:, : count + 1]
+        paths[:, 1:] += paths[:, :-1]
+        paths /= 2
+        ends = _sign_ps(count) <= scores * _WEIGHTS[count]
+        ended += paths.sum(axis=1, where=ends)
+        paths[ends] = 0
+    return ended.clip(max=1)
+
+
+@cache
+def _sign_ps(seeds: int) -> Floats:
+    return sign_p(np.arange(seeds + 1), seeds)
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fsray.analysis import effects
 from fsray.analysis.cells import (
@@ -22,6 +23,7 @@ from fsray.analysis.frames import cell_frame, episode_frame
 from fsray.analysis.image_sampling import Targets, image_noise
 from fsray.analysis.inference import for_these_images, t_tests
 from fsray.analysis.paper import PaperForm
+from fsray.analysis.power import seeds_needed
 from fsray.analysis.published_tables import PublishedTable
 from fsray.analysis.recipe import Recipe
 from fsray.analysis.search_records import SearchRecord
@@ -71,7 +73,8 @@ class StudyRecord:
     summary: dict[str, Any] = field(default_factory=dict)
     searches: Sequence[SearchRecord] = ()
     targets: Targets = field(default_factory=dict)  # of cells with fixed weights or all classes
-    pictures: Mapping[str, str] = field(default_factory=dict)  # of the commonest mistakes
+    # Of the commonest mistakes, by target and image. They are never stored.
+    pictures: Mapping[tuple[Value, int], NDArray[np.uint8]] = field(default_factory=dict)
 
     @cached_property
     def first_round(self) -> "StudyRecord":
@@ -145,18 +148,17 @@ class StudyRecord:
         """Each arm against `reference`, for every target and shot count."""
         if not self.reference:
             return pd.DataFrame(columns=[*self.axes, *STATISTICS, "episode_ci95", "same_episodes"])
-        arms, samples, _ = paired_samples(self.frame, self.axes, self.reference)
+        arms, samples = paired_samples(self.frame, self.axes, self.reference)
         rows = [self._pairs(point) for point in arms.itertuples(index=False, name=None)]
-        is_idle = np.array(
-            [bool(each) and all(a.repeats(b) for a, b in each) for each in rows], bool
-        )
-        samples["spread"] = samples["spread"].mask(is_idle)  # so it gets no test
-        samples = samples.join(pd.DataFrame(image_noise(pairs, self.targets) for pairs in rows))
-        if self.heading.rounds:  # a seed that one side never needed is not missing
-            samples["missing"] = [len(pairs) for pairs in rows] - samples["seeds"]
-            samples["looked"] = list(map(self._was_watched, rows)) & ~is_idle
+        samples = samples.assign(
+            # A seed that one side was never meant to have is not missing.
+            missing=[len(pairs) for pairs in rows] - samples["by_seed"].map(len),
+            idle=[bool(pairs) and all(a.repeats(b) for a, b in pairs) for pairs in rows],
+            looked=[bool(self.heading.rounds) and self._was_watched(pairs) for pairs in rows],
+        ).join(pd.DataFrame(image_noise(pairs, self.targets) for pairs in rows))
+        tests = t_tests(samples).assign(seeds_needed=seeds_needed)
         noise = pd.DataFrame(map(_episode_noise, rows), columns=["episode_ci95", "same_episodes"])
-        return arms.join([t_tests(samples)[list(STATISTICS)], noise, for_these_images(samples)])
+        return arms.join([tests[list(STATISTICS)], noise, for_these_images(samples)])
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -198,7 +200,7 @@ def _episode_noise(pairs: Sequence[Pair]) -> tuple[float, bool | None]:
         if cell.accuracies is None or partner.accuracies is None:
             continue
         paired.append(met_same_episodes(cell, partner))
-        one, other = cell.accuracies, partner.accuracies
+        one, other = cell.by_episode["accuracy"], partner.by_episode["accuracy"]
         samples = [one - other] if paired[-1] else [one, other]
         variances.append(sum(sample.var() / len(sample) for sample in samples))
     if not variances:

@@ -96,6 +96,8 @@ def _read_csv(path: Path, tell: Tell, named: Mapping[str, str]) -> pd.DataFrame:
                 table = _rows_under(path, fields, names, itertools.chain(rows, lines), tell)
                 return _without_comments(table, names, tell)
             above.append((number, fields))
+    if re.match(r'\s*(\[\s*)?\{\s*"', content):
+        raise InputError(f"{path} holds JSON. Save it as CSV, as with pandas.json_normalize.")
     first = re.match(r"\s*([^\r\n]{0,200})", content)
     start = first[1].strip() if first else ""
     seed, accuracy = (named.get(role, role) for role in ("seed", "accuracy"))

@@ -12,6 +12,7 @@ from fsray.analysis.inference import ALPHA
 from fsray.store.manifest import Manifest, Provenance
 
 Stages = Sequence[Manifest]
+_COMPUTED = ("pretrain", "adapt", "features", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,19 @@ def timed_alike(one: Stages, other: Stages) -> bool:
     return any(each.alone for each in origins) and _agree(one, other, _machine)
 
 
+def ran_unlike(one: Stages, other: Stages) -> bool:
+    """Whether the two ran on different devices, or under different versions of torch or timm.
+
+    Each rounds in its own way, and training amplifies that. Shared stages favour neither side.
+    """
+    own = unshared(one, other)
+    ours, theirs = (
+        {_arithmetic(e.provenance) for e in side if e.key in own and e.kind in _COMPUTED}
+        for side in (one, other)
+    )
+    return bool(ours and theirs) and ours != theirs
+
+
 def unshared(one: Stages, other: Stages) -> set[str]:
     """The keys of the stages in whose seconds the two differ."""
     return {stage.key for stage in one} ^ {stage.key for stage in other}
@@ -57,6 +71,10 @@ def are_replicates(sides: Iterable[tuple[Hashable, Stages, Stages]]) -> bool:
     """Whether each seed has timings of its own. Fixed weights' features serve all seeds."""
     used = {(key, seed) for seed, one, other in sides for key in unshared(one, other)}
     return set(Counter(key for key, _ in used).values()) <= {1}
+
+
+def _arithmetic(origin: Provenance) -> Hashable:
+    return origin.device, origin.libraries.get("torch"), origin.libraries.get("timm")
 
 
 def _machine(origin: Provenance) -> Hashable:

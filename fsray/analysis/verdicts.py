@@ -9,16 +9,17 @@ import pandas as pd
 from fsray.analysis.cells import MEASURES, CellResult, is_measure
 from fsray.analysis.contrasts import Contrast, Trials
 from fsray.analysis.image_sampling import Targets
-from fsray.analysis.inference import ALPHA, for_these_images, is_skewed, t_tests, why_untested
-from fsray.analysis.looks import FIRST_LOOK, check_most_seeds
-from fsray.analysis.wording import SKEW_NOTE
+from fsray.analysis.inference import ALPHA, for_these_images, t_tests, why_untested
+from fsray.analysis.looks import FIRST_ROUND, check_most_seeds
+from fsray.analysis.power import seeds_needed
 from fsray.errors import InputError, unknown
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 
+MOST_CLAIMS = 500
 COLUMNS = (
     *("claim", "verdict", "difference", "low", "high", "p", "p_holm", "margin"),
-    *("seeds", "missing", "seeds_needed", "metric", "contrast", "remarks"),
+    *("worst", "seeds", "agreeing", "missing", "seeds_needed", "metric", "contrast", "remarks"),
 )
 
 
@@ -46,10 +47,15 @@ class Rounds:
 
     @property
     def looks(self) -> range:
-        return range(max(self.first, FIRST_LOOK), len(self.seeds) + 1)
+        return range(max(self.first, FIRST_ROUND), len(self.seeds) + 1)
 
 
 def check_claims(claims: Sequence[Claim]) -> list[Claim]:
+    if len(claims) > MOST_CLAIMS:
+        raise InputError(
+            f"A study has at most {MOST_CLAIMS} claims, and this has {len(claims):,}. "
+            "`differences.csv` compares every arm with the baseline."
+        )
     for claim in claims:
         if not isinstance(claim, Claim):
             raise InputError(f"A study's claims are fsray.Claim objects, and {claim!r} is not.")
@@ -80,22 +86,20 @@ class Hearing:
 
     def verdicts(self, trials: Trials) -> pd.DataFrame:
         """With Holm's correction over the claims alone."""
-        frame = self._tests()
+        frame = self._tests().assign(seeds_needed=seeds_needed)
         frame = frame.join(these := for_these_images(frame))
-        is_decided = (frame["p_holm"] < ALPHA) & (frame["missing"] == 0)
+        is_decided = frame["p_holm"] < ALPHA
         size, margin = frame["difference"], frame["margin"]
         holds = (size.abs() < margin).where(margin > 0, size > 0)
         contrasts = self.contrasts.values()
 
         def remarks(at: int) -> Iterator[str]:
             contrast, row = self.contrasts[at], frame.loc[at].to_dict()
-            if np.isnan(row["p"]) and contrast.pairs:
+            if np.isnan(row["p"]) and contrast.pairs and not row["missing"]:
                 yield why_untested(row)
             yield from contrast.remarks(trials)
             if row["is_negligible"] and is_decided[at]:
                 yield f"the difference is within ±{row['negligible']:g}"
-            if row["looked"] and is_skewed(contrast.by_seed):
-                yield SKEW_NOTE
 
         return frame.assign(
             claim=[each.claim.text for each in contrasts],

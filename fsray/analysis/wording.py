@@ -12,13 +12,15 @@ from fsray.analysis.cells import (
     CellResult,
     groups,
     over_seeds,
-    ran_on_unlike_devices,
     spell,
     spell_all,
     values_of,
 )
-from fsray.analysis.inference import ALPHA, MOST_SEEDS, POWER, why_untested
+from fsray.analysis.inference import ALPHA, FEWEST_SEEDS, why_untested
+from fsray.analysis.power import MOST_SEEDS, POWER
 from fsray.analysis.time_ratios import time_ratio
+from fsray.analysis.timings import ran_unlike
+from fsray.config.settings import ALL
 from fsray.errors import first_few
 
 _METHOD_AXES = ("method", "head", "training", "adaptation")
@@ -30,7 +32,7 @@ TRANSDUCTIVE_NOTE = (
 _OTHER_DEVICE = "‡"
 OTHER_DEVICE_NOTE = (
     f"{_OTHER_DEVICE} For at least one seed, this arm and the baseline arm ran on different kinds "
-    "of device."
+    "of device, or under different versions of torch or timm."
 )
 SAW_NOTE = (
     "Also saw: what an arm knew about the target besides the support set. That can be the target's "
@@ -45,8 +47,14 @@ TIMED_ALIKE = (
     "by the same command, on the same kind of device, with the same number of threads and of "
     "trials at a time"
 )
+TEST = "a paired t test and a sign test over seeds"
+TEST_NOTE = (
+    "p is the larger of the two-sided t test's and the one-sided sign test's, so it takes "
+    f"{FEWEST_SEEDS} seeds to get below {ALPHA}. The worst seed is the one that speaks most "
+    "against the mean."
+)
 SEEDS_NEEDED_NOTE = (
-    f"Seeds needed: how many seeds in all would pass the corrected test {POWER:.0%} of the time, "
+    f"Seeds needed: how many fresh seeds would pass the corrected test {POWER:.0%} of the time, "
     "if the difference and its spread stay as they are. With few seeds, this is only a rough guide."
 )
 LOOKS_NOTE = (
@@ -55,9 +63,8 @@ LOOKS_NOTE = (
 )
 NEW_IMAGES_NOTE = (
     "Where both arms have fixed weights, the images are the sample: intervals and p values hold "
-    "for new images of the same kind. More images narrow the intervals, but more seeds hardly do."
+    "for new images of the same kind. They come from the t test alone, with any number of seeds."
 )
-SKEW_NOTE = "the seeds' differences look skewed, which makes a false verdict more likely"
 
 
 def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
@@ -108,14 +115,14 @@ def _cost_form(metric: str) -> Callable[[float], str] | None:
     return "{:.2e}".format if metric.endswith("flops") else None
 
 
-def signed(value: float) -> str:
+def signed(value: float, digits: int = 2) -> str:
     if math.isnan(value):
         return ABSENT
-    return (f"{value:+z.2f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
+    return (f"{value:+z.{digits}f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
 
 
-def interval(low: float, high: float) -> str:
-    return ABSENT if math.isnan(low) else f"{signed(low)} to {signed(high)}"
+def interval(low: float, high: float, digits: int = 2) -> str:
+    return ABSENT if math.isnan(low) else f"{signed(low, digits)} to {signed(high, digits)}"
 
 
 def p_value(p: float) -> str:
@@ -133,11 +140,12 @@ def seeds_needed(count: float) -> str:
     return f"over {MOST_SEEDS:,}" if math.isinf(count) else f"{count:.0f}"
 
 
-def difference_entries(row: Mapping[Any, Any]) -> dict[str, str]:
+def difference_entries(row: Mapping[Any, Any], digits: int = 2) -> dict[str, str]:
     """A row of paired differences, by heading."""
     entries = {
-        "difference": signed(row["difference"]),
-        "95% interval": interval(row["low"], row["high"]),
+        "difference": signed(row["difference"], digits),
+        "95% interval": interval(row["low"], row["high"], digits),
+        "worst seed": signed(row["worst"], digits),
         "p": p_value(row["p"]),
         "p (Holm)": p_value(row["p_holm"]),
         "seeds": f"{row['seeds']}"
@@ -181,14 +189,20 @@ def marks_note(cells: Iterable[CellResult]) -> list[str]:
 
 
 def device_mark(cells: Sequence[CellResult]) -> str:
-    is_mixed = any(ran_on_unlike_devices(each.stages, each.baseline_stages) for each in cells)
+    is_mixed = any(ran_unlike(each.stages, each.baseline_stages) for each in cells)
     return f" {_OTHER_DEVICE}" * is_mixed
 
 
 def episode_counts(cells: Iterable[CellResult]) -> str:
-    """Such as `600 episodes`, or `100 or 600 episodes`."""
-    counts = sorted({cell.experiment.episodes for cell in cells})
-    return "1 episode" if counts == [1] else f"{' or '.join(map(str, counts))} episodes"
+    """Such as `600 episodes`, `100 or 600 episodes`, or `a pooled cross-validation`."""
+    experiments = [cell.experiment for cell in cells]
+    counts = sorted({each.episodes for each in experiments if each.shots != ALL})
+    texts = []
+    if counts:
+        texts.append("1 episode" if counts == [1] else f"{' or '.join(map(str, counts))} episodes")
+    if any(each.shots == ALL for each in experiments):
+        texts.append("a pooled cross-validation")
+    return " or ".join(texts)
 
 
 def first_seeds(count: int) -> str:

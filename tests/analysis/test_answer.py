@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from helpers import BRIEF, TINY, plan_for
 from scipy import stats
-from synthetic import AXES, make_cells, make_record, rich_record
+from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_record
 
 from fsray import Claim, Study
 from fsray.analysis import answer, glossary
 from fsray.analysis.exhibits.evidence import verdict_line
 from fsray.analysis.standings import standings
+from fsray.analysis.verdicts import Rounds
 from fsray.api.meanings import meanings_of
 from fsray.parts.values import default_settings
 from fsray.study.grid import Grid
@@ -20,29 +21,36 @@ NORMS = ["bn", "bn_gamma", "bn_beta", "fn"]
 FN_WINS = Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"})
 
 
-def with_gains(gains, claims):
+def with_gains(gains, claims, **heading):
     """FN gains just so much in each seed."""
     axes = {"norm": ["bn", "fn"], "target": ["isic"], "shots": [1], "seed": range(len(gains))}
     cells = make_cells(axes)
     for cell in cells:
         cell.accuracies[:] = 60 + gains[cell.axes["seed"]] * (cell.axes["norm"] == "fn")
-    return make_record(cells, claims)
+    return make_record(cells, claims, **heading)
 
 
 @pytest.mark.parametrize("step", [0.1, 0.5, 1])
 def test_the_best_arm_and_its_ties_are_those_of_plain_paired_tests(step):
-    cells = make_cells(AXES | {"norm": NORMS}, lambda cell: 60 + step * NORMS.index(cell["norm"]))
+    cells = make_cells(
+        FIVE_SEEDS | {"norm": NORMS}, lambda cell: 60 + step * NORMS.index(cell["norm"])
+    )
     record = make_record(cells)
     for standing, (_, frame) in zip(standings(record), record.frame.groupby("target"), strict=True):
         seeds = frame.pivot_table("accuracy", "seed", "norm")
         best, *others = seeds.mean().sort_values(ascending=False).index
-        ties = [n for n in others if stats.ttest_rel(seeds[best], seeds[n]).pvalue >= 0.05 / 3]
+        ties = [
+            name
+            for name in others
+            if stats.ttest_rel(seeds[best], seeds[name]).pvalue >= 0.05 / 3
+            or (seeds[best] <= seeds[name]).any()
+        ]
         assert [arm[0].axes["norm"] for arm in standing.ranked] == [best, *others]
         assert [arm[0].axes["norm"] for arm in standing.ties] == ties
 
 
 def test_the_answer_is_over_shared_shots_and_says_what_the_best_arm_saw():
-    record = rich_record()  # MAML has no 20 shots
+    record = rich_record(seeds=5)  # MAML has no 20 shots
     means = record.frame.query("target == 'eurosat' and shots == 5 and norm == 'fn'")
     means = means.groupby("method")["accuracy"].mean()
     (leader, remarks), (_, on_isic) = answer.on_targets(record)
@@ -82,7 +90,8 @@ def test_an_easier_task_is_not_a_better_arm():
 
 def test_the_claims_are_counted():
     loses = Claim("BN beats FN", {"norm": "bn"}, {"norm": "fn"})
-    texts = [answer.on_claims(make_record(claims=e)) for e in ([], [FN_WINS], [FN_WINS, loses])]
+    cells = make_cells(FIVE_SEEDS, fn_gains)
+    texts = [answer.on_claims(make_record(cells, e)) for e in ([], [FN_WINS], [FN_WINS, loses])]
     assert texts == [
         "",
         "The study's one claim is supported.",
@@ -90,18 +99,35 @@ def test_the_claims_are_counted():
     ]
 
 
-def test_an_open_claim_says_why_and_how_many_seeds_are_to_come():
-    gains = [1.0, 1.6, 2.0]
-    assert 0.025 < stats.ttest_1samp(gains, 0).pvalue < 0.05
-    record = with_gains(gains, [FN_WINS, Claim("BN beats FN", {"norm": "bn"}, {"norm": "fn"})])
-    row = record.verdicts.iloc[0].to_dict()
-    line, needed = verdict_line(row), int(row["seeds_needed"])
+@pytest.mark.parametrize(
+    ("gains", "why"),
+    [
+        ([1.0, 1.6, 2.0], "at least 5 seeds"),
+        ([0.2, 0.9, 1.0, 2.0, 2.2], "p is 0.031 before the correction"),
+        ([2.0, 2.1, 2.2, 2.0, 2.1, -0.1], "5 of the 6 seeds"),
+    ],
+)
+def test_a_claim_whose_interval_excludes_zero_says_why_it_is_open(gains, why):
+    row = with_gains(gains, [FN_WINS] * 3).verdicts.iloc[0].to_dict()
     assert (row["verdict"], row["low"] > 0) == ("unresolved", True)
-    assert "The interval excludes zero, but it is of this claim alone: p is 0.034 before" in line
-    assert f"a verdict would take {needed} seeds in all, {needed - 3} more" in line
+    assert why in verdict_line(row)
+
+
+@pytest.mark.parametrize(
+    ("gains", "rounds", "advice"),
+    [
+        ([1.0, 1.6, 2.0], None, "with --until-resolved 30"),  # no error has been spent
+        ([1, 2, -0.5, 1, 0.2], None, "--set seed=$(seq -s, 5 {last})"),
+        ([1, 2, -0.5, 1, 0.2, 1, 1], Rounds([*range(7)], 3), "with --until-resolved 30"),
+        ([1, 2, -1.5, 1, -1, 1, 0], Rounds([*range(7)], 3), "7 {last}) and no --until-resolved"),
+        ([1, -1, 0.1, 1, -1], None, "`negligible`"),
+    ],
+)
+def test_seeds_are_added_only_to_a_test_that_has_error_left(gains, rounds, advice):
+    record = with_gains(gains, [FN_WINS], rounds=rounds)
     (step,) = answer.next_steps(record)
-    assert "--until-resolved 30" in step
-    assert "claims 1 and 2" in step
+    last = len(gains) + record.verdicts.at[0, "seeds_needed"] - 1
+    assert advice.format(last=f"{last:.0f}") in step
 
 
 def test_a_method_means_what_its_steps_say():

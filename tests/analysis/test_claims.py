@@ -1,12 +1,20 @@
 import numpy as np
 import pytest
 from scipy import stats
-from synthetic import AXES, fn_gains, make_cells, make_record, plain_stages, stage
+from synthetic import (
+    AXES,
+    FIVE_SEEDS,
+    ORIGIN,
+    fn_gains,
+    make_cells,
+    make_record,
+    plain_stages,
+    stage,
+)
 
 from fsray import Claim, InputError, Study
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.exhibits.evidence import verdict_line
-from fsray.analysis.inference import holm
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 FAR, NEAR = {"target": "eurosat"}, {"target": ["isic", "chestx"]}
@@ -27,9 +35,10 @@ def test_each_kind_of_claim_gets_each_verdict():
         (Claim("", BN, FN, where=FAR, margin=2), "contradicted"),
         (Claim("", FN, BN, where=NEAR, margin=0.01), "unresolved"),
     ]
-    verdicts = make_record(claims=[claim for claim, _ in expected]).verdicts
+    verdicts = make_record(make_cells(FIVE_SEEDS, fn_gains), [e for e, _ in expected]).verdicts
     assert verdicts["verdict"].tolist() == [verdict for _, verdict in expected]
-    np.testing.assert_allclose(verdicts["p_holm"], holm(verdicts["p"].to_numpy()))
+    assert verdicts["p_holm"][verdicts["verdict"] != "unresolved"].tolist() == [1 / 32] * 4
+    assert f"worst seed {verdicts.at[0, 'worst']:+.2f}" in verdict_line(verdicts.loc[0])
     assert (verdicts["seeds_needed"] > 4).tolist() == [v == "unresolved" for _, v in expected]
 
 
@@ -37,7 +46,7 @@ def test_the_seed_is_the_replicate_however_many_cells_it_has():
     by_norm = make_record().frame.pivot_table("accuracy", "seed", "norm")
     expected, row = stats.ttest_rel(by_norm["fn"], by_norm["bn"]), verdict_on(BEATS)
     assert [row["seeds"], row["low"], row["high"], row["p_holm"]] == pytest.approx(
-        [4, *expected.confidence_interval(), expected.pvalue]
+        [4, *expected.confidence_interval(), 1 / 16]
     )
     assert row["contrast"] == "fn − bn, over target eurosat, isic; shots 1, 5"
 
@@ -53,10 +62,10 @@ def test_arms_can_differ_in_several_axes_and_be_restricted_by_any_setting():
 @pytest.mark.parametrize("status", ["failed", "unfinished"])
 def test_a_missing_cell_withholds_the_verdict(status):
     lost = {"norm": "fn", "target": "isic", "shots": 1, "seed": 0}
-    cells = make_cells(mean=lambda cell: status if cell == lost else fn_gains(cell))
+    cells = make_cells(FIVE_SEEDS, lambda cell: status if cell == lost else fn_gains(cell))
     row = verdict_on(BEATS, cells)
-    assert (row["verdict"], row["seeds"], row["p_holm"] < 0.05) == ("unresolved", 3, True)
-    assert "1 of its 32 cells has no accuracy" in verdict_line(row)
+    assert (row["verdict"], row["seeds"], np.isnan(row["p"])) == ("unresolved", 4, True)
+    assert "1 of its 40 cells has no accuracy" in verdict_line(row)
     assert verdict_on(Claim("", FN, BN, where=FAR), cells)["verdict"] == "supported"
 
 
@@ -94,6 +103,19 @@ def test_counted_flops_need_no_spread():
     cells = make_cells(stages=stages, baseline=BN)
     row = verdict_on(Claim("", FN, BN, metric="adaptation_flops_overhead"), cells)
     assert (row["verdict"], row["low"], row["high"]) == ("supported", 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("library", "is_marked"), [("torch", True), ("timm", True), ("numpy", False)]
+)
+def test_arms_that_ran_under_different_versions_are_marked(library, is_marked):
+    def stages(axes):
+        origin = ORIGIN.model_copy(update={"libraries": {library: axes["norm"]}})
+        return [stage("evaluate", *axes.values(), provenance=origin)]
+
+    record = make_record(make_cells(stages=stages, baseline=BN), [BEATS])
+    assert ["‡" in row[1] for row in accuracy_table(record).blocks[0].rows] == [False, is_marked]
+    assert ("versions" in record.verdicts.at[0, "remarks"]) == is_marked
 
 
 def test_a_verdict_carries_what_weakens_it():

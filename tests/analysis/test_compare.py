@@ -66,8 +66,8 @@ def test_the_json_has_each_groups_paired_test(rows):
     low, high = expected.confidence_interval()
     assert first == pytest.approx(
         {"task": "café", "arm": "fn", "difference": 4.25 / 3, "low": low, "high": high}
-        | {"p": expected.pvalue, "p_holm": 2 * expected.pvalue}
-        | {"seeds": 3, "missing": 0, "seeds_needed": None}
+        | {"p": 1 / 8, "p_holm": 1 / 8, "worst": 1}
+        | {"seeds": 3, "missing": 0, "seeds_needed": 5}
     )
     assert (second["task"], second["difference"]) == ("none", 0.25)
 
@@ -89,6 +89,7 @@ SAVED = {
     "typed in full width": with_columns(status=["ｏｋ"] * 12).replace("64.0", "６４．０"),  # noqa: RUF001
     "seeds as floats": PLAIN.replace("fn,café,1,", "fn,café,1.0,"),
     "an index": "\n".join([f",{HEADER}", *(f"{i},{row}" for i, row in enumerate(ROWS))]),
+    "other scores": with_columns(precision=[1] * 4 + [*np.linspace(0.9, 0.99, 8)], f1=range(12)),
     "timings": with_columns(took=np.arange(12) * 1.7, minutes=[3, 4, 3] * 4),
     "coarse measurements": with_columns(best=[9, 8, 9, 9, 8, 8, 8, 8, 9, 9, 9, 8]),
     "by seed and by arm": with_columns(gpu=["A", "B", "A"] * 4, size=[7, 7, 7, 5, 5, 5] * 2),
@@ -139,6 +140,27 @@ def test_only_a_finished_run_counts_and_the_others_are_listed(rows, compare, hea
     assert rows(content.replace("64.0", "-1")) == found
     listed = f"{heading}: {bad if bad is not False else 'False'!r} (line 6)"
     assert f"missing by their {listed}".lower() in compare(content).stdout.lower()
+
+
+@pytest.mark.parametrize("lost", ["fn,{},,ok", "fn,{},20,diverged", ""])
+def test_no_p_is_given_for_the_survivors_unless_the_user_asks(rows, lost):
+    lines = [f"bn,{seed},60,ok" for seed in range(8)]
+    lines += [f"fn,{seed},{61 + seed / 10},ok" for seed in range(5)]
+    content = "\n".join(["norm,seed,accuracy,status", *lines, *map(lost.format, (5, 6, 7))])
+    (row,), (asked,) = rows(content), rows(content, "--ignore-missing")
+    assert [row[name] for name in ("p", "p_holm", "low", "seeds", "missing")] == [None] * 3 + [5, 3]
+    assert (asked["p"], asked["missing"]) == (1 / 32, 3)
+
+
+def test_fractions_are_printed_with_the_digits_that_they_need(compare):
+    output = compare("norm,seed,accuracy\nbn,0,0.7\nfn,0,0.7038\nbn,1,0.6\nfn,1,0.6042").stdout
+    assert output.splitlines()[2].split()[:5] == ["fn", "+0.0040", "+0.0015", "to", "+0.0065"]
+
+
+@pytest.mark.parametrize(("entry", "loss"), [("0.1", -62.15), ("0.64%", -61.61)])
+def test_a_run_that_learned_nothing_is_not_taken_for_a_fraction(rows, entry, loss):
+    (row, _) = rows(PLAIN.replace("64.0", entry))
+    assert row["difference"] == pytest.approx((1 + 1.5 + loss) / 3)
 
 
 def test_a_status_in_other_words_is_refused_until_it_is_named(rows, compare):
@@ -271,7 +293,7 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
     output = compare(content).stdout
     for words in (
         "1 of 3",
-        "with one seed nothing follows",
+        "--ignore-missing",
         "These columns are not treated as axes: took",
     ):
         assert words in output
@@ -291,6 +313,8 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
         (PLAIN.replace("64.0", "-1"), "not between 0 and 100"),
         (PLAIN.replace("64.0", "64,5"), "line 6, has more fields"),
         (PLAIN.replace("64.0", "0.64").replace("61.5", "61.5%"), "Use one scale"),
+        (PLAIN.replace("64.0", "0.64"), "line 6: the accuracy '0.64' looks like a fraction"),
+        ('{"args": {"norm": "bn", "seed": 0}, "accuracy": 60}', "holds JSON"),
         (PLAIN.replace("fn,café,1", ",café,1"), "line 6, has no 'norm'"),
         (PLAIN.replace("fn,café,1", "FN,café,1"), "'FN' where others have 'fn'"),
         (PLAIN.replace("fn,café,1", "fn.,café,1"), "Use one spelling"),

@@ -8,9 +8,10 @@ from helpers import TINY
 from synthetic import make_record, stage
 
 from fsray import Claim, Study, export_encoder
+from fsray.analysis import answer
 from fsray.analysis.cells import CellResult
 from fsray.analysis.exhibits.evidence import verdict_line
-from fsray.analysis.image_sampling import TargetImages, image_noise
+from fsray.analysis.image_sampling import TargetImages, image_noise, new_images_interval
 from fsray.analysis.record_files import read_record
 from fsray.config.dotted import experiment_from
 from fsray.data.sampling import EpisodePool, EpisodeSampler
@@ -99,6 +100,32 @@ def test_the_variance_is_that_of_a_plain_loop_over_images():
     # A query is a quarter of its class's in an episode, and a support image counts a fifth.
     known = 1.2**2 * gains.reshape(CLASSES, -1).var(axis=1, ddof=1).mean() / len(labels)
     assert variance == pytest.approx(known, rel=0.3)
+
+
+def test_one_scores_interval_is_as_wide_as_samples_of_images_differ():
+    random, ends, scores = np.random.RandomState(0), [], []
+    for _ in range(60):
+        images, gains = sample_of_images(random, 20)
+        cell = cells_on(images, 20 * gains, random, episodes=200, seeds=1)[1]
+        ends.append(list(new_images_interval(cell, images).values()))
+        scores.append(cell.metrics["accuracy"])
+    low, high = np.transpose(ends)
+    assert np.mean((low < 60) & (high > 60)) >= 0.9
+    assert np.median(high - low) / 2 == pytest.approx(1.96 * np.std(scores), rel=0.25)
+    assert cell.metrics["ci95"] < np.std(scores)
+
+
+@pytest.mark.parametrize(("gain", "advice"), [(0.35, "fresh seeds"), (0.05, "Add images")])
+def test_the_advice_names_the_noise_that_limits_a_claim(gain, advice):
+    def record(seeds):
+        return record_on(images, gains, np.random.RandomState(0), episodes=20, seeds=seeds)
+
+    images, gains = sample_of_images(np.random.RandomState(0), 40)
+    gains += gain - gains.mean()
+    (step,) = answer.next_steps(record(2))
+    assert advice in step
+    is_settled = record(20).verdicts.at[0, "verdict"] == "supported"
+    assert is_settled == (advice == "fresh seeds")
 
 
 def test_where_episodes_take_whole_classes_a_bound_stands_in():

@@ -9,7 +9,7 @@ import sys
 
 import pandas as pd
 import pytest
-from synthetic import AXES, fn_gains, make_cells, make_record, rich_record
+from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_record
 from typer.testing import CliRunner
 
 from fsray import Claim
@@ -84,7 +84,7 @@ def test_bold_is_what_the_corrected_test_finds_above_the_baseline():
     def mean(cell):
         return fn_gains(cell) - 9 * (cell["norm"] == "fn" and cell["shots"] == 1)
 
-    table = accuracy_table(make_record(make_cells(mean=mean)))
+    table = accuracy_table(make_record(make_cells(FIVE_SEEDS, mean)))
     assert [block.bold for block in table.blocks] == [set(), {(1, 1)}]
     entry = table.blocks[1].rows[1][1]
     assert re.findall(r"\*\*(.*?)\*\*", table.markdown()) == [entry]

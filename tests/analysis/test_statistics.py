@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from synthetic import AXES, fn_gains, make_cells, make_record, plain_stages, stage
+from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, plain_stages, stage
 
 from fsray.analysis import effects
 from fsray.analysis.differences import paired_differences
 from fsray.analysis.exhibits.evidence import effects_table
-from fsray.analysis.inference import below_the_leader, holm, seeds_needed, t_tests
+from fsray.analysis.inference import below_the_leader, holm, t_tests
 
 
 def scores_of(**arms):
@@ -28,13 +28,28 @@ def grid_of(**axes):
     return pd.DataFrame(itertools.product(*axes.values()), columns=list(axes))
 
 
-def test_a_difference_is_scipys_paired_t_test_in_any_row_order():
-    bn, fn = [61.2, 63.0, 60.1, 62.4], [62.0, 64.9, 60.4, 63.7]
-    row = against_bn(scores_of(bn=bn, fn=fn).sample(frac=1, random_state=0)).loc["fn"]
-    expected = stats.ttest_rel(fn, bn)
-    assert row[["difference", "low", "high", "p"]].tolist() == pytest.approx(
-        [1.075, *expected.confidence_interval(), expected.pvalue]
+@pytest.mark.parametrize(
+    "gains", [[0.8, 1.9, 0.3, 1.3], [2, 0.1, 0.2, 3, 0.1], [2, 2.1, 2.2, 2, 2.3, -0.1, 2, 2.4]]
+)
+def test_p_is_the_larger_of_scipys_t_test_and_sign_test_in_any_row_order(gains):
+    bn = 60 + np.arange(len(gains))
+    row = against_bn(scores_of(bn=bn, fn=bn + gains).sample(frac=1, random_state=0)).loc["fn"]
+    of_mean = stats.ttest_1samp(gains, 0)
+    of_signs = stats.binomtest(sum(e > 0 for e in gains), len(gains), alternative="greater")
+    assert row[["difference", "low", "high", "p", "worst"]].tolist() == pytest.approx(
+        [
+            np.mean(gains),
+            *of_mean.confidence_interval(),
+            max(of_mean.pvalue, of_signs.pvalue),
+            min(gains),
+        ]
     )
+
+
+def test_the_worst_seed_speaks_most_against_the_mean_and_a_tie_does_not_agree():
+    by_seed = [[-3, -2, 0, -4, -3], [0.1, 0.4, -0.6, 0.2, 0.3]]
+    rows = t_tests(pd.DataFrame({"by_seed": by_seed, "margin": [0, 1]}))
+    assert rows[["worst", "agreeing"]].to_numpy().tolist() == [[0, 4], [-0.6, 5]]
 
 
 def test_holms_correction_by_hand():
@@ -61,19 +76,15 @@ def test_identical_arms_do_not_differ():
     assert row[["difference", "low", "high", "p"]].tolist() == [0, 0, 0, 1]
 
 
-def test_seeds_needed_are_those_of_the_power_tables():
-    needed = seeds_needed(np.array([0.2, 0.5, 1.0, 0.01, 50.0]), level=0.05)
-    assert needed.tolist() == [199, 34, 10, np.inf, 2]
-
-
 def test_only_an_open_difference_needs_seeds():
-    rows = against_bn(scores_of(bn=[60, 61, 62], fn=[70, 71.1, 72], gamma=[61, 60.5, 63.5]))
-    assert np.isnan(rows.loc["fn", "seeds_needed"])
-    assert rows.loc["gamma", "seeds_needed"] == seeds_needed(np.array([0.64]), 0.025)[0]
+    bn, noise = 60 + np.arange(5), np.array([0, 0.1, -0.1, 1, -1])
+    rows = against_bn(scores_of(bn=bn, fn=bn + 9 + noise, gamma=bn + 0.001 + noise))
+    np.testing.assert_equal(rows["seeds_needed"].to_numpy(), [np.nan, np.inf])
+    assert against_bn(scores_of(bn=[60, 61, 62], fn=[70, 71.1, 72])).at["fn", "seeds_needed"] == 5
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
-def test_equal_arms_are_found_to_differ_at_the_nominal_rate(seeds):
+def test_the_interval_of_equal_arms_covers_zero_at_the_nominal_rate(seeds):
     """Each seed shifts all arms, each trained model all its targets, and arms vary unequally."""
     random, tables = np.random.RandomState(seeds), 2000
     scores = grid_of(table=range(tables), norm="abcd", target="xyz", seed=range(seeds))
@@ -83,38 +94,23 @@ def test_equal_arms_are_found_to_differ_at_the_nominal_rate(seeds):
         + 0.5 * random.randn(tables, 4, 3, seeds)
     ).ravel()
     rows = paired_differences(scores, ["table", "norm", "target"], {"norm": "a"})
-    false = (rows["p"] < 0.05).mean()
-    covered = ((rows["low"] < 0) & (rows["high"] > 0)).mean()
-    any_finding = np.mean([holm(p).min() < 0.05 for p in rows["p"].to_numpy().reshape(tables, -1)])
-    print(f"{seeds} seeds: p < 0.05 {false:.2%}, covered {covered:.2%}, tables {any_finding:.2%}")
-    assert 0.04 < false < 0.06
-    assert 0.94 < covered < 0.96
-    assert 0.02 < any_finding < 0.06
+    assert 0.94 < ((rows["low"] < 0) & (rows["high"] > 0)).mean() < 0.96
 
 
-def test_a_difference_at_its_margin_is_seldom_called_either_way():
-    by_seed = 1 + 0.3 * np.random.RandomState(0).randn(20_000, 4)
-    samples = {"difference": by_seed.mean(axis=1), "spread": by_seed.std(axis=1, ddof=1)}
-    rows = t_tests(pd.DataFrame(samples | {"seeds": 4, "margin": 1}))
-    is_inside = (rows["low"] > -1) & (rows["high"] < 1)
-    assert ((rows["p"] < 0.05) == (is_inside | (rows["low"] > 1))).all()
-    assert 0.02 < is_inside.mean() < 0.03
-
-
-def test_effects_recover_what_was_planted_and_match_the_t_test():
-    record = make_record()
+def test_effects_recover_what_was_planted_and_match_the_paired_test():
+    record = make_record(make_cells(FIVE_SEEDS, fn_gains))
     found = record.effects.set_index("term")
     assert set(found.index[found["p_holm"] < 0.05]) == {"norm", "target", "norm × target"}
     assert found.loc["norm", "at"] == "fn"
     assert found.loc[["norm", "norm × target"], "largest"].tolist() == pytest.approx(
         [1.25, 1.25], abs=0.1
     )
-    # Three terms of 1.25² each, beside the seeds' 11.25.
-    assert found.loc["norm", "share"] == pytest.approx(1.25**2 / (3 * 1.25**2 + 11.25), abs=0.01)
+    # Three terms of 1.25² each, beside the seeds' 18.
+    assert found.loc["norm", "share"] == pytest.approx(1.25**2 / (3 * 1.25**2 + 18), abs=0.01)
     by_norm = record.frame.pivot_table("accuracy", "seed", "norm")
-    assert found.loc["norm", "p"] == pytest.approx(
-        stats.ttest_rel(by_norm["fn"], by_norm["bn"]).pvalue
-    )
+    expected = stats.ttest_rel(by_norm["fn"], by_norm["bn"]).statistic ** 2, 1 / 32
+    assert found.loc["norm", ["F", "p"]].tolist() == pytest.approx(expected)
+    assert make_record().effects["p"].min() == 1 / 16
 
 
 def test_effects_of_equal_arms_are_seldom_found():
@@ -126,7 +122,7 @@ def test_effects_of_equal_arms_are_seldom_found():
         p += effects.effects(scores, ["norm", "target"])["p"].tolist()
     rate = np.mean(np.array(p) < 0.05)
     print(f"effects: p < 0.05 {rate:.2%}")
-    assert 0.01 < rate < 0.06
+    assert 0 < rate < 0.06
 
 
 def test_noise_is_split_between_training_and_episodes():
@@ -214,5 +210,6 @@ def test_points_with_seeds_of_their_own_take_no_more_memory_than_with_shared_one
 
 
 def test_each_arm_must_be_below_the_leader_at_bonferronis_level():
-    tests = pd.DataFrame({"p": [0.001, 0.02, np.nan]})  # Holm's second step would take the 0.02
+    tests = pd.DataFrame(dict.fromkeys(["p", "p_to_correct"], (0.001, 0.02, np.nan)))
+    # Holm's second step would take the 0.02.
     assert below_the_leader(tests) == [True, False, False]

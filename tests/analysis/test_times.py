@@ -14,7 +14,7 @@ from fsray.analysis.exhibits.accuracy import accuracy_table
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 ONE_TASK = AXES | {"target": ["isic"], "shots": [1]}
-SLOWER = [1.9, 2.2, 2.0, 2.1]
+SLOWER = [1.9, 2.2, 2.0, 2.1, 2.05]
 CLAIMS = [Claim("", FN, BN, metric=name) for name in ("adaptation_overhead", "eval_seconds")]
 
 
@@ -41,7 +41,7 @@ def shown(table):
 
 
 def test_a_ratio_has_the_t_interval_of_its_logarithms_wherever_it_is_shown():
-    record = record_of(slower)
+    record = record_of(slower, axes=ONE_TASK | {"seed": range(5)})
     low, high = np.exp(stats.ttest_1samp(np.log(SLOWER), 0).confidence_interval())
     expected = f"{stats.gmean(SLOWER):.2f}×", f"{low:.2f} to {high:.2f}"
     assert shown(accuracy_table(record)) == expected

@@ -33,7 +33,7 @@ def accuracy_table(record: StudyRecord) -> Table:
         if any(metric in cell.metrics for cell in cells)
     }
     above = differences[(differences["p_holm"] < ALPHA) & (differences["difference"] > 0)]
-    better = set(above.loc[above["missing"] == 0, record.axes].itertuples(index=False, name=None))
+    better = set(above[record.axes].itertuples(index=False, name=None))
     blocks = [_block(record, group, costs, better) for group in groups(cells, ["shots"]).values()]
     blocks += tuning_blocks(record)
     heading = record.heading
@@ -86,7 +86,7 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
         )
     if tests := record.differences["p"].count():
         yield (
-            f"Bold: above {spell_all(record.reference)} by a two-sided paired t test over seeds, "
+            f"Bold: above {spell_all(record.reference)} by {wording.TEST}, "
             f"p < {ALPHA} after Holm's correction for {counted(tests, 'comparison')}."
         )
     yield from sampling_notes(record)
@@ -100,7 +100,7 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
     yield from wording.marks_note(cells)
     if wording.device_mark(cells):
         yield (
-            f"{wording.OTHER_DEVICE_NOTE} Each kind rounds in its own way, which adds noise to "
+            f"{wording.OTHER_DEVICE_NOTE} Each rounds in its own way, which adds noise to "
             "the difference between the arms."
         )
     if any(cell.saw for cell in cells):

@@ -7,16 +7,16 @@ from typing import Any
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, spell_all
 from fsray.analysis.effects import noise
-from fsray.analysis.inference import ALPHA, why_untested
+from fsray.analysis.inference import ALPHA, FEWEST_SEEDS, why_untested
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
 from fsray.errors import counted
 
 CLAIMS_RULE = (
     "Each claim compares two arms. Their difference is averaged over the claim's cells within each "
-    f"seed, and given a two-sided paired t test. A verdict needs p < {ALPHA} after Holm's "
-    "correction over these claims. A claim of no effect is tested against its margin. The "
-    "intervals are not corrected for the number of claims."
+    f"seed. A verdict needs p < {ALPHA} in {wording.TEST}, after Holm's correction over these "
+    f"claims. {wording.TEST_NOTE} A claim of no effect is tested against its margin. The "
+    "intervals are those of the mean, and are not corrected for the number of claims."
 )
 
 
@@ -41,17 +41,15 @@ def verdict_line(row: Mapping[Any, Any]) -> str:
             effect += f", 95% interval {wording.interval(row['low'], row['high'])}"
             effect += f", margin ±{row['margin']:g}" if row["margin"] > 0 else ""
             effect += f"; Holm's p {wording.p_value(row['p_holm'])} over {row['seeds']} seeds"
+        if row["verdict"] != "unresolved":
+            effect += f", worst seed {wording.signed(row['worst'])}"
         parts.append(effect)
     parts += _why_open(row)
     if row.get("these_images_p", math.nan) >= 0:
         interval = wording.interval(row["these_images_low"], row["these_images_high"])
         parts.append(f"for these images only, the interval is {interval}")
     if needed := wording.seeds_needed(row["seeds_needed"]):
-        more = row["seeds_needed"] - row["seeds"]
-        further = f", {more:.0f} more" if math.isfinite(more) else ""
-        parts.append(
-            f"for a difference of this size, a verdict would take {needed} seeds in all{further}"
-        )
+        parts.append(f"for a difference of this size, a new test would take {needed} seeds")
     parts += [row["remarks"]] if row["remarks"] else []
     return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
 
@@ -62,8 +60,13 @@ def _why_open(row: Mapping[Any, Any]) -> Iterator[str]:
         return
     has_margin, excludes_zero = row["margin"] > 0, row["low"] > 0 or row["high"] < 0
     seems = "clears the margin" if has_margin else "excludes zero"
-    if row["p"] < ALPHA and row["missing"]:
-        yield f"the interval {seems}, but it leaves out seeds that lack a result"
+    needs_signs = not row.get("these_images_p", math.nan) >= 0
+    clears = not any(row["low"] <= end <= row["high"] for end in (-row["margin"], row["margin"]))
+    if needs_signs and row["seeds"] < FEWEST_SEEDS:
+        yield f"a verdict needs at least {FEWEST_SEEDS} seeds"
+    elif row["p"] >= ALPHA and (clears if has_margin else excludes_zero):
+        share = f"{row['agreeing']} of the {row['seeds']} seeds"
+        yield f"the interval {seems}, but {share} agreeing is too few for the sign test"
     elif row["p"] < ALPHA:
         yield (
             f"the interval {seems if has_margin or excludes_zero else 'is narrow enough'}, but it "
@@ -81,13 +84,15 @@ def claims_table(record: StudyRecord) -> Iterator[Table]:
     verdicts = record.verdicts.to_dict("records")
     if not verdicts:
         return
-    header = ["claim", "verdict", "effect", "95% interval", "margin", "p (Holm)", "seeds"]
+    header = ["claim", "verdict", "effect", "95% interval", "worst seed"]
+    header += ["margin", "p (Holm)", "seeds"]
     rows = [
         [
             f"{number}. {row['claim']}",
             row["verdict"],
             wording.signed(row["difference"]),
             wording.interval(row["low"], row["high"]),
+            wording.signed(row["worst"]),
             f"±{row['margin']:g}" if row["margin"] > 0 else "",
             wording.p_value(row["p_holm"]),
             str(row["seeds"]),
@@ -118,6 +123,7 @@ def differences_table(record: StudyRecord) -> Iterator[Table]:
     comparisons = counted(differences["p"].count(), "comparison")
     notes = [
         f"Bold: p < {ALPHA} after Holm's correction for {comparisons}.",
+        wording.TEST_NOTE,
         wording.SEEDS_NEEDED_NOTE,
         "Episodes alone: the 95% interval for these trained models. It does not show how the "
         "result would vary if they were trained again. It is unpaired where the arms were tested "
@@ -128,8 +134,7 @@ def differences_table(record: StudyRecord) -> Iterator[Table]:
     ]
     yield Table(
         "Paired differences",
-        f"Accuracy minus that of {spell_all(record.reference)}, in points: a two-sided paired t "
-        "test over the seeds that both have.",
+        f"Accuracy minus that of {spell_all(record.reference)}, in points, by {wording.TEST}.",
         [
             Block(
                 title,
@@ -172,7 +177,7 @@ def _noise_note(record: StudyRecord) -> Iterator[str]:
     """Cells whose seeds differ in other things are not pooled, since their shares differ."""
     grid, cells = record.full_grid[0], record.cells
     scores = record.frame.assign(
-        episodes=[cell.experiment.episodes for cell in cells],
+        episodes=[len(cell.by_episode.get("accuracy", ())) for cell in cells],
         cause=[_made_by_the_seed(cell) for cell in cells],
     ).loc[grid.index]
     if not (overall := noise(scores, record.axes)):
@@ -213,7 +218,8 @@ def _effect_notes(record: StudyRecord) -> Iterator[str]:
     else:
         yield (
             f"Bold: p < {ALPHA} after Holm's correction over this table, in a repeated-measures "
-            "ANOVA over seeds with Greenhouse and Geisser's correction."
+            "ANOVA over seeds with Greenhouse and Geisser's correction, and in a sign test of the "
+            "term's highest value."
         )
     if record.targets:
         yield "With fixed weights, these tests are for these images only."

@@ -56,7 +56,7 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
     if any(block.bold for block in blocks):
         values = record.reference.items()
         baseline = "/".join(names.get(str(value), spell(axis, value)) for axis, value in values)
-        yield f"Bold: above {baseline} (paired t test over seeds, Holm's p < {ALPHA})."
+        yield f"Bold: above {baseline} ({wording.TEST}, Holm's p < {ALPHA})."
     yield from wording.marks_note(cells)
     if wording.device_mark(cells):
         yield wording.OTHER_DEVICE_NOTE
