@@ -33,6 +33,7 @@ from fsray.analysis.cells import CellResult
 from fsray.analysis.exhibits.classes import answers
 from fsray.analysis.image_sampling import _of_folds
 from fsray.analysis.own_classes import standings
+from fsray.analysis.record import Heading
 from fsray.analysis.record_files import read_record
 from fsray.data.all_classes import AllClassesSampler, folds
 from fsray.data.sampling import EpisodePool
@@ -43,6 +44,8 @@ from fsray.methods.heads.logistic import Logistic
 from fsray.methods.loops.nested import each_with_its_best, inner_scores
 from fsray.methods.loops.predicting import FeatureScene, all_logits
 from fsray.parts.registry import built_in
+from fsray.running.collect import Collector
+from fsray.running.outlining import outline_of
 from fsray.stages import evaluate
 from fsray.store.accuracies import read_scores
 from fsray.store.store import Store
@@ -296,14 +299,13 @@ def test_the_users_images_are_in_no_file_that_is_passed_on(results, tmp_path):
 
 
 def test_one_episode_of_all_classes_gives_no_test_and_no_warning(mine, tmp_path):
-    preset = TINY | EVERY_CLASS | {"target": str(mine / "labelled"), "episodes": 1}
-    axes = {"method": ["centroid", "cosine"]}
-    study = Study("one", presets={"demo": preset}, axes=axes, baseline={"method": "centroid"})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        results = study.run(out=tmp_path, in_process=True, progress=False)
-    assert results.differences["p"].isna().all()
-    assert "The report lacks" not in (results.folder / "report.html").read_text()
+    settings = {"target": "labelled", "episodes": 1, "method": ["centroid", "cosine"]}
+    plan = run_without_ray(mine, tmp_path, EVERY_CLASS | settings)
+    outline = outline_of(plan, Heading("", "", "", "", baseline={"method": "centroid"}))
+    record = Collector(outline, Store(tmp_path), lambda _: False, {}).record({}, (), False, 0)
+    with warnings.catch_warnings(action="error"):
+        assert record.differences["p"].isna().all()
+        assert "Not shown to be worse" in next(answers(record))
 
 
 def test_a_search_is_scored_by_any_of_the_scores(mine, data, tmp_path):

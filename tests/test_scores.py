@@ -111,11 +111,18 @@ def test_source_accuracy_is_of_the_epoch_that_is_kept():
 def test_a_metric_that_the_cells_will_lack_is_refused(metric, settings, need, data, tmp_path):
     presets = {"demo": TINY | settings | {"method": ["centroid", "logistic"]}}
     claim = Claim("", {"method": "logistic"}, {"method": "centroid"}, metric=metric)
-    space, arm = {"logistic.c": [1, 9]}, {"method": "logistic"}
-    search = Search(space, trials=2, scored_on="novel", metric=f"max:{metric}", arm=arm)
-    for asking in ({"claims": [claim]}, {"search": search}):
-        with pytest.raises(InputError, match=need):
-            Study("lacking", presets=presets, **asking).plan(data=data, out=tmp_path)
+    with pytest.raises(InputError, match=need):
+        Study("lacking", presets=presets, claims=[claim]).plan(data=data, out=tmp_path)
+
+
+def test_so_is_a_search_on_one_and_a_study_of_too_many_claims(data, tmp_path):
+    presets = {"demo": TINY | {"queries": 2, "method": "logistic"}}
+    search = Search({"logistic.c": [1, 9]}, trials=2, scored_on="other", metric="recall:class1")
+    with pytest.raises(InputError, match="needs ways=all"):
+        Study("lacking", presets=presets, search=search).plan(data=data, out=tmp_path)
+    claims = [Claim("", {"norm": "fn"}, {"norm": "bn"})] * 10_000
+    with pytest.raises(InputError, match="10,000"):
+        Study("many", presets=presets, claims=claims).plan(data=data, out=tmp_path)
 
 
 def test_collapsed_and_huge_features_have_a_map():

@@ -215,11 +215,6 @@ def is_score(name: str) -> bool:
     return name in ("accuracy", *SCORES) or name.startswith((RECALL, INFLUENCE))
 
 
-def is_later_score(name: str) -> bool:
-    """Whether a result of format 1 may lack it. A search's `min:` or `max:` may be in front."""
-    return name.endswith(("macro_f1", "calibration_error"))
-
-
 def with_class_names(
     scores: Mapping[str, NDArray[np.float64]], classes: Sequence[str]
 ) -> dict[str, NDArray[np.float64]]:

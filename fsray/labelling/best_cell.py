@@ -20,7 +20,7 @@ from fsray.parts.values import default_settings
 _LEFT_BEHIND = {
     *("source", "target", "backbone", "weights", "norm", "method", "training", "adaptation"),
     *("head", "arm", "feature_wise", "validation", "measure", "novel_classes", "index_split"),
-    *("target_size", "dirichlet", "min_class_size", "seed"),
+    *("target_size", "dirichlet", "min_class_size", "seed", "published_leaks"),
 }
 
 
@@ -61,7 +61,8 @@ def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> Bes
             f"{counted(lacking, 'cell')} of {folder} {verb} not finished. Run the study again."
         )
     arms, estimate = ranked_arms(cells), None
-    if fitting and arms[1:] and math.isinf(shots_of(arms[0])):
+    is_leaky = arms[0][0].experiment.published_leaks
+    if fitting and arms[1:] and not is_leaky and math.isinf(shots_of(arms[0])):
         estimate = next(standings(cells, record.targets)).estimate(math.inf)
     return BestCell(arms[0][0], len(arms) if fitting else 1, estimate)
 
@@ -82,6 +83,11 @@ def head_of(cell: CellResult) -> str | None:
     keyed = next(each for each in cell.stages if each.kind == "evaluate").settings
     if "design" in keyed:
         return None
+    if cell.fact("count_prior"):
+        raise InputError(
+            "The best cell's head assumes that all classes are equally common among the new "
+            "images. Name it with --method if they are, or else name another."
+        )
     steps = available_steps()
     if (own := keyed.get("own_method", {}).get("name")) and own not in steps:
         raise InputError(

@@ -9,7 +9,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 EPISODES_FILE = "episodes.parquet"
-SCORES_FILE = "scores.parquet"  # an older stage may lack it
+SCORES_FILE = "scores.parquet"
 
 
 def write_accuracies(folder: Path, accuracies: NDArray[np.float64]) -> None:
