@@ -104,7 +104,7 @@ def test_evaluate_prints_json_and_refuses_weights_it_cannot_get(publish, data, t
 
     publish(RESNET)
     rows = json.loads(CliRunner().invoke(app, command).stdout)  # 11 + 4 takes all 15 of a class
-    scores = ["balanced_accuracy", "macro_f1", "calibration_error"]
+    scores = ["balanced_accuracy", "macro_f1", "calibration_error", "low", "high"]
     assert [list(row) for row in rows] == [["shots", "accuracy", "ci95", "episodes", *scores]] * 2
     assert [(row["shots"], row["episodes"]) for row in rows] == [(1, 5), (11, 5)]
 

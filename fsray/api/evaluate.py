@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 
 from fsray.analysis.cells import SCORES
+from fsray.analysis.image_sampling import TargetImages, new_images_interval
 from fsray.analysis.record import Heading
 from fsray.api.overrides import settings_from
 from fsray.config.settings import NO_SOURCE
@@ -45,9 +46,10 @@ def evaluate(
     """Fit a head on episodes drawn from all the images, without Ray or MLflow.
 
     Returns a row for each shot count: `shots`, `accuracy`, `ci95`, `episodes`,
-    `balanced_accuracy`, `macro_f1` and `calibration_error`. `ways` can be "all", and then so can a
-    shot count. A built-in backbone is evaluated untrained. Without `image_size`, published or
-    exported weights run at their own size, and any others at 224 px.
+    `balanced_accuracy`, `macro_f1`, `calibration_error`, `low` and `high`. The last two are the
+    accuracy's 95% interval on new images, and `ci95` is the papers' over episodes of these images.
+    `ways` can be "all", and then so can a shot count. A built-in backbone is evaluated untrained.
+    Without `image_size`, published or exported weights run at their own size, and others at 224 px.
     Features and results are cached in the store under `out`.
     `set` gives any other settings of a study, such as `{"prompts": "a map of {}"}`.
     """
@@ -89,6 +91,9 @@ def evaluate(
             console.print(note, soft_wrap=True)
         run_here(schedule, places.store, "cuda" if torch.cuda.is_available() else "cpu", tick)
 
+    target = plan.cells[0].datasets.target.dataset
+    assert target is not None
+    pool = TargetImages.of(target)
     return pd.DataFrame(
         {
             "shots": cell.experiment.shots,
@@ -96,6 +101,7 @@ def evaluate(
             "ci95": cell.metrics["ci95"],
             "episodes": len(cell.by_episode["accuracy"]),
             **{name: cell.metrics[name] for name in SCORES},
+            **new_images_interval(cell, pool),
         }
         for cell in collector.cells()
     )

@@ -67,7 +67,9 @@ def evaluate(
     images: Annotated[str, typer.Argument(help="A data set's path or name.")],
     backbone: Annotated[str, typer.Option(help="timm:, torchvision:, hf: or clip:NAME; a file.")],
     method: Annotated[str, typer.Option(help="A head that `fsray list` names.")] = "baseline",
-    image_size: int = 224,
+    image_size: Annotated[
+        int | None, typer.Option(help="Default: the weights' own, or 224.")
+    ] = None,
     shots: Annotated[str, typer.Option(metavar="K[,K...]|all")] = "1,5",
     ways: Annotated[str, typer.Option(metavar="N|all")] = 5,  # type: ignore[assignment]
     queries: int = 15,
@@ -86,7 +88,7 @@ def evaluate(
     with plain_errors():
         from fsray.api.evaluate import evaluate
 
-        rows = evaluate(
+        frame = evaluate(
             images,
             backbone=backbone,
             method=method,
@@ -101,15 +103,23 @@ def evaluate(
             set=assignments or (),
             data=data,
             out=out,
-        ).to_dict("records")
+        )
+    rows = frame.to_dict("records")
     if as_json:
-        echo(json.dumps(rows, indent=2))
+        echo(
+            json.dumps(frame.astype(object).where(frame.notna(), None).to_dict("records"), indent=2)
+        )
         return
+    header = ["shots", f"{ways}-way accuracy", "95% on new images", "95% over episodes"]
     display.show_rows(
-        ["shots", f"{ways}-way accuracy", "episodes", "balanced", "macro F1"],
+        [*header, "episodes", "balanced", "macro F1"],
         [
-            [str(row["shots"]), f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", str(row["episodes"])]
-            + [f"{row[name]:.2f}" for name in ("balanced_accuracy", "macro_f1")]
+            [
+                *(str(row["shots"]), f"{row['accuracy']:.2f}"),
+                f"{row['low']:.2f} to {row['high']:.2f}" if row["low"] >= 0 else "unknown",
+                *(f"± {row['ci95']:.2f}", str(row["episodes"])),
+                *(f"{row[name]:.2f}" for name in ("balanced_accuracy", "macro_f1")),
+            ]
             for row in rows
         ],
     )
