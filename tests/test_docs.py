@@ -27,7 +27,7 @@ import typer
 from helpers import as_options, hub_folder, write_classes
 from safetensors.torch import save_file
 
-from fsray import InputError
+from fsray import InputError, Study
 from fsray.cli.app import app
 from fsray.parts.values import default_settings, parse_value
 
@@ -263,7 +263,23 @@ def statements(page, flags) -> Iterator[tuple[str, bool]]:
 
 @pytest.fixture(scope="module")
 def flags():
-    return runpy.run_path(str(ROOT / "tests" / "released" / "recording.py"))["flags"]()
+    """By command, its flags and arguments."""
+    found = {}
+
+    def visit(name, command):
+        found[name] = [flag for each in command.params for flag in each.opts]
+        for inner, each in getattr(command, "commands", {}).items():
+            visit(f"{name} {inner}", each)
+
+    def study_command(self, **_):
+        visit("STUDY", typer.main.get_command(self))
+        raise SystemExit
+
+    visit("fsray", typer.main.get_command(app))
+    with pytest.MonkeyPatch.context() as patch, suppress(SystemExit):
+        patch.setattr(typer.Typer, "__call__", study_command)
+        Study("any", presets={"demo": {}}).main([])
+    return found
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

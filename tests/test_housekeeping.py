@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import fsray_command, run_without_ray
+from helpers import TINY, fsray_command, run_without_ray
 from processes import free_port
-from released.test_format_1 import ACCURACIES, FORMAT_1, RUN_KEYS, STORED, write_stripes
 
 from fsray import Study
 from fsray.host.secrets import redact
@@ -17,23 +16,35 @@ from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
+STORED = Study(
+    "stored",
+    presets={"demo": TINY | {"source": ["digits", "none"], "method": ["baseline", "fine_affine"]}},
+)
+
+
+@pytest.fixture(scope="module")
+def first(data, tmp_path_factory):
+    return STORED.run(data=data, out=tmp_path_factory.mktemp("first"), in_process=True)
+
 
 @pytest.fixture
-def out(tmp_path):
-    return shutil.copytree(FORMAT_1, tmp_path / "out")
+def out(first, tmp_path):
+    """With nothing but the store."""
+    return shutil.copytree(first.folder.parents[1] / "store", tmp_path / "out" / "store").parent
 
 
 def files(out):
     return {path.relative_to(out) for path in out.rglob("*") if path.is_file()}
 
 
-def test_a_format_1_store_alone_gives_the_tables_and_mlflow(out):
+def test_a_store_alone_gives_the_tables_and_mlflow(first, out):
     result = fsray_command("rebuild", "--out", out)
     assert (result.exit_code, "4 of 4 cells finished" in result.stdout) == (0, True)
     cells = pd.read_csv(out / "stored/demo/cells.csv", dtype={"run_id": str})
-    assert cells["accuracy"].tolist() == pytest.approx(ACCURACIES, abs=1e-4)
     client = MlflowClient(default_uri(out))
-    assert [client.get_run(run).data.tags["fsray.key"][:16] for run in cells["run_id"]] == RUN_KEYS
+    logged = [client.get_run(run).data.metrics["accuracy"] for run in cells["run_id"]]
+    for accuracies in (cells["accuracy"].tolist(), logged):
+        assert accuracies == pytest.approx(first.cells["accuracy"].tolist())
 
 
 def test_results_of_a_parent_that_is_gone_or_replaced_are_not_counted(out):
@@ -48,6 +59,7 @@ def test_results_of_a_parent_that_is_gone_or_replaced_are_not_counted(out):
 
 def test_gc_deletes_only_when_told_and_keeps_every_result(out, data):
     run_without_ray(data, out / "store")
+    stages = len((store := Store(out / "store")).find_all())
     before, everything = files(out), ["--kind", "images,weights", "--unused"]
     assert "Nothing to delete" in fsray_command("gc", "--out", out).stdout
     shown = fsray_command("gc", "--out", out, *everything)
@@ -56,9 +68,13 @@ def test_gc_deletes_only_when_told_and_keeps_every_result(out, data):
 
     listed = json.loads(fsray_command("gc", "--out", out, *everything, "--delete", "--json").stdout)
     assert before - files(out) == {Path("store", each["name"]) for each in listed["files"]}
-    kept = sorted(file.name for file in out.glob("store/artifacts/*/*/*"))
-    assert kept == [*["episodes.parquet"] * 5, "scores.parquet"]  # four are of format 1
-    assert len(Store(out / "store").find_all()) == 12 + 5
+    kinds = {each.manifest.kind for each in store.find_all().values() if store.is_intact(each)}
+    assert (kinds, len(store.find_all())) == ({"pretrain", "features", "evaluate"}, stages)
+
+
+def test_gc_keeps_the_work_of_a_grid_after_a_narrower_one(out, data):
+    STORED.run(set={"source": "none"}, data=data, out=out, in_process=True)
+    assert "Nothing to delete" in fsray_command("gc", "--unused", "--out", out).stdout
 
 
 @pytest.mark.parametrize(
@@ -81,7 +97,7 @@ def test_mistakes_are_refused(out, words, message):
     [["gc", "--delete"], ["status"], ["rebuild"], ["run", "ways"], ["run", "ways", "--plan"]],
 )
 def test_every_command_refuses_a_newer_store(out, words):
-    (out / "store" / "store.json").write_text('{"format": 2}')
+    (out / "store" / "store.json").write_text('{"format": 3}')
     before, result = files(out), fsray_command(*words, "--out", out)
     assert (result.exit_code, "Upgrade fsray" in result.stderr, files(out)) == (2, True, before)
 
@@ -92,10 +108,10 @@ def test_without_an_outline_nothing_counts_as_unused(out):
     assert (result.exit_code, "names no study" in result.stderr) == (2, True)
 
 
-def test_an_mlflow_that_stays_down_costs_no_table(out, tmp_path, monkeypatch, capsys):
+def test_an_mlflow_that_stays_down_costs_no_table(out, data, monkeypatch, capsys):
     monkeypatch.setattr(whole_run, "_PAUSES_FOR_MLFLOW", (0,))
-    results = Study("stored", presets={"demo": STORED}).run(
-        data=write_stripes(tmp_path / "data"),
+    results = STORED.run(
+        data=data,
         out=out,
         tracking_uri=f"postgresql://me:pass-word@127.0.0.1:{free_port()}/runs",
     )

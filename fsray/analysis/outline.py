@@ -5,8 +5,7 @@ A run leaves its outline in the store, so results can be read with no study file
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from pydantic import TypeAdapter
@@ -60,7 +59,6 @@ class Outline:
 
 
 _JSON = TypeAdapter(Outline)
-_SEARCHES = TypeAdapter(list[SearchRecord])
 
 
 def save_outline(outline: Outline, store: Store) -> str:
@@ -82,12 +80,3 @@ def load_outline(digest: str, store: Store) -> Outline:
     fields = json.loads(content)
     require_known_format(fields["format"], f"{store}/{name}")
     return _JSON.validate_python(fields)
-
-
-def stored_searches(store: Store) -> Iterator[SearchRecord]:
-    """Of every outline that can be read, in a fixed order."""
-    for name in sorted(entry.name for entry in store.files.list("outlines")):
-        with suppress(ValueError, KeyError, TypeError):
-            yield from _SEARCHES.validate_python(
-                json.loads(store.files.read(name) or b"")["searches"]
-            )

@@ -38,11 +38,12 @@ def collect_garbage(
     store, used = _existing_store(places), None
     if unused:
         outlined = (_outlined(runs) for runs in _runs_by_study(places, None, None))
-        used = {key for runs in outlined for run in runs[-1:] for key in _keys(run, store)}
+        used = {key for runs in outlined for run in runs for key in _keys(run, store)}
     _require_idle(store)
     garbage = find_garbage(store, kinds, used)
     if delete:
         _require_idle(store)  # one may have started meanwhile
+        store.create()
         delete_garbage(store, garbage)
     return garbage
 
@@ -58,9 +59,8 @@ def rebuild(
     trouble = None
     for runs in studies:
         last = runs[-1]
-        link = Link(
-            places.tracking_uri(tracking_uri), places.out, last.study, last.preset, lambda _: None
-        )
+        where = places.out, last.study, last.preset
+        link = Link(places.tracking_uri(tracking_uri), *where, lambda _: None, places.store)
         link.open()
         for run in runs:
             collector = _collector(run, places.store)
@@ -85,10 +85,7 @@ def _existing_store(places: Places) -> Store:
 def _runs_by_study(places: Places, study: str | None, preset: str | None) -> list[list[Run]]:
     runs = [run for run in read_runs(_existing_store(places)) if run.study]
     if not runs:
-        raise InputError(
-            f"The store at {places.store} names no study. If an earlier fsray filled it, run each "
-            "study's command again; it computes nothing that the store has."
-        )
+        raise InputError(f"The store at {places.store} names no study.")
     for what, wanted in (("study", study), ("preset", preset)):
         names = sorted({getattr(run, what) for run in runs})
         if wanted is not None and wanted not in names:

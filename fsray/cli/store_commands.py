@@ -45,7 +45,7 @@ def gc(
         ),
     ] = "",
     unused: Annotated[
-        bool, typer.Option("--unused", help="Also what no study's last run needs, weights too.")
+        bool, typer.Option("--unused", help="Also what no grid of any study needs, weights too.")
     ] = False,
     delete: Annotated[bool, typer.Option("--delete", help="Delete what is shown.")] = False,
     out: Out = Path(DEFAULT_OUT),

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +17,6 @@ from fsray.tracking.arm_runs import arm_records
 from fsray.tracking.grids import GridMark
 from fsray.tracking.link import Link
 from fsray.tracking.run_records import (
-    ARMS_TAG,
     KIND_TAG,
     RunRecord,
     cell_record,
@@ -73,10 +71,7 @@ def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:
     def log(tracker: "Tracker") -> None:
         name = f"summary of {grid.id}: {grid.contents}"
         summary = summary_record(record, named, tracker.run_key, name)
-        # Repeating a command adds no run, even where the release that logged it had none for arms.
-        if (known := tracker.tags_of(summary.key)) is None or ARMS_TAG in known:
-            tracker.log(grid.marked(arm_records(record, grid)))
-            summary = replace(summary, tags=summary.tags | {ARMS_TAG: "true"})
+        tracker.log(grid.marked(arm_records(record, grid)))
         tracker.log(grid.marked([summary]))
         _describe(tracker, record, grid)
 

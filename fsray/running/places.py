@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fsray.study.chains import Inputs
 
 DEFAULT_OUT = "fsray-out"
+OPTUNA_FILE = "optuna.db"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Places:
         if with_store:
             with refusing(f"Cannot write to {self.store}", with_path=False):
                 self.store.create()
+            self.store.takeover.rename_stages_of_trials(self.out / OPTUNA_FILE)
 
     def has_store(self) -> bool:
         """Refuses one that cannot be read, or is of a newer format."""

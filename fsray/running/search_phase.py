@@ -1,8 +1,8 @@
 """A study's searches from start to end, ahead of its cells."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,6 @@ from rich.console import Console
 
 from fsray.analysis.cells import spell_all
 from fsray.analysis.goals import goals_of
-from fsray.analysis.outline import stored_searches
 from fsray.analysis.record import Heading
 from fsray.analysis.search_records import SearchRecord, Stages, spell_point, spell_score
 from fsray.config.dotted import experiment_from
@@ -23,6 +22,7 @@ from fsray.engine.steering import Quest, SearchSteering
 from fsray.errors import StageError
 from fsray.running.mirror import log_searches_soon
 from fsray.running.outlining import outline_of
+from fsray.running.places import OPTUNA_FILE
 from fsray.running.progress import live_progress
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
@@ -35,8 +35,6 @@ from fsray.tracking.link import Link
 # Optuna loads on first use, so that a study without a search can be planned without it.
 if TYPE_CHECKING:
     from fsray.engine.proposals import Ledger
-
-_LEDGER_FILE = "optuna.db"
 
 
 @dataclass(frozen=True)
@@ -67,25 +65,7 @@ class Searches:
         ]
 
     def continued(self) -> "Searches":
-        """A search that has not begun takes over one that differs only in what no trial reads."""
-
-        @cache
-        def earlier() -> list[SearchRecord]:
-            return list(stored_searches(self.store))
-
-        def has_begun(objective: Objective) -> bool:
-            return bool(self._ledger.settled(_optuna_name(objective), objective.search))
-
-        def continued(objective: Objective) -> Objective:
-            for old in () if has_begun(objective) else earlier():
-                renamed = replace(objective, key=old.key)
-                if objective.continues(
-                    old.key, old.settings, self.inputs, self.store
-                ) and has_begun(renamed):
-                    return renamed
-            return objective
-
-        return replace(self, objectives=list(map(continued, self.objectives)))
+        return self
 
     def best_points(self) -> dict[str, Point]:
         """By key, of the searches that have spent their budget."""
@@ -111,7 +91,7 @@ class Searches:
         runner.prepare()
         # Another run would take this one's open trials for those of a killed run.
         with (
-            FileLock(self.out / f".{_LEDGER_FILE}.lock"),
+            FileLock(self.out / f".{OPTUNA_FILE}.lock"),
             live_progress(schedule, runner.workers, console, logbook) as tick,
         ):
             announce = self._announcer(console)
@@ -144,7 +124,7 @@ class Searches:
     def _ledger(self) -> "Ledger":
         from fsray.engine.proposals import Ledger
 
-        return Ledger(self.out / _LEDGER_FILE, self.store.files)
+        return Ledger(self.out / OPTUNA_FILE, self.store.files)
 
     def _quests(self) -> list[Quest]:
         return [

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fsray.host.paths import absolute
+from fsray.store.keys import KEY
 
 _RESERVE = 0.2  # of the disk
 _IDLE_SECONDS = 3600  # a stage opens its inputs long before this
@@ -26,7 +27,8 @@ def make_room(cache: Path) -> None:
 
     if not is_short():
         return
-    used = {folder: folder.stat().st_mtime for folder in cache.glob("artifacts/*/*/")}
+    copies = (each for each in cache.glob("artifacts/*/*/") if KEY.fullmatch(each.parent.name))
+    used = {folder: folder.stat().st_mtime for folder in copies}
     for folder in sorted(used, key=used.__getitem__):
         if not is_short() or time.time() - used[folder] < _IDLE_SECONDS:
             return

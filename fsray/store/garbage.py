@@ -1,5 +1,6 @@
 """What can be deleted from a store. Manifests and episode results never can."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,9 +8,14 @@ from pathlib import Path
 
 from fsray.store.accuracies import EPISODES_FILE
 from fsray.store.disk import DiskFiles
-from fsray.store.files import Entry
-from fsray.store.store import Artifact, Store
+from fsray.store.keys import KEY
+from fsray.store.store import Store
 
+_ID, _KEY = "[0-9a-f]{32}", f"(?P<key>{KEY.pattern})"
+# The names that fsray gives. A store's folder may hold anything else, and that is the user's.
+_ARTIFACT = re.compile(f"(?P<prefix>artifacts/{_KEY}/{_ID})/(?P<file>[^/]+)")
+_OF_A_STAGE = re.compile(rf"(checkpoints|leases|logs)/{_KEY}(\.scratch|\.txt)?")
+_DRAFT = re.compile(rf"[a-z]+/\.{_ID}")
 _FOLDERS = (
     "artifacts",
     "checkpoints",
@@ -21,7 +27,6 @@ _FOLDERS = (
     "searches",
 )
 _ABANDONED = "attempts that were stopped or replaced"
-_DRAFTS = "half-written files"
 
 
 @dataclass(frozen=True)
@@ -38,47 +43,40 @@ def find_garbage(
     # Files are listed before manifests, so that a stage that ends meanwhile counts as done.
     entries = [each for folder in _FOLDERS for each in store.files.list(folder)]
     done = store.find_all()
-    has_manifest = {Path(each.name).stem for each in store.files.list("manifests")}
+    published = {each.prefix: each.manifest for each in done.values()}
+    damaged = {Path(each.name).stem for each in store.files.list("manifests")} - done.keys()
+    # A damaged manifest no longer says which old key its files lie under.
+    damaged |= {old for old, new in store.takeover.keys.items() if new in damaged}
 
-    def reason_for(entry: Entry) -> str | None:
-        folder, *parts = entry.name.split("/")
-        key = parts[0].partition(".")[0]
-        if parts[-1] == EPISODES_FILE or parts[-1].endswith(".lock"):
+    def is_unused(key: str) -> bool:
+        return used is not None and key not in used
+
+    def of_artifact(prefix: str, key: str, file: str) -> str | None:
+        if file == EPISODES_FILE:
             return None
-        if parts[-1].startswith("."):
-            return _DRAFTS
-        if folder == "checkpoints":
-            if key in done:
-                return "checkpoints of finished stages"
-            return "unused checkpoints" if used is not None and key not in used else None
-        if folder == "leases":  # nothing is deleted while a command runs
+        if (manifest := published.get(prefix)) is None:
+            # Under a damaged manifest, the files may be all that is left.
+            return None if key in damaged else _ABANDONED
+        if manifest.kind == "evaluate" or file not in manifest.checksums:
+            return None
+        if manifest.kind in kinds:
+            return manifest.kind
+        return f"unused {manifest.kind}" if is_unused(manifest.key) else None
+
+    def reason_for(name: str) -> str | None:
+        if _DRAFT.fullmatch(name):
+            return "half-written files"
+        if artifact := _ARTIFACT.fullmatch(name):
+            return of_artifact(**artifact.groupdict())
+        if not (file := _OF_A_STAGE.fullmatch(name)):
+            return None
+        if file[1] == "leases":  # nothing is deleted while a command runs
             return _ABANDONED
-        if folder == "logs":
-            return "unused logs" if used is not None and key not in used else None
-        if folder != "artifacts" or len(parts) != 3:
-            return None
-        if key not in done:  # under a damaged manifest, the files may be all that is left
-            return None if key in has_manifest else _ABANDONED
-        return _reason_for_stage(done[key], parts[1], kinds, used)
+        if file[1] == "checkpoints" and file["key"] in done:
+            return "checkpoints of finished stages"
+        return f"unused {file[1]}" if is_unused(file["key"]) else None
 
-    return [
-        Garbage(entry.name, entry.size, reason)
-        for entry in entries
-        if (reason := reason_for(entry))
-    ]
-
-
-def _reason_for_stage(
-    artifact: Artifact, attempt: str, kinds: Collection[str], used: Collection[str] | None
-) -> str | None:
-    manifest = artifact.manifest
-    if attempt != manifest.attempt:
-        return _ABANDONED
-    if manifest.kind == "evaluate":
-        return None
-    if manifest.kind in kinds:
-        return manifest.kind
-    return f"unused {manifest.kind}" if used is not None and manifest.key not in used else None
+    return [Garbage(e.name, e.size, reason) for e in entries if (reason := reason_for(e.name))]
 
 
 def delete_garbage(store: Store, garbage: Iterable[Garbage]) -> None:

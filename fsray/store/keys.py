@@ -18,16 +18,18 @@ def stage_key(description: Mapping[str, Any]) -> str:
     Defaults have no part in it, so they are free to change. A new setting leaves every key as it
     was for as long as it is off.
     """
-    return key_of({**description, "settings": _switched_on(description["settings"])})
+    kind, code, parents = description["kind"], description["code"], description["parents"]
+    return key_of([kind, code, switched_on(description["settings"]), parents])
 
 
-def _switched_on(value: Any) -> Any:
+def switched_on(value: Any) -> Any:
+    """Settings, nested as in JSON, without those that are off."""
     if isinstance(value, list):
-        return list(map(_switched_on, value))
+        return list(map(switched_on, value))
     # A user's part stays whole, since its 0 and its "none" may mean different things.
     if not isinstance(value, dict) or ("code" in value and KEY.fullmatch(str(value["code"]))):
         return value
-    return {name: on for name, each in value.items() if (on := _switched_on(each)) not in OFF}
+    return {name: on for name, each in value.items() if (on := switched_on(each)) not in OFF}
 
 
 def key_of(description: object) -> str:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fsray.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
 
 
@@ -69,3 +69,10 @@ class Manifest(Report):
     format: int
     attempt: str
     checksums: dict[str, str]
+    stored_under: str = ""  # the key in its files' names, if that is not its own
+    is_partial: bool = False  # it lacks a file that its stage gives today, so a run replaces it
+
+    @property
+    def prefix(self) -> str:
+        """Its folder's name within the store."""
+        return f"artifacts/{self.stored_under or self.key}/{self.attempt}"

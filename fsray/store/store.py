@@ -21,6 +21,7 @@ from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files
 from fsray.store.keys import checksum, key_of
 from fsray.store.manifest import FORMAT, Manifest, Record, Report, require_known_format
+from fsray.store.migrations.takeover import Takeover
 
 R = TypeVar("R", bound=Record)
 
@@ -41,7 +42,7 @@ class Artifact:
     @property
     def prefix(self) -> str:
         """Its folder's name within the store."""
-        return f"artifacts/{self.manifest.key}/{self.manifest.attempt}"
+        return self.manifest.prefix
 
     def was_made_from(self, parents: Mapping[str, "Artifact"]) -> bool:
         return self.manifest.inputs == {role: parent.content for role, parent in parents.items()}
@@ -56,7 +57,7 @@ class Store:
 
     def __init__(self, location: Location, cached: bool = True) -> None:
         """A folder is cached only if FSRAY_CACHE is set, and S3 always."""
-        self.files = files = open_files(location)
+        self.files = self._files = files = open_files(location)
         in_place = isinstance(files, DiskFiles) and not (cached and os.environ.get("FSRAY_CACHE"))
         self.root = Path(files.location) if in_place else cache_folder()
         self.is_cached = str(self.root) != files.location
@@ -69,16 +70,27 @@ class Store:
         return self.files.location
 
     def exists(self) -> bool:
-        """Refuses a store of a newer format. The oldest stores have manifests and no marker."""
-        if (marker := self.files.read(_MARKER)) is None:
-            return any(self.files.list("manifests"))
+        """Refuses a store of a newer format. One of an older format reads as if upgraded."""
+        if (marker := self.files.read(_MARKER)) is None and not any(self.files.list("manifests")):
+            return False
+        is_old = marker is None
         with suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-            require_known_format(json.loads(marker)["format"], f"The store at {self}")
+            state = json.loads(marker or b"")
+            require_known_format(state["format"], f"The store at {self}")
+            is_old = state["format"] < FORMAT or "is_upgrading" in state
+        if is_old:
+            from fsray.store.migrations.upgrade import Upgraded
+
+            self.files = Upgraded(self._files)
         return True
 
     def create(self) -> None:
-        """Make sure that the store is there and can settle a race."""
-        self.exists()
+        """Make sure that the store is there, has today's format and can settle a race."""
+        from fsray.store.migrations.upgrade import Upgraded
+
+        if self.exists() and isinstance(self.files, Upgraded):
+            self.files.save(_MARKER)
+            self.files = self._files
         marker = json.dumps({"format": FORMAT}).encode()
         if self.files.create(_MARKER, marker) and self.files.create(_MARKER, marker):
             raise InputError(
@@ -86,13 +98,17 @@ class Store:
                 "one stage. Use a folder, or a server with conditional writes, such as AWS's S3."
             )
 
+    @cached_property
+    def takeover(self) -> Takeover:
+        return Takeover.of(self.files)
+
     def find(self, key: str) -> Artifact | None:
         if (content := self.files.read(_manifest(key))) is None:
             return None
         manifest = parse_record(Manifest, content, f"{self}/{_manifest(key)}")
         if manifest is None or manifest.key != key:  # a damaged one vouches for nothing
             return None
-        return Artifact(manifest, self.root.joinpath("artifacts", key, manifest.attempt))
+        return Artifact(manifest, self.root / manifest.prefix)
 
     def find_all(self, keys: Iterable[str] | None = None) -> dict[str, Artifact]:
         """Those of the keys that are done; without keys, everything."""
@@ -161,8 +177,10 @@ class Store:
         for file in files:
             self.files.upload(file.relative_to(self.root).as_posix(), file)
         name, content = _manifest(report.key), manifest.model_dump_json(indent=1).encode()
-        if not self.files.create(name, content) and self.find(report.key) is None:
-            self.files.write(name, content)
+        if not self.files.create(name, content):
+            earlier = self.find(report.key)
+            if earlier is None or earlier.manifest.is_partial:
+                self.files.write(name, content)
         self.drop_checkpoint(report.key)
         return self.get(report.key)
 

@@ -3,17 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import islice
 
 from fsray.config.dotted import experiment_from
-from fsray.config.format_1 import spelled
 from fsray.config.ranges import Range
 from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
 from fsray.methods.method import method_of
-from fsray.parts.values import default_settings
-from fsray.store.keys import key_of
+from fsray.store.keys import key_of, switched_on
 from fsray.store.store import Store
 from fsray.study.chains import Inputs
 from fsray.study.grid import Grid, Point
@@ -39,7 +36,6 @@ class Objective:
     cells: list[Point]  # the axes of those that take the best point
     key: str  # changes with all that can change a trial, and not with the budget
     problems: list[str]  # the data that is missing
-    task_key: str  # of the trial at the middle of the space
     is_idle: bool  # no trial reads a setting of the space
 
     @property
@@ -49,19 +45,6 @@ class Objective:
 
     def plan(self, point: Point, inputs: Inputs, store: Store) -> Plan:
         return _plan(self.settings | point, inputs, store)
-
-    def continues(self, key: str, settings: Point, inputs: Inputs, store: Store) -> bool:
-        """Whether an earlier search is this one, but for settings that no trial reads."""
-        if key != _key(self.search, settings, self.task_key):
-            return False
-        known = default_settings().keys() | self.settings.keys()
-        earlier = {name: value for name, value in settings.items() if name in known}
-
-        result = partial(_task_key, inputs=inputs, store=store)
-        points = list(islice(self.search.outline(), _MOST_POINTS_COMPARED + 1))
-        return len(points) <= _MOST_POINTS_COMPARED and all(
-            result(earlier | point) == result(self.settings | point) for point in points
-        )
 
 
 def objectives_of(
@@ -82,26 +65,22 @@ def objectives_of(
             arms[taken[0]].append(axes)
         elif settings["feature_wise"] == "searched":
             raise InputError("feature_wise=searched needs a search that has it as its arm.")
-    made = [
-        each
-        for search, arm in zip(searches, arms, strict=True)
-        for each in (
-            [(search, arm)]
-            if not search.is_auto
-            else _by_their_steps(search, arm, searching.held, grid, inputs, store)
-        )
-    ]
-    objectives = [
-        objective
-        for search, arm in made
-        for objective in _objectives_of_one(search, arm, grid, inputs, store)
-    ]
-    if len({each.key for each in objectives}) < len(objectives):
-        raise InputError(
-            "Two searches of the list would run the same trials, since no trial reads the target "
-            "or the seed of a cell. One search serves all of those."
-        )
-    return objectives
+    objectives: dict[str, Objective] = {}
+    for search, arm in zip(searches, arms, strict=True):
+        earlier = set(objectives)
+        parts = [(search, arm)]
+        if search.is_auto:
+            parts = list(_by_their_steps(search, arm, searching.held, grid, inputs, store))
+        for new in (e for part in parts for e in _objectives_of_one(*part, grid, inputs, store)):
+            if new.key in earlier:
+                raise InputError(
+                    "Two searches of the list would run the same trials, since no trial reads the "
+                    "target or the seed of a cell. One search serves all of those."
+                )
+            if same := objectives.get(new.key):  # no trial reads what sets their cells apart
+                new = replace(same, cells=same.cells + new.cells)
+            objectives[new.key] = new
+    return list(objectives.values())
 
 
 def _by_their_steps(
@@ -114,10 +93,11 @@ def _by_their_steps(
 ) -> Iterator[tuple[Search, list[Point]]]:
     for trial, cells in _by_trial(search, arm, grid, inputs):
         with _in_trials_of(trial):
-            usual = _plan(trial, inputs, store).cells[0].task.key
+            _plan(trial, inputs, store)  # refuses what cannot run
+        usual = _task_key(trial, inputs)
 
-        def is_read(key: str, value: Value, trial: Point = trial, usual: str = usual) -> bool:
-            return _task_key(trial | {key: value}, inputs, store) != usual
+        def is_read(key: str, value: Value, trial: Point = trial, usual: object = usual) -> bool:
+            return _task_key(trial | {key: value}, inputs) != usual
 
         # What sets an arm apart from the others is not for a search to move.
         fixed = {*held, *grid.own_settings(cells[0])}
@@ -210,23 +190,34 @@ def _objective(
                 f"The search would score its trials on images of the target {target.name}, which "
                 "must stay unseen. Name another data set with --set search.scored_on=NAME."
             )
-    key = _key(search, trial, cell.task.key)
-    points = islice(search.outline(), _MOST_POINTS_COMPARED)
-    is_idle = all(_task_key(trial | point, inputs, store) == cell.task.key for point in points)
-    return Objective(search, trial, cells, key, plan.problems, cell.task.key, is_idle)
+
+    def result_key(point: Point) -> str | None:
+        return _task_key(trial | point, inputs)
+
+    results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
+    key = store.takeover.search_key(
+        str(trial["method"]), search.dimensions, search.first, search.metrics, result_key
+    )
+    is_idle = set(results) == {result_key({})}
+    key = key or _key(search, trial, results)
+    return Objective(search, trial, cells, key, plan.problems, is_idle)
 
 
-def _task_key(settings: Point, inputs: Inputs, store: Store) -> str | None:
+def _task_key(settings: Point, inputs: Inputs) -> str | None:
     with suppress(InputError):
-        return _plan(settings, inputs, store).cells[0].task.key
+        return inputs.chain(experiment_from(settings), is_trial=True).task.key
     return None
 
 
-def _key(search: Search, trial: Point, task_key: str) -> str:
+def _key(search: Search, trial: Point, results: list[str | None]) -> str:
+    """Knows the trials' settings by the keys of results all over the space.
+
+    So a setting that no trial reads has no part in it, unless the space is too large to cover.
+    """
     space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
-    goal = [search.metrics] * (search.metrics != ["accuracy"])
-    settings = spelled(experiment_from(trial))
-    return key_of([space, search.first, search.pruner, settings, task_key, *goal])
+    settings = trial if len(results) > _MOST_POINTS_COMPARED else {}
+    described = switched_on({"space": space, "settings": settings})
+    return key_of([described, search.first, search.pruner, search.metrics, results])
 
 
 def _plan(settings: Point, inputs: Inputs, store: Store) -> Plan:

@@ -23,6 +23,7 @@ def find_pending(
             parents = {role: parent.key for role, parent in task.parents.items()}
             if (
                 key not in found
+                or found[key].manifest.is_partial
                 or not pending.keys().isdisjoint(parents.values())
                 or not found[key].was_made_from(
                     {role: found[each] for role, each in parents.items()}

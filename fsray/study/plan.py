@@ -104,6 +104,8 @@ class Plan:
         _refuse(self.problems)
         for key in self.damaged:
             store.withdraw(key)
+        for key, task in self.pending.items() if store.takeover.checkpoints else ():
+            store.takeover.resume_training(store.files, key, task.description)
 
 
 @contextmanager

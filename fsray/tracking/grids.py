@@ -9,7 +9,7 @@ from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.wording import scope
 from fsray.errors import counted
 from fsray.store.keys import key_of
-from fsray.tracking.run_records import CELL_NAMES, RunRecord
+from fsray.tracking.run_records import RunRecord
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class GridMark:
     def of(cls, heading: Heading, cells: Sequence[CellResult]) -> Self:
         """From the first seeds, so that a grid stays itself while others are added."""
         first, rounds = StudyRecord(heading, cells).first_round, heading.rounds
-        points = (key_of([c.evaluate_key, c.axes, c.at(CELL_NAMES)]) for c in first.cells)
+        points = (cell.key for cell in first.cells)
         size = counted(len(first.cells), "cell")
         size += f", up to {len(rounds.seeds)} seeds" if rounds else ""
         contents = f"{size}; {scope(first.values, 3)}"

@@ -1,15 +1,13 @@
 """A run as MLflow has it, and how it stands to what it should hold."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fsray.analysis.cells import METRICS
-from fsray.config.dotted import flatten
-from fsray.config.settings import Experiment
-from fsray.tracking.run_records import KIND_TAG, RunRecord
+from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 
 LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
-_DEFAULTS = {name: str(value) for name, value in flatten(Experiment()).items()}
 
 
 @dataclass
@@ -23,11 +21,23 @@ class KnownRun:
     params: dict[str, str] = field(default_factory=dict)
 
     def stands_for(self, record: RunRecord) -> bool:
-        """A run from before a setting existed had that setting's default."""
-        return self.status == "FINISHED" and all(
-            self.params.get(name, _DEFAULTS.get(name)) == record.params[name]
-            for name in record.known_by
+        """Whether it is that cell's run, logged by a grid with other axes."""
+        if (self.status, self.tags.get(RESULT_TAG)) != (record.status, record.tags.get(RESULT_TAG)):
+            return False
+        return self.agrees(record, record.known_by if RESULT_TAG in self.tags else record.params)
+
+    def agrees(self, record: RunRecord, names: Iterable[str]) -> bool:
+        """In those of the params that it has. It lacks the settings that it did not read."""
+        return all(
+            self.params[name] == record.params[name][:LONGEST_VALUE]
+            for name in names
+            if name in self.params
         )
+
+    def new_params(self, record: RunRecord) -> dict[str, str]:
+        """A param cannot change. A finished run gains only those that name it in another grid."""
+        names = record.known_by if self.status == "FINISHED" else record.params
+        return {n: record.params[n][:LONGEST_VALUE] for n in names if n not in self.params}
 
     def new_metrics(self, record: RunRecord) -> dict[str, float]:
         """MLflow cannot delete a metric, so NaN replaces one that no longer holds."""

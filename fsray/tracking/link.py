@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from fsray.errors import InputError
 from fsray.host.secrets import redact
+from fsray.store.store import Store
 
 if TYPE_CHECKING:
     from fsray.tracking.tracker import Tracker
@@ -25,9 +26,15 @@ class Link:
     """The store has the results, so trouble with MLflow stops nothing once work has begun."""
 
     def __init__(
-        self, uri: str, out: Path, study: str, preset: str, say: Callable[[str], None]
+        self,
+        uri: str,
+        out: Path,
+        study: str,
+        preset: str,
+        say: Callable[[str], None],
+        store: Store | None = None,
     ) -> None:
-        self._say = say
+        self._say, self._store = say, store
         self.uri, self._where = uri, (out, study, preset)
         self.run_ids: dict[str, str] = {}
         self.trouble = ""  # why the last write failed
@@ -64,7 +71,8 @@ class Link:
 
         with self._busy:
             try:
-                tracker = self._tracker or Tracker(self.uri, *self._where)
+                takeover = self._store.takeover if self._store else None
+                tracker = self._tracker or Tracker(self.uri, *self._where, takeover)
                 self._tracker = None
                 try:
                     action(tracker)

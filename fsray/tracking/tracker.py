@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -20,6 +20,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from fsray.analysis.epochs import curves_by_epoch
 from fsray.host.paths import sqlite_file, sqlite_url
+from fsray.store.migrations.takeover import Takeover
 from fsray.tracking.addresses import (
     PREFIX_TAG,
     database_state,
@@ -27,14 +28,13 @@ from fsray.tracking.addresses import (
     experiment_prefix,
     with_driver,
 )
-from fsray.tracking.known_run import LONGEST_VALUE, KnownRun
+from fsray.tracking.known_run import KnownRun
 from fsray.tracking.run_records import (
     CURRENT_TAG,
     ERROR_TAG,
     KEY_TAG,
     KIND_TAG,
     RESULT_TAG,
-    SETTINGS_TAG,
     RunRecord,
 )
 
@@ -51,15 +51,16 @@ class Tracker:
     Studies on two machines can still both create a run. `reconcile` then keeps one.
     """
 
-    def __init__(self, uri: str, out: Path, study: str, preset: str) -> None:
+    def __init__(
+        self, uri: str, out: Path, study: str, preset: str, takeover: Takeover | None = None
+    ) -> None:
         database = sqlite_file(uri)
-        self._uri = uri
+        self._uri, self._takeover = uri, takeover or Takeover()
         self._lock = FileLock((database.parent if database else out) / ".mlflow.lock")
         self._tags = {"fsray.study": study, "fsray.preset": preset}
         self._tags |= {PREFIX_TAG: prefix} if (prefix := experiment_prefix()) else {}
         self._known: dict[str, KnownRun] = {}
-        self._keys_by_settings: dict[str, set[str]] = defaultdict(set)
-        self._keys_by_result: dict[str, set[str]] = defaultdict(set)
+        self._cells: dict[Hashable, set[str]] = defaultdict(set)  # their keys, by `_place`
         self._taken_over: dict[str, str] = {}  # from a record's key to that of its run
         self._left_as: str | None = None  # the database after our last write, until another writes
         with self._lock:
@@ -83,9 +84,6 @@ class Tracker:
 
     def has_finished(self, key: str) -> bool:
         return key in self._known and self._known[key].status == "FINISHED"
-
-    def tags_of(self, key: str) -> Mapping[str, str] | None:
-        return self._known[key].tags if key in self._known else None
 
     def has_run_with(self, tags: Mapping[str, str]) -> bool:
         return any(tags.items() <= run.tags.items() for run in self._known.values())
@@ -130,8 +128,7 @@ class Tracker:
 
     def _read_runs(self) -> None:
         self._known.clear()
-        self._keys_by_settings.clear()
-        self._keys_by_result.clear()
+        self._cells.clear()
         self._remember(self._search())
         for run in self._known.values():
             if run.status == "RUNNING":  # its writer died halfway
@@ -139,10 +136,10 @@ class Tracker:
         self._left_as = database_state(self._uri)
 
     def _under_its_runs_key(self, record: RunRecord) -> RunRecord:
-        """A cell's key holds settings that it does not read, and a preset may change those."""
+        """A cell's key holds its axes, and its run may come from a grid with other ones."""
         self._taken_over.pop(record.key, None)
         if record.known_by and record.key not in self._known:
-            for key in sorted(self._keys_by_result.get(record.tags[RESULT_TAG], ())):
+            for key in sorted(self._cells[_place(record.params)]):
                 if self._known[key].stands_for(record):
                     self._taken_over[record.key] = key
                     return replace(record, key=key)
@@ -152,7 +149,7 @@ class Tracker:
         known = self._known.get(record.key)
         if known is None or known.status != record.status:
             return False
-        return not (known.new_metrics(record) or known.new_tags(record))
+        return not (known.new_metrics(record) or known.new_tags(record) or known.new_params(record))
 
     def _write(self, record: RunRecord) -> None:
         if self._left_as is None:  # another study may have logged it
@@ -179,16 +176,15 @@ class Tracker:
         )
         for name, curve in curves.items():
             points += [Metric(name, value, end, epoch) for epoch, value in curve]
-        # Params cannot change, and a finished run has them already.
-        params = {} if known.status == "FINISHED" else record.params
+        params = known.new_params(record)
         self._client.log_batch(
             known.id,
             points,
-            [Param(name, text[:LONGEST_VALUE]) for name, text in params.items()],
+            [Param(name, text) for name, text in params.items()],
             [RunTag(name, text) for name, text in tags.items()],
         )
-        if params:
-            self._log_settings(known, params)
+        if record.params and known.status != "FINISHED":
+            self._log_settings(known, record.params)
         if ERROR_TAG not in record.tags and ERROR_TAG in known.tags:
             self._client.delete_tag(known.id, ERROR_TAG)
             del known.tags[ERROR_TAG]
@@ -196,6 +192,7 @@ class Tracker:
         known.status = record.status
         known.metrics |= metrics
         known.tags |= tags
+        known.params |= params
 
     def _log_settings(self, run: KnownRun, params: Mapping[str, str]) -> None:
         """The client would first read the whole run back, to learn where its artifacts are."""
@@ -205,12 +202,14 @@ class Tracker:
 
     def _retire_predecessors(self, record: RunRecord) -> None:
         """After the data or the code changes, the same settings have two runs. Mark the older."""
-        if SETTINGS_TAG not in record.tags:
+        if CURRENT_TAG not in record.tags:
             return
-        keys = self._keys_by_settings[record.tags[SETTINGS_TAG]]
-        for key in keys - {record.key}:
-            self._client.set_tag(self._known[key].id, CURRENT_TAG, "false")
-            self._known[key].tags[CURRENT_TAG] = "false"
+        keys, result = self._cells[_place(record.params)], record.tags.get(RESULT_TAG)
+        for run in (self._known[key] for key in keys - {record.key}):
+            is_other = run.tags.get(RESULT_TAG) != result and run.tags[CURRENT_TAG] == "true"
+            if is_other and run.agrees(record, record.params):
+                self._client.set_tag(run.id, CURRENT_TAG, "false")
+                run.tags[CURRENT_TAG] = "false"
         keys.add(record.key)
 
     def _open_experiment(self, name: str, artifacts: str | None) -> str:
@@ -233,6 +232,9 @@ class Tracker:
         seen: set[str] = set()
         for run in sorted(runs, key=lambda run: run.info.run_id):
             info, tags = run.info, dict(run.data.tags)
+            if new := self._takeover.new_tags(tags):
+                self._client.log_batch(info.run_id, tags=[RunTag(*each) for each in new.items()])
+                tags |= new
             if (key := tags[KEY_TAG]) in seen:
                 if info.run_id != self._known[key].id:  # pages can overlap while others write
                     self._client.delete_run(info.run_id)
@@ -245,12 +247,15 @@ class Tracker:
                 info.start_time,
                 dict(run.data.metrics),
                 tags,
-                run.data.params,
+                dict(run.data.params),
             )
-            if RESULT_TAG in tags:
-                self._keys_by_result[tags[RESULT_TAG]].add(key)
-            if SETTINGS_TAG in tags:
-                self._keys_by_settings[tags[SETTINGS_TAG]].add(key)
+            if CURRENT_TAG in tags:
+                self._cells[_place(run.data.params)].add(key)
+
+
+def _place(params: Mapping[str, str]) -> Hashable:
+    """What any two runs of one cell share, so that few runs need comparing."""
+    return tuple(map(params.get, ("method", "target", "shots", "seed")))
 
 
 def _create_database(file: Path) -> None:

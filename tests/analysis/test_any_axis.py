@@ -103,9 +103,6 @@ def test_arms_of_one_computation_are_no_evidence(results):
             {"method": ["baseline", "adam_head"], "head.lr": [0.1, 1]},
             "nothing with method=adam_head:",
         ),
-            {"method": ["baseline", "adam_head"], "head.lr": [0.1, 1]},
-            "nothing with method=adam_head:",
-        ),
         (
             {"method": ["baseline", "adabn_fine_affine", "adabn+fine_affine"]},
             "The values adabn_fine_affine, adabn+fine_affine of method mean the same.",

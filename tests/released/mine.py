@@ -1,4 +1,4 @@
-"""A user's study, as b4abf3c ran it. An edit here would change the digests of its parts."""
+"""A user's studies, as releases ran them. An edit of a part here would change its digest."""
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class Grouped(nn.GroupNorm):
         super().__init__(groups, channels)
 
 
-@register.method
+@register.head
 def nearest(support, labels, query, heat: float = 1.0):
     if heat <= 0:
         raise InputError("heat must be positive")
@@ -27,14 +27,14 @@ def nearest(support, labels, query, heat: float = 1.0):
     return votes @ torch.nn.functional.one_hot(labels).float()
 
 
-# These names were free then.
-@register.method(transductive=True)
+# A user's part may have the name of a built-in one.
+@register.head(transductive=True)
 def linear(encoder, support, labels, query):
     features = encoder(query)
     return nearest(encoder(support), labels, features - features.mean(dim=0))
 
 
-@register.method
+@register.head
 def mixstyle(support, labels, query, p: int = 1):
     return -torch.cdist(query, support, p=p).unflatten(1, (3, -1)).amin(dim=2)
 
@@ -80,4 +80,20 @@ study = Study(
     },
     baseline={"norm": "bn"},
     claims=[Claim("AdaBN helps", {"method": "adabn"}, {"method": "baseline"})],
+)
+
+# b4abf3c could not run this one.
+later = Study(
+    "later",
+    presets={
+        "steps": SIZE
+        | {"method": ["simclr+centred", "ata+protonet", "pmf", "pt_map", "cosine", "adam_head"]}
+        | {"simclr.epochs": 1, "simclr.batch_size": 4, "simclr.probe_steps": 1, "pmf.steps": 1}
+        | {"train.optimiser": "sgd", "target_aspect": "keep", "norm": "fn"},
+        "measured": SIZE
+        | {"method": ["adabn+centroid", "startup+centroid"], "validation": "holdout"}
+        | {"measure": "activations", "train.stream": True, "seed": [0, 1]},
+        "folds": SIZE | {"method": "logistic", "ways": "all", "shots": [2, "all"]},
+        "tuned": SIZE | {"method": "logistic", "search.scored_on": "bands"},
+    },
 )

@@ -148,9 +148,7 @@ def test_a_users_backbone_norm_and_data_set_win_their_names(data, tmp_path):
     assert (encoder_of(plan, tmp_path, "pretrain").network[0].layer.weight != 1).all()
 
 
-def test_a_setting_that_a_step_gains_leaves_its_key_while_it_is_off(
-    data, tmp_path, monkeypatch
-):
+def test_a_setting_that_a_step_gains_leaves_its_key_while_it_is_off(data, tmp_path, monkeypatch):
     before = key_of(data, tmp_path, method="logistic")
 
     class Later(Logistic):
