@@ -10,7 +10,7 @@ import pandas as pd
 
 from fsray.analysis.cells import TIME_RATIOS, CellResult, Pair, groups, over_seeds
 from fsray.analysis.image_sampling import Targets, image_noise
-from fsray.analysis.inference import t_tests
+from fsray.analysis.inference import paired_tests
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.time_ratios import time_ratio
 from fsray.config.settings import Value
@@ -74,7 +74,7 @@ def on_shared_tasks(
 def paired_sample(
     arm: Sequence[CellResult], other: Sequence[CellResult], targets: Targets
 ) -> dict[str, Any]:
-    """As `t_tests` takes it, of two finished arms with the same tasks and seeds."""
+    """As `paired_tests` takes it, of two finished arms with the same tasks and seeds."""
     partners = {cell.at(_PAIRED_BY): cell for cell in other}
     pairs: list[Pair] = [(cell, partners[cell.at(_PAIRED_BY)]) for cell in arm]
     one, two = (np.array(over_seeds(side, "accuracy")) for side in zip(*pairs, strict=True))
@@ -92,7 +92,7 @@ def _figures(
         figures["difference"] = 0.0
     elif over_seeds(baseline, "accuracy"):
         samples["difference"] = paired_sample(cells, baseline, targets)
-    tests = t_tests(pd.DataFrame(samples.values()))
+    tests = paired_tests(pd.DataFrame(samples.values()))
     for name, row in zip(samples, tests.to_dict("records"), strict=True):
         found = row["difference"], row["low"], row["high"]
         figures |= dict(zip(with_interval(name), found, strict=True))

@@ -51,7 +51,7 @@ class Comparison:
 
     def cautions(self) -> Iterator[str]:
         yield from wording.untested_notes(self.differences)
-        lacking = self.differences.query("missing > 0 and seeds > 0")
+        lacking = self.differences.query("missing > 0 and seeds > 1")
         if lacking["p"].count():
             yield f"Comparisons that leave out seeds without a result: {len(lacking):,}."
         elif len(lacking):

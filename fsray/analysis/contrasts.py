@@ -87,7 +87,7 @@ class Contrast:
 
     @cached_property
     def sample(self) -> dict[str, Any]:
-        """As `t_tests` takes it."""
+        """As `paired_tests` takes it."""
         return {
             "by_seed": self.by_seed,
             "missing": self.missing,

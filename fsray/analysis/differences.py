@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fsray.analysis.inference import ALPHA, Floats, t_tests
+from fsray.analysis.inference import ALPHA, Floats, paired_tests
 from fsray.analysis.looks import FIRST_LOOK
 from fsray.analysis.power import seeds_needed
 from fsray.config.settings import Value
@@ -42,11 +42,11 @@ def paired_differences(
         looked = samples["by_seed"].map(len) > 0
         missing = samples["missing"].mask(looked, samples["failed"] + lone)
         samples = samples.assign(by_seed=by_seed, missing=missing, looked=looked)
-    tests = t_tests(samples.assign(missing=0) if ignore_missing else samples)  # p is against 0
+    tests = paired_tests(samples.assign(missing=0) if ignore_missing else samples)  # p is against 0
     tests = tests.assign(seeds_needed=seeds_needed(tests)).assign(missing=samples["missing"])
     rows = arms.join(tests[list(STATISTICS)])
     if most:
-        inside = t_tests(tests.assign(margin=negligible, missing=tests["p"].isna()))
+        inside = paired_tests(tests.assign(margin=negligible, missing=tests["p"].isna()))
         rows["is_negligible"] = (inside["p"] < ALPHA) & (rows["difference"].abs() < negligible)
     return rows
 
@@ -57,7 +57,7 @@ def until_resolved(whole: list[Floats], most: int, negligible: float = 0) -> lis
     for seeds in range(FIRST_LOOK, most):
         if len(going := np.flatnonzero(used > seeds)):
             so_far = pd.DataFrame({"by_seed": [whole[row][:seeds] for row in going]})
-            tests = t_tests(so_far.assign(looked=True, negligible=negligible))
+            tests = paired_tests(so_far.assign(looked=True, negligible=negligible))
             used[going[tests["p"] < ALPHA]] = seeds
     return [each[:count] for each, count in zip(whole, used, strict=True)]
 
@@ -65,7 +65,7 @@ def until_resolved(whole: list[Floats], most: int, negligible: float = 0) -> lis
 def paired_samples(
     scores: pd.DataFrame, axes: Sequence[str], baseline: Mapping[str, Value]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows' axes, and their samples for `t_tests`, with the seeds in rising order.
+    """The rows' axes, and their samples for `paired_tests`, with the seeds in rising order.
 
     `failed` counts the seeds with a run that has no result. `lone_before` counts, for each
     complete seed, the earlier seeds that only one side ran.

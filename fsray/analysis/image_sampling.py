@@ -16,7 +16,7 @@ import pandas as pd
 from scipy import sparse
 
 from fsray.analysis.cells import CellResult, Pair, has_fixed_weights
-from fsray.analysis.inference import t_tests
+from fsray.analysis.inference import paired_tests
 from fsray.config.settings import ALL, Pool
 from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.dataset import Dataset
@@ -51,7 +51,7 @@ def target_of(cell: CellResult, targets: Targets) -> TargetImages | None:
 def image_noise(
     pairs: Sequence[Pair], targets: Targets, metric: str = "accuracy"
 ) -> dict[str, float]:
-    """Of the pairs' mean difference, as `t_tests` takes it. Zeros where seeds are the sample."""
+    """Of the pairs' mean difference, for `paired_tests`. Zeros where seeds are the sample."""
     pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
     weighted = []
     for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
@@ -68,7 +68,7 @@ def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, flo
     They are NaN where all episodes score alike, or each has all the images of a class.
     """
     noise = _noise([(1, cell, images)], "accuracy")
-    tests = t_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
+    tests = paired_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
     ends = tests[["low", "high"]].clip(0, 100) * (1 if noise["image_variance"] else np.nan)
     return {end: float(ends[end].iloc[0]) for end in ("low", "high")}
 

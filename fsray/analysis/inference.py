@@ -37,7 +37,7 @@ def of_complete(groups: Any, statistic: Literal["mean", "var"]) -> "pd.Series[fl
     return values
 
 
-def t_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFrame:
+def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFrame:
     """Test each row's differences, with Holm's correction over the rows.
 
     `p` is the larger of a two-sided t test's and a one-sided sign test's. `samples` has the column
@@ -157,7 +157,7 @@ def for_these_images(samples: pd.DataFrame) -> pd.DataFrame:
     has_both = np.broadcast_to(np.asarray(samples.get("image_variance", 0)) > 0, len(samples))
     if not has_both.any():
         return pd.DataFrame(index=samples.index)
-    tests = t_tests(samples[has_both], these_images=True)[["low", "high", "p"]]
+    tests = paired_tests(samples[has_both], these_images=True)[["low", "high", "p"]]
     return tests.reindex(samples.index).add_prefix("these_images_")
 
 
@@ -170,14 +170,14 @@ def holm(p: Floats) -> Floats:
 
 
 def why_untested(row: Mapping[Any, Any]) -> str:
-    """For a row of `t_tests` that has no p value."""
+    """For a row of `paired_tests` that has no p value."""
     seeds, difference = row["seeds"], row.get("difference", np.nan)
     if seeds == 0:
         return "no seed has both results"
-    if row.get("missing"):
-        return "some seeds lack a result, and the runs that fail may be those that score badly"
     if seeds == 1:
         return "with one seed nothing follows about the method"
+    if row.get("missing"):
+        return "some seeds lack a result, and the runs that fail may be those that score badly"
     if abs(difference) <= ROUNDING:
         return "the arms give the very same results, as when nothing reads the setting that varies"
     if row.get("these_images_p", np.nan) >= 0:
@@ -188,7 +188,7 @@ def why_untested(row: Mapping[Any, Any]) -> str:
 
 
 def below_the_leader(tests: pd.DataFrame) -> list[bool]:
-    """Which arms are shown to be worse, from the `t_tests` of the best arm against each of them.
+    """Which arms are shown to be worse, from the `paired_tests` of the best against each.
 
     The leader is chosen after the fact, so Holm's later steps would be too lenient. With
     Bonferroni's level, the truly best arm is dropped only if one of the others beats it in a test
@@ -196,3 +196,6 @@ def below_the_leader(tests: pd.DataFrame) -> list[bool]:
     """
     rows = tests.to_dict("records")
     return [row["p"] < ALPHA and row["p_to_correct"] * len(rows) < ALPHA for row in rows]
+
+
+t_tests = paired_tests

@@ -13,7 +13,7 @@ _COUNTS = np.union1d(np.arange(3, 41), np.geomspace(40, MOST_SEEDS, 40).round().
 
 
 def seeds_needed(tests: pd.DataFrame) -> Floats:
-    """For each open row of `t_tests`, the fewest seeds that have `POWER`, or infinity.
+    """For each open row of `paired_tests`, the fewest seeds that have `POWER`, or infinity.
 
     Its difference and spread are taken as true, its noise as normal, and its images as the same.
     """

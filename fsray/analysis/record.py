@@ -21,7 +21,7 @@ from fsray.analysis.cells import (
 from fsray.analysis.differences import STATISTICS, paired_samples
 from fsray.analysis.frames import cell_frame, episode_frame
 from fsray.analysis.image_sampling import Targets, image_noise
-from fsray.analysis.inference import for_these_images, t_tests
+from fsray.analysis.inference import for_these_images, paired_tests
 from fsray.analysis.paper import PaperForm
 from fsray.analysis.power import seeds_needed
 from fsray.analysis.published_tables import PublishedTable
@@ -156,7 +156,7 @@ class StudyRecord:
             idle=[bool(pairs) and all(a.repeats(b) for a, b in pairs) for pairs in rows],
             looked=[bool(self.heading.rounds) and self._was_watched(pairs) for pairs in rows],
         ).join(pd.DataFrame(image_noise(pairs, self.targets) for pairs in rows))
-        tests = t_tests(samples).assign(seeds_needed=seeds_needed)
+        tests = paired_tests(samples).assign(seeds_needed=seeds_needed)
         noise = pd.DataFrame(map(_episode_noise, rows), columns=["episode_ci95", "same_episodes"])
         return arms.join([tests[list(STATISTICS)], noise, for_these_images(samples)])
 

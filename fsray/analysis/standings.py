@@ -8,7 +8,7 @@ import pandas as pd
 from fsray.analysis.arms import on_shared_tasks, paired_sample
 from fsray.analysis.cells import CellResult, groups, mean_accuracy
 from fsray.analysis.image_sampling import Targets
-from fsray.analysis.inference import below_the_leader, t_tests
+from fsray.analysis.inference import below_the_leader, paired_tests
 from fsray.analysis.record import StudyRecord
 from fsray.config.settings import Value
 
@@ -44,5 +44,5 @@ def _ties(ranked: Sequence[Cells], targets: Targets) -> list[Cells]:
     best, *others = ranked
     if not others:
         return []
-    tests = t_tests(pd.DataFrame(paired_sample(best, arm, targets) for arm in others))
+    tests = paired_tests(pd.DataFrame(paired_sample(best, arm, targets) for arm in others))
     return [arm for arm, worse in zip(others, below_the_leader(tests), strict=True) if not worse]

@@ -45,11 +45,14 @@ def _finished_words(heading: str, words: set[str], own: set[str]) -> set[str] | 
     if re.fullmatch(r"(exit|return)(code|status)|rc", heading) and "0" in words:
         return {"0"}
     # Ray Tune's `done` is false in every row of some finished experiments.
-    if words <= _YES | _NO and words & _YES:
+    if words <= _YES | _NO and words != {""} and (words & _YES or heading != "done"):
         if heading in _FINISHED:
             return _YES
         if heading in _FAILED | {"error"}:
             return _NO
+    is_message = re.fullmatch(r"(error|exception)(message|msg)?|traceback", heading)
+    if is_message and "" in words and any(re.search("[a-z]{4}", word) for word in words - _NO):
+        return {""}
     finished, failed = words & (_FINISHED | own), words & _FAILED
     if re.fullmatch(r"(run|job|trial|task)?status", heading):
         finished |= words & {"true", "yes"}

@@ -9,7 +9,7 @@ import pandas as pd
 from fsray.analysis.cells import MEASURES, CellResult, is_measure
 from fsray.analysis.contrasts import Contrast, Trials
 from fsray.analysis.image_sampling import Targets
-from fsray.analysis.inference import ALPHA, for_these_images, t_tests, why_untested
+from fsray.analysis.inference import ALPHA, for_these_images, paired_tests, why_untested
 from fsray.analysis.looks import FIRST_ROUND, check_most_seeds
 from fsray.analysis.power import seeds_needed
 from fsray.errors import InputError, unknown
@@ -119,7 +119,7 @@ class Hearing:
             each.sample | {"looked": self._is_watched and each.gains_from_seeds}
             for each in self.contrasts.values()
         )
-        return t_tests(pd.DataFrame(samples))
+        return paired_tests(pd.DataFrame(samples))
 
 
 def judge(

@@ -130,6 +130,7 @@ def with_status(heading, good, bad):
         ("is_finished", True, False),
         ("diverged", 0, 1),
         ("exit_code", 0, 137),
+        ("error", "", "CUDA is out of memory"),
     ],
 )
 def test_only_a_finished_run_counts_and_the_others_are_listed(rows, compare, heading, good, bad):
@@ -143,12 +144,13 @@ def test_only_a_finished_run_counts_and_the_others_are_listed(rows, compare, hea
 
 
 @pytest.mark.parametrize("lost", ["fn,{},,ok", "fn,{},20,diverged", ""])
-def test_no_p_is_given_for_the_survivors_unless_the_user_asks(rows, lost):
+def test_no_p_is_given_for_the_survivors_unless_the_user_asks(rows, compare, lost):
     lines = [f"bn,{seed},60,ok" for seed in range(8)]
     lines += [f"fn,{seed},{61 + seed / 10},ok" for seed in range(5)]
     content = "\n".join(["norm,seed,accuracy,status", *lines, *map(lost.format, (5, 6, 7))])
     (row,), (asked,) = rows(content), rows(content, "--ignore-missing")
     assert [row[name] for name in ("p", "p_holm", "low", "seeds", "missing")] == [None] * 3 + [5, 3]
+    assert "--ignore-missing" in compare(content).stdout
     assert (asked["p"], asked["missing"]) == (1 / 32, 3)
 
 
@@ -293,7 +295,7 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
     output = compare(content).stdout
     for words in (
         "1 of 3",
-        "--ignore-missing",
+        "with one seed nothing follows",
         "These columns are not treated as axes: took",
     ):
         assert words in output
@@ -306,6 +308,7 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
         (PLAIN.replace("accuracy", "score"), "It starts: 'norm,task,seed,score'"),
         (HEADER, "a header and no rows"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
+        (with_columns(finished=[False] * 12), "no finished run"),
         (b"PAR1 cut short", "damaged Parquet"),
         (PLAIN.replace("norm", "layer"), "Unknown axis 'norm'"),
         (PLAIN.replace("bn,", "batch,"), "Unknown norm 'bn'"),

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from fsray.analysis.differences import until_resolved
-from fsray.analysis.inference import below_the_leader, holm, t_tests
+from fsray.analysis.inference import below_the_leader, holm, paired_tests
 from fsray.analysis.looks import repeated_sign_p
 from fsray.analysis.power import seeds_needed
 
@@ -34,7 +34,7 @@ def drawn(shape, seeds, rows=ROWS):
 
 
 def at_once(differences, **options):
-    return t_tests(pd.DataFrame({"by_seed": list(differences), **options}))
+    return paired_tests(pd.DataFrame({"by_seed": list(differences), **options}))
 
 
 def resolved(differences, **options):

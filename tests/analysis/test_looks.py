@@ -14,7 +14,7 @@ from fsray import Claim, InputError
 from fsray.analysis.differences import paired_differences
 from fsray.analysis.exhibits.accuracy import accuracy_table
 from fsray.analysis.exhibits.evidence import verdict_line
-from fsray.analysis.inference import t_tests
+from fsray.analysis.inference import paired_tests
 from fsray.analysis.looks import allowing_for_looks, level_of_one_look, spent_by
 from fsray.analysis.verdicts import Rounds
 
@@ -116,9 +116,10 @@ def watched(cells, claims, most, first=3):
 
 
 def test_claims_close_one_by_one_under_holms_correction():
-    gains = {"eurosat": 3, "isic": 0.15, "dtd": 0, "cub": 0}
+    gains = {"eurosat": 3, "isic": 0.45, "dtd": 0, "cub": 0}
     axes = {"norm": ["bn", "fn"], "target": list(gains), "shots": [5], "seed": range(30)}
     cells = make_cells(axes, lambda cell: 60 + gains[cell["target"]] * (cell["norm"] == "fn"))
+    cells[150].accuracies[:] -= 1.5  # FN loses its first seed on isic
     claims = [Claim("", FN, BN, where={"target": each}) for each in gains]
     claims[3] = replace(claims[3], negligible=0.6)
     verdicts = watched(cells, claims, 30).verdicts
@@ -146,8 +147,8 @@ def test_a_failed_cell_ends_its_claim_with_no_verdict():
 
 def test_with_a_fixed_number_of_seeds_a_claim_can_be_negligible_too():
     samples = pd.DataFrame({"by_seed": [e + np.linspace(-0.3, 0.3, 5) for e in (0.1, 0.9, 3)]})
-    rows = t_tests(samples.assign(negligible=1))
+    rows = paired_tests(samples.assign(negligible=1))
     assert rows["is_negligible"].tolist() == [True, False, False]
-    assert rows.at[0, "p"] == pytest.approx(t_tests(samples.assign(margin=1)).at[0, "p"])
+    assert rows.at[0, "p"] == pytest.approx(paired_tests(samples.assign(margin=1)).at[0, "p"])
     with pytest.raises(InputError, match="Drop `negligible`"):
         Claim("", FN, BN, margin=1, negligible=1).checked()

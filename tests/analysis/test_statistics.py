@@ -12,7 +12,7 @@ from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, plain
 from fsray.analysis import effects
 from fsray.analysis.differences import paired_differences
 from fsray.analysis.exhibits.evidence import effects_table
-from fsray.analysis.inference import below_the_leader, holm, t_tests
+from fsray.analysis.inference import below_the_leader, holm, paired_tests
 
 
 def scores_of(**arms):
@@ -48,7 +48,7 @@ def test_p_is_the_larger_of_scipys_t_test_and_sign_test_in_any_row_order(gains):
 
 def test_the_worst_seed_speaks_most_against_the_mean_and_a_tie_does_not_agree():
     by_seed = [[-3, -2, 0, -4, -3], [0.1, 0.4, -0.6, 0.2, 0.3]]
-    rows = t_tests(pd.DataFrame({"by_seed": by_seed, "margin": [0, 1]}))
+    rows = paired_tests(pd.DataFrame({"by_seed": by_seed, "margin": [0, 1]}))
     assert rows[["worst", "agreeing"]].to_numpy().tolist() == [[0, 4], [-0.6, 5]]
 
 

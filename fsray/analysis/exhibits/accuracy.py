@@ -14,7 +14,7 @@ from fsray.analysis.cells import (
 )
 from fsray.analysis.exhibits.evidence import sampling_notes
 from fsray.analysis.exhibits.tuning_gains import tuning_blocks
-from fsray.analysis.inference import ALPHA
+from fsray.analysis.inference import ALPHA, FEWEST_SEEDS
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
 from fsray.config.settings import Value
@@ -89,6 +89,8 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
             f"Bold: above {spell_all(record.reference)} by {wording.TEST}, "
             f"p < {ALPHA} after Holm's correction for {counted(tests, 'comparison')}."
         )
+        if seeds < FEWEST_SEEDS and "these_images_p" not in record.differences:
+            yield f"No entry can pass that with fewer than {FEWEST_SEEDS} seeds."
     yield from sampling_notes(record)
     if rounds := record.heading.rounds:
         yield (
