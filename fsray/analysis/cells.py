@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.analysis.timings import Stages, timed_alike, unshared
+from fsray.analysis.timings import Stages, timed_alike
 from fsray.config.dotted import flatten
 from fsray.config.format_1 import spelled_for_a_run
 from fsray.config.settings import Experiment, Value
@@ -127,7 +127,7 @@ class CellResult:
         """Of the target, beside the support set and the query itself."""
         is_adapted = any(charged_as(stage) == "adapt" for stage in self.stages)
         seen = (words for fact, words in _SEEN.items() if self.fact(fact))
-        return [*[SAW_UNLABELLED] * is_adapted, *seen]
+        return [SAW_UNLABELLED, *seen] if is_adapted else list(seen)
 
     def repeats(self, other: "CellResult", in_cost: bool = False) -> bool:
         """Whether the two are one computation, so that their difference tells nothing.
@@ -229,16 +229,6 @@ def with_class_names(
 def met_same_episodes(one: CellResult, other: CellResult) -> bool:
     digest = one.fact("episodes_digest")
     return digest is not None and digest == other.fact("episodes_digest")
-
-
-def ran_on_unlike_devices(one: Stages, other: Stages) -> bool:
-    """Hardware rounds in its own way, and training amplifies that. Shared stages favour neither."""
-    own = unshared(one, other)
-    ours, theirs = (
-        {each.provenance.device for each in _charged(side, _COMPUTING) if each.key in own}
-        for side in (one, other)
-    )
-    return bool(ours and theirs) and ours != theirs
 
 
 def has_fixed_weights(cell: CellResult) -> bool:

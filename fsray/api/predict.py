@@ -161,7 +161,7 @@ class Labelling:
         task = _TASK | {"target": path_or_name(request.support)}
         start = self._of_study(absolute(request.study), inputs, task) if request.study else {}
         head = {} if "method" in start and not request.method else _head({**given, **overrides})
-        grid = Grid.of(start, head, given, overrides, task)
+        grid = inputs.completed(Grid.of(start, head, given, overrides, task))
         if varied := [axis for axis, values in grid.axes.items() if values[1:]]:
             raise InputError(f"{varied[0]} has several values, and a prediction needs one.")
         return experiment_from(grid.settings(next(grid.points())))

@@ -39,7 +39,7 @@ def predict(
     method: Annotated[
         str | None, typer.Option(help="A head. Default: logistic, with its penalty tuned.")
     ] = None,
-    image_size: Annotated[int | None, typer.Option(help="Default: 224, or the study's.")] = None,
+    image_size: Annotated[int | None, typer.Option(help="Default: the study's, or the weights' own.")] = None,
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Take the best cell of these results.")
     ] = None,

@@ -23,7 +23,7 @@ from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
 from fsray.config.settings import ALL
 from fsray.data.all_classes import FOLDS
-from fsray.errors import first_few
+from fsray.errors import counted, first_few
 
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 40, 15
 _COLUMNS = {
@@ -187,10 +187,9 @@ def _matrix(
     caption = (
         "Each row shows which labels one class's images were given, in percent. The labels are "
         f"from {about}."
-    ) + (
-        f" Only the {len(shown)} hardest of {len(classes):,} classes are drawn."
-        * (len(shown) < len(classes))
     )
+    if len(shown) < len(classes):
+        caption += f" Only the {len(shown)} hardest of {len(classes):,} classes are drawn."
     return Chart(name, _title("What gets confused", standing), caption, figure)
 
 
@@ -234,7 +233,7 @@ def _pictures(
 def _numbered(record: StudyRecord) -> Iterator[tuple[str, Standing]]:
     """With what its files' names end in."""
     found = list(standings(record.cells, record.targets))[: drawing.MOST_PANELS]
-    return ((f"_{at}" * (len(found) > 1), each) for at, each in enumerate(found, 1))
+    return ((f"_{at}" if found[1:] else "", each) for at, each in enumerate(found, 1))
 
 
 def _title(words: str, standing: Standing) -> str:
@@ -250,7 +249,7 @@ def _name(record: StudyRecord, arm: Sequence[CellResult]) -> str:
 
 def _labels(arm: Sequence[CellResult]) -> str:
     shots = shots_of(arm)
-    return "all the labels" if math.isinf(shots) else f"{shots:g} label{'s' * (shots > 1)} a class"
+    return "all the labels" if math.isinf(shots) else f"{counted(int(shots), 'label')} a class"
 
 
 def _mean(arm: Sequence[CellResult], metric: str) -> str:
