@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from fsray import InputError
 from fsray.cli.app import app
 from fsray.data.workspace import Workspace
-from fsray.models.architecture import Architecture
+from fsray.models.architecture import Architecture, input_settings
 from fsray.models.encoder import Encoder, initial_encoder
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.hubs import published
@@ -123,6 +123,11 @@ def test_weights_bring_their_size_unless_one_is_given(settings, sizes, tmp_path)
     grid = Inputs(tmp_path, Workspace(tmp_path), download=False).completed(Grid.of(settings))
     assert [grid.settings(point)["image_size"] for point in grid.points()] == sizes
     assert set(grid.values("image_size")) == set(sizes)
+
+
+def test_a_file_has_the_size_of_the_architecture_that_it_names(tmp_path):
+    torch.save(timm.create_model(RESNET).state_dict(), tmp_path / "own.pth")
+    assert input_settings(f"timm:{RESNET}@{tmp_path / 'own.pth'}") == {"image_size": 160}
 
 
 @pytest.mark.parametrize("name", ["deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224"])

@@ -132,7 +132,9 @@ class Study:
             lambda: self._planner(preset, set, places, report, True, heading.rounds, tune),
             places,
             runner,
-            Link(places.tracking_uri(tracking_uri), places.out, self.name, preset, say),
+            Link(
+                places.tracking_uri(tracking_uri), places.out, self.name, preset, say, places.store
+            ),
             console,
         )
 

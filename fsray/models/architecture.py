@@ -136,10 +136,9 @@ class Architecture(Settings):
 
 def input_settings(backbone: str) -> dict[str, Value]:
     """The size and preprocessing that a backbone's weights were made for, as far as they say."""
-    if hubs.is_published(backbone):
-        return {"image_size": hubs.published(backbone).preprocessing.size}
     if not (file := WeightsFile.named_by(backbone)):
-        return {}
+        hub = hubs.published(backbone) if hubs.is_published(backbone) else None
+        return {"image_size": hub.preprocessing.size} if hub else {}
     metadata = _clues(file, _state_of(file))[0]
     recorded = (key for key in INPUT_SETTINGS if key in metadata and ARCHITECTURE_KEY in metadata)
     return input_settings(file.architecture) | {k: parse_value(k, metadata[k]) for k in recorded}

@@ -54,8 +54,6 @@ def run_study(
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()
-            # It names the searches' settings, by which a later run may have to find them.
-            save_outline(outline_of(plan, heading, planner.searches.records()), store)
             planner.searches.run(runner, link, console, logbook)
             plan = _prepared(planner)
         outline = outline_of(plan, heading, planner.searches.records())
