@@ -21,7 +21,6 @@ BENCHMARKS = [
     "own_training",
     "fine_affine",
     "episodic_step",
-    "against_release",
     "streaming",
     "demo",
     "grid",

@@ -29,8 +29,8 @@ CORE_TESTS = [
     *("-m", ""),  # the slow ones too
     # These take a minute, and use no library.
     "--ignore=tests/analysis/test_replacement.py",
-    # Another Pillow or matplotlib draws the demos' letters a little differently.
-    *("-k", "not (test_the_keys_of_a_shipped_study and demo)"),
+    # Of the old output folders, those with a search: the others call no library in another way.
+    *("-k", "not test_upgrade or search or noise"),
 ]
 CELLS = [
     """
