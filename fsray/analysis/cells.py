@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from fsray.analysis.timings import Stages, timed_alike
 from fsray.config.dotted import flatten
-from fsray.config.format_1 import spelled_for_a_run
-from fsray.config.settings import Experiment, Value
+from fsray.config.settings import STEP_AXES, Experiment, Value
 from fsray.data.scoring import INFLUENCE, RECALL
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
@@ -37,6 +36,9 @@ TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 # Like the accuracy, these have a value for each episode.
 SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
+
+# What a result's key does not tell: it knows data by content, and not how a method is spelled.
+CELL_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
 
 SAW_UNLABELLED = "unlabelled images"
 _SEEN = {
@@ -93,12 +95,7 @@ class CellResult:
     @cached_property
     def key(self) -> str:
         """Two cells can share their stages, when an axis does not bear on their method."""
-        return key_of([self.evaluate_key, self.identity])
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """The settings that name its MLflow run."""
-        return spelled_for_a_run(self.experiment, list(self.axes))
+        return key_of([self.evaluate_key, self.axes, self.at(CELL_NAMES)])
 
     @property
     def name(self) -> str:

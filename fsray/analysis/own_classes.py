@@ -14,7 +14,7 @@ from fsray.analysis.cells import CellResult, groups, met_same_episodes
 from fsray.analysis.contrasts import Contrast
 from fsray.analysis.estimates import Estimate
 from fsray.analysis.image_sampling import TargetImages, Targets, target_of
-from fsray.analysis.inference import below_the_leader, t_tests
+from fsray.analysis.inference import below_the_leader, paired_tests
 from fsray.config.settings import ALL
 from fsray.data.sampling import EpisodePool
 from fsray.data.scoring import Confusion, confusion_counts
@@ -81,7 +81,7 @@ class Standing:
             sides = ({axis: arm[0].axes[axis] for axis in axes} for arm in (self.best, other))
             claim = Claim("", *sides, metric=METRIC)
             samples.append(Contrast.of(claim, [*self.best, *other], self.targets).sample)
-        return t_tests(pd.DataFrame(samples)) if samples else pd.DataFrame(columns=["p"])
+        return paired_tests(pd.DataFrame(samples)) if samples else pd.DataFrame(columns=["p"])
 
     def ties(self) -> list[Arm]:
         """Those that are not shown to be worse."""

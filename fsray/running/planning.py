@@ -42,7 +42,7 @@ class Planner:
             for metric in (e.metric for e in goals_of(search.metrics) if e.metric != "accuracy"):
                 trial = objective.plan(search.middle, self.inputs, store).cells[0]
                 check_metric(metric, trial, "A search")
-        return Searches(objectives, self.inputs, store, self.places.out).continued()
+        return Searches(objectives, self.inputs, store, self.places.out)
 
     def plan(self) -> Plan:
         """Until a search is done, a stand-in point lets its cells be checked and counted."""
