@@ -9,6 +9,7 @@ from fsray.data import health, mini_imagenet
 from fsray.data.catalog import locate, open_dataset, split_folder
 from fsray.data.contact_sheet import write_contact_sheet
 from fsray.data.dataset import Dataset
+from fsray.data.equal_images import equal_sets, for_testing
 from fsray.data.fetch import fetch_images, fetch_lists, fetch_split
 from fsray.data.images import STRIP_RATIO
 from fsray.data.known import KNOWN
@@ -70,9 +71,8 @@ def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> 
     problems = [
         *(f"Unreadable: {each}" for each in unreadable),
         *(
-            f"Duplicates {reach}: {each}"
-            for reach, sets in health.duplicates(dataset).items()
-            for each in sets
+            f"Equal images: {' = '.join(dataset.items[at].name for at in each[:4])}"
+            for each in equal_sets(dataset, workspace)
         ),
         *(
             f"Of one colour, or nearly black: {item.name}"
@@ -86,12 +86,17 @@ def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> 
             if each.is_strip
         ),
         *dataset.warnings,
-        *health.suspect_labels(dataset),
     ]
     if len(dataset.classes) < 2:  # first, since a long list is shown only in part
         problems.insert(0, f"It has one class, {dataset.classes[0]!r}. A study needs at least two.")
     if dataset.split_is_due:
         problems.append("Its published class split is absent; `fsray data get` fetches it.")
+
+    refusal = None
+    try:
+        dataset = for_testing(dataset, workspace)
+    except InputError as error:
+        refusal = str(error)
 
     sheet = (
         sheets
@@ -115,5 +120,6 @@ def check_dataset(name: str, data: Path, workspace: Workspace, sheets: Path) -> 
         },
         "unreadable": len(unreadable),
         "problems": problems,
+        "refusal": refusal,
         "contact_sheet": str(sheet),
     }

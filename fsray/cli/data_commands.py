@@ -8,7 +8,7 @@ import typer
 
 from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
-from fsray.errors import counted, images_in_classes
+from fsray.errors import InputError, counted, images_in_classes
 from fsray.host.paths import path_or_name
 from fsray.running.console import echo, stderr_console, step_reporter
 from fsray.running.places import DEFAULT_OUT, Places
@@ -116,6 +116,9 @@ def check(
         echo(json.dumps(found, indent=2))
     else:
         _show_check(found)
+    if found["refusal"]:
+        with plain_errors():
+            raise InputError(found["refusal"])
     if found["unreadable"]:
         raise typer.Exit(INCOMPLETE)
 
@@ -139,7 +142,8 @@ def _show_check(found: dict[str, Any]) -> None:
     display.show_rows(
         [heading, "images"], [[name, f"{classes[name]:,}"] for name in sorted(smallest)], 1
     )
-    echo("Problems:" if problems else "No problems found.")
+    if problems or not found["refusal"]:
+        echo("Problems:" if problems else "No problems found.")
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
         echo(f"- {problem}")
     if len(problems) > _MOST_PROBLEMS_SHOWN:

@@ -1,5 +1,6 @@
 """Opens a data set by name or path, whatever its layout."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,11 +13,21 @@ from fsray.data import archives, dicom
 from fsray.data.dataset import Dataset, Splits
 from fsray.data.digits import digit_dataset
 from fsray.data.glyphs import DOMAINS, glyph_dataset
-from fsray.data.images import StoredImage, digest_of, is_dicom_file, read_content
+from fsray.data.images import (
+    WHITE,
+    Edit,
+    FileFacts,
+    StoredImage,
+    facts_of,
+    is_dicom_file,
+    read_content,
+    white_of,
+)
 from fsray.data.known import KNOWN, Known, by_hand_advice
 from fsray.data.layouts import imagenet
 from fsray.data.layouts.adjust import adjusted
 from fsray.data.layouts.detect import BY_NAME, LAYOUTS, list_file, list_folder, tree_around
+from fsray.data.layouts.label_checks import spelling_problem, spellings
 from fsray.data.layouts.listing import Entry, Listing
 from fsray.data.layouts.shards import with_series_unpacked
 from fsray.data.layouts.tree import Tree, text
@@ -30,6 +41,10 @@ from fsray.host.paths import absolute, split_options
 from fsray.parts.code import Code
 from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
+
+_UNREAD = json.dumps(FileFacts(""))
+_FEWEST_GREYS = 17
+_MOST_DIM_SHARE = 0.1  # of a data set's deep images, that may be left with fewer
 
 BUILT_IN: dict[str, Callable[[str], Dataset]] = {
     "digits": digit_dataset,
@@ -88,12 +103,14 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
             )
         if is_dicom_file(listing.entries[-1].path) and not dicom.has_library():
             raise InputError(f"{location} holds DICOM files. {dicom.NEEDS_LIBRARY}")
+        if listing.doubts and not known:
+            raise InputError("\n".join(f"{name}: {doubt}" for doubt in listing.doubts))
         classes = list(listing.class_order) or sorted(listing.classes)
         lists = tree.named(r"(train|val|valid|test|base|novel)\.txt") if tree else []
         inside = (path.parent for path in lists if path.parent.name == "splits")
         folder = next(inside, split_folder(place, location, data))
         splits = index_rule(classes) if index_split else _splits(listing, classes, known, folder)
-        items = _items(name, listing.entries, workspace)
+        items = _items(name, listing.entries, workspace, options.bits)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename or location}: {error.strerror}.") from error
     if splits and (unused := set(classes).difference(*splits.values())):
@@ -102,12 +119,23 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
         listing = listing.warning(
             f"splits/ has no train.txt, val.txt or test.txt, only {first_few(strays)}."
         )
-    warnings = tuple(f"{name}: {warning}" for warning in listing.warnings)
+    warnings = tuple(f"{name}: {warning}" for warning in (*listing.warnings, *listing.doubts))
     is_due = (
         known is not None and not splits and len(classes) > (known.train_classes or len(classes))
     )
-    dataset = Dataset(name, str(location), items, splits, listing.layout, warnings, is_due)
-    return replace(dataset, has_alphabets=listing.has_alphabets, is_narrowed=options.narrows)
+    return Dataset(
+        *(name, str(location), items, splits, listing.layout, warnings, is_due),
+        has_alphabets=listing.has_alphabets,
+        is_narrowed=options.narrows,
+        is_published=known is not None,
+        groups_are_inferred=listing.groups_are_inferred,
+        group_doubts=tuple(
+            f"{name}: {doubt} If the images are unrelated, #group=none says so."
+            for doubt in listing.group_doubts
+        ),
+        # Nobody can correct a benchmark's labels, and within one group they leak nothing.
+        conflicts=options.conflicts or ("keep" if known else ""),
+    )
 
 
 def open_own_dataset(
@@ -123,6 +151,10 @@ def open_own_dataset(
         items = own_items(rows, lambda entries: _items(own.name, entries, workspace))
     # One location whatever the settings, so that it is never taken for another domain than itself.
     dataset = Dataset(own.name, f"registered {own.name}", items, layout="your own function")
+    if alike := spellings(dataset.classes):
+        raise InputError(
+            f"{own.name}: {spelling_problem(alike)} Give them one name, or names that differ more."
+        )
     return replace(dataset, splits=index_rule(dataset.classes)) if index_split else dataset
 
 
@@ -160,40 +192,65 @@ def _splits(listing: Listing, classes: list[str], known: Known | None, folder: P
     return listing.class_splits()
 
 
-def _items(name: str, entries: Sequence[Entry], workspace: Workspace) -> tuple[StoredImage, ...]:
+def _items(
+    name: str, entries: Sequence[Entry], workspace: Workspace, bits: str = ""
+) -> tuple[StoredImage, ...]:
     sources = list(dict.fromkeys((entry.path, entry.row) for entry in entries))
-    digests = workspace.recall(f"Reading {name}", sources, map(_memory_key, sources), _digests)
-    by_source = dict(zip(sources, digests, strict=True))
+    texts = workspace.recall(f"Reading {name}", sources, map(_memory_key, sources), _read_facts)
+    facts = (FileFacts(*each) for each in json.loads(f"[{','.join(e or _UNREAD for e in texts)}]"))
+    by_source = dict(zip(sources, facts, strict=True))
+    white = _white(name, {path: e for (path, _), e in by_source.items() if e.brightest}, bits)
     items = []
     for entry in entries:
-        digest = by_source[entry.path, entry.row]
-        if digest and entry.edit:
-            digest += f" {entry.edit.describe()}"
+        (digest, area, brightest, _), edit = by_source[entry.path, entry.row], entry.edit
+        if brightest and white != WHITE:
+            edit = replace(edit or Edit(), white=white)
+        if digest and edit:
+            digest, area = f"{digest} {edit.describe()}", 0
         shown = entry.path if entry.path.isascii() else text(entry.path)
         where = shown if entry.row is None else f"{shown}, row {entry.row}"
+        place = entry.path, entry.row
         items.append(
-            StoredImage(
-                entry.label, where, digest, entry.path, entry.row, entry.edit, group=entry.group
-            )
+            StoredImage(entry.label, where, digest, *place, edit, group=entry.group, area=area)
         )
     return tuple(items)
+
+
+def _white(name: str, deep: dict[str, FileFacts], bits: str) -> int:
+    """The one value that counts as white in all of a data set's images of over 8 bits."""
+    brightest = max((each.brightest for each in deep.values()), default=WHITE)
+    white = 2 ** int(bits) - 1 if bits else white_of(brightest)
+    if white != WHITE and (colour := [path for path, e in deep.items() if e.is_deep_colour]):
+        raise InputError(
+            f"{name}: {text(colour[0])} has 16-bit colour that uses {white.bit_length()} bits, and "
+            "only its upper 8 can be read. Scale such images to 8 or 16 bits. After the data set's "
+            "name, #bits=16 reads them as they are."
+        )
+    dim = [path for path, each in deep.items() if 255 * each.brightest < _FEWEST_GREYS * white]
+    if not bits and white > 255 and len(dim) > _MOST_DIM_SHARE * len(deep):
+        raise InputError(
+            f"{name}: its brightest pixel needs {white.bit_length()} bits, and on that scale "
+            f"{first_few(map(text, dim), 3)} would be nearly black. Scale its images alike, or say "
+            "how many bits they use with #bits=N after the data set's name."
+        )
+    return white
 
 
 def _memory_key(source: tuple[str, int | None]) -> str | None:
     path, row = source
     with suppress(OSError):
-        return f"digest 2 {fingerprint(path)} {row}"
+        return f"facts 1 {fingerprint(path)} {row}"
     return None
 
 
-def _digests(sources: Sequence[tuple[str, int | None]]) -> list[str]:
-    digests = []
+def _read_facts(sources: Sequence[tuple[str, int | None]]) -> list[str]:
+    texts = []
     for path, row in sources:
         try:
-            digests.append(digest_of(read_content(path, row)))
+            texts.append(json.dumps(facts_of(read_content(path, row))))
         except OSError:
-            digests.append("")  # reported with the other unreadable images
-    return digests
+            texts.append("")  # reported with the other unreadable images
+    return texts
 
 
 def _not_found(name: str, data: Path) -> str:

@@ -18,6 +18,29 @@ BUILT_IN_LAYOUT = "built in"
 PIXELS_FILE = "pixels.npy"  # once it is decoded
 
 
+def split_order(count: int) -> Indices:
+    """The fixed order in which the 20/80 split goes through so many images or groups."""
+    return np.random.RandomState(1).permutation(count)
+
+
+def _stratified(groups: Indices, labels: Indices) -> Indices:
+    """Number the groups so that the 20/80 split takes about a fifth of every class.
+
+    By chance it could take most of a class that has only a few tracks or patients.
+    """
+    sizes = np.bincount(groups)
+    order, place = split_order(len(sizes)), np.empty(len(sizes))
+    # A group that has several classes counts for the smallest.
+    by_rarity = np.argsort(np.bincount(labels)[labels], kind="stable")
+    classes = labels[by_rarity][np.unique(groups[by_rarity], return_index=True)[1]][order]
+    for label in np.unique(classes):
+        own = order[classes == label]
+        place[own] = (sizes[own].cumsum() - sizes[own] / 2) / sizes[own].sum()
+    numbers = np.empty_like(order)
+    numbers[np.argsort(place, kind="stable")] = order
+    return numbers[groups]
+
+
 @dataclass(frozen=True, slots=True)
 class Item(ABC):
     """One labelled image."""
@@ -26,6 +49,7 @@ class Item(ABC):
     name: str  # says where the image is, in messages
     digest: str  # of everything that its pixels depend on; empty if its file cannot be opened
     group: str = field(default="", kw_only=True)  # images of one group must stay together
+    area: int = field(default=0, kw_only=True)  # in pixels, if that is known before it is decoded
 
     @property
     def content(self) -> str:
@@ -56,6 +80,10 @@ class Dataset:
     split_is_due: bool = False  # it holds test classes of a published split, which is absent
     has_alphabets: bool = False  # its classes are named ALPHABET/CHARACTER
     is_narrowed: bool = False  # reading options chose it from what is at its location
+    is_published: bool = False
+    groups_are_inferred: bool = False  # from how a benchmark or a study names its files
+    group_doubts: tuple[str, ...] = ()  # what the user must settle before it is tested on
+    conflicts: str = ""  # what to do with equal images that have different labels
 
     @cached_property
     def classes(self) -> list[str]:
@@ -71,7 +99,8 @@ class Dataset:
         if not any(item.group for item in self.items):
             return None
         index: dict[str, int] = {}
-        return np.array([index.setdefault(item.group, len(index)) for item in self.items])
+        groups = np.array([index.setdefault(item.group, len(index)) for item in self.items])
+        return _stratified(groups, self.labels) if self.groups_are_inferred else groups
 
     @cached_property
     def digest(self) -> str:
@@ -89,6 +118,11 @@ class Dataset:
         index: dict[str, int] = {}
         names = (name.partition("/")[0] for name in self.classes if self.has_alphabets)
         return tuple(index.setdefault(name, len(index)) for name in names)
+
+    def without_inferred_groups(self) -> Self:
+        if not self.groups_are_inferred or self.groups is None:
+            return self
+        return replace(self, items=tuple(replace(item, group="") for item in self.items))
 
     def split(self, name: str) -> Self:
         """The images of one split's classes."""

@@ -1,21 +1,20 @@
-"""What is wrong with a data set's images: unreadable, duplicated, blank or oddly labelled."""
+"""What is wrong with a data set's images: unreadable, blank or long and thin."""
 
+import hashlib
 import json
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
-from fsray.data.dataset import BUILT_IN_LAYOUT, Dataset, Item
+from fsray.data.dataset import Dataset, Item
 from fsray.data.images import FileChangedError, is_strip
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, first_few
 
-_SCAN_VERSION = 3  # raise it when an image that was unreadable becomes readable, or the reverse
-_NEARLY_BLACK = 16  # the brightest that 12-bit pixels get when they are saved as 16-bit
+_SCAN_VERSION = 4  # raise it when an image that was unreadable becomes readable, or the reverse
+_NEARLY_BLACK = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +23,7 @@ class Finding:
     is_blank: bool = False
     problem: str = ""
     may_pass: bool = False  # the problem lies with the disk or the machine, not the content
+    pixels: str = ""  # their digest, which only a scan takes
 
     @property
     def is_strip(self) -> bool:
@@ -66,10 +66,13 @@ def scan(dataset: Dataset, workspace: Workspace) -> list[Finding]:
 
 
 def _scan_block(items: Sequence[Item]) -> list[str]:
-    findings = (inspect(item)[1] for item in items)
-    return [
-        json.dumps([each.size, each.is_blank, each.problem, each.may_pass]) for each in findings
-    ]
+    texts = []
+    for image, each in map(inspect, items):
+        pixels = (
+            hashlib.sha256(f"{image.size}".encode() + image.tobytes()).hexdigest() if image else ""
+        )
+        texts.append(json.dumps([each.size, each.is_blank, each.problem, each.may_pass, pixels]))
+    return texts
 
 
 def unreadable(items: Iterable[Item], findings: Iterable[Finding]) -> list[str]:
@@ -96,45 +99,3 @@ def without_unreadable(dataset: Dataset, workspace: Workspace) -> Dataset:
         [f"{dataset.name}: skipped unreadable images: {first_few(skipped)}."] if skipped else []
     )
     return replace(dataset, items=items, warnings=(*dataset.warnings, *warnings))
-
-
-def duplicates(dataset: Dataset) -> dict[str, list[str]]:
-    """Sets of identical files, by how far apart they lie."""
-    first: dict[str, Item] = {}
-    copies: dict[str, list[Item]] = defaultdict(list)
-    for item in dataset.items:
-        if item.digest and first.setdefault(item.digest, item) is not item:
-            copies[item.digest].append(item)
-    part_of = {label: part for part, labels in dataset.splits.items() for label in labels}
-    found = defaultdict(list)
-    for digest, others in copies.items():
-        items = [first[digest], *others]
-        labels = {item.label for item in items}
-        if len({part_of.get(label) for label in labels}) > 1:
-            reach = "across splits"
-        else:
-            reach = "across classes" if len(labels) > 1 else "within a class"
-        found[reach].append(" = ".join(item.name for item in items[:4]))
-    return dict(found)
-
-
-def suspect_labels(dataset: Dataset) -> Iterator[str]:
-    """Spellings of one class, and several classes in one label."""
-    if dataset.layout == BUILT_IN_LAYOUT:  # the glyphs A and a are meant to differ
-        return
-    spellings = defaultdict(list)
-    for label in dataset.classes:
-        number = re.fullmatch(r"0*(\d+?)([.,]0+)?", label)
-        spellings[number[1] if number else re.sub(r"[\s_]+", " ", label.casefold())].append(label)
-    if alike := [
-        " and ".join(map(repr, labels)) for labels in spellings.values() if len(labels) > 1
-    ]:
-        yield (
-            f"{dataset.name}: labels that differ only in spelling are separate classes: "
-            f"{first_few(alike)}."
-        )
-    if joined := [repr(label) for label in dataset.classes if "|" in label]:
-        yield (
-            f"{dataset.name}: a label that joins several labels with '|' counts as a class of its "
-            f"own: {first_few(joined)}."
-        )

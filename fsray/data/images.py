@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -18,6 +19,7 @@ MAX_PIXELS = 256_000_000  # the largest phone sensors give 200 million
 MAX_SIDE = 100_000  # a JPEG ends at 65,535; resizing takes memory by the side, not the pixels
 MAX_FILE_BYTES = 3 * 10**9  # the most pixels, uncompressed with four channels of 16 bits, take 2 GB
 STRIP_RATIO = 100
+WHITE = 65535  # of integer pixels deeper than 8 bits, unless their data set has a lower one
 _TOO_MANY_PIXELS = f"more than the limit of {MAX_PIXELS:,} pixels"
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 SUFFIXES = (
@@ -41,6 +43,7 @@ class Edit:
     invert: bool = False
     side: int | None = None
     opaque: bool = False  # its alpha channel is no transparency
+    white: int = WHITE
 
     def apply(self, image: Image.Image) -> Image.Image:
         if self.box:
@@ -58,7 +61,21 @@ class Edit:
 
     def describe(self) -> str:
         """Part of an image's digest, so it must stay as it is."""
-        return f"box {self.box} invert {self.invert} side {self.side}" + " opaque" * self.opaque
+        words = [f"box {self.box} invert {self.invert} side {self.side}"]
+        if self.opaque:
+            words.append("opaque")
+        if self.white != WHITE:
+            words.append(f"white {self.white}")
+        return " ".join(words)
+
+
+class FileFacts(NamedTuple):
+    """What one reading of a file tells. Only an image of more than 8 bits is decoded for it."""
+
+    digest: str
+    area: int = 0
+    brightest: int = 0  # of integer pixels deeper than 8 bits
+    is_deep_colour: bool = False  # Pillow keeps only the high bytes of those
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +87,14 @@ class StoredImage(Item):
     edit: Edit | None = None
 
     def read(self) -> Image.Image:
-        content, opaque = self._content(), bool(self.edit and self.edit.opaque)
+        content, edit = self._content(), self.edit or Edit()
         if self.row is not None:
             image = to_rgb(Image.fromarray(np.load(io.BytesIO(content))))
-        elif self.edit and self.edit.box:  # a box refers to the pixels as they are stored
-            image = to_rgb(_open(content, opaque))
+        elif edit.box:  # a box refers to the pixels as they are stored
+            image = to_rgb(_open(content, edit.opaque, edit.white), edit.white)
         else:
-            image = as_shown(content, opaque)
-        return self.edit.apply(image) if self.edit else image
+            image = as_shown(content, edit.opaque, edit.white)
+        return edit.apply(image)
 
     def encoded(self) -> bytes:
         return Item.encoded(self) if self.edit or self.row is not None else self._content()
@@ -89,18 +106,30 @@ class StoredImage(Item):
         return content
 
 
-def as_shown(content: bytes, opaque: bool = False) -> Image.Image:
+def as_shown(content: bytes, opaque: bool = False, white: int = WHITE) -> Image.Image:
     """An image file's pixels, upright and in RGB."""
-    return to_rgb(ImageOps.exif_transpose(_open(content, opaque)))
+    return to_rgb(ImageOps.exif_transpose(_open(content, opaque, white)), white)
 
 
-def digest_of(content: bytes) -> str:
-    """Of an image file. Dropping a TIFF's last band changes its pixels, so that is marked."""
+def facts_of(content: bytes) -> FileFacts:
     digest = hashlib.sha256(content).hexdigest()
     with suppress(Exception):  # what cannot be decoded is reported when it is read
-        if tiff.is_tiff(content) and tiff.has_band_as_alpha(_open_with_pillow(content)):
-            return f"{digest} without its last band"
-    return digest
+        image = _open_with_pillow(content)
+        area = image.width * image.height
+        is_deep = image.format in ("PNG", "TIFF") and ";16" in str(image.tile[:1])
+        if image.format == "TIFF" and tiff.has_band_as_alpha(image):
+            digest += " without its last band"  # which changes its pixels
+        if image.mode.startswith("I"):
+            return FileFacts(digest, area, int(np.max(image)))
+        if is_deep:
+            return FileFacts(digest, area, 257 * int(np.max(image.convert("RGB"))) + 1, True)
+        return FileFacts(digest, area)
+    return FileFacts(digest)
+
+
+def white_of(brightest: int) -> int:
+    """The white of the least even number of bits, from 8 to 16, that holds this value."""
+    return next((2**bits - 1 for bits in range(8, 16, 2) if brightest < 2**bits), WHITE)
 
 
 def is_see_through(path: str) -> bool:
@@ -178,7 +207,7 @@ def _open_with_pillow(content: bytes) -> Image.Image:
     return image
 
 
-def _open(content: bytes, opaque: bool) -> Image.Image:
+def _open(content: bytes, opaque: bool, white: int) -> Image.Image:
     if dicom.is_dicom(content) and not tiff.is_tiff(content):
         return dicom.read_dicom(content, _require_size)
     image = _open_with_pillow(content)
@@ -190,18 +219,19 @@ def _open(content: bytes, opaque: bool) -> Image.Image:
         return image.convert("RGB")
     if image.mode.startswith("I;16") and image.getexif().get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
         # Pillow allows for this at 8 bits only.
-        return Image.fromarray(65535 - np.asarray(ImageOps.exif_transpose(image), np.uint16))
+        return Image.fromarray(white - np.asarray(ImageOps.exif_transpose(image), np.uint16))
     return image
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, white: int = WHITE) -> Image.Image:
     # Pillow's own conversion clips deep images to white and drops transparency.
     if image.mode.startswith(("I", "F")):
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values, white = np.asarray(image), 1 if image.mode == "F" else white
         if not 0 <= values.min() <= values.max() <= white:
+            more_bits = "#bits=N after the data set's name allows more" if 1 < white < WHITE else ""
             raise ValueError(
                 f"its pixels run from {values.min()} to {values.max()}, not within 0 to {white}; "
-                "save it with 8 or 16 bits"
+                + (more_bits or "save it with 8 or 16 bits")
             )
         image = Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:

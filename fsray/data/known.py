@@ -162,10 +162,14 @@ KNOWN = {
         images=10_015,
         gigabytes=2.8,
         terms="CC BY-NC",
-        origin="challenge.isic-archive.com/data (2018, task 3: training input and ground truth)",
+        origin="challenge.isic-archive.com/data (2018, task 3: input, ground truth and lesions)",
         folders=("ISIC", "ISIC2018"),
         readers=(known_layouts.folders_by_file_name(),),
-        downloads=(Download(f"{_ISIC}_GroundTruth.zip"), Download(f"{_ISIC}_Input.zip")),
+        downloads=(
+            Download(f"{_ISIC}_GroundTruth.zip"),
+            Download(f"{_ISIC}_Input.zip"),
+            Download(f"{_ISIC}_LesionGroupings.csv"),
+        ),
     ),
     "chestx": Known(
         classes=7,

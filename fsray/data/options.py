@@ -17,7 +17,15 @@ NONE = "none"
 PLACEHOLDER = "{}"
 MOST_WILDCARDS = 6  # in one name of a pattern, whose matching takes time by this power
 
-_CHOICES = {"masks": ("keep",), "alpha": ("ignore",)}
+_CHOICES = {
+    "folders": ("keep",),
+    "masks": ("keep",),
+    "alpha": ("ignore", "white"),
+    "spelling": ("merge", "keep"),
+    "multilabel": ("drop", "keep"),
+    "conflicts": ("drop", "keep"),
+    "bits": tuple(map(str, range(8, 17))),
+}
 _REPEATABLE = ("only", "exclude")
 
 
@@ -30,8 +38,13 @@ class Options:
     level: int = 0  # of the folders that are the classes, from 1
     only: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    folders: str = ""
     masks: str = ""
     alpha: str = ""
+    spelling: str = ""
+    multilabel: str = ""
+    conflicts: str = ""  # equal images with different labels
+    bits: str = ""  # that the pixels of 16-bit files use
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fsray.data.dataset import Item
-from fsray.data.images import size_problem, to_rgb
+from fsray.data.images import WHITE, size_problem, to_rgb, white_of
 from fsray.data.layouts.listing import Entry
 from fsray.errors import InputError
 from fsray.host.paths import absolute
@@ -26,6 +26,21 @@ class MemoryImage(Item):
         return Image.frombytes("RGB", self.size, self.pixels)
 
 
+@dataclass(frozen=True)
+class _Picture:
+    """An image in memory. One of over 8 bits waits in this form until the set's depth is known."""
+
+    label: str
+    name: str
+    group: str
+    image: Image.Image
+
+    def item(self, white: int = WHITE) -> MemoryImage:
+        size, pixels = self.image.size, to_rgb(self.image, white).tobytes()
+        digest = hashlib.sha256(str(size).encode() + pixels).hexdigest()
+        return MemoryImage(self.label, self.name, digest, size, pixels, group=self.group)
+
+
 def own_items(
     rows: Iterable[Any], read_files: Callable[[Sequence[Entry]], Sequence[Item]]
 ) -> tuple[Item, ...]:
@@ -36,11 +51,14 @@ def own_items(
     if len({bool(each.group) for each in given}) > 1:
         raise InputError("It gives a group for some images, and none for others.")
     files = iter(read_files([each for each in given if isinstance(each, Entry)]))
-    items = [next(files) if isinstance(each, Entry) else each for each in given]
+    deep = (int(np.max(each.image)) for each in given if isinstance(each, _Picture))
+    white = white_of(max(deep, default=0))
+    scaled = (each.item(white) if isinstance(each, _Picture) else each for each in given)
+    items = [next(files) if isinstance(each, Entry) else each for each in scaled]
     return tuple(sorted(items, key=lambda item: item.label))
 
 
-def _entry(number: int, row: Any) -> Entry | MemoryImage:
+def _entry(number: int, row: Any) -> Entry | MemoryImage | _Picture:
     if not isinstance(row, tuple | list) or len(row) not in (2, 3):
         raise InputError(f"Item {number} is not (image, label) or (image, label, group).")
     image, label, group = row[0], _name(number, row[1]), "".join(_name(number, e) for e in row[2:])
@@ -56,9 +74,8 @@ def _entry(number: int, row: Any) -> Entry | MemoryImage:
         )
     if problem := size_problem(image.size):
         raise InputError(f"Image {number} has {problem}.")
-    pixels = to_rgb(image).tobytes()
-    digest = hashlib.sha256(str(image.size).encode() + pixels).hexdigest()
-    return MemoryImage(label, f"image {number}", digest, image.size, pixels, group=group)
+    picture = _Picture(label, f"image {number}", group, image.copy())
+    return picture if image.mode.startswith("I") else picture.item()
 
 
 def _is_picture(shape: tuple[int, ...]) -> bool:

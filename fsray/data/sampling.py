@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from fsray.config.settings import Dirichlet, Pool, Settings, added
-from fsray.data.dataset import Dataset, Indices
+from fsray.config.settings import Dirichlet, Pool, Settings
+from fsray.data.dataset import Dataset, Indices, split_order
 from fsray.errors import StageError, counted
 from fsray.streams import stream
 
@@ -31,10 +31,10 @@ _SHARE_ATTEMPTS = 1000
 def split_20_80(count: int, groups: Indices | None) -> tuple[Indices, Indices]:
     """The unlabelled fifth and the labelled rest: STARTUP's fixed split, but of whole groups."""
     if groups is None:
-        order = np.random.RandomState(1).permutation(count)
+        order = split_order(count)
         labelled = count - count // 5
         return np.sort(order[labelled:]), np.sort(order[:labelled])
-    order = np.random.RandomState(1).permutation(int(groups.max()) + 1)
+    order = split_order(int(groups.max()) + 1)
     sizes = np.bincount(groups)[order]
     is_unlabelled = np.isin(groups, order[sizes.cumsum() - sizes / 2 <= count // 5])
     return np.flatnonzero(is_unlabelled), np.flatnonzero(~is_unlabelled)
@@ -159,7 +159,7 @@ class EpisodeSampler(Settings):
     episodes: PositiveInt
     min_class_size: int
     seed: int
-    dirichlet: Dirichlet = added("none")
+    dirichlet: Dirichlet = "none"
 
     def draw(self, pool: EpisodePool, purpose: str = "episodes", *position: int) -> Episodes:
         """`purpose` and `position` name the stream, for episodes other than the test's."""
@@ -271,7 +271,9 @@ def deal_groups(
     names, sizes = np.unique(groups, return_counts=True)
     have = [int(sizes[side_of[names] == side].sum()) for side in (0, 1)]
     undealt = random.permutation(np.flatnonzero(side_of[names] < 0))
-    for name, size in zip(names[undealt].tolist(), sizes[undealt].tolist(), strict=True):
-        side = int(have[1] * needs[0] < have[0] * needs[1])
-        side_of[name] = side
-        have[side] += size
+    # How far the first side is ahead. A plain number, since a class may have thousands of groups.
+    lead, sides = have[0] * needs[1] - have[1] * needs[0], []
+    for size in sizes[undealt].tolist():
+        sides.append(lead > 0)
+        lead += size * (-needs[0] if lead > 0 else needs[1])
+    side_of[names[undealt]] = sides

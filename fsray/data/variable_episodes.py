@@ -10,11 +10,13 @@ from pydantic import PositiveInt
 from fsray.config.settings import Settings
 from fsray.data.dataset import Indices
 from fsray.data.sampling import PADDING, EpisodePool, Episodes
+from fsray.errors import StageError
 from fsray.streams import stream
 
 FEWEST_WAYS, MOST_WAYS = 5, 50
 MOST_SUPPORT = 500
 _MOST_CONTRIBUTION = 100  # of one class to the size of the support set
+_ATTEMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class VariableSampler(Settings):
 
     def draw(self, pool: EpisodePool) -> VariableEpisodes:
         families = self.families(pool)
-        drawn = [self._episode(families, number) for number in range(self.episodes)]
+        drawn = [self._episode(families, pool.groups, number) for number in range(self.episodes)]
         sizes = [(sum(map(len, support)), len(support)) for support, _ in drawn]
         numbers = sorted(range(self.episodes), key=sizes.__getitem__)
         support, support_classes = _padded([drawn[number][0] for number in numbers])
@@ -76,7 +78,7 @@ class VariableSampler(Settings):
         )
 
     def _episode(
-        self, families: list[list[Indices]], number: int
+        self, families: list[list[Indices]], groups: Indices | None, number: int
     ) -> tuple[list[Indices], list[Indices]]:
         random = stream(self.seed, "variable episodes", number)
         family = families[random.randint(len(families))]
@@ -84,12 +86,35 @@ class VariableSampler(Settings):
         classes = [family[i] for i in random.choice(len(family), ways, replace=False)]
         sizes = np.array([len(images) for images in classes])
         queries = min(self.queries, int(sizes.min()) // 2)
+        if groups is not None:
+            asked, rest = _divided(classes, groups, queries, random)
+            sizes = np.array([len(images) for images in rest]) + queries
+            counts = _shots(sizes, queries, random).tolist()
+            return [images[:count] for images, count in zip(rest, counts, strict=True)], asked
         shots = _shots(sizes, queries, random)
         chosen = [
             random.choice(images, queries + count, replace=False)
             for images, count in zip(classes, shots.tolist(), strict=True)
         ]
         return [images[queries:] for images in chosen], [images[:queries] for images in chosen]
+
+
+def _divided(
+    classes: list[Indices], groups: Indices, queries: int, random: np.random.RandomState
+) -> tuple[list[Indices], list[Indices]]:
+    """Each class's queries, and its images that share no group with any query, shuffled."""
+    for _ in range(_ATTEMPTS):
+        orders = [random.permutation(images) for images in classes]
+        is_asked = np.zeros(groups.max() + 1, bool)
+        for own in (groups[order] for order in orders):
+            # As few groups as give the queries, so that some are left for the support set.
+            for group in own[:queries]:
+                if np.count_nonzero(is_asked[own]) < queries:
+                    is_asked[group] = True
+        rest = [order[~is_asked[groups[order]]] for order in orders]
+        if all(map(len, rest)):
+            return [order[is_asked[groups[order]]][:queries] for order in orders], rest
+    raise StageError("Its groups cannot be divided so that each class is on both sides.")
 
 
 def _shots(sizes: Indices, queries: int, random: np.random.RandomState) -> Indices:

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.config.settings import Aspect, added
+from fsray.config.settings import Aspect
 from fsray.data.bank import write_index
 from fsray.data.dataset import PIXELS_FILE, Dataset
 from fsray.data.decode import Resizing, decode
@@ -40,8 +40,8 @@ class Images(Stage):
 
     content: str
     side: int
-    aspect: Aspect = added("squash")
-    resizing: Resizing | None = added(None)
+    aspect: Aspect = "squash"
+    resizing: Resizing | None = None
     dataset: InstanceOf[Dataset] | None = Field(default=None, exclude=True, repr=False)
 
     @property
@@ -145,7 +145,7 @@ class PretrainedWeights(Stage):
 
     architecture: Architecture
     content: str
-    within: str | None = added(None)  # where in a user's file they are
+    within: str | None = None  # where in a user's file they are
     file: Path | None = Field(default=None, exclude=True)
 
     def run(self, job: Job) -> Outcome:

@@ -3,18 +3,24 @@
 from functools import lru_cache
 from itertools import combinations
 
+import numpy as np
+
 from fsray.config.settings import Experiment, Pool
 from fsray.data.all_classes import AllClassesSampler
 from fsray.data.dataset import Dataset
+from fsray.data.equal_images import common_files
 from fsray.data.health import inspect, unreadable, unreadable_error
 from fsray.data.sampling import POOL_WORDS, EpisodePool, EpisodeSampler, class_sizes
 from fsray.data.variable_episodes import FEWEST_WAYS, VariableSampler
-from fsray.errors import InputError, StageError, first_few
+from fsray.errors import InputError, StageError, agreeing, counted, first_few
 from fsray.methods.loops.on_episodes import Routine
 from fsray.methods.method import method_of
 from fsray.stages.recipes import sampler_of
 from fsray.study.limits import check_support
 from fsray.study.shelf import HOLDOUT, Datasets
+
+_Sampler = EpisodeSampler | AllClassesSampler | VariableSampler
+_SPARE_GROUPS = 4
 
 
 def check_data(experiment: Experiment, datasets: Datasets) -> None:
@@ -42,7 +48,7 @@ def _check_sources(experiment: Experiment, datasets: Datasets) -> None:
     if any(_are_one_domain(*pair) for pair in combinations(sources, 2)):
         raise InputError(f"source={experiment.source} names one data set twice.")
     validation = datasets.validation and datasets.validation.dataset
-    if validation and sources and _have_common_images(sources[0], validation):
+    if validation and sources and common_files(sources[0], validation):
         raise InputError(
             f"validation={experiment.validation} has images that base training uses. "
             f"validation={HOLDOUT} sets a fifth of them aside."
@@ -64,7 +70,7 @@ def _check_training_episodes(sampler: EpisodeSampler, dataset: Dataset, part: st
             f"{sampler.shots} shots and episodic.queries={sampler.queries} need {sampler.ways} "
             f"classes of {sampler.min_class_size} images, and it has {large}."
         )
-    if dataset.groups is not None and (failure := _drawing_failure(sampler, dataset, "all")):
+    if failure := _group_failure(sampler, dataset, "all", sampler.shots + sampler.queries):
         raise InputError(f"Too few groups in the {part} classes of {dataset.name}. {failure}")
 
 
@@ -76,7 +82,7 @@ def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) ->
             f"source={experiment.source}. Remove it from the source, or choose another target."
         )
     for seen in datasets.seen:
-        if not _have_common_images(seen, target):
+        if not common_files(seen, target):
             continue
         if seen in sources:
             raise InputError(
@@ -87,6 +93,14 @@ def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) ->
             raise InputError(
                 f"Episodes of {experiment.target} would test on images that chose the training's "
                 "best epoch. With a class split, --set pool=test_classes keeps them apart."
+            )
+    for seen, count in datasets.overlaps:
+        if count and (seen in sources or experiment.pool != "val_classes"):
+            use = "the source" if seen in sources else "those that choose the best epoch, from"
+            raise InputError(
+                f"{counted(count, 'image')} of the {len(target.items):,} in {target.name} "
+                f"{agreeing(count, 'is')} also in {use} {seen.name}, so episodes would test on "
+                f"training images. --set target_without={seen.name} leaves them out."
             )
 
 
@@ -127,7 +141,7 @@ def _check_episodes(sampler: EpisodeSampler, target: Dataset, pool: Pool, where:
             f"queries need {needed} a class, but {first_few(small, 3)}. "
             f"Lower shots or queries. {advice}. With ways=all, a small class gives what it has."
         )
-    if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
+    if failure := _group_failure(sampler, target, pool, needed):
         raise InputError(f"Too few groups in {where}. {failure} Lower shots or queries.")
     if sampler.dirichlet != "none" and (failure := _drawing_failure(sampler, target, pool)):
         raise InputError(f"Too few images in {where}. {failure} Lower shots or queries.")
@@ -144,7 +158,7 @@ def _check_all_classes(sampler: AllClassesSampler, target: Dataset, pool: Pool, 
         )
     shares = [sampler.share_of(len(each)) for each in usable.values()]
     check_support([shots for shots, _ in shares], sum(n for _, n in shares), sampler.episodes)
-    if target.groups is not None and (failure := _drawing_failure(sampler, target, pool)):
+    if failure := _group_failure(sampler, target, pool, len(usable) * 2):
         raise InputError(f"Too few groups in {where}. {failure}")
 
 
@@ -152,11 +166,6 @@ def _check_all_classes(sampler: AllClassesSampler, target: Dataset, pool: Pool, 
 def _check_variable_episodes(
     sampler: VariableSampler, target: Dataset, pool: Pool, where: str
 ) -> None:
-    if target.groups is not None:
-        raise InputError(
-            f"{target.name} has groups, and Meta-Dataset's sampler cannot keep them to one side "
-            "of an episode. Give ways and shots as numbers."
-        )
     sizes = class_sizes(target, pool)
     if lone := [name for name, size in sizes.items() if sampler.min_class_size <= size < 2]:
         raise InputError(
@@ -169,19 +178,15 @@ def _check_variable_episodes(
         raise InputError(
             f"Too few classes in {where}: episodes of variable size need {FEWEST_WAYS}{within}."
         )
+    if failure := _group_failure(sampler, target, pool, sampler.queries + 1):
+        raise InputError(f"Too few groups in {where}. {failure}")
 
 
 def _are_one_domain(first: Dataset, second: Dataset) -> bool:
     """One folder holds several if reading options choose different images from it."""
     if first.is_narrowed and second.is_narrowed and first.name != second.name:
-        return _have_common_images(first, second)
+        return bool(common_files(first, second))
     return first.location == second.location
-
-
-@lru_cache(maxsize=64)
-def _have_common_images(first: Dataset, second: Dataset) -> bool:
-    names = {item.name for item in first.items} if first.location == second.location else set()
-    return not names.isdisjoint(item.name for item in second.items)
 
 
 @lru_cache(maxsize=64)
@@ -190,10 +195,22 @@ def _unopened(dataset: Dataset) -> list[str]:
     return unreadable(items, (inspect(item)[1] for item in items))
 
 
+def _group_failure(sampler: _Sampler, dataset: Dataset, pool: Pool, needed: int) -> str | None:
+    """Draw the episodes, unless every class has far more groups than it needs images."""
+    if dataset.groups is None or _fewest_groups(dataset, pool) >= _SPARE_GROUPS * needed:
+        return None
+    return _drawing_failure(sampler, dataset, pool)
+
+
+@lru_cache(maxsize=64)
+def _fewest_groups(dataset: Dataset, pool: Pool) -> int:
+    images = EpisodePool.of(dataset.labels, dataset.groups, pool)
+    assert images.groups is not None
+    return min(len(np.unique(images.groups[each])) for each in images.members(1).values())
+
+
 @lru_cache(maxsize=256)
-def _drawing_failure(
-    sampler: EpisodeSampler | AllClassesSampler, target: Dataset, pool: Pool
-) -> str | None:
+def _drawing_failure(sampler: _Sampler, target: Dataset, pool: Pool) -> str | None:
     try:
         sampler.draw(EpisodePool.of(target.labels, target.groups, pool))
     except StageError as error:

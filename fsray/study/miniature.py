@@ -89,11 +89,12 @@ def _fewer(task: Task, classes: int, each: int, total: int, multiple: int = 1) -
 
 
 def _part(dataset: Dataset, classes: int, each: int, total: int) -> Dataset:
-    """Classes with groups stay whole, or an episode might find too few groups."""
+    """`each` counts whole groups where there are any, or an episode might find too few."""
     kept: list[int] = []
     for taken, label in enumerate(np.argsort(-np.bincount(dataset.labels), kind="stable")):
         if taken >= classes and len(kept) >= total:
             break
         members = np.flatnonzero(dataset.labels == label)
-        kept += members[: each if dataset.groups is None else None].tolist()
+        units = members if dataset.groups is None else dataset.groups[members]
+        kept += members[np.isin(units, np.unique(units)[:each])].tolist()
     return dataset.subset(np.sort(kept))

@@ -9,7 +9,6 @@ import numpy as np
 from fsray.config.settings import ALL, Experiment
 from fsray.data.all_classes import FOLDS, AllClassesSampler
 from fsray.data.dataset import Dataset
-from fsray.data.health import duplicates, suspect_labels
 from fsray.data.sampling import POOL_WORDS, EpisodePool, class_sizes
 from fsray.errors import agreeing, counted, first_few, images_in_classes
 from fsray.methods.loops.on_episodes import Routine
@@ -19,7 +18,7 @@ from fsray.models.architecture import Architecture, edited_since_export, starts_
 from fsray.models.feature_wise import transformed_layers
 from fsray.models.norms import norm_layers
 from fsray.stages.recipes import sampler_of
-from fsray.study.shelf import Datasets, trains_on_source
+from fsray.study.shelf import Datasets, leaks_as_published, trains_on_source
 
 
 def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None) -> Iterator[str]:
@@ -62,11 +61,17 @@ def notes_on(experiment: Experiment, datasets: Datasets, wording: Wording | None
         images = sum(sizes.values()) - sum(sizes[name] for name in small)
         size = images_in_classes(images, len(sizes) - len(small))
         without = f", without the small classes {first_few(small)}" if small else ""
-        without += ", without the source's classes" * experiment.novel_classes
+        if experiment.novel_classes:
+            without += ", without the source's classes"
         yield (
             f"Target {target.name}: {size} ({POOL_WORDS[experiment.pool]}{without}). "
             f"Layout: {target.layout}."
         )
+        if leaks_as_published(experiment, target):
+            yield (
+                f"Leak, as published: in {target.name}, images of one patient, lesion or track and "
+                "equal images, also of the source, can be both learned and tested."
+            )
         if experiment.ways == ALL:
             yield from _on_all_classes(experiment, target)
         if wording:
@@ -118,18 +123,8 @@ def _on_all_classes(experiment: Experiment, target: Dataset) -> Iterator[str]:
 
 def warnings_on(datasets: Datasets) -> Iterator[str]:
     """What a user may want to mend before the compute is spent."""
-    target = datasets.target.dataset
-    for dataset in filter(None, (*datasets.seen, target)):
-        yield from _warnings_of(dataset)
-    for source in datasets.present_sources:
-        if target and (shared := shared_images(source, target)):
-            yield f"Leak: {_images_of(target, shared)} also in the source {source.name}."
-    for wanted in filter(None, (datasets.validation, datasets.validation_classes)):
-        if target and wanted.dataset and (shared := shared_images(wanted.dataset, target)):
-            yield (
-                f"Leak: {_images_of(target, shared)} also among those of "
-                f"{wanted.dataset.name} that choose the best epoch."
-            )
+    for dataset in filter(None, (*datasets.seen, datasets.target.dataset)):
+        yield from dataset.warnings
 
 
 @lru_cache(maxsize=64)
@@ -141,20 +136,6 @@ def _transformed(architecture: Architecture) -> str:
 
 def _size(dataset: Dataset) -> str:
     return images_in_classes(len(dataset.items), len(dataset.classes))
-
-
-def _images_of(dataset: Dataset, count: int) -> str:
-    return f"{counted(count, 'image')} of {dataset.name} {agreeing(count, 'is')}"
-
-
-@lru_cache(maxsize=64)
-def _warnings_of(dataset: Dataset) -> list[str]:
-    copies = [
-        f"{dataset.name}: {counted(len(sets), 'image is', 'images are')} repeated {reach}, "
-        f"such as {sets[0]}."
-        for reach, sets in duplicates(dataset).items()
-    ]
-    return [*dataset.warnings, *copies, *suspect_labels(dataset)]
 
 
 @lru_cache(maxsize=64)

@@ -1,13 +1,14 @@
 """The data sets that an experiment reads, each part opened once."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 from fsray.config.settings import NO_SOURCE, Experiment
 from fsray.data.catalog import MissingDataError, locate, open_dataset, open_own_dataset
 from fsray.data.dataset import Dataset
+from fsray.data.equal_images import common_files, for_testing, found_in, without_images_of
 from fsray.data.health import without_unreadable
 from fsray.data.known import KNOWN
 from fsray.data.sampling import split_20_80
@@ -37,6 +38,8 @@ class Datasets:
     validation: Wanted | None  # other images of the first source's classes
     validation_classes: Wanted | None
     target: Wanted
+    # For each data set that training reads, how many of the target's images it has.
+    overlaps: tuple[tuple[Dataset, int], ...] = ()
 
     @property
     def present_sources(self) -> list[Dataset]:
@@ -51,6 +54,11 @@ class Datasets:
 
 def trains_on_source(experiment: Experiment) -> bool:
     return experiment.source != NO_SOURCE and not has_fixed_weights(experiment)
+
+
+def leaks_as_published(experiment: Experiment, dataset: Dataset) -> bool:
+    """A user's own data has no published protocol to follow."""
+    return experiment.published_leaks and dataset.is_published
 
 
 def domain_names(source: str, data: Path) -> list[str]:
@@ -68,6 +76,8 @@ class Shelf:
         self._data, self._workspace, self._bring = data, workspace, bring
         self._opened: dict[Hashable, Dataset | None] = {}
         self.problems: list[InputError] = []
+        self.sizes: dict[str, int] = {}  # of each whole data set, by its name in the settings
+        self._found_in = cache(partial(found_in, workspace=workspace))
 
     def domains(self, experiment: Experiment) -> list[str]:
         return domain_names(experiment.source, self._data) if trains_on_source(experiment) else []
@@ -84,7 +94,22 @@ class Shelf:
         supervised = not learner or starts_pretrained(experiment, learner.step)
         if sources and supervised and experiment.validation != "none":
             sources[0], validation = self._validation(sources[0], experiment)
-        return Datasets(tuple(sources), validation, validation_classes, target)
+        # Training scores nothing, so groups that fsray infers would only outdate its results.
+        sources = [
+            replace(each, dataset=self._without_inferred_groups(each.dataset)) for each in sources
+        ]
+        datasets = Datasets(tuple(sources), validation, validation_classes, target)
+        if not (tested := target.dataset):
+            return datasets
+        seen = (each for each in datasets.seen if each is not tested)
+        overlaps = tuple((each, self.shared(each, tested, experiment)) for each in seen)
+        return replace(datasets, overlaps=overlaps)
+
+    def shared(self, seen: Dataset, tested: Dataset, experiment: Experiment) -> int:
+        """How many of the tested images are among those seen. As published, copies do not count."""
+        if leaks_as_published(experiment, seen) and leaks_as_published(experiment, tested):
+            return len(common_files(seen, tested))
+        return sum(self._found_in(tested, seen))
 
     def _training_classes(self, name: str, experiment: Experiment) -> Dataset | None:
         """Or every class, where there is no class split."""
@@ -100,14 +125,17 @@ class Shelf:
         if len(present) < len(names):
             return None
         first = next((each for each in present if each.splits.get("val")), present[0])
-        return self._part(first, "val", " episodic.validation_episodes=0 needs none.")
+        part = self._held_out_part(
+            first, "val", experiment, " episodic.validation_episodes=0 needs none."
+        )
+        return self._for_testing(part, experiment)
 
     def _validation(self, source: Wanted, experiment: Experiment) -> tuple[Wanted, Wanted]:
         """The source without its validation images, and those."""
         name, train, held_out = experiment.validation, source.dataset, None
         if name != HOLDOUT:
-            held_out = self._whole(name, experiment)
-        elif whole := train:
+            held_out = self._without(self._whole(name, experiment), train, experiment)
+        elif whole := self._for_testing(train, experiment):
             parts = partial(split_20_80, len(whole.items), whole.groups)
             train = self._once((whole, "rest"), lambda: whole.subset(parts()[1]))
             held_out = self._once((whole, HOLDOUT), lambda: whole.subset(parts()[0]))
@@ -120,12 +148,43 @@ class Shelf:
         if part == "train":
             target = self._training_classes(experiment.target, experiment)
         elif target and part:
-            target = self._part(target, part)
+            target = self._held_out_part(target, part, experiment)
         if experiment.novel_classes and (whole := target):
             seen = tuple(source.dataset for source in sources if source.dataset)
             if len(seen) == len(sources):
                 target = self._once((whole, seen), lambda: _without_classes_of(seen, whole))
-        return Wanted(f"{experiment.target} {part} {experiment.novel_classes}", target)
+        for name in domain_names(experiment.target_without, self._data):
+            if name not in ("none", experiment.target):  # a search may score on a source
+                target = self._without(target, self._whole(name, experiment))
+        stand_in = f"{experiment.target} {part} {experiment.novel_classes}"
+        return Wanted(stand_in, self._for_testing(target, experiment))
+
+    def _held_out_part(
+        self, whole: Dataset, part: str, experiment: Experiment, more_advice: str = ""
+    ) -> Dataset | None:
+        """Validation or test classes, without the images that an earlier part has too."""
+        own = self._part(whole, part, more_advice)
+        for earlier in ("train", "val") if part == "test" else ("train",):
+            if whole.splits.get(earlier):
+                own = self._without(own, self._part(whole, earlier), experiment)
+        return own
+
+    def _without(
+        self, dataset: Dataset | None, other: Dataset | None, experiment: Experiment | None = None
+    ) -> Dataset | None:
+        """Given the experiment, a published data set may keep the other's images."""
+        if not (dataset and other) or (experiment and leaks_as_published(experiment, dataset)):
+            return dataset
+        make = partial(without_images_of, dataset, other, self._workspace)
+        return self._once((dataset, "without", other), make)
+
+    def _for_testing(self, dataset: Dataset | None, experiment: Experiment) -> Dataset | None:
+        if not dataset or leaks_as_published(experiment, dataset):
+            return self._without_inferred_groups(dataset)
+        return self._once((dataset, "tested"), partial(for_testing, dataset, self._workspace))
+
+    def _without_inferred_groups(self, dataset: Dataset | None) -> Dataset | None:
+        return dataset and self._once((dataset, "ungrouped"), dataset.without_inferred_groups)
 
     def _whole(self, name: str, experiment: Experiment) -> Dataset | None:
         skip, spellings = experiment.skip_unreadable, {name, split_options(name, self._data)[0]}
@@ -140,7 +199,9 @@ class Shelf:
             else:
                 self._bring(name)
                 dataset = open_dataset(name, self._data, self._workspace, by_index)
-            return without_unreadable(dataset, self._workspace) if skip else dataset
+            dataset = without_unreadable(dataset, self._workspace) if skip else dataset
+            self.sizes[name] = len(dataset.items)
+            return dataset
 
         return self._once((name, skip, by_index, *settings.items()), open_whole)
 

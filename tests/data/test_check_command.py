@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 from helpers import read, write_classes, write_image
 from PIL import Image
 
@@ -39,21 +38,22 @@ def test_check_names_every_problem(fsray_data, pets):
     for source, copy in (("0/00", "1/copy"), ("1/00", "2/copy"), ("2/00", "2/again")):
         shutil.copy(pets / f"class{source}.png", pets / f"class{copy}.png")
     (pets / "class0" / "torn.png").write_bytes(b"\x89PNG")
-    Image.fromarray(np.arange(4096, dtype=np.uint16).reshape(64, 64)).save(
-        pets / "class0" / "12bit.png"
+    Image.new("RGB", (8, 8)).save(pets / "class0" / "black.png")
+    write_image(pets / "class9" / "1.png")
+    refused = fsray_data("check", pets, "--json")
+    assert (refused.exit_code, "#conflicts=drop" in json.loads(refused.stdout)["refusal"]) == (
+        2,
+        True,
     )
-    write_image(pets / "Class0" / "1.png")
-    result = fsray_data("check", pets, "--json")
-    assert result.exit_code == 1
-    assert sorted(
-        problem.replace(f"{pets}", "") for problem in json.loads(result.stdout)["problems"]
-    ) == [
-        ": classes in no part of the split: Class0.",
-        ": labels that differ only in spelling are separate classes: 'Class0' and 'class0'.",
-        "Duplicates across classes: /class0/00.png = /class1/copy.png",
-        "Duplicates across splits: /class1/00.png = /class2/copy.png",
-        "Duplicates within a class: /class2/00.png = /class2/again.png",
-        "Of one colour, or nearly black: /class0/12bit.png",
+    result = fsray_data("check", f"{pets}#conflicts=keep", "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["images"], found["groups"]) == (1, 12, 9)
+    assert sorted(problem.replace(f"{pets}", "") for problem in found["problems"]) == [
+        "#conflicts=keep: classes in no part of the split: class9.",
+        "Equal images: /class0/00.png = /class1/copy.png",
+        "Equal images: /class1/00.png = /class2/copy.png",
+        "Equal images: /class2/00.png = /class2/again.png",
+        "Of one colour, or nearly black: /class0/black.png",
         "Unreadable: /class0/torn.png (not an image)",
     ]
 

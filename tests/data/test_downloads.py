@@ -176,7 +176,13 @@ def test_isic_and_chestx_need_no_login(server, fsray_data):
     truth = "ISIC2018_Task3_Training_GroundTruth"
     labels = {f"{truth}/{truth}.csv": "image,MEL,NV\nI_1,1.0,0.0\nI_2,0.0,1.0"}
     images = {f"ISIC2018_Task3_Training_Input/I_{n}.jpg": picture(n) for n in (1, 2)}
-    offer(server, "isic", packed(labels, "zip"), packed(images, "zip"))
+    offer(
+        server,
+        "isic",
+        packed(labels, "zip"),
+        packed(images, "zip"),
+        b"image,lesion_id\nI_1,a\nI_2,b",
+    )
     assert "2 images in 2 classes" in fsray_data("get", "isic").stdout
 
     rows = [f"{n}.png,{('Mass', 'Nodule', 'No Finding')[n % 3]}" for n in range(12)]

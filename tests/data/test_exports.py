@@ -153,10 +153,11 @@ def test_a_fourth_band_is_data_in_a_map_tile_and_on_request(tmp_path):
     (tmp_path / "maps" / "bog").mkdir(parents=True)
     tile.save(tmp_path / "maps" / "bog" / "1.tif", tiffinfo=pixel_scale)
     tile.save(tmp_path / "maps" / "bog" / "2.png")
-    plain, opaque = read(tmp_path / "maps"), read(tmp_path / "maps#alpha=ignore")
+    with pytest.raises(InputError, match="#alpha=ignore"):
+        read(tmp_path / "maps")
+    plain, opaque = read(tmp_path / "maps#alpha=white"), read(tmp_path / "maps#alpha=ignore")
     colours = [item.read().getpixel((0, 0)) for item in (*plain.items, opaque.items[1])]
     assert colours == [(9, 70, 30), (206, 218, 210), (9, 70, 30)]
-    assert ("#alpha=ignore" in plain.warnings[0], opaque.warnings) == (True, ())
     # Results for the pixels that were laid over white must not be served for the true ones.
     assert [item.digest == item.content for item in plain.items] == [False, True]
     assert opaque.items[1].digest != plain.items[1].digest

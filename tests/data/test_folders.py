@@ -46,11 +46,6 @@ def test_a_wrapped_linked_and_littered_copy_is_the_same_data_set(pets, tmp_path)
         (["a/b/cat/1.png", "a/b/dog/1.png"], ["cat", "dog"], {}),
         (["cat/images/1.png", "dog/images/1.png"], ["cat", "dog"], {}),
         (
-            ["Greek/01/1.png", "Latin/01/1.png", "other/1.png"],
-            ["Greek/01", "Latin/01", "other"],
-            {},
-        ),
-        (
             ["x/Train/cat/1.png", "x/valid/dog/1.png"],
             ["cat", "dog"],
             {"train": ["cat"], "val": ["dog"]},
@@ -75,6 +70,11 @@ def test_a_wrapped_linked_and_littered_copy_is_the_same_data_set(pets, tmp_path)
 def test_classes_at_any_depth_with_or_without_parts(tmp_path, paths, classes, splits):
     dataset = tree(tmp_path / "set", *paths)
     assert (dataset.classes, dataset.splits, len(dataset.items)) == (classes, splits, len(paths))
+
+
+def test_classes_at_different_depths_can_be_confirmed(pets):
+    write_image(pets / "Greek" / "01" / "1.png")
+    assert read(pets.with_name("pets#folders=keep")).classes[:2] == ["Greek/01", "class0"]
 
 
 def test_what_is_left_out_is_named(pets):
@@ -116,6 +116,7 @@ def test_split_files_as_editors_save_them(pets, encoding):
         (lambda root: write_splits(root, train="class0\nclas1"), "'clas1'. Did you mean 'class1'"),
         (lambda root: write_splits(root, train="class0", test="class0"), "share classes"),
         (lambda root: write_image(root / "class0" / "more" / "1.png"), "classes are unclear"),
+        (lambda root: write_image(root / "more" / "class0" / "1.png"), "may not be classes"),
         (lambda root: (root / "class9").symlink_to("gone"), "class9 is a link to nothing"),
         (lambda root: (root / "class0" / "up").symlink_to(root), "links back"),
         (lambda root: [shutil.rmtree(each) for each in list(root.iterdir())], "No labelled images"),
@@ -144,7 +145,6 @@ def test_an_unlabelled_test_folder_is_not_taken_for_a_class(tmp_path):
             "in no part of the split: class2",
         ),
         (lambda root: (root / "birds.zip").touch(), "left out the archives birds.zip"),
-        (lambda root: write_image(root / "more" / "class0" / "1.png"), "may not be classes"),
         (
             lambda root: (root / "m.csv").write_text("file_name,text\nclass0/00.png,Hi"),
             "called 'label'",

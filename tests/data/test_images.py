@@ -107,7 +107,7 @@ def test_an_image_that_changes_after_planning_is_not_stored_under_the_old_key(pe
 
 
 def test_skipping_an_unreadable_image_is_explicit_and_equals_removing_it(data, tmp_path):
-    target = write_classes(tmp_path / "torn", classes=4, images=12)
+    target = write_classes(tmp_path / "torn", classes=4, images=12, seed=7)
     whole = plan_for(data, tmp_path, {"target": target}).cells[0].task.key
     torn = target / "class1" / "03.png"
     torn.write_bytes(torn.read_bytes()[:200])

@@ -174,12 +174,6 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("header", ["group,patient_id", "Patient code,age"])
-def test_a_column_that_might_be_the_group_and_is_not_used_is_reported(flat, header):
-    with_table(flat, f"path,label,{header}\na.png,x,1,2")
-    assert "does not group the images" in read(flat / "labels.csv").warnings[0]
-
-
 def test_repeated_rows_and_unlisted_images_are_reported(flat):
     dataset = read(with_table(flat, "path,label\na.png,x\nc.png,y\nimg/a.png,x\n"))
     assert len(dataset.items) == 2

@@ -56,12 +56,12 @@ def test_options_choose_the_files_and_the_classes(make, options, expected):
     assert (shown(dataset), dataset.warnings) == (expected, ())
 
 
-def test_domains_above_classes_are_named_until_an_option_settles_them(make):
+def test_domains_above_classes_are_refused_until_an_option_settles_them(make):
     read = make(*DOMAINS)
-    (warning,) = read().warnings
-    assert all(each in warning for each in ("domains", "#level=2 takes cod, eel", "#label={}/{}/*"))
-    confirmed = read("#label={}/{}/*")
-    assert (confirmed.digest, confirmed.warnings) == (read().digest, ())
+    with pytest.raises(InputError, match=r"domains.*#level=2 takes cod, eel.*#folders=keep"):
+        read()
+    assert read("#folders=keep").classes == ["lab/cod", "lab/eel", "sea/cod", "sea/eel"]
+    assert read("#label={}/{}/*").digest == read("#folders=keep").digest
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_masks_are_neither_images_nor_classes(make, image, mask):
     assert ["2 files that their names show to be masks" in each for each in dataset.warnings] == [
         True
     ]
-    assert len(read("#masks=keep").items) == 4
+    assert len(read("#masks=keep#folders=keep").items) == 4
 
 
 def test_a_class_of_people_in_masks_stays(make):
@@ -143,9 +143,41 @@ def test_a_class_of_people_in_masks_stays(make):
     assert (len(dataset.items), dataset.warnings) == (2, ())
 
 
-def test_a_folder_that_may_hold_masks_is_read_and_named(make):
-    dataset = make("face/1.png", "face_mask/1.png")()
-    assert (len(dataset.classes), "#exclude=face_mask" in dataset.warnings[0]) == (2, True)
+def test_a_folder_that_may_hold_masks_is_refused_until_it_is_named(make):
+    read = make("face/1.png", "face_mask/1.png")
+    with pytest.raises(InputError, match="#exclude=face_mask"):
+        read()
+    assert read("#masks=keep").classes == ["face", "face_mask"]
+
+
+def test_spellings_of_one_label_are_refused_until_merged_or_kept(make):
+    rows = "path,label\n1.png,Sea lake\n2.png,sea_lake\n3.png,sea_lake\n4.png,5\n5.png,-5\n"
+    read = make(*(f"{number}.png" for number in range(1, 6)), rows=rows)
+    with pytest.raises(InputError, match="'Sea lake' and 'sea_lake'"):
+        read()
+    assert read("#spelling=merge").labels.tolist() == [0, 1, 2, 2, 2]
+    assert read("#spelling=merge").classes == ["-5", "5", "sea_lake"]
+    assert len(read("#spelling=keep").classes) == 4
+
+
+@pytest.mark.parametrize("joined", ["ivy moss", "ivy|oak", "ivy; moss", "['ivy', 'moss']"])
+def test_several_labels_in_a_cell_are_refused_until_dropped_or_kept(make, joined):
+    rows = f'path,label\n1.png,ivy\n2.png,moss\n3.png,"{joined}"\n4.png,poison ivy\n'
+    read = make(*(f"{number}.png" for number in range(1, 5)), rows=rows)
+    with pytest.raises(InputError, match="several labels"):
+        read()
+    assert read("#multilabel=drop").classes == ["ivy", "moss", "poison ivy"]
+    assert joined in read("#multilabel=keep").classes
+
+
+@pytest.mark.parametrize("folder", ["labels", "about"])
+def test_a_table_in_a_folder_of_its_own_finds_the_images_beside_that(make, tmp_path, folder):
+    read = make("images/1.png", "images/2.png")
+    (tmp_path / "set" / folder).mkdir()
+    (tmp_path / "set" / folder / "all.csv").write_text("file,label\n1.png,ivy\n2.png,moss\n")
+    table = open_dataset(f"{tmp_path}/set/{folder}/all.csv", tmp_path, Workspace(tmp_path / "c"))
+    assert all(item.digest for item in table.items)
+    assert table.digest == read().digest
 
 
 @pytest.mark.parametrize(
@@ -163,19 +195,13 @@ def test_augmented_copies_stay_with_their_original(make, copies):
     assert read("#group=none").groups is None
 
 
-def test_copies_that_do_not_name_their_original_are_reported(make):
-    dataset = make("bee/1.png", "bee/aug_0_4471.png", "fly/2.png")()
-    assert dataset.groups is None
-    assert "1 file seems to be an augmented copy" in dataset.warnings[0]
-
-
 def test_the_domains_of_one_folder_are_sources_and_target(tmp_path):
     for seed, site in enumerate(("lab", "sea", "lake")):
         write_classes(tmp_path / "fish" / site, classes=3, images=12, seed=seed)
     settings = {"source": "fish#only=lab+fish#only=sea", "method": "protonet"}
     assert plan_for(tmp_path, tmp_path, settings | {"target": "fish#only=lake"}).problems == []
     with pytest.raises(InputError, match="among the training domains"):
-        plan_for(tmp_path, tmp_path, settings | {"target": "fish#exclude=lab#level=2"})
+        plan_for(tmp_path, tmp_path, settings | {"target": "fish#exclude=lab#level=2#group=none"})
 
 
 def test_new_images_lose_their_alpha_band_as_the_labelled_ones_do(tmp_path):

@@ -50,7 +50,7 @@ def test_planning_notes_redrawn_shares_and_refuses_what_has_no_meaning(data, tmp
     assert not any("more even" in each for each in notes)
     for settings, reason in [
         ({"method": "gnn", "transductive": True}, "one query of each class"),
-        ({"ways": "variable", "shots": "variable", "classifier": "adam"}, "leave out dirichlet"),
+        ({"ways": "variable", "shots": "variable", "method": "adam_head"}, "leave out dirichlet"),
         ({"pool": "all", "queries": 13, "dirichlet": 0.01}, "too few images to spare"),
     ]:
         with pytest.raises(InputError, match=reason):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsray.data.images import Edit, is_see_through
+from fsray.data.layouts.groups import with_known_groups
+from fsray.data.layouts.label_checks import with_labels_checked
 from fsray.data.layouts.listing import Entry, Listing
 from fsray.data.layouts.lookalikes import with_copies_grouped
 from fsray.data.layouts.tree import Parts, Tree, text
@@ -15,7 +17,7 @@ _IMAGES_SAMPLED = 5
 
 
 def adjusted(listing: Listing, tree: Tree, is_published: bool) -> Listing:
-    """A published data set keeps its protocol, which has no groups unless they are asked for."""
+    """Apply the options, and infer the groups that neither they nor a column give."""
     options = tree.options
     if options.needs_columns and not listing.has_columns:
         role, name = next(pair for pair in options.columns.items() if pair[1] != NONE)
@@ -27,13 +29,25 @@ def adjusted(listing: Listing, tree: Tree, is_published: bool) -> Listing:
         listing = _chosen(listing, tree)
     if options.part == NONE:
         listing = replace(listing, entries=[replace(each, part="") for each in listing.entries])
-    if is_pattern(options.group):
+    listing = _with_groups(_with_alpha(listing, options), tree, is_published)
+    return (
+        listing if is_published and not options.spelling else with_labels_checked(listing, options)
+    )
+
+
+def _with_groups(listing: Listing, tree: Tree, is_published: bool) -> Listing:
+    named = tree.options.group
+    if is_pattern(named):
         entries = [replace(each, group=_group(each, tree)) for each in listing.entries]
-        layout = f"{listing.layout}; groups from {options.group}"
-        listing = replace(listing, layout=layout, entries=entries)
-    elif not (options.group or is_published or any(each.group for each in listing.entries)):
-        listing = with_copies_grouped(listing)
-    return _with_alpha(listing, options)
+        listing = replace(listing, layout=f"{listing.layout}; groups from {named}", entries=entries)
+    elif named == NONE:
+        listing = replace(listing, layout=f"{listing.layout}; no groups, as #group=none says")
+    if named:
+        return replace(listing, group_doubts=())
+    if not listing.entries or listing.entries[0].group:
+        return listing
+    listing = replace(with_copies_grouped(listing), groups_are_inferred=is_published)
+    return with_known_groups(listing, tree, is_published)
 
 
 def _relative(entry: Entry, root: Path) -> Parts:
@@ -67,6 +81,8 @@ def _group(entry: Entry, tree: Tree) -> str:
 
 def _with_alpha(listing: Listing, options: Options) -> Listing:
     entries = listing.entries
+    if options.alpha == "white":
+        return listing
     if options.alpha:
         entries = [
             replace(each, edit=replace(each.edit or Edit(), opaque=True)) for each in entries
@@ -74,9 +90,9 @@ def _with_alpha(listing: Listing, options: Options) -> Listing:
         return replace(listing, entries=entries)
     sample = entries[:: max(len(entries) // _IMAGES_SAMPLED, 1)]
     if faint := next((e for e in sample if e.row is None and is_see_through(e.path)), None):
-        return listing.warning(
-            f"most of {text(faint.path)} is partly transparent, and is laid over white. If its "
-            "alpha channel is a band of data, such as infrared, #alpha=ignore after the data set's "
-            "name gives the true colours."
+        return listing.doubt(
+            f"most of {text(faint.path)} is partly transparent. After the data set's name, "
+            "#alpha=ignore drops a fourth channel that holds data, such as infrared, and "
+            "#alpha=white lays the images over white."
         )
     return listing

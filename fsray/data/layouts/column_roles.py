@@ -1,9 +1,10 @@
 """Which column of a table holds what, by the names that people give them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fsray.data.layouts.listing import divides_classes
 from fsray.data.options import NONE, Options
 from fsray.errors import InputError, did_you_mean, first_few
 
@@ -18,17 +19,17 @@ LABEL = (
     *("classid", "labelid", "categoryid", "target", "diagnosis", "dx", "findinglabels", "species"),
 )
 GROUP = (
-    "group",
-    "groupid",
-    "patient",
-    "patientid",
-    "patientno",
-    "patientnumber",
-    "caseid",
-    "subject",
-    "subjectid",
-    "lesionid",
+    *("group", "groupid", "patient", "patientid", "patientno", "patientnumber", "caseid"),
+    *("subject", "subjectid", "participant", "participantid", "donor", "donorid"),
+    *("lesionid", "slideid", "videoid", "trackid"),
 )
+# What one data set may have several images of.
+UNITS = "patient|subject|participant|person|donor|case|lesion|slide|specimen|video"
+_MAY_GROUP = re.compile(
+    rf".*({UNITS}|group|study|series|session|visit|exam|track|sequence|clip|scene|individual)s?"
+    r"(u?id|no|nr|num|number|name|code|index|idx|key)?"
+)
+_IDENTIFIER = re.compile(r".*([\W_](?i:u?u?id)|[a-z](UID|ID|Id))")
 PART = ("split", "set", "subset", "partition")
 _BY_ROLE = {"image": IMAGE, "label": LABEL, "group": GROUP, "part": PART}
 
@@ -59,6 +60,25 @@ def for_role(header: Sequence[str], role: str, options: Options, where: object) 
             + (f" It has {headings}." if headings else " Without a header, give a number from 1.")
         )
     return found
+
+
+def may_group(heading: str) -> bool:
+    return bool(_MAY_GROUP.fullmatch(plain(heading)) or _IDENTIFIER.fullmatch(heading))
+
+
+def group_doubts(
+    columns: Mapping[str, Sequence[Any]], labels: Sequence[Any], groups: Sequence[str], where: str
+) -> list[str]:
+    """Ask about those of the columns that would group the images further."""
+    if not (
+        names := [e for e, values in columns.items() if divides_classes(values, labels, groups)]
+    ):
+        return []
+    return [
+        f"{first_few(map(repr, names))} in {where} may say which images belong together. After "
+        f"the data set's name, name the column of groups, as in #group={names[0]}"
+        + (". The one that is used otherwise may be named too." if any(groups) else ".")
+    ]
 
 
 def plain(heading: str) -> str:

@@ -14,7 +14,7 @@ from fsray.data.layouts.label_lists import closer_look_lists, label_tables
 from fsray.data.layouts.label_table import LabelTable, read_label_table
 from fsray.data.layouts.listing import Listing, part_named, part_of
 from fsray.data.layouts.locator import Locator
-from fsray.data.layouts.lookalikes import without_masks
+from fsray.data.layouts.lookalikes import read_without_masks
 from fsray.data.layouts.npz import npz_file
 from fsray.data.layouts.parquet import parquet_files
 from fsray.data.layouts.shards import class_files
@@ -43,11 +43,12 @@ _SIGNED = (
 )
 
 _SUBMISSION = re.compile(r"(sample)?[_ -]?submission", re.IGNORECASE)  # Kaggle's made-up labels
+_TABLE_FOLDER = re.compile(r"(label|annotation|split|list|table|csv)s?|meta(data)?", re.IGNORECASE)
 BY_NAME = "#label=PATTERN after its name takes labels from file names, as #label={}_* does."
 
 
 def list_file(path: Path, workspace: Workspace, options: Options | None = None) -> Listing:
-    """One label file. The images that it names may be anywhere under its folder."""
+    """One label file. The images that it names may be anywhere in the tree around it."""
     tree = tree_around(path, options or Options())
     if tree.options.labels_by_path:
         raise InputError(
@@ -71,17 +72,18 @@ def list_file(path: Path, workspace: Workspace, options: Options | None = None) 
 
 
 def tree_around(path: Path, options: Options) -> Tree:
-    """Where a label file's images are. ISIC's lies in a folder of its own."""
-    is_apart = re.fullmatch(known_layouts.ISIC_TABLE, path.name) and path.parent.name == path.stem
-    return Tree(path.parents[1] if is_apart else path.parent, options=options)
+    """Where a label file's images are: under its folder, or beside one that has only labels."""
+    own, above = Tree(path.parent, options=options), path.parent.parent
+    is_named_so = _TABLE_FOLDER.fullmatch(path.parent.name) or path.parent.name == path.stem
+    may_be_apart = is_named_so or (above / "images").is_dir()
+    return Tree(above, options=options) if may_be_apart and not own.whole.images else own
 
 
 def list_folder(
     tree: Tree, readers: Sequence[known_layouts.Reader], workspace: Workspace
 ) -> Listing:
     if tree.options.labels_by_path:
-        tree, about_masks = without_masks(tree)
-        return labelled_by_path(tree).warning(*about_masks)
+        return read_without_masks(tree, labelled_by_path)
     for read in (*readers, *_SIGNED):
         if listing := read(tree, workspace):
             return listing
@@ -126,8 +128,7 @@ def _from_tables(tree: Tree, tables: list[LabelTable], others: list[str]) -> Lis
 
 def _from_folders(tree: Tree, tables: list[str], lists: list[str]) -> Listing:
     """`tables` and `lists` say why those that are there give no labels."""
-    tree, about_masks = without_masks(tree)
-    listing = class_folders(tree)
+    listing = read_without_masks(tree, class_folders)
     if are_parts(listing.classes):
         raise InputError(
             f"{tree.root} has the folders {first_few(sorted(listing.classes))}, which are parts "
@@ -141,7 +142,6 @@ def _from_folders(tree: Tree, tables: list[str], lists: list[str]) -> Listing:
             f"{tree.root} holds archives ({first_few(packed)}). Unpack them there, or point at one."
         )
     return listing.warning(
-        *about_masks,
         *(f"the folders are taken for the classes, since {reason}" for reason in tables),
         *([f"left out the archives {first_few(packed)}."] if packed else []),
     )

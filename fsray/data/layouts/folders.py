@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from fsray.data.layouts.groups import folder_doubts
 from fsray.data.layouts.listing import Entry, Listing, part_named
 from fsray.data.layouts.tree import SIDE_FILES, Parts, Tree, text
 from fsray.data.options import captured
@@ -32,13 +33,16 @@ def class_folders(tree: Tree) -> Listing:
     listing = Listing(layout, entries)
     if left_out := _left_out(tree, set(folders)):
         listing = listing.warning(f"left out {first_few(left_out)}.")
+    if tree.options.folders:
+        return listing
     has_part = any(part_named(name) for label in nested for name in label.split("/")[:-1])
     if has_part or 0 < len(nested) < len(labels):
-        listing = listing.warning(
-            f"these may not be classes: {first_few(sorted(labels), 8)}. {_LEVEL}"
+        listing = listing.doubt(
+            f"these may not be classes: {first_few(sorted(labels), 8)}. {_LEVEL} "
+            "#label=PATTERN takes them from the paths, and #folders=keep confirms them as they are."
         )
     elif nested:
-        listing = listing.warning(_doubt(folders, part_level, sorted(set(labels))))
+        listing = listing.doubt(_doubt(folders, part_level, sorted(set(labels))))
     return listing
 
 
@@ -66,12 +70,14 @@ def labelled_by_path(tree: Tree) -> Listing:
                     "leaves files out."
                 )
             labelled.append(((label, folder), Entry(label, tree.path(folder, name), part)))
+    entries = [entry for _, entry in sorted(labelled, key=lambda pair: pair[0])]
     return Listing(
         f"the folders of level {options.level}"
         if options.level
         else f"labels from {options.label}",
-        [entry for _, entry in sorted(labelled, key=lambda pair: pair[0])],
+        entries,
         [f"left out images above that level: {first_few(above)}."] if above else [],
+        group_doubts=folder_doubts(entries),
     )
 
 
@@ -81,14 +87,18 @@ def _doubt(folders: list[Parts], part_level: int | None, labels: list[str]) -> s
     names = {level: sorted({text(folder[level]) for folder in folders}) for level in range(depth)}
     levels = [level for level in names if len(names[level]) > 1 and level != part_level]
     choices = [f"#level={level + 1} takes {first_few(names[level], 3)}" for level in levels]
+    if len(levels) > 1:
+        choices.append(
+            f"#level={levels[0] + 1}#group={{}}{'/*' * (depth - levels[1])} also keeps each inner "
+            "folder together, as patients need"
+        )
     if levels and 2 * len({label.partition("/")[2] for label in labels}) <= len(labels) + 1:
         first = names[levels[0]]
         cause = f"{first_few(first, 3)} hold the same folders, so they may be domains or versions"
         choices.append(f"#only={first[0]} reads one alone, as versions of the same images need")
     else:
         cause = "the inner ones may not be classes"
-    whole = "/".join("{}" if level in levels else "*" for level in range(depth + 1))
-    choices.append(f"#label={whole}")
+    choices.append("#folders=keep")
     return (
         f"its {len(labels):,} classes are named by folders within folders, such as {labels[0]}, "
         f"and {cause}. After the data set's name, {'; '.join(choices)} confirms them "

@@ -1,11 +1,13 @@
 """Layouts in which a file lists the images: label tables and CloserLookFewShot's JSON."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fsray.data.delimited import require_bytes
+from fsray.data.layouts.groups import folder_doubts
 from fsray.data.layouts.label_table import LabelTable
 from fsray.data.layouts.listing import Entry, Listing, by_class, part_of, reading
 from fsray.data.layouts.locator import Locator
@@ -27,7 +29,11 @@ def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
         raise InputError(f"Only some of {names} have a group column.")
     descriptions = "; ".join(sorted({table.description for table in tables}))
     listing = replace(_listing(f"{names} ({descriptions})", entries), has_columns=True)
-    return listing.warning(*(warning for table in tables for warning in table.warnings))
+    doubts = [doubt for table in tables for doubt in table.group_doubts]
+    if not (doubts or entries[0].group):
+        # Where a missing file belongs is not known.
+        doubts = folder_doubts([e for e in listing.entries if os.path.isfile(e.path)])  # noqa: PTH113
+    return listing.group_doubt(*doubts[:1])
 
 
 def closer_look_lists(tree: Tree, lists: Sequence[Path]) -> Listing:

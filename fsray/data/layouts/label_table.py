@@ -23,7 +23,7 @@ class LabelTable:
     groups: list[str]
     parts: list[str]
     description: str
-    warnings: list[str]
+    group_doubts: list[str]
     label_is_guessed: bool
     image_is_guessed: bool  # neither a heading nor an extension says so
 
@@ -58,22 +58,16 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
     else:
         labels, description = _one_hot_labels(sheet, others), "one-hot labels"
 
-    might_group = [i for i in others if re.search("patient|subject|group", header[i].lower())]
-    unused = groups[1:] if groups else might_group
-    warning = (
-        f"{first_few(repr(header[i]) for i in unused)} in {path.name} does not group the images. "
-        f"To use it, add #group={header[unused[0]]} to the data set's name."
-        if unused
-        else ""
-    )
+    own_groups = blank if group is None else list(map(_tidy, sheet.filled_column(group)))
+    unused = {header[i]: sheet.column(i) for i in others if column_roles.may_group(header[i])}
     return LabelTable(
         path,
         images=sheet.filled_column(image),
         labels=list(map(_tidy, labels)),
-        groups=blank if group is None else list(map(_tidy, sheet.filled_column(group))),
+        groups=own_groups,
         parts=blank if part is None else _parts(sheet, part),
         description=description + ("" if group is None else f", groups from {header[group]!r}"),
-        warnings=[warning] if grouped and unused and not options.group else [],
+        group_doubts=column_roles.group_doubts(unused, labels, own_groups, path.name),
         label_is_guessed=bool(candidates and not named),
         image_is_guessed=not columns("image") and not any(map(is_file_name, sheet.column(image))),
     )

@@ -47,9 +47,19 @@ class Listing:
     class_order: Sequence[str] = ()  # for the index rule, if not sorted
     has_alphabets: bool = False
     has_columns: bool = False  # it was read by the columns that the options name
+    # What the user must settle with a reading option: before any use, or before testing on it.
+    doubts: Sequence[str] = ()
+    group_doubts: Sequence[str] = ()
+    groups_are_inferred: bool = False  # from how a benchmark or a study names its files
 
     def warning(self, *warnings: str) -> "Listing":
         return replace(self, warnings=[*self.warnings, *warnings])
+
+    def doubt(self, *doubts: str) -> "Listing":
+        return replace(self, doubts=[*self.doubts, *doubts])
+
+    def group_doubt(self, *doubts: str) -> "Listing":
+        return replace(self, group_doubts=[*self.group_doubts, *doubts])
 
     @property
     def classes(self) -> set[str]:
@@ -71,6 +81,15 @@ def by_class(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(
         entries, key=lambda entry: (entry.label, entry.path.rpartition("/")[2], entry.path)
     )
+
+
+def divides_classes(
+    values: Sequence[object], labels: Sequence[object], groups: Sequence[object] = ()
+) -> bool:
+    """Whether the values vary within a class, and join images that the groups do not."""
+    joined = set(zip(values, groups if any(groups) else range(len(values)), strict=True))
+    by_class = set(zip(values, labels, strict=True))
+    return len(set(values)) < len(joined) and len(by_class) > len(set(labels))
 
 
 @contextmanager

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from fsray.data.layouts.listing import Entry, Listing
-from fsray.data.layouts.tree import Parts, Place, Tree, text
+from fsray.data.layouts.tree import Parts, Place, Tree, stem_of, text
 from fsray.errors import counted, first_few
 
 _MASK = r"(masks?|segs?|segmentations?|trimaps?|gt|ground[_ -]?truths?|annotations?|labels?)"
@@ -23,10 +24,10 @@ _NAMED_COPY = re.compile(
 _SAYS_AUGMENTED = re.compile(r"^aug[_ -]|augment|[_ -]aug[_ -]?\d{1,3}(?!\d)", re.IGNORECASE)
 
 
-def without_masks(tree: Tree) -> tuple[Tree, list[str]]:
-    """Also what to say of it. A mask is named after its image, or its folder lies beside theirs."""
+def read_without_masks(tree: Tree, read: Callable[[Tree], Listing]) -> Listing:
+    """A mask is named after its image, or its folder lies beside theirs."""
     if tree.options.masks:
-        return tree, []
+        return read(tree)
     tops = {folder[:end] for folder in tree.images for end in range(1, len(folder) + 1)}
     with_images = {top[:-1] for top in tops if _IMAGE_FOLDER.fullmatch(top[-1])}
     of_masks = {top for top in tops if top[:-1] in with_images and _is_for_masks(top[-1])}
@@ -35,21 +36,21 @@ def without_masks(tree: Tree) -> tuple[Tree, list[str]]:
         if any(folder[:end] in of_masks for end in range(len(folder) + 1)):
             masks.update((folder, name) for name in names)
         else:
-            stems = set(map(_stem, names))
-            found = ((name, _MASK_FILE.fullmatch(_stem(name))) for name in names)
+            stems = set(map(stem_of, names))
+            found = ((name, _MASK_FILE.fullmatch(stem_of(name))) for name in names)
             masks.update((folder, name) for name, mask in found if mask and mask[1] in stems)
     if not masks:
-        return tree, _possible_masks(tops)
+        return read(tree).doubt(*_possible_masks(tops))
     names = [text("/".join((*folder[-1:], name))) for folder, name in sorted(masks)]
     files = counted(
         len(masks),
         "file whose name shows it to be a mask",
         "files that their names show to be masks",
     )
-    return tree.without(masks), [
+    return read(tree.without(masks)).warning(
         f"left out {files}: {first_few(names, 3)}. "
         "#masks=keep after the data set's name reads them as images."
-    ]
+    )
 
 
 def _is_for_masks(name: str) -> bool:
@@ -57,13 +58,13 @@ def _is_for_masks(name: str) -> bool:
 
 
 def _possible_masks(tops: set[Parts]) -> list[str]:
-    """A warning at most, since `face_mask/` beside `face/` may well be a class."""
+    """Only the user can tell, since `face_mask/` beside `face/` may well be a class."""
     found = ((top, _MASK_FILE.fullmatch(top[-1])) for top in sorted(tops))
     names = [top[-1] for top, mask in found if mask and (*top[:-1], mask[1]) in tops]
     if not names:
         return []
     return [
-        f"these folders may hold masks, and are read as classes: {first_few(map(text, names))}. "
+        f"these folders may hold masks: {first_few(map(text, names))}. "
         f"After the data set's name, #exclude={text(names[0])} leaves one out, and #masks=keep "
         "says that they are classes."
     ]
@@ -71,7 +72,7 @@ def _possible_masks(tops: set[Parts]) -> list[str]:
 
 def with_copies_grouped(listing: Listing) -> Listing:
     """An image's copies must not be queries while it is in the support."""
-    stems = [_stem(entry.path.rpartition("/")[2]) for entry in listing.entries]
+    stems = [stem_of(entry.path) for entry in listing.entries]
     present = {(entry.label, stem) for entry, stem in zip(listing.entries, stems, strict=True)}
 
     def origin(entry: Entry, stem: str) -> str:
@@ -98,10 +99,10 @@ def with_copies_grouped(listing: Listing) -> Listing:
             "file seems to be an augmented copy, which inflates accuracy, and does",
             "files seem to be augmented copies, which inflate accuracy, and do",
         )
-        listing = listing.warning(
+        listing = listing.group_doubt(
             f"{files} not say of what: {first_few(map(text, unplaced), 3)}. After the data set's "
-            "name, #exclude=PATTERN leaves them out, #group=PATTERN keeps each with its original, "
-            "and #group=none says that they are no copies."
+            "name, #exclude=PATTERN leaves them out, and #group=PATTERN keeps each with its "
+            "original."
         )
     if not copied:
         return listing
@@ -112,7 +113,3 @@ def with_copies_grouped(listing: Listing) -> Listing:
     originals = counted(len(copied), "image")
     layout = f"{listing.layout}; the copies of {originals} are grouped by their names"
     return replace(listing, layout=layout, entries=entries)
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] or name

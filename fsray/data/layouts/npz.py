@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 
 from fsray.data import archives
 from fsray.data.delimited import require_size
+from fsray.data.layouts.column_roles import UNITS
 from fsray.data.layouts.listing import Entry, Listing, part_named, reading
 from fsray.data.options import NONE, Options
 from fsray.data.workspace import Workspace
 from fsray.errors import InputError, counted, first_few
 
-_WORDS = {"image": "images?|imgs?|x|data", "label": "labels?|y|targets?", "group": "groups?"}
+_WORDS = {
+    "image": "images?|imgs?|x|data",
+    "label": "labels?|y|targets?",
+    "group": rf"(group|{UNITS})s?([_-]?ids?)?",
+}
 
 
 def npz_file(path: Path, workspace: Workspace, options: Options) -> Listing:

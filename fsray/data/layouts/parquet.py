@@ -22,11 +22,12 @@ def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options)
     if len(homes) > 1:
         names = first_few(sorted(map(str, homes)))
         raise InputError(f"These hold Parquet data sets of their own: {names}. Point at one.")
-    entries, warnings, variant = [], [], repr(options.columns) if options.columns else ""
+    entries, warnings, doubts, variant = [], [], [], repr(options.columns)
     for path in paths:
         with reading(path):
             folder = workspace.unpacked(path, partial(_unpack, path, workspace, options), variant)
-        labels, groups, parts = json.loads((folder / _INDEX).read_bytes())
+        labels, groups, parts, own_doubts = json.loads((folder / _INDEX).read_bytes())
+        doubts += own_doubts
         part = part_of(path)
         entries += [
             Entry(label, f"{folder}/row-{row}", parts[row] or part, groups[row])
@@ -37,7 +38,7 @@ def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options)
             rows, have = counted(unlabelled, "row"), agreeing(unlabelled, "has")
             warnings.append(f"left out {rows} of {path.name} that {have} no label.")
     entries.sort(key=lambda entry: entry.label)
-    return Listing("Parquet files", entries, warnings, has_columns=True)
+    return Listing("Parquet files", entries, warnings, has_columns=True, group_doubts=doubts[:1])
 
 
 def _unpack(path: Path, workspace: Workspace, options: Options, folder: Path) -> None:
@@ -59,7 +60,9 @@ def _unpack(path: Path, workspace: Workspace, options: Options, folder: Path) ->
             )
         image = (columns("image", images) or images)[0]
         group, part = columns("group")[:1], columns("part")[:1]
-        values = file.read(list({*label_columns, *group, *part})).to_pydict()
+        flat = (field.name for field in schema if not field.type.num_fields)
+        unused = [name for name in flat if column_roles.may_group(name) and name not in images]
+        values = file.read(list({*label_columns, *group, *part, *unused})).to_pydict()
         column_roles.require_agreement([(name, values[name]) for name in label_columns], path)
         if group and None in values[group[0]]:
             raise InputError(f"{path} has rows without a {group[0]!r}.")
@@ -79,7 +82,8 @@ def _unpack(path: Path, workspace: Workspace, options: Options, folder: Path) ->
     parts = [part_named(str(name)) for name in values[part[0]]] if part else [""] * len(labels)
     if any(parts) and not all(parts):
         raise InputError(f"{path} has rows whose {part[0]!r} is not train, val or test.")
-    (folder / _INDEX).write_text(json.dumps([labels, groups, parts]))
+    doubts = column_roles.group_doubts({e: values[e] for e in unused}, labels, groups, path.name)
+    (folder / _INDEX).write_text(json.dumps([labels, groups, parts, doubts]))
 
 
 def _label_names(values: list[Any], metadata: dict[bytes, bytes], column: str) -> list[str | None]:

@@ -38,6 +38,11 @@ def text(name: str) -> str:
     )
 
 
+def stem_of(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
+
+
 def folded(names: Sequence[str]) -> Parts:
     return tuple(text(name).casefold() for name in names if name not in ("", ".", ".."))
 
