@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,8 +98,26 @@ def test_errors_and_lost_workers_stop_only_what_waits_on_them(tmp_path):
     assert finished == {"fine", "after fine", "dies once", "after dies once"}
     assert "ValueError: on purpose" in errors["after raises"]
     assert "worker was lost" in errors["after always dies"]
+    assert "OOM killer" in errors["after always dies"]
     assert "after raises" not in seen
     assert seen["fine"]["device"] == "cpu"
+
+
+class Crashing(Probe):
+    def run(self, job):
+        print("so far")
+        signal.raise_signal(signal.SIGSEGV)
+
+
+def test_a_crash_is_told_with_its_signal_its_line_and_its_log(tmp_path):
+    task = Task(Crashing(name="crashes"))
+    schedule = Schedule({task.key: task})
+    with runner_for(Request(workers=1, gpus_per_trial=0), tmp_path, []) as runner:
+        runner.run(schedule, lambda: None)
+    error, line = schedule.errors[task.key], Crashing.run.__code__.co_firstlineno + 2
+    assert f"Segmentation fault (test_engine.py, line {line})" in error
+    log = Path(error.rpartition(" ")[2]).read_text()
+    assert log.startswith("so far\nFatal Python error")
 
 
 class Large(Probe):

@@ -5,13 +5,13 @@ import sys
 import traceback
 from bdb import BdbQuit
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 
 from fsray.errors import DivergenceError, OutOfMemoryError, StageError
 from fsray.host.output import diverted_to
 from fsray.host.secrets import redact
+from fsray.parts.guards import exit_as_error
 from fsray.parts.origins import described, users_line
 from fsray.printable import printable
 from fsray.store.logs import StageLog
@@ -27,7 +27,7 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
     """
     log = StageLog(store, key)
     try:
-        with nullcontext() if is_watched else diverted_to(log):
+        with exit_as_error() if is_watched else diverted_to(log):
             work()
     except BdbQuit:
         raise KeyboardInterrupt from None

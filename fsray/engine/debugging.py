@@ -1,5 +1,6 @@
 """A study's trials in the user's own process, where `print` and `breakpoint()` work."""
 
+import faulthandler
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,8 @@ from fsray.stages.execute import Order, execute
 from fsray.stages.job import Notice, Observation
 from fsray.stages.stage import Task
 from fsray.store.store import Store
+
+_STDERR = 2  # a notebook's `sys.stderr` is no file
 
 
 class InProcessRunner(Runner):
@@ -39,6 +42,8 @@ class InProcessRunner(Runner):
     def run(
         self, schedule: Schedule, tick: Callable[[], None], steering: Steering | None = None
     ) -> None:
+        if not faulthandler.is_enabled():  # so that a crash prints its signal and its line
+            faulthandler.enable(_STDERR)
         with using_threads(self._chosen().cpus_per_trial):
             while task := schedule.take():
                 self._run_task(task, schedule, tick, steering)

@@ -15,6 +15,7 @@ import torch
 from fsray.engine.attempts import attempt
 from fsray.engine.capacity import Capacity, cpus_and_gpus_of_this_node
 from fsray.engine.cluster import dead_servers, joined, ray_for
+from fsray.engine.crashes import explain_loss, recording_a_crash
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
@@ -25,7 +26,6 @@ from fsray.host.allocation import allowed_cpus
 from fsray.stages.execute import Order, execute
 from fsray.stages.job import Observer
 from fsray.stages.stage import Task
-from fsray.store import logs
 from fsray.store.store import Store
 
 _RECOUNT_SECONDS = 2.0
@@ -107,9 +107,8 @@ class Runner:
             def workers() -> int:
                 return min(self.workers(), shape.workers)
 
-            run_trials(
-                schedule, shape, work_for, between_steps, steering, workers, self._last_words
-            )
+            explain = partial(explain_loss, self._store, self._id)
+            run_trials(schedule, shape, work_for, between_steps, steering, workers, explain)
 
         run_with(resources)
         while schedule.awaits_empty_devices:
@@ -128,11 +127,6 @@ class Runner:
         if dead := dead_servers():
             self._say(f"Ray's {' and '.join(dead)} died, as from a lack of memory. The run stops.")
             raise KeyboardInterrupt
-
-    def _last_words(self, key: str) -> str:
-        """Of a stage whose worker died."""
-        has_log = logs.keys_with_logs(self._store, [key])
-        return f" Its output: {logs.address(self._store, key)}" if has_log else ""
 
     def _chosen(self) -> Resources:
         if self._resources is None:
@@ -184,7 +178,8 @@ def _execute_in_worker(
 
     def work() -> None:
         try:
-            execute(order, store, torch.device(device), *how)
+            with recording_a_crash(turns.command, order.key):
+                execute(order, store, torch.device(device), *how)
         except FileNotFoundError:
             if store.exists():
                 raise

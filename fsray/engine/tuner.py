@@ -5,6 +5,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -41,9 +42,9 @@ class _Feeder:
         tick: Callable[[], None],
         steering: Steering | None,
         workers: Callable[[], int],
-        last_words: Callable[[str], str],
+        explain_loss: Callable[[str, str], str],
     ) -> None:
-        self.workers, self.last_words = workers, last_words
+        self.workers, self.explain_loss = workers, explain_loss
         self.schedule, self.pack, self.tick, self.steering = schedule, pack, tick, steering
         self.keys: dict[str, str] = {}  # by trial id
 
@@ -148,8 +149,10 @@ class _StageCallback(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        cause = str(trial.get_error() or "no cause given").strip().splitlines()[-1]
-        cause += self._feeder.last_words(self._feeder.keys[trial.trial_id])
+        # `get_error` looks in the trial's storage, to which Tune has not yet copied this file.
+        rays_cause = Path(str(trial.error_file)).read_text().strip().splitlines()[-1]
+        rays_cause = rays_cause.rpartition("exit detail: ")[2].partition(" If the process")[0]
+        cause = self._feeder.explain_loss(self._feeder.keys[trial.trial_id], rays_cause)
         self._fail(trial, f"The worker was lost {trial.num_failures} times: {cause}")
 
     def _fail(self, trial: Trial, error: str) -> None:
@@ -164,7 +167,7 @@ def run_trials(
     tick: Callable[[], None],
     steering: Steering | None = None,
     workers: Callable[[], int] | None = None,
-    last_words: Callable[[str], str] = lambda _: "",
+    explain_loss: Callable[[str, str], str] = lambda _, rays_cause: rays_cause,
 ) -> None:
     """Run the rest of the schedule on the connected Ray. `tick` is called between Tune's steps.
 
@@ -176,7 +179,7 @@ def run_trials(
         tick,
         steering,
         workers or (lambda: resources.workers),
-        last_words,
+        explain_loss,
     )
     retries = _RETRIES_ON_A_CLUSTER if resources.on_cluster else 1
     shape = {"cpu": resources.cpus_per_trial, "gpu": resources.gpus_per_trial}
