@@ -6,7 +6,8 @@
 #   ray down cluster.yaml
 
 # ---- Fill in ----------------------------------------------------------------------------------
-# First create the nodes' roles for your bucket, as the top of clusters/aws-roles.yaml says.
+# First create the nodes' roles and security group, as the top of clusters/aws-roles.yaml says.
+# The group's id goes in place of YOUR-SECURITY-GROUP, under Machines.
 # The bucket's region stands twice. LD_LIBRARY_PATH is emptied because the machine image puts its
 # own cuDNN there, which breaks the one that torch brings.
 
@@ -28,7 +29,7 @@ max_workers: &max_workers 8  # the most GPU machines at a time
 
 # ---- Machines ---------------------------------------------------------------------------------
 
-cluster_name: fsray
+cluster_name: fsray  # the head's role holds only for the ClusterName that it was created with
 idle_timeout_minutes: 5
 head_node_type: head
 
@@ -41,6 +42,7 @@ available_node_types:
       <<: &every_node
         # Amazon's newest Ubuntu 24.04 image with the NVIDIA driver, in any region. An ami-ID works too.
         ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+        SecurityGroupIds: [YOUR-SECURITY-GROUP]  # without one, Ray opens ssh to every address
         MetadataOptions: {HttpTokens: required}
       # ImageNet takes about 140 GB as fetched, and as much again when packed.
       BlockDeviceMappings:

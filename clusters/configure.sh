@@ -19,6 +19,9 @@ for setting in "$@"; do
         refuse "FSRAY_STORAGE must be an s3:// address, or the absolute path of a shared folder."
 done
 
+[[ -s ~/.fsray/mlflow_token ]] ||
+    (umask 077 && od -An -N16 -tx1 /dev/urandom | tr -d ' \n' >~/.fsray/mlflow_token)
+
 draft=$(mktemp ~/.fsray/env.XXXXXX)
 {
     cat <<'END'
@@ -33,6 +36,10 @@ END
     printf 'export %q\n' "$@"
     cat <<'END'
 export FSRAY_TRACKING_URI=${FSRAY_TRACKING_URI:-http://127.0.0.1:$FSRAY_MLFLOW_PORT}
+if [[ $FSRAY_TRACKING_URI == "http://127.0.0.1:$FSRAY_MLFLOW_PORT" ]]; then
+    export FSRAY_MLFLOW_TOKEN=$(<~/.fsray/mlflow_token)
+    export MLFLOW_TRACKING_TOKEN=$FSRAY_MLFLOW_TOKEN
+fi
 END
 } >"$draft"
 mv "$draft" ~/.fsray/env

@@ -19,6 +19,7 @@ flock --wait 300 9 || {
 log=~/.fsray/mlflow.log
 ray_head=$(pgrep --newest --euid "$EUID" --exact gcs_server)
 : >"$log"
+chmod 600 "$log"  # it has the link with the token
 setsid fsray serve --out ~/.fsray --port "$FSRAY_MLFLOW_PORT" --stop-with "$ray_head" \
     </dev/null >>"$log" 2>&1 &
 until grep -q "^Serving" "$log"; do

@@ -1,5 +1,6 @@
 """`fsray serve` on SQLite, and the snapshots that carry its runs from one head to the next."""
 
+import re
 import socket
 import sqlite3
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+from mlflow import MlflowException
 
 from fsray.errors import InputError
 from fsray.store.files import open_files
@@ -128,12 +130,15 @@ def command(storage, out, *options):
 
 
 @pytest.fixture
-def serve():
+def serve(monkeypatch):
     def start(*options):
         words, url = command(*options)
         server = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
         stack.callback(server.kill)
-        assert server.stdout.readline().startswith(f"Serving MLflow at {url}")
+        token = re.match(rf"Serving MLflow at {url}/\?token=(\w+)", server.stdout.readline())[1]
+        with pytest.raises(MlflowException, match="needs its token"):
+            open_client(url).create_experiment("by another user")
+        monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
         return server, open_client(url)
 
     with ExitStack() as stack:

@@ -1,14 +1,15 @@
 """The shipped study as a user runs it, at toy size: real Ray Tune, real MLflow."""
 
-import contextlib
+import html
 import json
 import re
 import shutil
 import signal
-import urllib.request
+from pathlib import Path
 
 import pandas as pd
 import pytest
+import requests
 from helpers import TINY, plan_for
 from processes import free_port, mlflow_runs, run_study, watch
 
@@ -230,19 +231,31 @@ def test_an_interrupted_run_says_so_and_keeps_what_is_done(folder, data, stop):
 
 def test_the_ui_serves_the_experiment_on_loopback(folder, monkeypatch):
     opened = folder / "opened"
+    monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("BROWSER", f"sh -c 'echo \"$0\" > {opened}' %s")
     port = free_port()
     url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/search?max_results=9"
-    direct, replies = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+    browser, replies, links = requests.Session(), [], []
+    browser.trust_env = False
 
     def ask_then_stop(process):
-        with contextlib.suppress(OSError), direct.open(url, timeout=60) as reply:
-            replies.append(reply.read().decode())
-            if opened.exists() and len(replies) > 5:  # sockets are looked at in every fifth poll
-                process.terminate()
+        if not (opened.exists() and (page := opened.read_text().strip())):
+            return
+        if not links:
+            file = Path(page.removeprefix("file://"))
+            assert file.stat().st_mode & 0o077 == 0
+            links.append(html.unescape(re.search('url=(.*)"', file.read_text())[1]))
+            wrong = f"http://127.0.0.1:{port}/?token={'0' * 32}"
+            statuses = [browser.get(each).status_code for each in (url, wrong, url, links[0])]
+            assert statuses == [401, 401, 401, 200]
+        if len(replies) <= 5:  # sockets are looked at in every fifth poll
+            replies.append(browser.get(url).text)
+        else:
+            process.terminate()
 
     run = watch(["-m", "fsray", "ui", "--port", port], folder, ask_then_stop)
     assert "ablation_affines/demo" in replies[0]
-    assert opened.read_text().startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs?")
-    assert opened.read_text() in run.stdout
+    assert re.match(rf"http://127.0.0.1:{port}/\?token=\w{{32}}#/experiments/1/runs\?", links[0])
+    assert links[0] in run.stdout
+    assert list(folder.glob("fsray-ui-*")) == []
     assert (run.addresses, run.survivors) == ({"127.0.0.1"}, [])

@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from fsray.errors import InputError, StageError, cause_of
 from fsray.host.paths import sqlite_url
 from fsray.store.files import Files, is_address
 from fsray.tracking.snapshots import Snapshots
-from fsray.tracking.ui import HOST, server_command, server_environment
+from fsray.tracking.ui import answers, server_command, server_environment, server_link
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 20
@@ -124,11 +123,11 @@ def _running(
         return not stop.is_set()
 
     try:
-        while not _answers(port):  # stopping it sooner could leave a new database half made
+        while not answers(port):  # stopping it sooner could leave a new database half made
             if server.poll() is not None:
                 raise InputError("MLflow's server did not start; its reasons are above.")
             time.sleep(_POLL_SECONDS)
-        say(f"Serving MLflow at http://{HOST}:{port}, with its files in {files.location}/mlflow")
+        say(f"Serving MLflow at {server_link(port)} with its files in {files.location}/mlflow")
         yield wait
     finally:
         server.terminate()
@@ -142,11 +141,3 @@ def _end_with_parent() -> None:
     """A server that outlived `kill -9` would take runs that nothing saves."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _answers(port: int) -> bool:
-    try:
-        socket.create_connection((HOST, port), timeout=1).close()
-    except OSError:
-        return False
-    return True

@@ -1,25 +1,44 @@
 """Starts MLflow's server for the UI, and opens a browser on it."""
 
+import html
 import os
 import re
+import secrets
 import shlex
+import signal
 import socket
 import sys
 import time
 import webbrowser
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import NoReturn
 from urllib.parse import unquote
 
 from fsray.errors import InputError
 from fsray.tracking.addresses import with_driver
 
-HOST = "127.0.0.1"  # the server has no authentication
+HOST = "127.0.0.1"  # nothing is encrypted
+TOKEN_VARIABLE = "FSRAY_MLFLOW_TOKEN"
 
 _PATIENCE_SECONDS = 120
 _SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
 _LOG_CONFIG = Path(__file__).with_name("server_log.json")
+
+
+@cache
+def server_token() -> str:
+    """The token of the server that this process starts."""
+    if not (token := os.environ.get(TOKEN_VARIABLE)):
+        return secrets.token_hex(16)
+    if not re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
+        raise InputError(f"{TOKEN_VARIABLE} must be 16 or more letters and digits.")
+    return token
+
+
+def server_link(port: int, page: str = "") -> str:
+    return f"http://{HOST}:{port}/?token={server_token()}{page}"
 
 
 def require_free(port: int) -> None:
@@ -38,22 +57,36 @@ def open_when_served(url: str, port: int) -> None:
     if not has_screen or os.fork():
         return
     try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the file is removed
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while os.getppid() == server and time.monotonic() < deadline:
-            with suppress(OSError):
-                socket.create_connection((HOST, port)).close()
-                webbrowser.open(url)
-                break
-            time.sleep(0.3)
+        # Anyone can read a browser's command line, so the link goes in a file. A sandboxed browser
+        # reads only the home folder.
+        with NamedTemporaryFile("w", prefix="fsray-ui-", suffix=".html", dir=Path.home()) as page:
+            print(f'<meta http-equiv="refresh" content="0; url={html.escape(url)}">', file=page)
+            page.flush()
+            is_open = False
+            while os.getppid() == server and time.monotonic() < deadline:
+                if not is_open and answers(port):
+                    is_open = True
+                    webbrowser.open(Path(page.name).as_uri())
+                time.sleep(0.1)
     finally:
         os._exit(0)
+
+
+def answers(port: int) -> bool:
+    try:
+        socket.create_connection((HOST, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
 
 
 def server_command(port: int) -> list[str]:
     options = ["--host", HOST, "--port", str(port), "--workers", "1"]
     quiet = ["--log-level", "warning", "--log-config", str(_LOG_CONFIG)]  # keeps the link in view
     options += ["--uvicorn-opts", shlex.join(quiet)]
-    return [sys.executable, "-m", "mlflow", "server", *options]
+    return [sys.executable, "-m", "fsray.tracking.guard", "server", *options]
 
 
 def server_environment(uri: str) -> dict[str, str]:
@@ -63,6 +96,7 @@ def server_environment(uri: str) -> dict[str, str]:
         "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # as the store's own client has it
         "PYTHONWARNINGS": "ignore",  # MLflow's own, which no user can mend
         **os.environ,
+        TOKEN_VARIABLE: server_token(),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # saves 14 processes and 2 GB
     }
     uri = with_driver(uri)

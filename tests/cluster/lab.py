@@ -143,8 +143,10 @@ class Lab:
         return not self["head"].is_running("^(bash -c )?python .*ablation_affines.py")
 
     def python(self, name, code, *arguments):
-        """What the code prints on a host, in this environment."""
-        return self[name].output(shlex.join([f"{BIN}/python", "-c", code, *arguments]))
+        """What the code prints on a host, in this environment and with its MLflow's token."""
+        file = self[name].path("~/.fsray/mlflow_token")
+        token = "MLFLOW_TRACKING_TOKEN=$(cat ~/.fsray/mlflow_token) " if file.exists() else ""
+        return self[name].output(token + shlex.join([f"{BIN}/python", "-c", code, *arguments]))
 
     def mlflow_runs(self, name, uri):
         return json.loads(self.python(name, _READ_RUNS, uri))

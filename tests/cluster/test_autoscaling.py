@@ -19,12 +19,14 @@ BLANKS = {
 }
 CREATE_ROLES = """
 import boto3
-boto3.client("cloudformation").create_stack(
+given = {"Bucket": "lab", "SshFrom": "10.0.0.0/8"}
+stack = boto3.resource("cloudformation", "us-west-2").create_stack(
     StackName="fsray",
     TemplateBody=open("clusters/aws-roles.yaml").read(),
-    Parameters=[{"ParameterKey": "Bucket", "ParameterValue": "lab"}],
+    Parameters=[{"ParameterKey": k, "ParameterValue": v} for k, v in given.items()],
     Capabilities=["CAPABILITY_NAMED_IAM"],
 )
+print(stack.outputs[0]["OutputValue"])
 """
 LIST_INSTANCES = """
 import boto3, json, time
@@ -67,8 +69,8 @@ class Cloud:
 
 
 def test_a_worker_starts_for_a_study_and_ends_after_it(lab, undisturbed):
-    lab.fill_in("cluster.yaml", BLANKS)
-    lab.python("laptop", CREATE_ROLES)
+    group = lab.python("laptop", CREATE_ROLES).strip()
+    lab.fill_in("cluster.yaml", BLANKS | {"YOUR-SECURITY-GROUP": group})
     cloud, log = Cloud(lab), lab["laptop"].path("/tmp/up.log")
     up = lab["laptop"].start("ray up --yes cluster.yaml", "/tmp/up.log")
     cloud.wait_for(lambda: up.poll() is not None, "ray up", log.read_text)

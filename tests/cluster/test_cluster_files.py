@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import boto3
+import click
 import pytest
 import yaml
 from lab import CHECKOUT
@@ -14,6 +15,7 @@ from moto import mock_aws
 
 FILES = ["cluster.yaml", "clusters/lab.yaml"]
 REGION = "us-west-2"
+LAPTOP = "203.0.113.7/32"
 
 
 def load(name):
@@ -31,13 +33,16 @@ def aws():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")  # seconds of loading
         with mock_aws():
-            boto3.client("cloudformation", REGION).create_stack(
+            given = {"Bucket": "mine", "SshFrom": LAPTOP}
+            stack = boto3.resource("cloudformation", REGION).create_stack(
                 StackName="fsray",
                 TemplateBody=(CHECKOUT / "clusters" / "aws-roles.yaml").read_text(),
-                Parameters=[{"ParameterKey": "Bucket", "ParameterValue": "mine"}],
+                Parameters=[{"ParameterKey": k, "ParameterValue": v} for k, v in given.items()],
                 Capabilities=["CAPABILITY_NAMED_IAM"],
             )
-            yield _bootstrap_config(load("cluster.yaml"), no_config_cache=True)
+            text = (CHECKOUT / "cluster.yaml").read_text()
+            text = text.replace("YOUR-SECURITY-GROUP", stack.outputs[0]["OutputValue"])
+            yield _bootstrap_config(yaml.safe_load(text), no_config_cache=True)
 
 
 def allowed(profile):
@@ -88,12 +93,21 @@ def test_the_head_takes_no_trial_and_gpu_workers_scale_to_zero(aws):
     assert aws["provider"]["cache_stopped_nodes"] is False
 
 
-def test_only_ssh_is_open(aws):
+def test_only_ssh_is_open_and_only_to_the_given_address(aws):
     for node in aws["available_node_types"].values():
         (group,) = node["node_config"]["SecurityGroupIds"]
         rules = boto3.resource("ec2", REGION).SecurityGroup(group).ip_permissions
-        open_to_all = [rule for rule in rules if rule.get("IpRanges") or rule.get("Ipv6Ranges")]
-        assert [(rule["FromPort"], rule["ToPort"]) for rule in open_to_all] == [(22, 22)]
+        outer = [rule for rule in rules if rule.get("IpRanges") or rule.get("Ipv6Ranges")]
+        ports = [(rule["FromPort"], rule["ToPort"], rule["IpRanges"]) for rule in outer]
+        assert ports == [(22, 22, [{"CidrIp": LAPTOP}])]
+        assert [pair["GroupId"] for rule in rules for pair in rule["UserIdGroupPairs"]] == [group]
+
+
+def test_ray_up_stops_until_the_group_is_filled_in(aws):
+    from ray.autoscaler._private.commands import _bootstrap_config
+
+    with pytest.raises(click.ClickException):
+        _bootstrap_config(load("cluster.yaml"), no_config_cache=True)
 
 
 def test_ray_launches_the_head_on_demand_and_workers_on_spot_with_their_roles(aws):
@@ -115,7 +129,38 @@ def test_workers_reach_only_the_bucket_and_the_head_may_start_them(aws):
     )
     assert {resource for _, resource in worker} == {"arn:aws:s3:::mine", "arn:aws:s3:::mine/*"}
     assert {"s3:ListBucket", "s3:GetObject", "s3:PutObject"} <= {action for action, _ in worker}
-    assert worker | {("ec2:*", "*"), ("iam:PassRole", worker_role.arn)} <= head
+    assert worker | {("iam:PassRole", worker_role.arn)} <= head
+
+
+def test_the_head_may_make_just_the_calls_that_rays_provider_makes(aws):
+    from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
+
+    provider, calls = AWSNodeProvider(aws["provider"], aws["cluster_name"]), set()
+    for ec2 in (provider.ec2, provider.ec2_fail_fast):
+        ec2.meta.client.meta.events.register(
+            "before-call", lambda model, **_: calls.add(f"ec2:{model.name}")
+        )
+    nodes = aws["available_node_types"]
+    (node,) = provider.create_node(nodes["gpu"]["node_config"], {"kind": "worker"}, 1)
+    assert provider.non_terminated_nodes({"kind": "worker"}) == [node]
+    provider.set_node_tags(node, {"status": "ready"})
+    assert provider.internal_ip(node)
+    tag = "ray-cluster-name", provider.node_tags(node)["ray-cluster-name"]
+    provider.terminate_nodes([node])
+
+    head, role = allowed(nodes["head"]["node_config"]["IamInstanceProfile"])
+    assert {action for action, _ in head if action.startswith("ec2:")} == calls
+    (policy,) = role.policies.all()
+    conditions = [
+        each["Condition"]["StringEquals"]
+        for each in yaml.safe_load(str(policy.policy_document))["Statement"]
+        if ":instance/" in str(each["Resource"])
+    ]
+    assert conditions == [
+        {f"aws:RequestTag/{tag[0]}": tag[1]},
+        {"ec2:CreateAction": "RunInstances"},
+        {f"aws:ResourceTag/{tag[0]}": tag[1]},
+    ]
 
 
 def configure(home, command):
@@ -145,6 +190,13 @@ def on_an_aws_node(home, command):
     (home / ".bashrc").write_text("export LD_LIBRARY_PATH=/usr/local/cuda/lib\n")
     assert configure(home, setup.replace("YOUR-BUCKET", "mine")).returncode == 0
     return run_in(home, f"source ~/.bashrc; {command}").stdout.strip()
+
+
+def test_a_nodes_studies_have_the_token_of_its_mlflow_and_other_users_cannot_read_it(tmp_path):
+    tokens = on_an_aws_node(tmp_path, "printenv FSRAY_MLFLOW_TOKEN MLFLOW_TRACKING_TOKEN")
+    file = tmp_path / ".fsray" / "mlflow_token"
+    assert tokens.split() == [file.read_text()] * 2
+    assert (len(file.read_text()), file.stat().st_mode & 0o077) == (32, 0)
 
 
 def test_torch_does_not_meet_the_machine_images_libraries(tmp_path):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.cluster
 
 MARK = "kestrel4471"  # the part of the password that no escaping changes
 PASSWORD = f"p@ss/{MARK}%"
+TOKEN = "0123456789abcdef"
 SERVER = "http://127.0.0.1:5000"
 
 
@@ -45,6 +46,8 @@ def laptop(lab):
     statements = [f"CREATE USER mlflow PASSWORD '{PASSWORD}'"]
     statements += [f"CREATE DATABASE {name} OWNER mlflow" for name in ("direct", "served")]
     as_postgres(lab, "psql -h /tmp " + " ".join(f"-c {shlex.quote(each)}" for each in statements))
+    for name in ("FSRAY_MLFLOW_TOKEN", "MLFLOW_TRACKING_TOKEN"):
+        lab["laptop"].add_to_profile(f"export {name}={TOKEN}")
     return lab["laptop"]
 
 
@@ -64,7 +67,7 @@ def test_a_study_logs_straight_to_postgresql_and_the_ui_shows_it(lab, laptop, un
     laptop.start(command, "/tmp/direct/ui.log")
     laptop.wait_for_port(5001, "/tmp/direct/ui.log")
     assert_one_run_a_cell(lab.mlflow_runs("laptop", "http://127.0.0.1:5001"), out)
-    assert "/#/experiments/" in (out / "ui.log").read_text()
+    assert f"/?token={TOKEN}#/experiments/" in (out / "ui.log").read_text()
     assert not laptop.is_running(MARK)
     assert_no_password(lab, "direct", out)
 

@@ -133,7 +133,9 @@ def test_the_dashboard_and_mlflow_answer_only_through_ssh(cluster):
     laptop.start(forward, "/tmp/forward.log")
     laptop.wait_for_port(8265, "/tmp/forward.log")
     ask = "import requests, sys; print(requests.get(sys.argv[1]).status_code)"
-    assert cluster.python("laptop", ask, f"{MLFLOW}/health") == "200"
+    log = cluster["head"].path("~/.fsray/mlflow.log").read_text()
+    link = next(word for word in log.split() if word.startswith(f"{MLFLOW}/?token="))
+    assert [cluster.python("laptop", ask, each) for each in (MLFLOW, link)] == ["401", "200"]
     assert cluster.python("laptop", ask, "http://127.0.0.1:8265/") == "200"
     assert cluster.python("laptop", ask, "http://127.0.0.1:8265/api/jobs/") == "401"
 
