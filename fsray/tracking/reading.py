@@ -1,6 +1,7 @@
 """Reads experiments and their runs back from MLflow."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import pandas as pd
@@ -13,6 +14,7 @@ from fsray.parts.values import parse_value
 from fsray.tracking.addresses import PREFIX_TAG, experiment_prefix
 from fsray.tracking.run_records import CURRENT_CELLS
 from fsray.tracking.tracker import open_client, search_all
+from fsray.tracking.view import last_grid_tag
 
 
 @contextmanager
@@ -41,22 +43,40 @@ def find_experiment(uri: str, study: str | None, preset: str | None) -> Experime
         return by_id[latest[0].info.experiment_id] if latest else next(iter(ours), None)
 
 
-def cell_runs(uri: str, experiment: Experiment) -> pd.DataFrame:
+def cell_runs(uri: str, experiment: Experiment, all_grids: bool) -> pd.DataFrame:
     """The current run of each cell, with its settings in their types."""
+    condition = CURRENT_CELLS
+    if not all_grids and (grid := last_grid_tag(experiment.tags)):
+        condition += f" and tags.`{grid}` = 'true'"
     with naming_trouble(uri):
-        runs = list(search_all(open_client(uri), experiment.experiment_id, CURRENT_CELLS))
+        runs = list(search_all(open_client(uri), experiment.experiment_id, condition))
+    names = _distinct_names(runs)
     texts = {pair for run in runs for pair in run.data.params.items()}
     values = {pair: _typed(*pair) for pair in texts}
     return pd.DataFrame(
         {
             "run_id": run.info.run_id,
-            "name": run.info.run_name,
+            "name": names[run.info.run_id],
             "status": _status(run),
             **{key: values[key, text] for key, text in run.data.params.items()},
             **run.data.metrics,
         }
-        for run in sorted(runs, key=lambda run: run.info.run_name)
+        for run in sorted(runs, key=lambda run: names[run.info.run_id])
     )
+
+
+def _distinct_names(runs: Sequence[Run]) -> dict[str, str]:
+    """By run id. Runs of one name, such as a cell tuned and untuned, get the params that differ."""
+    namesakes: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        namesakes[run.info.run_name].append(run)
+    names = {}
+    for name, group in namesakes.items():
+        shared = set.intersection(*(set(run.data.params.items()) for run in group))
+        for run in group:
+            own = sorted(run.data.params.items() - shared)
+            names[run.info.run_id] = "/".join([name, *map("=".join, own)])
+    return names
 
 
 def _typed(key: str, text: str) -> Value:
