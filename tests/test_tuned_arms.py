@@ -7,7 +7,7 @@ import pytest
 import torch.nn.functional as F
 from helpers import BRIEF, METHODS, TINY
 
-from fsray import Claim, InputError, Range, Search, Study, register
+from fsray import Claim, InputError, Range, Search, Study, load_runs, register
 from fsray.analysis.record_files import read_record
 from fsray.analysis.search_records import spell_point
 from fsray.running.places import Places
@@ -112,7 +112,8 @@ def test_every_arm_is_searched_in_the_space_of_its_steps_from_its_own_point(data
         return list(spaces(study, data, tmp_path, method="baseline", **options)["baseline"].space)
 
     assert of_baseline(**{"train.lr": 0.01}) == ["head.lr", "head.weight_decay"]
-    assert of_baseline(source="none", classifier="adam") == ["adam_head.lr"]
+    of_adam = spaces(study, data, tmp_path, method="adam_head", source="none")["adam_head"]
+    assert list(of_adam.space) == ["adam_head.lr"]
 
 
 def test_one_line_tunes_every_arm_and_the_table_has_them_untuned_too(data, tmp_path):
@@ -128,6 +129,10 @@ def test_one_line_tunes_every_arm_and_the_table_has_them_untuned_too(data, tmp_p
         assert search.best.score >= search.trials[0].score
         assert sum(search.importances.values()) == pytest.approx(1)
     assert not tuned.claims.at[0, "remarks"].count("tuned alike")
+    last, both = (load_runs("arms", out=tmp_path, all_grids=each) for each in (False, True))
+    assert sorted(last["run_id"]) == sorted(tuned.cells["run_id"])
+    assert len(both) == both["name"].nunique() > len(last)
+    assert last.set_index("method")["mixstyle.p"].isna().tolist() == [True, False]
     assert (tuned.folder / "figures" / "expected_best.png").exists()
     assert "train.lr" in (tuned.folder / "tables" / "importances.md").read_text()
     assert "The report lacks" not in (tuned.folder / "report.html").read_text()
@@ -164,3 +169,14 @@ def test_a_search_for_two_metrics_has_a_front_and_goes_on_from_the_store(data, t
 def test_a_metric_that_cannot_score_a_trial_is_refused(metric, message, data, tmp_path):
     with pytest.raises(InputError, match=message):
         study_of(replace(SEARCHES["baseline"], metric=metric)).plan(data=data, out=tmp_path)
+
+
+def test_a_failed_untuned_run_is_shown_and_leaves_the_study_incomplete(data, tmp_path):
+    search = Search({"train.lr": [1e-3]}, trials=1, scored_on="glyphs_faded")
+    study = Study("diverges", presets={"demo": TINY | {"train.lr": 1e30}}, search=[search])
+    results = study.run(data=data, out=tmp_path, in_process=True, progress=False)
+    block = results.table.blocks[-1]
+    row = dict(zip(block.header, block.rows[0], strict=True))
+    assert (row["untuned"], results.finished) == ("failed", False)
+    assert results.cells["status"].tolist() == ["finished"]
+    assert "loss became" in results.table.notes[-1]

@@ -49,4 +49,3 @@ def test_a_group_is_logged_exactly_if_the_result_depends_on_it(source, data, tmp
         logged = numbers.keys() & params.keys()
         for group in {key.partition(".")[0] for key in logged}:
             assert changes_the_key(key for key in logged if key.startswith(f"{group}.")), group
-        assert ("source" in params) == (source != "none") or "source" in cell.axes

@@ -160,7 +160,7 @@ class Proposals:
         """TPE's next point. It counts a failed trial among the worst.
 
         TPE ignores failed trials, and so takes a region where all fail for an unexplored one. It
-        puts running trials with the worst, so it is shown a copy in which the failed ones still run.
+        puts running trials with the worst, so it gets a copy in which the failed ones still run.
         """
         study = _study(None, "copy", self._search)
         for each in self._study.get_trials(deepcopy=False):

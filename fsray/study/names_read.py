@@ -17,7 +17,7 @@ def names_read(cell: Cell) -> list[str]:
     names = {name for task in cell.lineage.values() for name in _of_stage(task.stage)}
     parts = [experiment.backbone.partition("@")[0], experiment.norm, experiment.target]
     if materials.sources:
-        names |= {"source", "train.stream"}
+        names.add("train.stream")
         parts += experiment.source.split("+")
     if materials.validation:
         names.add("validation")

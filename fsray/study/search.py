@@ -25,6 +25,7 @@ _OPTIONS: dict[str, Any] = {
     "pruner": Pruner,
     "seed": NonNegativeInt,
     "scored_on": str | None,
+    "trials_from": str | None,
     "metric": str | Annotated[list[str], Field(min_length=1, max_length=2)],
 }
 # These say what is measured, so the easiest value would win.
@@ -50,6 +51,7 @@ class Search:
             which the trial does not train on, or else the source's validation classes.
         metric: What a trial is scored by, or two metrics, of which the first picks the best point.
             Accuracies are raised and costs lowered, unless a name starts with `min:` or `max:`.
+        trials_from: A folder of results, such as an archive's, whose trials are taken and not run.
     """
 
     space: Mapping[str, Range | Sequence[Any]] | Literal["auto"]
@@ -61,6 +63,7 @@ class Search:
     seed: int = 1000
     scored_on: str | None = None
     metric: str | Sequence[str] = "accuracy"
+    trials_from: str | None = None
 
     @property
     def is_auto(self) -> bool:

@@ -11,6 +11,7 @@ from statistics import fmean
 from fsray.analysis.arms import TASK, Arm, arms_of
 from fsray.analysis.cells import groups, over_seeds, seen_by, spell_all, values_of
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import SearchCosts
 from fsray.analysis.theta import theta_of
 from fsray.analysis.wording import scope
 from fsray.errors import agreeing
@@ -25,6 +26,7 @@ _MOST_TASKS = 100  # each becomes a column and a chart in the UI
 
 def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
     now, tasks = time.time(), task_metrics(record)
+    searched = SearchCosts(record) if record.searches else None
     for arm in arms_of(record):
         metrics = dict(arm.figures)
         for task, cells in groups(arm.cells, TASK).items():
@@ -33,8 +35,10 @@ def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
         tags = {KIND_TAG: "arm", "fsray.mean_over": _scope(arm)}
         if saw := seen_by(arm.cells):
             tags[SAW_TAG] = ", ".join(saw)
-        if record.searches:
+        if searched:
             tags[SEARCHED_TAG] = "true"
+            if (cost := searched.mean(arm.averaged)) is not None:
+                metrics[searched.metric] = cost
             if "feature_wise" in arm.axes:
                 form = str(arm.axes["feature_wise"])
                 tags[ORIGIN_TAG] = _ORIGINS.get(form, "hand-tuned")

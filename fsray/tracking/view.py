@@ -1,14 +1,17 @@
 """How a study's experiment looks in the MLflow UI: saved views of one grid, with their charts."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
 from fsray.analysis.arms import with_interval
+from fsray.analysis.cells import differ_in_training
 from fsray.analysis.epochs import curves_by_epoch
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import SearchCosts
 from fsray.analysis.table import escape_markdown
 from fsray.config.settings import ALL
 from fsray.tracking.arm_runs import task_metrics
@@ -91,6 +94,12 @@ def experiment_tags(
     return tags
 
 
+def last_grid_tag(tags: Mapping[str, str]) -> str | None:
+    """From an experiment's tags: the one that the runs of its last command have."""
+    found = re.search(r"fsray\.grid\.\w+", tags.get(VIEW_PREFIX + _FIRST, ""))
+    return found[0] if found else None
+
+
 def page_of(experiment_id: str, tags: Mapping[str, str]) -> str:
     """Its address within the UI. An experiment that has no saved view gets a filter instead."""
     has_view = VIEW_PREFIX + _FIRST in tags
@@ -103,6 +112,12 @@ def _arms(record: StudyRecord, grid: GridMark) -> View:
     axes, tasks = record.varied_arm_axes, list(task_metrics(record).values())
     differences = with_interval("difference") * bool(record.reference)
     costs = ["flops_ratio", "time_ratio"] if record.heading.baseline else ["cell_seconds"]
+    if record.searches:
+        costs.insert(0, SearchCosts(record).metric)
+    elif not record.heading.baseline:
+        costs.append("mean_train_seconds")
+    elif differ_in_training(record.cells):
+        costs[:0] = ["train_flops_ratio", "train_time_ratio"]
     balanced = ["mean_balanced"] * any(cell.experiment.ways == ALL for cell in record.cells)
     figures = [*with_interval("mean_accuracy"), *balanced, *differences, *costs]
     figures += tasks[:_MOST_COLUMNS] * (len(tasks) > 1)

@@ -18,6 +18,7 @@ from fsray.analysis.cells import (
 from fsray.analysis.exhibits import drawing
 from fsray.analysis.exhibits.drawing import COLOURS, Chart
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import SearchCosts
 from fsray.errors import counted
 
 _FEWEST_METHODS = 6  # with fewer, the figure of overheads tells them apart
@@ -45,9 +46,11 @@ def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
     figure = Figure(figsize=(drawing.WIDTH, sum(heights) + 0.8), layout="constrained")
     panel, key = figure.subplots(2, height_ratios=heights)
     key.set_axis_off()
+    searched = SearchCosts(record)
     for place, arm in enumerate(shown):
         colour = COLOURS[_kind(arm)]
-        point = fmean(_flops(cell, episodes) for cell in arm), mean_accuracy(arm)
+        flops = fmean(_flops(cell, episodes) + searched.of_search(cell.axes) for cell in arm)
+        point = flops, mean_accuracy(arm)
         panel.plot(*point, "o", color=colour, markersize=10, mfc="white", alpha=0.9)
         panel.text(*point, str(place + 1), color=colour, size=6, ha="center", va="center_baseline")
         name = drawing.short(wording.arm_name(arm, axes), 52)
@@ -63,8 +66,8 @@ def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
     drawing.add_legend(figure, legend)
     caption = (
         "Means over targets, shot counts and seeds, numbered from the most accurate. FLOPs are "
-        f"those of training, adaptation and {counted(episodes, 'episode')}. The cost of an arm "
-        "with fewer episodes is scaled up to that number."
+        f"those of any search, training, adaptation and {counted(episodes, 'episode')}. The cost "
+        "of an arm with fewer episodes is scaled up to that number."
         + " The training of fixed weights is not counted."
         * any(has_fixed_weights(arm[0]) for arm in shown)
         + f" Arms that lack a result for some task are not drawn: {len(every) - len(arms)}."

@@ -1,6 +1,7 @@
 """What each arm costs, and what accuracy it gives for that."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -21,6 +22,7 @@ from fsray.analysis.cells import (
 from fsray.analysis.exhibits import arm_rows, drawing
 from fsray.analysis.exhibits.drawing import Chart, Styles
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import HEADING, SearchCosts
 from fsray.analysis.table import Block, Table
 from fsray.analysis.time_ratios import time_ratio
 
@@ -33,16 +35,40 @@ _COSTS = {
 }
 
 
+@dataclass(frozen=True)
+class _Cost:
+    """What one panel shows: a metric of the cells, or else their training and search."""
+
+    name: str
+    is_ratio: bool
+    metric: str = ""
+    searched: SearchCosts | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, over the baseline's" if self.is_ratio else self.name
+
+    @property
+    def unit(self) -> str:
+        return "×" if self.is_ratio else ""
+
+    def of_cell(self, cell: CellResult) -> float:
+        return self.searched.of_cell(cell) if self.searched else cell.measures[self.metric]
+
+
 def cost_table(record: StudyRecord) -> Iterator[Table]:
     axes, blocks = record.arm_axes, []
     header = list(axes)
+    searched = [SearchCosts(record)] if record.searches else []
     for cost, (_, ratio) in _COSTS.items():
         header += [cost, "ratio", "95%"] if ratio in TIME_RATIOS else [cost, "ratio"]
+    header += [HEADING for _ in searched]
     for cells in groups(record.cells, ["shots"]).values():
         rows = [
             [
                 *wording.labels(arm, axes),
                 *(text for pair in _COSTS.values() for text in _entries(arm, *pair)),
+                *(each.entry(arm) for each in searched),
                 " + ".join(
                     sorted({each for cell in arm for each in cell.device.split(" + ")} - {""})
                 ),
@@ -57,6 +83,7 @@ def cost_table(record: StudyRecord) -> Iterator[Table]:
         "ratios are then averaged. Seconds depend on the device and on what else ran on it; FLOPs "
         "do not.",
         wording.TIME_RATIO_NOTE,
+        *(each.note for each in searched),
         *wording.marks_note(record.cells),
     ]
     question = "The cost of one cell, averaged over targets and seeds."
@@ -75,7 +102,7 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
     everything = list(on_shared_tasks(groups(record.cells, axes)).values())
     whole = [arm for arm in everything if over_seeds(arm, "accuracy")]
     cells = [cell for arm in whole for cell in arm]
-    costs = dict(_comparable_costs(cells)) if len(whole) > 1 else {}
+    costs = list(_comparable_costs(record, cells)) if len(whole) > 1 else {}
     if not costs:
         return
     if len(whole) > arm_rows.MOST_IN_ONE_PANEL:
@@ -95,55 +122,57 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
     yield Chart("accuracy_against_cost", "Accuracy against overhead", caption, figure)
 
 
-def _in_planes(arms: arm_rows.Arms, styles: Styles, costs: dict[str, str]) -> Figure:
+def _in_planes(arms: arm_rows.Arms, styles: Styles, costs: Sequence[_Cost]) -> Figure:
     figure, grid = drawing.panels(len(costs), height=2.4, columns=min(len(costs), 2), sharey=True)
-    for panel, (label, metric) in zip(grid, costs.items(), strict=True):
+    for panel, cost in zip(grid, costs, strict=True):
         for arm in arms:
             style = styles.of(arm[0], markersize=6, mfc="none", mew=1.2)
             seeds = over_seeds(arm, "accuracy") or []
-            cost = _draw_cost(panel, arm, metric, fmean(seeds), style)
-            panel.vlines(cost, min(seeds), max(seeds), color=style["color"], linewidth=0.7)
-        panel.set_xlabel(label)
-        _log_scale(panel, "×" if metric.endswith("overhead") else "")
+            place = _draw_cost(panel, arm, cost, fmean(seeds), style)
+            panel.vlines(place, min(seeds), max(seeds), color=style["color"], linewidth=0.7)
+        panel.set_xlabel(cost.label)
+        _log_scale(panel, cost.unit)
     figure.supylabel("accuracy, %")
     drawing.add_legend(figure, *styles.legend(linestyle="none", mfc="none"))
     return figure
 
 
-def _in_rows(arms: arm_rows.Arms, axes: Sequence[str], costs: dict[str, str]) -> Figure:
+def _in_rows(arms: arm_rows.Arms, axes: Sequence[str], costs: Sequence[_Cost]) -> Figure:
     figure, (accuracy, *grid) = arm_rows.panels(1 + len(costs), arms, axes, min(1 + len(costs), 3))
     for row, arm in enumerate(arms):
         arm_rows.draw_seeds(accuracy, row, over_seeds(arm, "accuracy") or [])
     accuracy.set_xlabel("accuracy, %")
     style = {"color": drawing.COLOURS[1], "marker": "s", "mfc": "white", "ms": 4}
-    for panel, (label, metric) in zip(grid, costs.items(), strict=True):
+    for panel, cost in zip(grid, costs, strict=True):
         for row, arm in enumerate(arms):
-            _draw_cost(panel, arm, metric, row, style)
-        panel.set_xlabel(label.replace(", ", ",\n"))
-        _log_scale(panel, "×" if metric.endswith("overhead") else "", steps_within=12)
+            _draw_cost(panel, arm, cost, row, style)
+        panel.set_xlabel(cost.label.replace(", ", ",\n"))
+        _log_scale(panel, cost.unit, steps_within=12)
     return figure
 
 
 def _draw_cost(
-    panel: Axes, arm: Sequence[CellResult], metric: str, height: float, style: dict[str, Any]
+    panel: Axes, arm: Sequence[CellResult], cost: _Cost, height: float, style: dict[str, Any]
 ) -> float:
-    timed = time_ratio(arm, metric) if metric in TIME_RATIOS else None
-    cost = timed.value if timed else fmean(cell.measures[metric] for cell in arm)
+    timed = time_ratio(arm, cost.metric) if cost.metric in TIME_RATIOS else None
+    place = timed.value if timed else fmean(map(cost.of_cell, arm))
     if timed and timed.interval:
         panel.hlines(height, *timed.interval, color=style["color"], linewidth=0.7)
-    panel.plot(cost, height, **style)
-    return cost
+    panel.plot(place, height, **style)
+    return place
 
 
-def _comparable_costs(cells: Sequence[CellResult]) -> Iterator[tuple[str, str]]:
-    """The label and metric of each cost: as a ratio where all cells have one."""
+def _comparable_costs(record: StudyRecord, cells: Sequence[CellResult]) -> Iterator[_Cost]:
+    """Each as a ratio where all cells have one. Training includes any search."""
     for name, (total, ratio) in _COSTS.items():
-        if total.startswith("train") and not differ_in_training(cells):
+        if total.startswith("train") and (record.searches or not differ_in_training(cells)):
             continue
         if all(cell.measures.get(ratio) for cell in cells):
-            yield f"{name}, over the baseline's", ratio
+            yield _Cost(name, True, ratio)
         elif total.endswith("flops") and all(cell.measures[total] for cell in cells):
-            yield name, total
+            yield _Cost(name, False, total)
+    if record.searches and all(map((searched := SearchCosts(record)).of_cell, cells)):
+        yield _Cost(HEADING, searched.is_ratio, searched=searched)
 
 
 def _log_scale(panel: Axes, unit: str, steps_within: int = 60) -> None:
