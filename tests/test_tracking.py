@@ -24,7 +24,7 @@ from fsray.tracking.run_records import (
     CURRENT_TAG,
     ERROR_TAG,
     KEY_TAG,
-    SETTINGS_TAG,
+    RESULT_TAG,
     RunRecord,
     cell_record,
     stage_record,
@@ -108,9 +108,7 @@ def test_of_two_runs_with_the_same_settings_the_last_is_current(
     open_tracker, client, experiment_id
 ):
     for key in ("old data", "new data", "old data"):
-        open_tracker().log(
-            [replace(RECORD, key=key, tags={SETTINGS_TAG: "s", CURRENT_TAG: "true"})]
-        )
+        open_tracker().log([replace(RECORD, key=key, tags={RESULT_TAG: key, CURRENT_TAG: "true"})])
         (run,) = client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")
         assert run.data.tags[KEY_TAG] == key
     assert len(client.search_runs([experiment_id])) == 2

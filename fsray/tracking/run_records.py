@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fsray.analysis.cells import CellResult, charged_as, groups, over_seeds, spell
+from fsray.analysis.cells import CELL_NAMES, CellResult, charged_as, groups, over_seeds, spell
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.used_settings import used_settings
-from fsray.config.settings import STEP_AXES
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 from fsray.study.grid import STANDING_AXES
@@ -20,16 +19,12 @@ from fsray.study.grid import STANDING_AXES
 KEY_TAG = "fsray.key"
 KIND_TAG = "fsray.kind"
 ERROR_TAG = "fsray.error"
-SETTINGS_TAG = "fsray.settings"
 CURRENT_TAG = "fsray.current"
 RESULT_TAG = "fsray.stage.evaluate"
 CURVES_TAG = "fsray.curves"
 SAW_TAG = "fsray.saw"
-ARMS_TAG = "fsray.arms"  # of a summary whose grid has runs for its arms
 CURRENT_CELLS = f"tags.`{CURRENT_TAG}` = 'true'"  # as a search filter
 
-# What a result's key does not tell: it knows data by content, and not how a method is spelled.
-CELL_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
 _MOST_ARMS = 40  # each becomes a column and a chart in the UI
 
 
@@ -52,8 +47,7 @@ def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunReco
     """Its params are its axes, and the settings that it used."""
     used = used_settings(cell.settings, reads) | cell.axes
     params = {key: str(value) for key, value in used.items()}
-    settings = key_of(cell.identity)
-    tags = {KIND_TAG: "cell", SETTINGS_TAG: settings, CURRENT_TAG: "true"}
+    tags = {KIND_TAG: "cell", CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
     for stage in cell.stages:
@@ -174,7 +168,6 @@ def _provenance(stage: Manifest) -> dict[str, str]:
 
 
 def _use_of_the_device(stage: Manifest, prefix: str = "") -> dict[str, float]:
-    """A stage of format 1 may have recorded neither."""
     use = {}
     if stage.peak_bytes is not None:
         use[f"{prefix}peak_memory_gb"] = stage.peak_bytes / 1e9
