@@ -127,9 +127,10 @@ def facts_of(content: bytes) -> FileFacts:
         if image.format == "TIFF" and tiff.has_band_as_alpha(image):
             digest += " without its last band"  # which changes its pixels
         if image.mode.startswith("I"):
-            return FileFacts(digest, area, int(np.max(image)))
+            return FileFacts(digest, area, int(np.asarray(image).max()))
         if is_deep:
-            return FileFacts(digest, area, 257 * int(np.max(image.convert("RGB"))) + 1, True)
+            high_byte = int(np.asarray(image.convert("RGB")).max())
+            return FileFacts(digest, area, 256 * high_byte + 255, is_deep_colour=True)
         return FileFacts(digest, area)
     return FileFacts(digest)
 

@@ -51,7 +51,7 @@ def own_items(
     if len({bool(each.group) for each in given}) > 1:
         raise InputError("It gives a group for some images, and none for others.")
     files = iter(read_files([each for each in given if isinstance(each, Entry)]))
-    deep = (int(np.max(each.image)) for each in given if isinstance(each, _Picture))
+    deep = (int(np.asarray(each.image).max()) for each in given if isinstance(each, _Picture))
     white = white_of(max(deep, default=0))
     scaled = (each.item(white) if isinstance(each, _Picture) else each for each in given)
     items = [next(files) if isinstance(each, Entry) else each for each in scaled]
