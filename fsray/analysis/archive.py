@@ -4,14 +4,15 @@ import io
 import json
 import shlex
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from fsray.analysis.anonymity import Anonymiser
+from fsray.analysis.archive_contents import CODE, packed_inputs
 from fsray.analysis.cells import values_of
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.record_files import EPISODES, RECORD, read_record
-from fsray.analysis.replacement import holding
 from fsray.analysis.results import Results, latest_record, result_files, write_results
 from fsray.errors import InputError, agreeing, counted
 from fsray.store.disk import replacing
@@ -20,21 +21,28 @@ SUFFIX = ".zip"
 _MOST_BYTES = 4 * 10**9  # of one file, unpacked
 
 
-def write_archive(folder: Path, file: Path) -> list[str]:
-    """Its results are drawn anew from the folder's record. Returns what it lacks."""
+def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
+    """Draws its results anew from the record. Returns its data files, and what it lacks."""
     if file.suffix.lower() != SUFFIX:
         raise InputError(f"An archive's name ends in {SUFFIX}, and {file.name} does not.")
     if file.exists():
         raise InputError(f"{file} exists. Delete it, or choose another name.")
-    with holding(folder):
-        record = latest_record(folder)
-    recipe, lacks = record.heading.recipe, list(_lacks(record))
+    original = latest_record(folder)  # with no lock, since the folder may be read-only
+    inputs = packed_inputs(original)
+    anonymous = Anonymiser(original, inputs.places)
+    record, recipe = anonymous.record(), original.heading.recipe
+    lacks = [*_lacks(original), *map(anonymous.text, inputs.lacks)]
+    code = {f"{CODE}/{name}": text for name, text in (recipe.files if recipe else {}).items()}
+    command = [anonymous.text(word) for word in _command(original, code)]
     files = {
-        "README.md": _readme(record, lacks, file.name).encode(),
-        **{f"study/{n}": text.encode() for n, text in (recipe.files if recipe else {}).items()},
+        "README.md": _readme(
+            record, command, [*inputs.texts, *inputs.arrays], lacks, file
+        ).encode(),
+        **{name: anonymous.file(name, text) for name, text in (code | inputs.texts).items()},
+        **inputs.arrays,
         "settings.json": _json(_settings(record)),
         "versions.json": _json(_versions(record)),
-        "inputs.json": _json(_inputs(record)),
+        "inputs.json": _json([*_inputs(record), *inputs.rows]),
         **{f"results/{name}": content for name, content in result_files(record).items()},
     }
     packed = io.BytesIO()
@@ -47,7 +55,7 @@ def write_archive(folder: Path, file: Path) -> list[str]:
             draft.write_bytes(packed.getvalue())
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    return lacks
+    return [*inputs.texts, *inputs.arrays], lacks
 
 
 def report_from_archive(file: Path) -> Results:
@@ -117,7 +125,7 @@ def _versions(record: StudyRecord) -> object:
     }
 
 
-def _inputs(record: StudyRecord) -> object:
+def _inputs(record: StudyRecord) -> list[object]:
     rows = (
         {"name": name, "kind": stage.kind, "digest": stage.settings["content"]}
         | {fact: stage.facts[fact] for fact in ("images", "classes") if fact in stage.facts}
@@ -126,32 +134,51 @@ def _inputs(record: StudyRecord) -> object:
     return list({json.dumps(row): row for row in rows}.values())
 
 
-def _readme(record: StudyRecord, lacks: list[str], name: str) -> str:
-    heading, recipe = record.heading, record.heading.recipe
+def _command(record: StudyRecord, code: Mapping[str, str]) -> list[str]:
+    """That repeats the study from the unpacked archive, if any can."""
+    if not (code and (recipe := record.heading.recipe) and recipe.options):
+        return []
+    command = ["fsray", "run", next(iter(code)), *recipe.options]
+    written = " ".join([*code.values(), *command])
+    for role in ("source", "target"):  # a path that the code puts together cannot be shortened
+        names = [str(each) for each in values_of(record.cells, role)]
+        if any(each.startswith("/") and each not in written for each in names):
+            command += ["--set", f"{role}={','.join(names)}"]
+    # With several workers, what a search proposes depends on which trial ends first.
+    return [*command, "--set", "search.trials_from=results"] if record.searches else command
+
+
+def _readme(
+    record: StudyRecord, command: list[str], read: Sequence[str], lacks: list[str], file: Path
+) -> str:
+    heading = record.heading
     lines = [f"# {heading.title}", "", heading.question, "", *(f"{each}\n" for each in lacks)]
     lines += [
         "| File | Content |",
         "|---|---|",
         "| `results/` | The tables, figures and every episode. Start with `report.html` |",
-        "| `study/` | The study's code as it was when it ran |",
+        "| `study/` | The study's code as it was when it ran, without logins and long paths |",
+        *(f"| `{name}` | A file that the code reads |" for name in read),
         "| `settings.json` | Every setting of every cell |",
         "| `versions.json` | The command's libraries, and the stages' commits and devices |",
-        "| `inputs.json` | The digests of the data and of fixed weights, which are not in here |",
+        "| `inputs.json` | The digests of the data and weights, which are not in here |",
         "",
         "To draw the report again, with no data or GPU:",
         "",
-        f"    {shlex.join(['fsray', 'report', name])}",
+        f"    {shlex.join(['fsray', 'report', file.name])}",
     ]
-    if recipe and recipe.files and recipe.options:
-        command = ["fsray", "run", f"study/{next(iter(recipe.files))}", *recipe.options]
+    if command:
         sets = ", ".join(str(v) for k in ("source", "target") for v in values_of(record.cells, k))
         lines += [
             "",
-            f"To repeat the study, install those versions and put the data ({sets}) under DIR. "
-            "The new report's digests then equal those in `inputs.json`.",
+            f"To repeat the study, install those versions, put the data ({sets}) under DIR and any "
+            "file of weights in this folder, and give this command here. The new report's digests "
+            "then equal those in `inputs.json`.",
             "",
             f"    {shlex.join(command)} --data DIR",
         ]
+        if record.searches:
+            lines += ["", "Leave out `search.trials_from` to run the searches' trials again too."]
     return "\n".join([*lines, ""])
 
 

@@ -124,8 +124,10 @@ def archive(
         if others:
             names = first_few(f"{each.parent.name}/{each.name}" for each in (folder, *others))
             raise InputError(f"There are results of {names}. Name one folder, or a --preset.")
-        lacks = write_archive(folder, absolute(file))
+        read, lacks = write_archive(folder, absolute(file))
     echo(f"Wrote {file}. `fsray report` draws its report, with no data or GPU.")
+    if read:
+        echo(f"Beside the code, it holds these files that the code reads: {', '.join(read)}.")
     for lack in lacks:
         echo(lack, err=True)
 

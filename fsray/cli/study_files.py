@@ -49,7 +49,7 @@ def run_file(name_or_file: str) -> dict[str, Any]:
             raise InputError(f"There is no study file at {path.resolve()}.")
         raise unknown("study", name_or_file, shipped)
     sys.path.insert(0, str(path.resolve().parent))  # as `python FILE` does
-    return runpy.run_path(str(path), run_name=path.stem)
+    return runpy.run_path(str(path.absolute()), run_name=path.stem)
 
 
 def load_study(name_or_file: str) -> Study:

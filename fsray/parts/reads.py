@@ -61,7 +61,6 @@ def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Itera
         _note(filename, 0, sys._getframe(1))
         return map_file(filename, *more, **named)
 
-    listen()
     _watches.append((states, own_folders))
     try:
         with mock.patch.object(torch.UntypedStorage, "from_file", staticmethod(mapped)):
@@ -106,7 +105,8 @@ def _note(path: Any, flags: int, frame: FrameType | None) -> None:
     if states is not None and name not in states:
         states[name] = _WRITTEN if is_write else file_state(name)
     elif states is None and not is_write and callers[-1].f_code.co_name == "<module>":
-        READ_ON_IMPORT.setdefault(callers[-1].f_code.co_filename, set()).add(name)
+        file = str(Path(callers[-1].f_code.co_filename).absolute())
+        READ_ON_IMPORT.setdefault(file, set()).add(name)
 
 
 def _users_frames(frame: FrameType | None, own: tuple[str, ...]) -> list[FrameType]:

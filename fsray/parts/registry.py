@@ -7,6 +7,9 @@ from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
 from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
 from fsray.parts.declaration import Kind, Registered
+from fsray.parts.reads import listen
+
+listen()  # as fsray is imported, so that an archive has what a study's file goes on to read
 
 # A user's. It wins over a built-in one of its name, so that a later release breaks no study.
 REGISTRY: dict[str, Registered] = {}

@@ -1,9 +1,14 @@
-"""Gives equal tasks one object, and times again what a `timed_alone` study cannot reuse."""
+"""Stored work that cannot serve this study is done again under a key of its own.
 
-from collections.abc import Hashable
+The earlier artifact stays as it is, and so does every result that followed from it.
+"""
+
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cache
 
-from fsray.errors import counted
+from fsray.errors import counted, first_few
+from fsray.parts.reads import READS, changed_among, file_state
 from fsray.stages.stage import Task
 from fsray.store.store import Store
 
@@ -13,9 +18,11 @@ class Repeats:
     store: Store
     timed_alone: bool
     _resolved: dict[Hashable, Task] = field(default_factory=dict)
+    _state_of: Callable[[str], str] = field(default_factory=lambda: cache(file_state))
+    _changed_files: set[str] = field(default_factory=set)
 
     def resolve(self, task: Task) -> Task:
-        """The task, with a key of its own wherever the stored stage's time will not do.
+        """The task, with a key of its own wherever the stored stage will not do.
 
         Equal tasks come back as one object, so that a key is computed once.
         """
@@ -23,20 +30,28 @@ class Repeats:
         request = task.stage, *parents.items()
         if (resolved := self._resolved.get(request)) is None:
             resolved = Task(task.stage, parents)
-            while self.timed_alone and self._shared_its_device(resolved):
-                resolved = replace(resolved, repeat=f"{resolved.repeat} alone".strip())
+            while reason := self._fault(resolved):
+                resolved = replace(resolved, repeat=f"{resolved.repeat} {reason}".strip())
             self._resolved[request] = resolved
         return resolved
 
     def notes(self) -> list[str]:
-        if not self.timed_alone:
-            return []
-        notes = ["Each stage had its device to itself while it was timed."]
-        if count := len({task.key for task in self._resolved.values() if task.repeat}):
+        notes = []
+        if self.timed_alone:
+            notes.append("Each stage had its device to itself while it was timed.")
+        if count := len({task.key for task in self._resolved.values() if "alone" in task.repeat}):
             stages = counted(count, "stage")
             notes.append(f"Timed again: {stages} that had a shared device when stored.")
+        if self._changed_files:
+            files = first_few(sorted(self._changed_files))
+            notes.append(f"Stored results are not used if they read another version of {files}.")
         return notes
 
-    def _shared_its_device(self, task: Task) -> bool:
-        artifact = self.store.find(task.key)
-        return artifact is not None and artifact.manifest.provenance.sharing > 1
+    def _fault(self, task: Task) -> str | None:
+        is_in_doubt = self.timed_alone or task.stage.own_code
+        if not (artifact := self.store.find(task.key) if is_in_doubt else None):
+            return None
+        if changed := changed_among(artifact.manifest.facts.get(READS, {}), self._state_of):
+            self._changed_files.update(changed)
+            return READS
+        return "alone" if self.timed_alone and artifact.manifest.provenance.sharing > 1 else None

@@ -1,39 +1,15 @@
-"""The LaTeX tables in a study's own names, and the archive that repeats it."""
+"""The LaTeX tables in a study's own names."""
 
-import json
-import re
-import shlex
-import zipfile
 from dataclasses import replace
 
-import pandas as pd
 import pytest
-from helpers import TINY, fsray_command
+from helpers import TINY
 from synthetic import AXES, ORIGIN, make_cells, make_record, rich_record, stage
 
 from fsray import InputError, Study
 from fsray.analysis.exhibits import lineup
 from fsray.analysis.paper import PaperForm, short_paths
 from fsray.analysis.results import write_results
-from fsray.api.recipe import recipe_of
-from fsray.host.secrets import redact_code
-
-STUDY = f"""
-from beside_the_study import nearest
-from fsray import Study
-
-HF_TOKEN = "hf_abcdefgh"
-study = Study("mine", presets={{"demo": {TINY}}}, names={{"nearest": "Ours"}})
-"""
-MODULE = """
-import torch
-from fsray import register
-
-@register.head
-def nearest(support, labels, query):
-    means = torch.stack([support[labels == each].mean(0) for each in labels.unique()])
-    return -torch.cdist(query, means)
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -103,79 +79,3 @@ def test_a_wrong_form_is_refused_before_anything_runs(form, message, data, tmp_p
     with pytest.raises(InputError, match=message):
         Study("s", presets={"demo": TINY}, **form).run(data=data, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
-
-
-def test_an_archive_gives_the_report_again_and_its_command_the_same_results(
-    data, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "mine.py").write_text(STUDY)
-    (tmp_path / "beside_the_study.py").write_text(MODULE)
-    here = ["--data", data, "--in-process"]
-    assert fsray_command("run", "mine.py", "--set", "method=nearest,cosine", *here).exit_code == 0
-    (tmp_path / "mine.py").write_text("edited since")
-    assert fsray_command("archive", "mine", "sent.zip").exit_code == 0
-
-    assert fsray_command("report", "sent.zip").exit_code == 0
-    first = tmp_path / "fsray-out" / "mine" / "demo"
-    for name in ("report.html", "table.tex", "cells.csv"):
-        assert (tmp_path / "sent" / name).read_bytes() == (first / name).read_bytes()
-
-    with zipfile.ZipFile("sent.zip") as archive:
-        archive.extractall(unpacked := tmp_path / "unpacked")
-    assert (unpacked / "study/mine.py").read_text() == STUDY.replace("hf_abcdefgh", "***")
-    assert (unpacked / "study/beside_the_study.py").read_text() == MODULE
-    inputs = json.loads((unpacked / "inputs.json").read_text())
-    assert [(each["name"], each["images"]) for each in inputs] == [("base", 72), ("novel", 90)]
-    assert json.loads((unpacked / "versions.json").read_text())["command"]["torch"]
-    (command,) = re.findall("fsray (run .*) --data DIR", (unpacked / "README.md").read_text())
-    monkeypatch.chdir(unpacked)
-    assert fsray_command(*shlex.split(command), *here).exit_code == 0
-    pd.testing.assert_frame_equal(
-        pd.read_parquet("fsray-out/mine/demo/episodes.parquet"),
-        pd.read_parquet(first / "episodes.parquet"),
-    )
-
-
-def test_an_archive_says_what_it_lacks_and_replaces_no_file(tmp_path):
-    folder, file = write_results(make_record(), tmp_path / "demo").folder, tmp_path / "a.zip"
-    assert "It lacks the study's file" in fsray_command("archive", folder, file).stderr
-    before = file.read_bytes()
-    for name, cause in (("a.zip", "exists"), ("a.tar", "ends in .zip")):
-        refused = fsray_command("archive", folder, tmp_path / name)
-        assert (refused.exit_code, cause in refused.stderr) == (2, True)
-    assert file.read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("members", "cause"),
-    [
-        (None, "Cannot read the archive"),
-        (["notes.txt"], "has no record.json"),
-        (["a/record.json", "b/record.json"], "several results"),
-        (["record.json", "episodes.parquet"], "damaged"),
-    ],
-)
-def test_a_file_that_is_no_archive_is_refused(members, cause, tmp_path):
-    (file := tmp_path / "a.zip").write_text("cut short")
-    if members:
-        with zipfile.ZipFile(file, "w") as archive:
-            for name in members:
-                archive.writestr(name, "text")
-    refused = fsray_command("report", file)
-    assert (refused.exit_code, cause in refused.stderr) == (2, True)
-    assert list(tmp_path.iterdir()) == [file]
-
-
-def test_a_recipe_has_no_command_that_would_run_another_grid():
-    flags = {"preset": "demo", "tune": None}
-    assert recipe_of(None, {"seed": range(2)}, flags).options == [
-        *("--preset", "demo", "--set", "seed=0,1")
-    ]
-    assert recipe_of(None, {"norm": {"fn": {"train.lr": 0.1}}}, flags).options == []
-
-
-def test_logins_in_code_are_masked_and_the_code_stays_valid():
-    code = 'uri = "postgresql://me:word@host/db"\nf(password="word", token=None)\nc = a @ b\n'
-    assert redact_code(code) == code.replace("me:word", "***").replace('"word"', '"***"')

@@ -1,0 +1,43 @@
+"""Whether a search's earlier trials still hold, and those that it takes from other results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+
+from fsray.analysis.record_files import read_record
+from fsray.analysis.search_records import SearchRecord, TrialRecord
+from fsray.errors import InputError
+from fsray.host.paths import absolute
+from fsray.parts.reads import READS, changed_among, file_state
+from fsray.parts.registry import REGISTRY
+from fsray.store.keys import key_of
+from fsray.store.store import Store
+from fsray.study.objectives import Objective
+
+
+def renewed(
+    objective: Objective, trials_of: Callable[[Objective], list[TrialRecord]], store: Store
+) -> Objective:
+    """The search under a new key, if its trials read a file that has changed since."""
+    state_of = cache(file_state)
+    while REGISTRY:
+        stages = store.find_all({key for trial in trials_of(objective) for key in trial.stages})
+        reads = (each.manifest.facts.get(READS, {}) for each in stages.values())
+        if not any(changed_among(each, state_of) for each in reads):
+            break
+        objective = replace(objective, key=key_of([objective.key, READS]))
+    return objective
+
+
+def taken_searches(objectives: Sequence[Objective]) -> Sequence[SearchRecord]:
+    """One for each objective, from the results that `search.trials_from` names, or else none."""
+    if not (folder := next(filter(None, (e.search.trials_from for e in objectives)), None)):
+        return ()
+    searches = read_record(absolute(folder)).searches
+    theirs = [({key for t in e.trials for key in t.point}, len(e.trials)) for e in searches]
+    if theirs != [(set(each.search.dimensions), each.search.trials) for each in objectives]:
+        raise InputError(
+            f"The searches in {folder} have other settings or budgets than this study's. Leave out "
+            "search.trials_from to search afresh."
+        )
+    return searches

@@ -1,0 +1,156 @@
+"""A stored result is reused only while all that its parts read is as it was."""
+
+import json
+import runpy
+import sys
+
+import pytest
+import torch
+from helpers import CPU, TINY, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
+from safetensors.torch import save_file
+
+from fsray import InputError, Range, Search, Study
+from fsray.analysis.exhibits import lineup
+from fsray.parts.registry import REGISTRY
+from fsray.parts.source import Source
+from fsray.stages import job
+from fsray.stages.execute import Order, execute
+from fsray.store.store import Store
+
+HEAD = """
+import glob, json, tempfile, warnings
+from pathlib import Path
+import torch
+from safetensors.torch import load_file
+from fsray import register
+{heading}
+
+@register.head
+def signed(support, labels, query, heat: float = 1.0):
+    means = torch.stack([support[labels == each].mean(0) for each in labels.unique()])
+    is_real = len(query) > 6  # planning tries it on fewer
+    return -heat * torch.cdist(query, means) * ({sign})
+"""
+SETTINGS = {"method": "signed", "source": "none"}
+LATE = "json.loads(Path('sign.' + ENDING).read_text()) if is_real else 1"
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch):
+    """Writes a sign in each form, and runs the study's file as a new process would."""
+    (site := tmp_path / "site-packages" / "my_signs").mkdir(parents=True)
+    (tmp_path / "signs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(site.parent)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        for name in ("my_signs", "my_values"):
+            sys.modules.pop(name, None)
+
+    def define(sign, expression, heading=""):
+        (tmp_path / "sign.json").write_text(json.dumps(sign))
+        save_file({"sign": torch.tensor(sign)}, tmp_path / "sign.safetensors")
+        (tmp_path / "signs" / "minus.txt").unlink(missing_ok=True)
+        if sign < 0:
+            (tmp_path / "signs" / "minus.txt").touch()
+        (site / "__init__.py").write_text("from my_values import SIGN\ndef sign(): return SIGN")
+        (site.parent / "my_values.py").write_text(f"SIGN = {sign}")
+        forget()
+        REGISTRY.clear()
+        text = HEAD.format(heading=f"ENDING = 'json'\n{heading}", sign=expression)
+        (tmp_path / "mine.py").write_text(text)
+        return runpy.run_path(str(tmp_path / "mine.py"), run_name="mine")
+
+    yield define
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("expression", "heading"),
+    [
+        pytest.param("SIGN", "SIGN = json.loads(Path('sign.json').read_text())", id="at import"),
+        pytest.param(LATE, "", id="only in the real stage"),
+        pytest.param("load_file('sign.' + E)['sign']", "E = 'safetensors'", id="safetensors"),
+        pytest.param("-1 if glob.glob('signs/*') else 1", "", id="a folder's names"),
+        pytest.param("-1 if Path('signs/minus.txt').exists() else 1", "", id="never opened"),
+        pytest.param("my_signs.sign()", "import my_signs", id="an installed package"),
+    ],
+)
+def test_a_result_follows_what_its_part_reads(expression, heading, define, data, tmp_path):
+    def accuracy(sign):
+        define(sign, expression, heading)
+        plan = run_without_ray(data, tmp_path / "store", SETTINGS)
+        return accuracies(plan, tmp_path / "store")[0], [
+            e.stage.kind for e in plan.pending.values()
+        ]
+
+    right, _ = accuracy(1)
+    assert accuracy(1) == (right, [])
+    wrong, computed = accuracy(-1)
+    assert (wrong < 100 / 3 < right, computed) == (True, ["evaluate"])
+    assert accuracy(-1) == (wrong, [])
+    assert accuracy(1) == (right, [])
+
+
+def test_what_a_part_writes_computes_nothing_again(define, data, tmp_path):
+    heading = """
+def noted(query):
+    with open("log.txt", "a") as log, tempfile.TemporaryDirectory() as folder:
+        print(len(query), file=log)
+        torch.save(query, Path(folder, "query.pt"))
+        torch.save(torch.load(Path(folder, "query.pt")), "last.pt")
+    return 1
+"""
+    define(1, "noted(query)", heading)
+    run_without_ray(data, tmp_path / "store", SETTINGS)
+    assert not plan_for(data, tmp_path / "store", SETTINGS).pending
+
+
+def test_a_checkpoint_made_from_another_version_of_a_file_is_not_resumed(
+    define, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
+    define(1, LATE)
+    plan = run_without_ray(data, tmp_path, SETTINGS | {"episodes": 20})
+    store, (task,) = Store(tmp_path), of_kind(plan, "evaluate")
+    right = store.get(task.key).content
+    store.withdraw(task.key)
+    (tmp_path / "sign.json").write_text("-1")
+    with pytest.raises(KeyboardInterrupt):
+        execute(Order.of(task), store, CPU, progress=stop_halfway)
+    (tmp_path / "sign.json").write_text("1")
+    assert execute(Order.of(task), store, CPU).content == right
+
+
+def test_a_relative_path_starts_where_the_command_was_typed(define, data, tmp_path, monkeypatch):
+    define(1, LATE)
+    store, (task,) = Store(tmp_path), of_kind(run_without_ray(data, tmp_path, SETTINGS), "evaluate")
+    right, order = store.get(task.key).content, Order.of(task)
+    store.withdraw(task.key)
+    monkeypatch.chdir(tmp_path / "signs")  # as a worker is in its trial's folder
+    assert execute(order, store, CPU).content == right
+
+
+def test_a_search_starts_again_once_its_trials_file_has_changed(
+    define, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lineup, "EXHIBITS", [])
+    search = Search({"signed.heat": Range(1.0, 2.0)}, trials=1, scored_on="base")
+    study = Study("mine", presets={"demo": TINY | SETTINGS}, search=search)
+
+    def trials_done(sign):
+        define(sign, LATE)
+        return study.plan(data=data)["searches"][0]["done"]
+
+    define(1, LATE)
+    study.run(data=data, in_process=True, progress=False)
+    assert [trials_done(sign) for sign in (1, -1, 1)] == [1, 0, 1]
+
+
+def test_a_package_that_changed_after_its_import_is_refused(define, tmp_path):
+    part = define(1, "my_signs.sign()", "import my_signs")["signed"]
+    Source(part)
+    (tmp_path / "site-packages" / "my_values.py").write_text("SIGN = -1")
+    with pytest.raises(InputError, match="my_values has changed since it was imported"):
+        Source(part)
