@@ -18,11 +18,12 @@ from fsray.analysis.search_records import SearchRecord
 from fsray.config.settings import Value
 from fsray.errors import InputError
 from fsray.store.manifest import Manifest
+from fsray.store.migrations.format_1 import upgraded_record
 from fsray.study.grid import experiment_reader
 
 RECORD = "record.json"
 EPISODES = "episodes.parquet"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def read_record(folder: Path) -> StudyRecord:
         content = json.loads((folder / RECORD).read_bytes())
         if content["format"] > FORMAT:
             raise InputError(f"A newer fsray wrote {folder / RECORD}. Upgrade fsray.")
-        stored = _JSON.validate_python(content)
+        stored = _JSON.validate_python(upgraded_record(content))
         with (folder / EPISODES).open("rb") as file:
             episodes = pyarrow.parquet.ParquetFile(file)
             table = episodes.read(list(filter(is_score, episodes.schema_arrow.names)))

@@ -48,6 +48,10 @@ def compare(
         str, typer.Option(metavar="COLUMN", help="The column of accuracies.")
     ] = "accuracy",
     seed: Annotated[str, typer.Option(metavar="COLUMN", help="The column of seeds.")] = "seed",
+    ignore_missing: Annotated[
+        bool,
+        typer.Option("--ignore-missing", help="Test without lost runs, if no method caused that."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Test each arm of a table against a baseline, paired by seed."""
@@ -64,6 +68,7 @@ def compare(
             negligible,
             accuracy,
             seed,
+            ignore_missing,
         )
     if not as_json:
         display.show_blocks(comparison.table(baseline))

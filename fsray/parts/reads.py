@@ -52,9 +52,8 @@ def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Itera
 
     `own_folders` are those of installed packages that count as the user's.
     """
-    import torch
-
-    map_file = torch.UntypedStorage.from_file
+    storage = sys.modules["torch"].UntypedStorage  # not imported, since analysis needs no torch
+    map_file = storage.from_file
 
     def mapped(filename: str, *more: Any, **named: Any) -> Any:
         """safetensors opens its files in compiled code, and then calls this."""
@@ -63,7 +62,7 @@ def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Itera
 
     _watches.append((states, own_folders))
     try:
-        with mock.patch.object(torch.UntypedStorage, "from_file", staticmethod(mapped)):
+        with mock.patch.object(storage, "from_file", staticmethod(mapped)):
             yield
     finally:
         _watches.pop()

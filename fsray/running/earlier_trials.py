@@ -15,10 +15,10 @@ from fsray.store.store import Store
 from fsray.study.objectives import Objective
 
 
-def renewed(
+def current_key(
     objective: Objective, trials_of: Callable[[Objective], list[TrialRecord]], store: Store
-) -> Objective:
-    """The search under a new key, if its trials read a file that has changed since."""
+) -> str:
+    """The search's key, or a new one if its trials read a file that has changed since."""
     state_of = cache(file_state)
     while REGISTRY:
         stages = store.find_all({key for trial in trials_of(objective) for key in trial.stages})
@@ -26,7 +26,7 @@ def renewed(
         if not any(changed_among(each, state_of) for each in reads):
             break
         objective = replace(objective, key=key_of([objective.key, READS]))
-    return objective
+    return objective.key
 
 
 def taken_searches(objectives: Sequence[Objective]) -> Sequence[SearchRecord]:

@@ -1,7 +1,7 @@
 """A study's searches from start to end, ahead of its cells."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,13 @@ from rich.console import Console
 from fsray.analysis.cells import spell_all
 from fsray.analysis.goals import goals_of
 from fsray.analysis.record import Heading
-from fsray.analysis.search_records import SearchRecord, Stages, spell_point, spell_score
+from fsray.analysis.search_records import (
+    SearchRecord,
+    Stages,
+    TrialRecord,
+    spell_point,
+    spell_score,
+)
 from fsray.config.dotted import experiment_from
 from fsray.config.ranges import Range
 from fsray.data.sampling import POOL_WORDS
@@ -20,6 +26,7 @@ from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.engine.steering import Quest, SearchSteering
 from fsray.errors import StageError
+from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
 from fsray.running.outlining import outline_of
 from fsray.running.places import OPTUNA_FILE
@@ -44,17 +51,25 @@ class Searches:
     store: Store
     out: Path
 
+    def __post_init__(self) -> None:
+        """Gives each search the key that its trials are kept under."""
+        keys = [each.key for each in self._taken] or [
+            current_key(each, self._trials, self.store) for each in self.objectives
+        ]
+        keyed = [replace(each, key=key) for each, key in zip(self.objectives, keys, strict=True)]
+        object.__setattr__(self, "objectives", keyed)
+
     def records(self) -> list[SearchRecord]:
         """As far as they have come. This creates nothing."""
         arms = {tuple(each.search.arm.items()) for each in self.objectives}
-        return [
+        records = [
             SearchRecord(
                 each.key,
                 _name(each, with_arm=len(arms) > 1),
                 _scored_on(each),
                 each.cells,
                 [key for key, dimension in _ranges(each).items() if dimension.log],
-                self._ledger.settled(_optuna_name(each), each.search),
+                self._trials(each),
                 each.settings,
                 each.is_idle,
                 goals_of(each.search.metrics),
@@ -63,6 +78,9 @@ class Searches:
             )
             for each in self.objectives
         ]
+        for at, taken in enumerate(self._taken):
+            records[at] = replace(records[at], trials=taken.trials, importances=taken.importances)
+        return records
 
     def continued(self) -> "Searches":
         return self
@@ -125,6 +143,13 @@ class Searches:
         from fsray.engine.proposals import Ledger
 
         return Ledger(self.out / OPTUNA_FILE, self.store.files)
+
+    @cached_property
+    def _taken(self) -> Sequence[SearchRecord]:
+        return taken_searches(self.objectives)
+
+    def _trials(self, objective: Objective) -> list[TrialRecord]:
+        return self._ledger.settled(_optuna_name(objective), objective.search)
 
     def _quests(self) -> list[Quest]:
         return [

@@ -79,7 +79,7 @@ def execute(
     if order.stage.code != order.description["code"]:
         raise StageError("fsray's code changed after this study was planned. Run it again.")
     parents = {role: store.get(key) for role, key in order.description["parents"].items()}
-    if finished := store.find(order.key):
+    if (finished := store.find(order.key)) and not finished.manifest.is_partial:
         if finished.was_made_from(parents):  # another study did it, or a parent came out the same
             return finished
         store.withdraw(order.key)

@@ -23,7 +23,9 @@ def tex_of(record, folder):
 
 def test_the_table_has_the_chosen_caption_names_and_columns(tmp_path):
     names = {"fn": "FN (ours)", "bn": "BN", "isic": "ISIC", "mean": "Avg.", "startup": "STARTUP"}
-    record = rich_record(paper=PaperForm(names, ["isic", "mean", "FLOPs"], "Accuracy & cost"))
+    record = rich_record(
+        seeds=5, paper=PaperForm(names, ["isic", "mean", "FLOPs"], "Accuracy & cost")
+    )
     tex = tex_of(record, tmp_path)
     assert r"\caption{Accuracy \& cost.}\label{tab:study-demo}" in tex
     assert r"norm & method & ISIC & Avg. & FLOPs \\" in tex
