@@ -6,22 +6,31 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from traceback import extract_stack
 from types import FrameType
 from typing import NoReturn
 from unittest import mock
 
 from fsray.errors import InputError
-from fsray.host.patience import patience_seconds
 from fsray.parts.origins import users_line_among
 
+_PATIENCE_SECONDS = 600.0
 _NOTICE_SECONDS = 30.0
 _LEAST_SECONDS = 60.0
 
 
 class _Hanging(BaseException):
     """No `except Exception` in the user's code catches it."""
+
+
+def patience_seconds() -> float:
+    """How long work may go on with no sign of progress."""
+    text = os.environ.get("FSRAY_SILENCE_SECONDS") or _PATIENCE_SECONDS
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise InputError(f"FSRAY_SILENCE_SECONDS must be a number above 0, and is {text!r}.")
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 
 from fsray.engine.schedule import Schedule
-from fsray.host.patience import patience_seconds
+from fsray.parts.guards import patience_seconds
 from fsray.running.console import duration
 from fsray.stages.stage import StepStage
 
