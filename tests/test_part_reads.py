@@ -6,11 +6,10 @@ import sys
 
 import pytest
 import torch
-from helpers import CPU, TINY, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
+from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
 from safetensors.torch import save_file
 
-from fsray import InputError, Range, Search, Study
-from fsray.analysis.exhibits import lineup
+from fsray import InputError
 from fsray.parts.registry import REGISTRY
 from fsray.parts.source import Source
 from fsray.stages import job
@@ -130,22 +129,6 @@ def test_a_relative_path_starts_where_the_command_was_typed(define, data, tmp_pa
     store.withdraw(task.key)
     monkeypatch.chdir(tmp_path / "signs")  # as a worker is in its trial's folder
     assert execute(order, store, CPU).content == right
-
-
-def test_a_search_starts_again_once_its_trials_file_has_changed(
-    define, data, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(lineup, "EXHIBITS", [])
-    search = Search({"signed.heat": Range(1.0, 2.0)}, trials=1, scored_on="base")
-    study = Study("mine", presets={"demo": TINY | SETTINGS}, search=search)
-
-    def trials_done(sign):
-        define(sign, LATE)
-        return study.plan(data=data)["searches"][0]["done"]
-
-    define(1, LATE)
-    study.run(data=data, in_process=True, progress=False)
-    assert [trials_done(sign) for sign in (1, -1, 1)] == [1, 0, 1]
 
 
 def test_a_package_that_changed_after_its_import_is_refused(define, tmp_path):

@@ -17,7 +17,7 @@ from fsray.host.paths import absolute
 from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, given_tracking_uri
 from fsray.tracking.addresses import existing_uri
-from fsray.tracking.ui import HOST, open_when_served, require_free, serve
+from fsray.tracking.ui import open_when_served, require_free, serve, server_link
 
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset's results.")]
 
@@ -174,7 +174,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     browser: Annotated[bool, typer.Option(help="Open the page once it is served.")] = True,
 ) -> None:
-    """Serve the MLflow UI on this machine only, and open it on a study."""
+    """Serve the MLflow UI on this machine only, behind a token, and open it on a study."""
     with plain_errors():
         uri = given_tracking_uri(tracking_uri) or existing_uri(absolute(out))
         is_served = uri.startswith(("http://", "https://"))
@@ -184,11 +184,11 @@ def ui(
         from fsray.tracking.view import page_of
 
         found = find_experiment(uri, study_name(study), preset)
-    page = page_of(found.experiment_id, found.tags) if found else ""
+        page = page_of(found.experiment_id, found.tags) if found else ""
+        url = server_link(port, page)
     if is_served:
         echo(f"MLflow is served already:\n{re.sub('//[^/]*@', '//', uri).rstrip('/')}/{page}")
         return
-    url = f"http://{HOST}:{port}/{page}"
     echo(f"Starting the MLflow UI (Ctrl-C stops it){f' on {found.name}' if found else ''}:")
     echo(url)
     if browser:

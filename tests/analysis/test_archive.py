@@ -44,7 +44,7 @@ with open(Path(__file__).with_name("size" + ".json")) as file:
 @register.head
 def nearest(support, labels, query, lean: float = 0.0, api_key: str = "sesame-5678"):
     scores = -distances(support, labels, query)
-    return scores + lean * scores.std() * scores.new_tensor(np.load("prior" + ".npy"))
+    return scores + lean * support.std() * scores.new_tensor(np.load("prior" + ".npy"))
 
 
 study = Study(
@@ -84,6 +84,13 @@ def test_an_archive_repeats_its_study_and_names_no_login_path_or_host(data, tmp_
     monkeypatch.setattr(platform, "node", lambda: "alices-laptop")
     ran = fsray_command("run", "code/mine.py", "--set", "seed=0,1", *here)
     assert ran.exit_code == 0, ran.output
+
+    def trials_done(lean):
+        np.save(project / "prior.npy", [lean, 0, 0])
+        planned = fsray_command("run", "code/mine.py", "--data", data, "--plan", "--json")
+        return json.loads(planned.stdout)["searches"][0]["done"]
+
+    assert [trials_done(2.0), trials_done(1.0)] == [0, 2]
     (project / "code/mine.py").write_text("edited since")
     first = project / "fsray-out/mine/demo"
     (first / ".lock").unlink()
