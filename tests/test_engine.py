@@ -109,7 +109,8 @@ class Crashing(Probe):
         signal.raise_signal(signal.SIGSEGV)
 
 
-def test_a_crash_is_told_with_its_signal_its_line_and_its_log(tmp_path):
+def test_a_crash_is_told_with_its_signal_its_line_and_its_log(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsray.engine.tuner._RETRIES_ON_A_CLUSTER", 0)  # each starts a worker
     task = Task(Crashing(name="crashes"))
     schedule = Schedule({task.key: task})
     with runner_for(Request(workers=1, gpus_per_trial=0), tmp_path, []) as runner:
