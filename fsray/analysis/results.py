@@ -53,8 +53,9 @@ class Results:
 
     @property
     def finished(self) -> bool:
-        """Whether every cell has its result."""
-        return bool((self.cells["status"] == "finished").all())
+        """Whether every cell has its result, and its untuned one where the table shows that."""
+        is_whole = bool((self.cells["status"] == "finished").all())
+        return is_whole and "untuned_errors" not in self.summary
 
     def show(self) -> None:
         """Prints the table and the verdicts. In a notebook it draws them, with the figures."""

@@ -90,6 +90,13 @@ class Collector:
             "interrupted": interrupted,
             "wall_seconds": seconds,
         }
+        untuned_errors = {
+            cell.name: error
+            for cell, outlined in zip(cells, outline.cells, strict=True)
+            if (error := next(filter(None, map(self._errors.get, outlined.untuned_stages)), ""))
+        }
+        if untuned_errors:
+            summary["untuned_errors"] = untuned_errors
         inputs = [
             (str(next(iter(identity.values()))), stage)
             for stage, identity in self.shared_stages()
