@@ -10,7 +10,7 @@ from PIL import Image
 
 from fsray.data.dataset import Item
 from fsray.data.decode import decoded_blocks
-from fsray.data.images import StoredImage, as_shown, read_content
+from fsray.data.images import Edit, as_shown, read_content, shared_edit
 from fsray.data.layouts.tree import Tree, text
 from fsray.errors import InputError, cause_of
 from fsray.stages.intake import Images
@@ -22,10 +22,10 @@ _MOST_DECODED_AT_ONCE = 8192
 @dataclass(frozen=True, slots=True)
 class _File(Item):
     path: str
-    opaque: bool
+    edit: Edit
 
     def read(self) -> Image.Image:
-        return as_shown(read_content(self.path, None), self.opaque)
+        return as_shown(read_content(self.path, None), self.edit.opaque, self.edit.white)
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,10 @@ class NewImages:
     def decoded(self, like: Images) -> Iterator[Decoded]:
         """Prepared as the labelled images were."""
         size = min(max(_BYTES_DECODED_AT_ONCE // (3 * like.side**2), 1), _MOST_DECODED_AT_ONCE)
-        first = like.dataset.items[0] if like.dataset else None
-        opaque = bool(isinstance(first, StoredImage) and first.edit and first.edit.opaque)
+        edit = shared_edit(like.dataset.items if like.dataset else ())
         for start in range(0, len(self.names), size):
             names = self.names[start : start + size]
-            files = [_File("", text(name), "", f"{self.root}/{name}", opaque) for name in names]
+            files = [_File("", text(name), "", f"{self.root}/{name}", edit) for name in names]
             blocks = list(decoded_blocks(files, like.side, like.aspect, like.resizing))
             problems = [each.problem for _, findings in blocks for each in findings]
             pairs = list(zip(files, problems, strict=True))
