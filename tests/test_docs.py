@@ -96,11 +96,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     for name in ("studies", "benchmarks", "clusters", "cluster.yaml"):
         (folder / name).symlink_to(ROOT / name)
-    scans = write_classes(folder / "my_scans", classes=5, images=40)
+    scans = write_classes(folder / "my_scans", classes=5, images=40, seed=7)
     for number, name in enumerate(["ash", "beech", "elm", "oak", "yew"]):  # CLIP needs words
         (scans / f"class{number}").rename(scans / name)
-    write_classes(folder / "new_scans", classes=2, images=3)
-    write_classes(folder / "data" / "eurosat", classes=5, images=70)
+    write_classes(folder / "new_scans", classes=2, images=3, seed=7)
+    write_classes(folder / "data" / "eurosat", classes=5, images=70, seed=8)
 
     clip = hub_folder(folder / "hub", "timm/vit_base_patch32_clip_224.openai")
     design = {"model_cfg": SMALL_CLIP, "preprocess_cfg": {"mean": [0.5] * 3, "std": [0.3] * 3}}
@@ -150,7 +150,7 @@ def serve_for_a_moment(folder, words):
         for _ in range(1200):
             assert server.poll() is None
             with suppress(requests.ConnectionError):
-                assert requests.get(f"http://127.0.0.1:{port}/", timeout=60).ok
+                assert requests.get(f"http://127.0.0.1:{port}/", timeout=60).status_code == 401
                 return
             time.sleep(0.2)
         pytest.fail("The UI did not come up.")

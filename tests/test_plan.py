@@ -185,7 +185,7 @@ def test_keys_follow_content_and_code_but_not_names_or_places(data, tmp_path, mo
     assert plan_for(data, tmp_path).cells[0].task.key != key
 
 
-def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_path):
+def test_the_source_is_its_training_classes_and_a_leak_is_refused(data, tmp_path):
     root = shutil.copytree(data / "base", tmp_path / "split")
     (root / "splits").mkdir()
     (root / "splits" / "train.txt").write_text("class0\nclass1")
@@ -196,9 +196,8 @@ def test_the_source_is_its_training_classes_and_a_leak_is_reported(data, tmp_pat
         ["class0", "class1"],
         ["class3", "class4", "class5"],
     )
-    assert not any("Leak" in note for note in plan.warnings)
-    leaky = plan_for(data, tmp_path, {"source": root, "target": "base"})
-    assert any("Leak: 24 images of base" in note for note in leaky.warnings)
+    with pytest.raises(InputError, match="24 images of the 72 in base"):
+        plan_for(data, tmp_path, {"source": root, "target": "base"})
 
 
 @pytest.mark.parametrize(
@@ -243,7 +242,7 @@ def test_bad_input_is_refused_with_status_2_and_the_cause(options, messages, dat
 
 
 def test_an_unlabelled_fifth_too_small_for_a_step_is_refused(data, tmp_path):
-    target = write_classes(tmp_path / "few", classes=2, images=4)
+    target = write_classes(tmp_path / "few", classes=2, images=4, seed=7)
     settings = TINY | {"target": target, "ways": 2, "shots": 1, "queries": 1}
     result = fsray_run("--data", data, "--out", tmp_path, *as_options(settings))
     assert (result.exit_code, "could take no step" in result.stderr) == (2, True)

@@ -25,6 +25,7 @@ class OutlineCell:
     stages: list[str]  # parents first, and `evaluate` last
     baseline_stages: list[str]
     untuned_stages: list[str] = field(default_factory=list)
+    reads: list[str] | None = None  # as `names_read` has them
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The settings that no single step owns. The defaults are the affines paper's sizes."""
 
-from typing import Annotated, Any, Final, Literal, TypeVar
+from typing import Annotated, Final, Literal
 
 from pydantic import (
     BaseModel,
@@ -11,8 +11,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
-
-T = TypeVar("T")
 
 Value = str | int | float | bool
 
@@ -38,12 +36,6 @@ AUTO = "auto"  # of a step's axis: as `method` has it
 STEP_AXES = ("training", "adaptation", "head")
 VARIABLE: Final = "variable"
 ALL: Final = "all"
-
-
-def added(default: T) -> T:
-    """A field that keys leave out while it has this default."""
-    field: Any = Field(default=default, exclude_if=lambda value: value == default)
-    return field  # type: ignore[no-any-return]
 
 
 class Settings(BaseModel):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsray.analysis.record import StudyRecord
-from fsray.analysis.results import written_files
+from fsray.analysis.results import shareable_files
 from fsray.analysis.search_records import SearchRecord
 from fsray.running.collect import Collector
 from fsray.store.store import Store
@@ -41,7 +41,9 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
         yield from search_runs(outline.searches, collector.store, tracker)
         for stage, identity in collector.shared_stages():
             yield stage_record(stage, identity)
-        yield from (cell_record(each) for each in collector.cells() if each.status != "unfinished")
+        for cell, outlined in zip(collector.cells(), outline.cells, strict=True):
+            if cell.status != "unfinished":
+                yield cell_record(cell, outlined.reads)
 
     def log(tracker: "Tracker") -> None:
         record = StudyRecord(outline.heading, collector.cells(), searches=outline.searches)
@@ -64,7 +66,7 @@ def log_searches_soon(link: Link, searches: Sequence[SearchRecord], store: Store
 
 def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:
     """With its arms, and the files of its result folder, if it has one."""
-    files = written_files(folder) if folder else []
+    files = shareable_files(folder) if folder else []
     named = {file.relative_to(folder).as_posix(): file for file in files if folder}
     grid = GridMark.of(record.heading, record.cells)
 

@@ -13,6 +13,7 @@ from fsray.stages.head_inputs import HeadInput
 from fsray.stages.intake import Images
 from fsray.stages.stage import StepStage, Task
 from fsray.stages.train_episodes import EpisodicTraining
+from fsray.study.names_read import names_read
 from fsray.study.plan import Cell, Plan
 
 
@@ -31,7 +32,8 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
             targets |= _target_of(cell, known=targets)
         baseline = cell.baseline.lineage if cell.baseline else ()
         untuned = cell.untuned.task.lineage if cell.untuned else {}
-        cells.append(OutlineCell(own, list(lineage), list(baseline), list(untuned)))
+        reads = names_read(cell)
+        cells.append(OutlineCell(own, list(lineage), list(baseline), list(untuned), reads))
     for cell, outlined in zip(plan.cells, cells, strict=True):
         for key, task in cell.untuned.task.lineage.items() if cell.untuned else ():
             if key not in stages:

@@ -15,7 +15,6 @@ from fsray.store.store import Store
 from fsray.study.chains import Inputs
 from fsray.study.grid import Grid, Point
 from fsray.study.limits import check_limits
-from fsray.study.notes import shared_images
 from fsray.study.plan import Plan, make_plan
 from fsray.study.search import Search, Searching
 from fsray.study.step_spaces import in_space_of_steps
@@ -185,10 +184,11 @@ def _objective(
     for axes in cells:
         experiment = experiment_from(grid.settings(axes) | search.middle)
         target = inputs.shelf.datasets(experiment).target.dataset
-        if scored and target and shared_images(scored, target):
+        if scored and target and inputs.shelf.shared(scored, target, experiment):
             raise InputError(
                 f"The search would score its trials on images of the target {target.name}, which "
-                "must stay unseen. Name another data set with --set search.scored_on=NAME."
+                "must stay unseen. Name another data set with --set search.scored_on=NAME, or "
+                f"leave the common images out with --set target_without={scored.name}."
             )
 
     def result_key(point: Point) -> str | None:

@@ -164,7 +164,7 @@ def test_no_code_but_a_steps_own_file_holds_its_name():
     package = Path(fsray.__file__).parent
     elsewhere = {
         "methods/built_in.py",  # the defaults and the short names
-        *("config/format_1.py", "store/migrations/format_1.py"),
+        "store/migrations/format_1.py",
         "methods/loops/batches.py",  # the name of a random stream
         "analysis/exhibits/search_outcomes.py",  # an axis has a linear scale
     }
