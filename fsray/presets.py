@@ -68,18 +68,28 @@ SMALL = MappingProxyType(
     }
 )
 
-# Where the defaults are not the published protocol. Each bears only on the methods that read it.
+PAPER = MappingProxyType({"source": "mini_imagenet", "target": "eurosat"})
+
+# The methods as their authors' code has them. Each bears only on the methods that read it.
 AUTHORS_FORMS = MappingProxyType(
     {
         "transductive": True,
         "matchingnet.lstm": "shared",
         "matchingnet.last_block": "untrained",
-        "episodic.auxiliary": "lft",
         "startup.validation": "authors",
     }
 )
 
-PAPER = MappingProxyType({"source": "mini_imagenet", "target": "eurosat", **AUTHORS_FORMS})
+# Only for repeating a published table, since it has the papers' leaks and poor defaults.
+AS_PUBLISHED = MappingProxyType(
+    {
+        **AUTHORS_FORMS,
+        "published_leaks": True,
+        "feature_length": "same",
+        "image_size": 224,
+        "preprocessing": "protocol",
+    }
+)
 
 # Base training as the affines paper has it for ImageNet, to lay over `PAPER`.
 IMAGENET = MappingProxyType(

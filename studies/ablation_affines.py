@@ -2,7 +2,7 @@
 (Yazdanpanah et al., 2022), with all four norms of its Table 3."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, PAPER, SMALL
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 BASELINE, ADABN, STARTUP = {"method": "baseline"}, {"method": "adabn"}, {"method": "startup"}
@@ -44,6 +44,7 @@ study = Study(
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             "target": ["eurosat", "crop_diseases", "isic", "chestx"],
             "shots": [1, 5, 20, 50],
             "seed": [0, 1, 2, 3, 4],

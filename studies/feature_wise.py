@@ -2,7 +2,7 @@
 Transformation" (Tseng et al., 2020): hand-tuned transformations, with one seen domain."""
 
 from fsray import Claim, Study
-from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL
+from fsray.presets import AS_PUBLISHED, FT_DEMO, FT_PAPER, FT_SMALL
 
 NONE, FT, FT_STAR = ({"feature_wise": name} for name in ("none", "ft", "ft_star"))
 UNSEEN = ["cub", "cars", "places", "plantae"]
@@ -41,10 +41,11 @@ study = Study(
             **FT_SMALL,
             "target": ["cifar_fs", *SMALL_UNSEEN],
             "shots": [1, 5],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,
+            **AS_PUBLISHED,
             "target": ["mini_imagenet", *UNSEEN],
             "shots": [1, 5],
             "seed": [0, 1, 2, 3, 4],

@@ -2,7 +2,7 @@
 Transfer Learning" (Yazdanpanah et al., 2022): a ResNet18 from ImageNet."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, IMAGENET, PAPER, SMALL
 
 SGD = {"validation": "holdout", "train.optimiser": "sgd", "train.weight_decay": 1e-4}
 FN, BN, GAMMA, BETA = ({"norm": norm} for norm in ("fn", "bn", "bn_gamma", "bn_beta"))
@@ -45,16 +45,17 @@ study = Study(
             "train.decay_every": 5,
             "target": ["eurosat", "dtd", "gtsrb", "flowers102"],
             "shots": [1, 5],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             **IMAGENET,
             "backbone": "resnet18",
             "episodes": 2000,
             "target": ["eurosat", "crop_diseases", "isic", "chestx"],
             "shots": [1, 5, 20, 50],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
     },
 )

@@ -1,12 +1,8 @@
 """Table 2 and Figures 3 and 4 of "Cross-Domain Few-Shot Classification via Learned Feature-Wise
-Transformation" (Tseng et al., 2020): each domain in turn is left out of training.
-
-In the paper preset LFT alone has an auxiliary loss, as in the authors' code. To give it to every
-arm: --set episodic.auxiliary=all
-"""
+Transformation" (Tseng et al., 2020): each domain in turn is left out of training."""
 
 from fsray import Claim, Study
-from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL, leave_one_out
+from fsray.presets import AS_PUBLISHED, FT_DEMO, FT_PAPER, FT_SMALL, leave_one_out
 
 NONE, FT, LFT = ({"feature_wise": name} for name in ("none", "ft", "lft"))
 
@@ -30,10 +26,11 @@ study = Study(
             **FT_SMALL,
             "target": leave_one_out("cifar_fs", ["cub", "flowers102", "dtd", "gtsrb"]),
             "shots": [1, 5],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,
+            **AS_PUBLISHED,
             "target": leave_one_out("mini_imagenet", ["cub", "cars", "places", "plantae"]),
             "shots": [1, 5],
             "seed": [0, 1, 2, 3, 4],

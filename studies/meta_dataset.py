@@ -2,7 +2,7 @@
 (Yazdanpanah et al., 2022): Meta-Dataset's episodes, whose ways and shots vary."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, IMAGENET, PAPER, SMALL
 
 EPISODES = {"ways": "variable", "shots": "variable", "queries": 10, "method": "adam_head"}
 
@@ -30,6 +30,7 @@ study = Study(
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             **IMAGENET,
             **EPISODES,
             "backbone": "resnet18",
@@ -40,7 +41,7 @@ study = Study(
                 *("omniglot", "aircraft", "birds", "dtd", "quickdraw"),
                 *("fungi", "flowers102", "gtsrb", "mscoco"),
             ],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
     },
 )

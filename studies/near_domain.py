@@ -2,7 +2,7 @@
 (Yazdanpanah et al., 2022): new classes from the source's own domain."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, PAPER, SMALL
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 BASELINE, ADABN = {"method": "baseline"}, {"method": "adabn"}
@@ -35,6 +35,7 @@ study = Study(
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             "target": "imagenet_val",
             "novel_classes": True,
             "min_class_size": 35,  # the 20/80 split leaves a class 40 of its 50 images, on average

@@ -28,7 +28,7 @@ study = Study(
         "small": {
             **FT_SMALL,
             "target": leave_one_out("cifar_fs", ["cub", "flowers102", "dtd", "gtsrb"]),
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,

@@ -2,7 +2,7 @@
 for Batch Norm in Few-Shot Transfer Learning" (Yazdanpanah et al., 2022)."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, PAPER, SMALL
 
 METHODS = ["baseline", "fine_affine", "adabn", "adabn_fine_affine", "startup", "protonet", "maml"]
 BASELINE, ADABN, STARTUP = {"method": "baseline"}, {"method": "adabn"}, {"method": "startup"}
@@ -37,10 +37,11 @@ study = Study(
         "small": {
             **SMALL,
             "target": ["eurosat", "dtd", "gtsrb", "flowers102"],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             "method": {"protonet": {"episodic.validation_episodes": 0}},  # keeps its last epoch
             "target": ["eurosat", "crop_diseases", "isic", "chestx"],
             "shots": [5, 20, 50],

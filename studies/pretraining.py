@@ -2,7 +2,7 @@
 (Tseng et al., 2020): episodic training with and without a warm start."""
 
 from fsray import Claim, Study
-from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL, leave_one_out
+from fsray.presets import AS_PUBLISHED, FT_DEMO, FT_PAPER, FT_SMALL, leave_one_out
 
 SCRATCH, PRETRAINED = {"episodic.start": "scratch"}, {"episodic.start": "pretrained"}
 
@@ -26,10 +26,11 @@ study = Study(
             **FT_SMALL,
             "target": leave_one_out("cifar_fs", ["cub", "flowers102", "dtd", "gtsrb"]),
             "shots": [1, 5],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,
+            **AS_PUBLISHED,
             "target": leave_one_out("mini_imagenet", ["cub", "cars", "places", "plantae"]),
             "shots": [1, 5],
             "seed": [0, 1, 2, 3, 4],

@@ -52,7 +52,7 @@ study = Study(
             **FT_SMALL,
             "source": "cifar_fs+cub+dtd+gtsrb",
             "search.trials": 16,
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,

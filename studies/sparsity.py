@@ -2,7 +2,7 @@
 Learning" (Yazdanpanah et al., 2022). It uses the encoders that the other studies train."""
 
 from fsray import Claim, Study
-from fsray.presets import DEMO, IMAGENET, PAPER, SMALL
+from fsray.presets import AS_PUBLISHED, DEMO, IMAGENET, PAPER, SMALL
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 
@@ -31,10 +31,11 @@ study = Study(
         },
         "paper": {
             **PAPER,
+            **AS_PUBLISHED,
             "measure": "activations",
             "backbone": {"resnet18": IMAGENET, "resnet10": {}},
             "target": ["eurosat", "isic", "chestx", "crop_diseases"],
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
     },
 )

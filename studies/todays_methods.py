@@ -97,7 +97,7 @@ study = Study(
             "lora.first_block": 11,
             "lora.augment": False,
             "lora.towers": "image",
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **PAPER,

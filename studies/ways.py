@@ -2,7 +2,7 @@
 (Tseng et al., 2020): trained on 5 ways, tested on others. The GNN's ways are fixed."""
 
 from fsray import Claim, Study
-from fsray.presets import FT_DEMO, FT_PAPER, FT_SMALL
+from fsray.presets import AS_PUBLISHED, FT_DEMO, FT_PAPER, FT_SMALL
 
 NONE, FT, LFT = ({"feature_wise": name} for name in ("none", "ft", "lft"))
 OTHER_WAYS = {"ways": [2, 10, 20]}
@@ -34,10 +34,11 @@ study = Study(
             "source": "cifar_fs+cub+dtd+gtsrb",
             "pool": "all",
             "episodic.ways": 5,
-            "seed": [0, 1, 2],
+            "seed": [0, 1, 2, 3, 4],
         },
         "paper": {
             **FT_PAPER,
+            **AS_PUBLISHED,
             "source": "mini_imagenet+cars+places+plantae",
             "episodic.ways": 5,
             "seed": [0, 1, 2, 3, 4],

@@ -4,10 +4,10 @@ import pytest
 from helpers import TINY, of_kind, run_without_ray
 from safetensors.torch import load_file
 
-from fsray.presets import FT_PAPER
+from fsray.presets import AS_PUBLISHED, FT_PAPER
 from fsray.store.store import Store
 
-TOY = FT_PAPER | TINY | {"pool": "all", "episodic.epochs": 1, "episodic.steps": 1}
+TOY = {**FT_PAPER, **AS_PUBLISHED, **TINY, "pool": "all", "episodic.epochs": 1, "episodic.steps": 1}
 
 
 def stored(kind, data, store, **settings):
@@ -39,10 +39,11 @@ def test_queries_influence_each_other_as_published_and_are_marked(method, is_mar
 
 
 @pytest.mark.parametrize("arm", ["none", "ft", "lft"])
-def test_lft_alone_has_the_auxiliary_loss(arm, data, store):
+def test_no_arm_has_an_auxiliary_loss_that_the_others_lack(arm, data, store):
     settings = {"method": "relationnet", "source": "base+other", "feature_wise": arm}
     curves = stored("adapt", data, store, **settings).manifest.curves
-    assert ("auxiliary_loss" in curves) == (arm == "lft")
+    assert "train_loss" in curves
+    assert "auxiliary_loss" not in curves
 
 
 def test_the_authors_gnn_is_marked_for_using_the_queries_labels(data, tmp_path):

@@ -66,19 +66,6 @@ def test_bad_settings_are_refused_with_the_cause(assignment, message):
         Grid.of(parse_assignments([assignment]))
 
 
-def test_departures_name_both_values():
-    protocol = Grid.of({"shots": [1, 5]})
-    grid = Grid.of({"shots": [5, 1], "train.epochs": 2})
-    assert grid.departures_from(protocol) == ["train.epochs=2 (400)"]
-
-
-def test_a_study_cannot_pass_its_own_settings_off_as_the_protocol():
-    for presets in ({"paper": {"seed": [0, 1]}}, {"mine": {"seed": [0, 1]}}):
-        study = Study("short", settings={"train.epochs": 3}, presets=presets)
-        heading = study._heading(*presets, study._grid(*presets))
-        assert heading.protocol_note.endswith(": train.epochs=3 (400).")
-
-
 def test_a_stream_is_numpys_for_the_integer_of_its_digest():
     for position in range(20):
         digest = hashlib.sha256(f'[3, "head", {position}]'.encode()).digest()

@@ -8,9 +8,9 @@ from fsray.running.places import Places
 PAPER_CELLS = {
     "ablation_affines": 1600,
     "feature_wise": 450,
-    "imagenet_affines": 288,
+    "imagenet_affines": 480,
     "learned_feature_wise": 360,
-    "meta_dataset": 54,
+    "meta_dataset": 90,
     "near_domain": 60,
     "norm_and_feature_wise": 240,
     "overhead": 400,
@@ -18,7 +18,7 @@ PAPER_CELLS = {
     "pretrained_backbones": 960,
     "pretraining": 240,
     "search_feature_wise": 25,
-    "sparsity": 48,
+    "sparsity": 80,
     "todays_methods": 2280,
     "ways": 120,
 }

@@ -240,12 +240,14 @@ class Study:
         from fsray.analysis.record import Heading
         from fsray.analysis.verdicts import Rounds, check_claims
         from fsray.api.meanings import meanings_of
-        from fsray.study.protocol import PROTOCOL_PRESET, Protocol
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")
-        protocol = Protocol.of(_of_cells(self.presets.get(PROTOCOL_PRESET, {})), self.axes)
-        departing = protocol.departing(grid) if preset == PROTOCOL_PRESET else None
+        if any(grid.values("published_leaks")) and not self.published:
+            raise InputError(
+                "published_leaks=true lets related images fall on both sides, and is only for "
+                "repeating a published table. Name that table in `published`, or leave it out."
+            )
         # A column can name a target that only another preset has.
         grids = (
             grid,
@@ -256,12 +258,11 @@ class Study:
             self.name,
             preset,
             self.question,
-            protocol.note(grid),
-            departing,
-            self._baseline(),
-            check_claims(self.claims),
-            list(map(read_published, self.published)),
-            None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
+            protocol_note="",  # until the data are known
+            baseline=self._baseline(),
+            claims=check_claims(self.claims),
+            published=list(map(read_published, self.published)),
+            rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
             meanings=meanings_of(grid),
             paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
         )

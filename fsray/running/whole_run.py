@@ -24,6 +24,7 @@ from fsray.running.outlining import outline_of
 from fsray.running.places import Places
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
+from fsray.running.protocol import compared_with_published
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
 from fsray.running.rounds import SeedSteering
 from fsray.store import logs
@@ -51,6 +52,7 @@ def run_study(
     with interruptible():
         planner = make_planner()
         plan = _prepared(planner)
+        heading = compared_with_published(heading, planner.grid, planner.inputs.shelf.sizes)
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()

@@ -12,7 +12,7 @@ from typing import Self
 from fsray.config.dotted import experiment_from
 from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
-from fsray.parts.values import built_in_settings, default_settings, parse_values
+from fsray.parts.values import default_settings, parse_values
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")
@@ -178,18 +178,6 @@ class Grid:
                 each = (self.settings({axis: value})[key] for value in self.axes[axis])
                 return list(dict.fromkeys(each))
         return [self.fixed[key]]
-
-    def departures_from(self, protocol: "Grid", ignore: Iterable[str] = ()) -> list[str]:
-        """Each setting that differs, as `key=values (protocol's values)`."""
-
-        def spell(values: list[Value]) -> str:
-            return ",".join(map(str, values))
-
-        return [
-            f"{key}={spell(self.values(key))} ({spell(protocol.values(key))})"
-            for key in built_in_settings()
-            if key not in ignore and set(self.values(key)) != set(protocol.values(key))
-        ]
 
 
 def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:

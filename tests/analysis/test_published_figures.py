@@ -8,20 +8,26 @@ from pydantic import TypeAdapter
 
 from fsray import InputError, Study, register
 from fsray.analysis.cells import CellResult
-from fsray.analysis.exhibits.beside_published import published_tables
+from fsray.analysis.exhibits.beside_published import protocol_notes, published_tables
 from fsray.analysis.published_tables import meaning, read_published, shipped_tables
 from fsray.analysis.record import Heading, StudyRecord
 from fsray.analysis.search_records import SearchRecord
 from fsray.cli.study_files import load_study, shipped_studies
 from fsray.config.dotted import experiment_from
-from fsray.presets import AUTHORS_FORMS
+from fsray.data.known import KNOWN
+from fsray.presets import AS_PUBLISHED, FT_PAPER, PAPER
+from fsray.running.protocol import compared_with_published
 
 FOLLOWING_NO_PAPER = {"pretrained_backbones", "own_images"}
 # On purpose, where a paper adapts to its test images or has a protocol of its own.
-UNLIKE_THEIR_PAPERS = {"near_domain": "Partly comparable", "todays_methods": "Not comparable"}
+REPEATING_NO_TABLE = {"todays_methods", "norm_and_feature_wise", "search_feature_wise"}
+UNLIKE_THEIR_PAPERS = {"near_domain": "Partly"} | dict.fromkeys(
+    REPEATING_NO_TABLE, "Not comparable"
+)
+WHOLE = {name: known.images or 1 for name, known in KNOWN.items()}
 
 
-def record_of(study, preset, **overrides):
+def record_of(study, preset, sizes=WHOLE, **overrides):
     grid = study._grid(preset, {"seed": [0, 1]} | overrides)
     cells = [
         CellResult(
@@ -33,7 +39,7 @@ def record_of(study, preset, **overrides):
         )
         for point in grid.points()
     ]
-    return StudyRecord(study._heading(preset, grid), cells)
+    return StudyRecord(compared_with_published(study._heading(preset, grid), grid, sizes), cells)
 
 
 def standings(record):
@@ -73,8 +79,7 @@ def test_its_published_figures_compare_under_the_paper_preset_alone(name):
         ("learned_feature_wise", "transductive", False, {"relationnet", "gnn"}),
         ("learned_feature_wise", "matchingnet.lstm", "bidirectional", {"matchingnet"}),
         ("learned_feature_wise", "matchingnet.last_block", "pretrained", {"matchingnet"}),
-        ("learned_feature_wise", "episodic.auxiliary", "none", {"lft"}),
-        ("learned_feature_wise", "episodic.auxiliary", "all", {"none", "ft"}),
+        ("learned_feature_wise", "episodic.auxiliary", "lft", {"lft"}),
     ],
 )
 def test_only_the_rows_that_ran_the_authors_form_compare(name, key, value, departing):
@@ -83,17 +88,56 @@ def test_only_the_rows_that_ran_the_authors_form_compare(name, key, value, depar
     ((header, rows),) = [(block.header, block.rows) for block in table.blocks]
     assert (table.question.split(":")[0], header[-1]) == ("Partly comparable", "comparable")
     assert [row[-1] for row in rows] == ["no" if departing & {*row[:2]} else "yes" for row in rows]
-    assert f"{key}={value} ({AUTHORS_FORMS[key]})" in record.heading.protocol_note
+    assert f"{key}={value} (" in record.heading.protocol_note
 
 
-def test_the_note_names_the_forms_that_a_preset_lacks_and_no_form_that_nothing_reads():
-    def note(method):
-        study = Study("defaults", axes={"method": [method]}, presets={"paper": {}})
-        return record_of(study, "paper").heading.protocol_note
+def test_a_preset_called_paper_compares_only_by_its_settings():
+    def record(**settings):
+        repeat = load_study("ablation_affines").presets["paper"] | {"shots": 5} | settings
+        return record_of(
+            Study("s", presets={"paper": repeat}, published=["affines_table2"]), "paper"
+        )
 
-    assert note("protonet+adabn") == "The settings are those of the published protocol."
-    assert note("gnn+adabn").endswith(": transductive=False (True).")
-    assert note("startup").endswith(": startup.validation=steady (authors).")
+    unread = {"adabn.epochs": 1, "maml.steps": 1, "index_split": "dtd", "preprocessing": "own"}
+    whole, brief = record(**unread), record(**unread, **{"train.epochs": 1, "image_size": 32})
+    assert whole.heading.published[0].departures == []
+    assert next(published_tables(whole)).question.startswith("Comparable")
+    assert brief.heading.published[0].departures == ["image_size=32 (224)", "train.epochs=1 (400)"]
+    assert next(published_tables(brief)).question.startswith("Not comparable")
+    assert len([*protocol_notes(brief)]) == len([*protocol_notes(whole)]) + 1
+
+
+def test_a_part_of_a_data_set_does_not_compare():
+    study, sizes = load_study("ablation_affines"), WHOLE | {"eurosat": 3000}
+    (table,) = record_of(study, "paper", sizes, method="baseline", shots=5).heading.published
+    assert table.departures == ["3,000 images of eurosat (27,000)"]
+    assert {each["target"] for each in table.following} == {"crop_diseases", "isic", "chestx"}
+
+
+def test_a_study_without_a_published_table_has_no_note_on_one_and_no_papers_leak():
+    study = Study("mine", presets={"paper": PAPER | {"train.epochs": 1}})
+    record = record_of(study, "paper")
+    assert (record.heading.protocol_note, [*protocol_notes(record)]) == ("", [])
+    with pytest.raises(InputError, match="published_leaks"):
+        record_of(study, "paper", published_leaks=True)
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_only_a_repeat_of_a_table_has_the_papers_leaks_and_its_tables_say_so(name):
+    study, keys = load_study(name), ("published_leaks", "transductive", "feature_length")
+    for preset in study.presets:
+        grid = study._grid(preset)
+        repeats = preset == "paper" and name not in FOLLOWING_NO_PAPER | REPEATING_NO_TABLE
+        expected = [[True], [True], ["same"]] if repeats else [[False], [False], ["auto"]]
+        assert list(map(grid.values, keys)) == expected
+        assert grid.values("episodic.auxiliary") == ["none"]  # LFT differs from FT in θ alone
+    record = record_of(study, "paper", shots=grid.values("shots")[0])
+    for notes in (record.heading.protocol_note, " ".join(protocol_notes(record))):
+        assert ("published_leaks=True" in notes) == repeats
+
+
+def test_the_presets_for_ones_own_studies_have_no_form_of_the_authors():
+    assert not {*PAPER, *FT_PAPER} & {*AS_PUBLISHED}
 
 
 def test_ones_own_step_under_a_published_name_does_not_compare():
@@ -124,14 +168,16 @@ def test_an_arm_that_a_search_tuned_does_not_compare():
     assert standings(replace(record, searches=[search])) == {("baseline", "yes"), ("adabn", "no")}
 
 
-def test_a_heading_stored_before_forms_were_checked_does_not_compare():
+def test_a_table_that_was_stored_without_its_settings_does_not_compare():
     record = record_of(load_study("feature_wise"), "paper", method="matchingnet", shots=5)
-    stored = TypeAdapter(Heading).dump_python(record.heading) | {"follows_protocol": True}
-    del stored["departing"]
-    table, _ = published_tables(
-        replace(record, heading=TypeAdapter(Heading).validate_python(stored))
-    )
-    assert table.question.startswith("Not comparable until the study is run again")
+    adapter = TypeAdapter(Heading)
+    stored = adapter.dump_python(record.heading, mode="json")
+    assert adapter.validate_python(stored) == record.heading
+    stored["published"] = [
+        {key: each[key] for key in ("name", "citation", "rows")} for each in stored["published"]
+    ]
+    table, _ = published_tables(replace(record, heading=adapter.validate_python(stored)))
+    assert table.question.startswith("Not comparable")
 
 
 @pytest.mark.parametrize("name", shipped_tables())
@@ -153,9 +199,9 @@ def test_every_shipped_table_is_used():
     ("overrides", "standing"),
     [
         ({"norm": "fn", "target": "isic", "shots": [5, 7]}, "Comparable"),
-        ({"train.epochs": 40}, "Not comparable: the settings depart"),
+        ({"train.epochs": 40}, "Not comparable"),
         ({"episodes": [60, 600]}, "Partly comparable"),
-        ({"method": "startup", "startup.validation": "steady"}, "Not comparable: the settings"),
+        ({"method": "startup", "startup.validation": "steady"}, "Not comparable"),
     ],
 )
 def test_narrowing_the_paper_preset_keeps_it_comparable_and_changing_it_does_not(
@@ -183,11 +229,39 @@ def test_a_file_of_ones_own_is_matched_by_its_settings(tmp_path):
     study = Study("mine", axes=axes, presets={"paper": {}}, published=[file])
     (table,) = published_tables(record_of(study, "paper"))
     assert table.title == "Published: Somebody (2020)"
-    assert table.question.startswith("Not comparable")  # ours is a ResNet10
+    assert table.question.startswith("Not comparable")  # it gives no settings
     assert [row[:3] for row in table.blocks[0].rows[1:3]] == [
         ["bn", "15", "70 ± 1"],
         ["fn", "5", "\N{EN DASH}"],
     ]
+
+
+CLEAN = """# Somebody (2020), Table 1
+# Settings: prompts=a map of {} train.epochs=3
+# Images: eurosat=27000
+shots,norm,eurosat
+1,bn,41.11 ± 0.5
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("s,n", "s;n").replace("m,e", "m;e").replace(",bn,41.11", ";bn;41,11"),
+        CLEAN.replace("shots,norm,", "Shots\tNorm\t").replace(",bn,", "\tbn\t"),
+        CLEAN.replace("# Somebody (2020), Table 1", '"# Somebody (2020), Table 1"').replace(
+            "\n", ",,\r\n,,\r\n"
+        ),
+    ],
+)
+def test_a_file_that_a_spreadsheet_saved_reads_as_the_clean_one(tmp_path, content):
+    file, tables = tmp_path / "theirs.csv", []
+    for text in (CLEAN, content):
+        file.write_bytes(text.encode("utf-8-sig"))
+        tables.append(read_published(file))
+    assert tables[0] == tables[1]
+    assert tables[0].protocol == [({}, {"prompts": "a map of {}", "train.epochs": 3})]
+    assert tables[0].images == {"eurosat": 27000}
 
 
 @pytest.mark.parametrize(
@@ -197,6 +271,10 @@ def test_a_file_of_ones_own_is_matched_by_its_settings(tmp_path):
         ("# Cited\nnorm,eurosat\nbn,70\nbm,71\n", "line 4: Unknown norm 'bm'"),
         ("# Cited\nnorm,eurosat\nbn,about 70\n", "'about 70' is no figure"),
         ("# Cited\nnorm,eurosat\nbn,70,5\n", "more fields"),
+        ("# Cited\nnorm,isic,isic\nbn,70,71\n", "isic twice"),
+        ("# Cited\n# Settings: train.epoch=3\nnorm,isic\nbn,70\n", "train.epochs"),
+        ("# Cited\n# Settings: as usual\nnorm,isic\nbn,70\n", "KEY=VALUE"),
+        ("# Cited\n# Images: isic=10k\nnorm,isic\nbn,70\n", "digits"),
         ("# Cited\nnorm\nbn\n", "has no figures"),
         ("# Cited\n# A note\nnorm,eurosat\nbm,71\n", "line 4: Unknown norm 'bm'"),
         ("# Cited\n# Not comparable for norm=fn: a leak\nnorm,eurosat\nbn,70\n", "names no row"),

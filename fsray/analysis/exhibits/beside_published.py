@@ -1,12 +1,18 @@
 """The paper's figures, beside ours."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fsray.analysis import wording
 from fsray.analysis.cells import CellResult, groups, spell
-from fsray.analysis.published_tables import PublishedRow, PublishedTable, meaning
+from fsray.analysis.published_tables import (
+    PublishedRow,
+    PublishedTable,
+    authors_defaults_notes,
+    meaning,
+)
 from fsray.analysis.record import StudyRecord
 from fsray.analysis.table import Block, Table
+from fsray.config.settings import Value
 
 
 def published_tables(record: StudyRecord) -> Iterator[Table]:
@@ -14,12 +20,18 @@ def published_tables(record: StudyRecord) -> Iterator[Table]:
         yield _beside_ours(record, table)
 
 
+def protocol_notes(record: StudyRecord) -> Iterator[str]:
+    """What a table for a paper must say of a study that has published figures beside it."""
+    tables = record.heading.published
+    if any(table.departures for table in tables):
+        yield "The settings or the data are not those of the published protocol."
+    if tables:
+        yield from authors_defaults_notes(cell.settings for cell in record.cells)
+
+
 def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
     first = table.rows[0]
-    varied = [k for k, v in first.settings.items() if any(r.settings[k] != v for r in table.rows)]
-    keys = [key for key in first.settings if key in varied or key in record.axes]
-    # The rest, such as the source, say how the paper got its figures.
-    context = {key: value for key, value in first.settings.items() if key not in keys}
+    keys = table.label_columns(record.axes)
     ours = groups(record.cells, keys)
     matched = [(row, ours.get(tuple(row.settings[key] for key in keys), [])) for row in table.rows]
     matched = [(row, cells) for row, cells in matched if cells] or matched
@@ -40,7 +52,7 @@ def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
             labels = [*(str(row.settings[key]) for key in shown), *[""] * len(own_axes)]
             labels = wording.labels(arm, [*shown, *own_axes]) if arm else labels
             beside = [cell for column in paired for cell in _of_column(arm, column)]
-            is_comparable = all(cell.has(context) and is_as_published(cell) for cell in beside)
+            is_comparable = all(map(is_as_published, beside))
             standing = ("yes" if is_comparable else "no") if beside else wording.ABSENT
             standings.add(standing)
             blocks.setdefault(title, []).append([*labels, *_figures(row, arm, paired), standing])
@@ -52,25 +64,22 @@ def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
     labelled = len(shown) + len(own_axes)
     return Table(
         f"Published: {table.citation}",
-        _standing(record, standings, paired),
+        _standing(table, standings, paired),
         [Block(title, header, rows, labelled) for title, rows in blocks.items()],
-        [*_notes(record, list(first.figures), paired), *table.notes, *wording.marks_note(cells)],
+        [*_notes(record, table, paired), *table.notes, *wording.marks_note(cells)],
         name=f"published_{table.name}",
         folded=not paired,
     )
 
 
 def _as_published(record: StudyRecord, table: PublishedTable) -> Callable[[CellResult], bool]:
-    departing, axes = record.heading.departing, record.axes
-    if departing is None:
-        return lambda _: False
-    # `departing` is worked out before any search, so it lacks the cells that one tuned.
-    tuned = (point for search in record.searches for point in search.cells)
-    others = {tuple(point.get(axis) for axis in axes) for point in (*departing, *tuned)}
-    return lambda cell: (
-        tuple(cell.axes[axis] for axis in axes) not in others
-        and not any(map(cell.has, table.exceptions))
-    )
+    def values(point: Mapping[str, Value]) -> tuple[Value | None, ...]:
+        return tuple(map(point.get, record.axes))
+
+    # `following` is worked out before any search, so it has the cells that one then tuned.
+    tuned = {values(point) for search in record.searches for point in search.cells}
+    following = set(map(values, table.following)) - tuned
+    return lambda cell: values(cell.axes) in following and not any(map(cell.has, table.exceptions))
 
 
 def _has_times(columns: list[str]) -> bool:
@@ -89,7 +98,7 @@ def _figures(row: PublishedRow, cells: Sequence[CellResult], paired: list[str]) 
             yield wording.entry(_of_column(cells, column), meaning(column)[1])
 
 
-def _standing(record: StudyRecord, standings: set[str], paired: list[str]) -> str:
+def _standing(table: PublishedTable, standings: set[str], paired: list[str]) -> str:
     if not paired:
         return "Not comparable: this grid has none of the paper's cells."
     if _has_times(paired):
@@ -101,19 +110,17 @@ def _standing(record: StudyRecord, standings: set[str], paired: list[str]) -> st
         return "Comparable: ours follow the published protocol."
     if "yes" in standings:
         return "Partly comparable: the last column says which rows follow the published protocol."
-    heading = record.heading
-    if heading.preset != "paper":
-        return f"Not comparable: ours are from the {heading.preset} preset, not the paper preset."
-    if heading.departing is None:
-        return (
-            "Not comparable until the study is run again: the release that stored it did not check "
-            "that each method had its authors' form."
-        )
-    return "Not comparable: the settings depart from the published protocol."
+    if table.departures is None:
+        return "Not comparable: the table was read without the paper's settings."
+    return "Not comparable: the settings or the data depart from the published protocol."
 
 
-def _notes(record: StudyRecord, columns: list[str], paired: list[str]) -> Iterator[str]:
-    if any(meaning(column)[1] == "accuracy" for column in columns):
+def _notes(record: StudyRecord, table: PublishedTable, paired: list[str]) -> Iterator[str]:
+    if any(meaning(column)[1] == "accuracy" for column in table.rows[0].figures):
         has_seeds = len(record.values["seed"]) > 1
         ours = " Ours is the standard deviation over seeds." if has_seeds else " So is ours."
-        yield "The paper's ± is a 95% interval over episodes." + ours * bool(paired)
+        yield f"The paper's ± is a 95% interval over episodes.{ours if paired else ''}"
+    if unchecked := [name for name, count in table.images.items() if count is None]:
+        yield f"The paper's number of images is not known for {', '.join(unchecked)}."
+    if paired:
+        yield from authors_defaults_notes(cell.settings for cell in record.cells)
