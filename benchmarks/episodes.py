@@ -11,8 +11,8 @@ from benchmarks.plain_loops import frozen_episode
 from benchmarks.rows import Check, Row, Target
 from fsray.study.plan import Cell
 
-# The affines paper's protocol, which every other setting's default is.
 FROZEN = {"source": "none", "target": "eurosat", "backbone": "timm:resnet18.a1_in1k"}
+AS_THE_LOOP: Settings = {"feature_length": "same", "preprocessing": "protocol"}
 FROZEN_STORE = "frozen"
 SHOTS = (1, 5, 20, 50)
 
@@ -27,7 +27,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
     shutil.rmtree(bench.scratch, ignore_errors=True)
 
     def evaluate(shots: int) -> Cell:
-        cell = bench.cell(settings, {"shots": shots})
+        cell = bench.cell(settings, AS_THE_LOOP, {"shots": shots})
         bench.finish(cell.task)
         return cell
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from benchmarks.base_training import ONE_EPOCH
 from benchmarks.bench import Bench, Settings
 from benchmarks.episode_sample import EpisodeSample
+from benchmarks.episodes import AS_THE_LOOP
 from benchmarks.plain_loops import fine_affine_episode
 from benchmarks.rows import Row, Target
 from fsray.methods.heads.fine_affine import FineAffine
@@ -16,7 +17,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Row:
-    cell = bench.cell(settings, {"method": "fine_affine"})
+    cell = bench.cell(settings, AS_THE_LOOP, {"method": "fine_affine"})
     experiment, sample = cell.experiment, EpisodeSample.of(bench, cell, sampled)
     seconds, _ = bench.time_stage(cell.task)
     encoder, images = bench.encoder(cell, cell.task.parents["encoder"]), sample.load_images()

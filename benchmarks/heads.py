@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.bench import Bench, Settings
 from benchmarks.episode_sample import EpisodeSample
-from benchmarks.episodes import FROZEN, FROZEN_STORE, SHOTS
+from benchmarks.episodes import AS_THE_LOOP, FROZEN, FROZEN_STORE, SHOTS
 from benchmarks.plain_loops import head_episode
 from benchmarks.rows import Row, Target
 from fsray.stages.features import load_features
@@ -20,7 +20,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Row:
     bench = bench.apart(FROZEN_STORE)
-    cell = bench.cell(settings)
+    cell = bench.cell(settings, AS_THE_LOOP)
     experiment, sample = cell.experiment, EpisodeSample.of(bench, cell, sampled)
     features, _ = load_features(bench.finish(cell.task.parents["features"]).folder, bench.device)
     support, query = (

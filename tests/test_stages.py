@@ -19,7 +19,7 @@ from PIL import Image
 from plain_loops import fit_episode
 from torchvision import transforms
 
-from fsray import StageError
+from fsray import StageError, register
 from fsray.data.bank import ImageBank
 from fsray.data.sampling import split_20_80
 from fsray.methods.flops import count_work
@@ -38,7 +38,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
     monkeypatch.setattr(linear, "CHUNK_FLOATS", 2000)  # so that there are chunks
     monkeypatch.setattr(finetune, "images_per_pass", lambda *_: 16)
     monkeypatch.setattr("fsray.methods.features.images_per_pass", lambda *_: 2)
-    settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05}
+    settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05, "feature_length": "same"}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
     task, experiment = plan.cells[0].task, plan.cells[0].experiment
     weights = (of_kind(plan, "adapt") or of_kind(plan, "pretrain"))[0]
@@ -59,6 +59,25 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
 
     assert len(set(expected)) > 1
     np.testing.assert_allclose(read_accuracies(store.get(task.key).folder), expected)
+
+
+def test_the_default_head_does_not_depend_on_the_length_of_a_backbones_features(data, tmp_path):
+    @register.backbone
+    class Pooled(torch.nn.Module):
+        def __init__(self, gain: float = 1.0):
+            super().__init__()
+            self.gain = gain
+
+        def forward(self, images):
+            return self.gain * torch.nn.functional.adaptive_avg_pool2d(images, 2).flatten(1)
+
+    def scores(length):
+        settings = {"source": "none", "backbone": "Pooled", "Pooled.gain": [1 / 64, 1, 64]}
+        settings |= {"head.epochs": 100, "shots": 1, **length}
+        return accuracies(run_without_ray(data, tmp_path, settings), tmp_path)
+
+    assert scores({}) == scores({"feature_length": 5}) == [scores({})[0]] * 3
+    assert scores({})[0] > scores({"feature_length": "same"})[0] + 20
 
 
 def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from fsray.methods.adaptation.startup import Startup, StartupTrainer
 from fsray.methods.loops import contrastive
 from fsray.methods.loops.contrastive import contrastive_loss
 from fsray.models.norms import batch_norms
-from fsray.presets import PAPER
+from fsray.presets import AUTHORS_FORMS
 from fsray.streams import stream
 
 AUGMENT = Augmenter(Augment(), 16)
@@ -111,7 +111,9 @@ def test_validation_weighs_its_batches_by_their_images_or_alike(validation, held
 
 
 def test_the_paper_preset_validates_as_the_authors_do():
-    settings = {key[8:]: value for key, value in PAPER.items() if key.startswith("startup.")}
+    settings = {
+        key[8:]: value for key, value in AUTHORS_FORMS.items() if key.startswith("startup.")
+    }
     trainer = trainer_for(target_holdout=10 / 19, **settings)
     assert len(trainer.target.held_out) == 10
     # Where all projections are alike, NT-Xent is ln(2n - 1) for a batch of n: here 8, then 2.
