@@ -25,7 +25,7 @@ from fsray.parts.values import built_in_settings, parse_value
 _SHIPPED = Path(__file__).parents[1] / "published"
 _FIGURE = re.compile(r"(\d+(?:\.\d+)?)(?:\s*(?:±|\+-)\s*(\d+(?:\.\d+)?))?")
 _EXCEPTION = re.compile(r"Not comparable for (\S+?)=(.+?): ")
-_STATEMENT = re.compile(r"(Settings|Images)(?: for (\S+))?:(?:\s+|$)(.*)", re.IGNORECASE)
+_STATEMENT = re.compile(r"(Settings|Images)(?: for (\S+))?:\s+(.*=.*)", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"([^\s=]+)=(.*?)[\s,;]*(?=\s[^\s=]+=|$)")
 # What a paper does and fsray by default does not, with its effect.
 _AUTHORS_DEFAULTS: dict[tuple[str, Value], str] = {

@@ -37,7 +37,7 @@ def _compared(
 ) -> PublishedTable:
     labels, defaults = table.label_columns(cells[0][0]), default_settings()
     keys = [key for key in built_in_settings() if key not in (*labels, *_NO_DEPARTURE)]
-    targets = {meaning(column)[0] for column in table.rows[0].figures}
+    targets = {meaning(column.lower())[0] for column in table.rows[0].figures}
     following, departures = [], dict[str, None]()
     for point, ours in cells:
         theirs = defaults | table.settings_for(ours)
@@ -50,11 +50,9 @@ def _compared(
         idle = unread(ours, new)
         found = [texts[key] for key in new if key not in idle]
         found += [f"your own {name} (the authors')" for name in _replaced_steps(ours)]
-        data = [
-            *str(theirs["source"]).split("+"),
-            theirs["validation"],
-            *{ours["target"]} & targets,
-        ]
+        data = [*str(theirs["source"]).split("+"), theirs["validation"]]
+        if str(ours["target"]).lower() in targets:
+            data.append(ours["target"])
         found += _other_counts(data, sizes, table.images)
         departures |= dict.fromkeys(found)
         listed = ({key: value} for key, value in changes.items() if key not in new)

@@ -273,7 +273,7 @@ def test_a_file_that_a_spreadsheet_saved_reads_as_the_clean_one(tmp_path, conten
         ("# Cited\nnorm,eurosat\nbn,70,5\n", "more fields"),
         ("# Cited\nnorm,isic,isic\nbn,70,71\n", "isic twice"),
         ("# Cited\n# Settings: train.epoch=3\nnorm,isic\nbn,70\n", "train.epochs"),
-        ("# Cited\n# Settings: as usual\nnorm,isic\nbn,70\n", "KEY=VALUE"),
+        ("# Cited\n# Settings: with zoom=1\nnorm,isic\nbn,70\n", "KEY=VALUE"),
         ("# Cited\n# Images: isic=10k\nnorm,isic\nbn,70\n", "digits"),
         ("# Cited\nnorm\nbn\n", "has no figures"),
         ("# Cited\n# A note\nnorm,eurosat\nbm,71\n", "line 4: Unknown norm 'bm'"),

@@ -88,7 +88,7 @@ def _has_times(columns: list[str]) -> bool:
 
 def _of_column(cells: Sequence[CellResult], column: str) -> list[CellResult]:
     target, _ = meaning(column)
-    return [cell for cell in cells if target in (None, cell.axes["target"])]
+    return [e for e in cells if not target or target.lower() == str(e.axes["target"]).lower()]
 
 
 def _figures(row: PublishedRow, cells: Sequence[CellResult], paired: list[str]) -> Iterator[str]:
