@@ -136,9 +136,3 @@ def _transformed(architecture: Architecture) -> str:
 
 def _size(dataset: Dataset) -> str:
     return images_in_classes(len(dataset.items), len(dataset.classes))
-
-
-@lru_cache(maxsize=64)
-def shared_images(source: Dataset, target: Dataset) -> int:
-    seen = {item.content for item in source.items}
-    return sum(item.content in seen for item in target.items)
