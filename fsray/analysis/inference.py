@@ -196,6 +196,3 @@ def below_the_leader(tests: pd.DataFrame) -> list[bool]:
     """
     rows = tests.to_dict("records")
     return [row["p"] < ALPHA and row["p_to_correct"] * len(rows) < ALPHA for row in rows]
-
-
-t_tests = paired_tests

@@ -13,9 +13,10 @@ from fsray.analysis.cells import (
     spell_all,
 )
 from fsray.analysis.exhibits.evidence import sampling_notes
-from fsray.analysis.exhibits.tuning_gains import tuning_blocks
+from fsray.analysis.exhibits.tuning_gains import tuning_blocks, untuned_failures
 from fsray.analysis.inference import ALPHA, FEWEST_SEEDS
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import HEADING, SearchCosts
 from fsray.analysis.table import Block, Table
 from fsray.config.settings import Value
 from fsray.errors import counted
@@ -26,7 +27,9 @@ _TRAINING = {"train time": "train_overhead", "train FLOPs": "train_flops_overhea
 
 def accuracy_table(record: StudyRecord) -> Table:
     cells, differences = record.cells, record.differences
-    offered = _ADAPTATION | (_TRAINING if differ_in_training(cells) else {})
+    # Without its search, an arm's training would seem cheaper than it was.
+    shows_training = differ_in_training(cells) and not record.searches
+    offered = _ADAPTATION | (_TRAINING if shows_training else {})
     costs = {
         heading: metric
         for heading, metric in offered.items()
@@ -38,6 +41,7 @@ def accuracy_table(record: StudyRecord) -> Table:
     blocks += tuning_blocks(record)
     heading = record.heading
     notes = [*_legend(record, costs), heading.protocol_note, *record.notes, *_failures(cells)]
+    notes += untuned_failures(record)
     return Table(heading.title, heading.question, blocks, notes)
 
 
@@ -49,6 +53,7 @@ def _block(
 ) -> Block:
     arm_axes, targets = record.arm_axes, record.values["target"]
     rows: list[list[str]] = []
+    searched = [SearchCosts(record)] if record.searches else []
     bold, shows_seen = set(), any(cell.saw for cell in record.cells)
     for arm in groups(cells, arm_axes).values():
         row, by_target = wording.labels(arm, arm_axes), groups(arm, ["target"])
@@ -66,11 +71,13 @@ def _block(
                 row += wording.ratio_entries(even, metric)
             else:
                 row.append(wording.entry(even, metric) if over_seeds(even, metric) else "")
+        row += (each.entry(even) for each in searched)
         rows.append(row + [", ".join(seen_by(arm))] * shows_seen)
     title = wording.task_name(cells) + ("" if arm_axes else wording.mark(cells))
     header = [*arm_axes, *map(str, targets), *["mean"] * (len(targets) > 1)]
     for heading, metric in costs.items():
         header += [heading, f"{heading}, 95%"] if metric in TIME_RATIOS else [heading]
+    header += (HEADING for _ in searched)
     return Block(title, header + ["also saw"] * shows_seen, rows, len(arm_axes), frozenset(bold))
 
 
@@ -114,6 +121,8 @@ def _legend(record: StudyRecord, costs: dict[str, str]) -> Iterator[str]:
             "baseline arm, averaged over targets and seeds. Time also depends on how busy the "
             "machine was; FLOPs do not."
         )
+    if record.searches:
+        yield SearchCosts(record).note
     if TIME_RATIOS.keys() & costs.values():
         yield wording.TIME_RATIO_NOTE
     if any(

@@ -8,7 +8,10 @@ from fsray.analysis.cells import spell
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.paper import ALL_TARGETS
 from fsray.analysis.record import StudyRecord
+from fsray.analysis.search_costs import HEADING, SearchCosts
 from fsray.analysis.table import Block, Table
+
+_COSTS = {"time", "FLOPs", "train time", "train FLOPs"}
 
 
 def paper_table(record: StudyRecord, table: Table) -> Table:
@@ -21,14 +24,15 @@ def paper_table(record: StudyRecord, table: Table) -> Table:
 
 
 def _chosen(record: StudyRecord, block: Block) -> Block:
-    """A ratio of times keeps its interval beside it."""
+    """A ratio of times keeps its interval beside it, and any cost brings that of the search."""
     labels, targets = block.label_columns, len(record.values["target"])
     others = range(labels, len(block.header))
 
     def places(column: str) -> list[int]:
         if column == ALL_TARGETS or (column == "mean" and targets == 1):
             return list(others[:targets])
-        return [at for at in others if block.header[at] in (column, f"{column}, 95%")]
+        names = [column, f"{column}, 95%", *([HEADING] if column in _COSTS else [])]
+        return [at for at in others if block.header[at] in names]
 
     wanted = dict.fromkeys(at for column in record.heading.paper.columns for at in places(column))
     kept = [*range(labels), *(wanted or others)]
@@ -60,7 +64,9 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
     yield from wording.marks_note(cells)
     if wording.device_mark(cells):
         yield wording.OTHER_DEVICE_NOTE
-    if {"time", "FLOPs", "train time", "train FLOPs"}.intersection(header):
+    if record.searches:
+        yield SearchCosts(record).note
+    if _COSTS.intersection(header):
         training = " (or of training, where marked)" * any(e.startswith("train ") for e in header)
         yield (
             f"Costs are those of adaptation and evaluation{training}, relative to the baseline arm."
