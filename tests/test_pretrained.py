@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import CPU, encoder_of, of_kind, plan_for, run_without_ray
+from helpers import CPU, encoder_of, of_kind, plan_for, run_without_ray, small_encoder
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -128,6 +128,14 @@ def test_weights_bring_their_size_unless_one_is_given(settings, sizes, tmp_path)
 def test_a_file_has_the_size_of_the_architecture_that_it_names(tmp_path):
     torch.save(timm.create_model(RESNET).state_dict(), tmp_path / "own.pth")
     assert input_settings(f"timm:{RESNET}@{tmp_path / 'own.pth'}") == {"image_size": 160}
+
+
+def test_a_file_for_small_images_is_refused_until_its_size_is_given(tmp_path):
+    torch.save(small_encoder("conv4").network.state_dict(), file := tmp_path / "own.pth")
+    inputs = Inputs(tmp_path, Workspace(tmp_path), download=False)
+    with pytest.raises(InputError, match="image_size"):
+        inputs.completed(Grid.of({"backbone": file}))
+    assert inputs.completed(Grid.of({"backbone": file, "image_size": 84})).fixed["image_size"] == 84
 
 
 @pytest.mark.parametrize("name", ["deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224"])

@@ -134,12 +134,21 @@ class Architecture(Settings):
         return network
 
 
-def input_settings(backbone: str) -> dict[str, Value]:
-    """The size and preprocessing that a backbone's weights were made for, as far as they say."""
+def input_settings(backbone: str, has_size: bool = False) -> dict[str, Value]:
+    """The size and preprocessing that a backbone's weights were made for, as far as they say.
+
+    Unless the study `has_size`, refuses a built-in network for small images whose size is unknown.
+    """
     if not (file := WeightsFile.named_by(backbone)):
         hub = hubs.published(backbone) if hubs.is_published(backbone) else None
         return {"image_size": hub.preprocessing.size} if hub else {}
-    metadata = _clues(file, _state_of(file))[0]
+    metadata, shape, _ = _clues(file, _state_of(file))
+    is_for_small_images = shape.stem != "large" and file.architecture in ("", *BACKBONES)
+    if is_for_small_images and not has_size and ARCHITECTURE_KEY not in metadata:
+        raise InputError(
+            f"{file.path} does not start with a ResNet's 7×7 convolution, and does not record the "
+            "size that it was trained at. Give that as image_size, such as 32 or 84."
+        )
     recorded = (key for key in INPUT_SETTINGS if key in metadata and ARCHITECTURE_KEY in metadata)
     return input_settings(file.architecture) | {k: parse_value(k, metadata[k]) for k in recorded}
 

@@ -12,7 +12,7 @@ from fsray.parts.values import built_in_settings, default_settings
 from fsray.study.grid import Grid, Point
 from fsray.study.read_settings import unread
 
-_NO_DEPARTURE = ("target", "seed", "arm", "measure")
+_NO_DEPARTURE = ("target", "seed", "arm", "measure", "train.stream")
 
 
 def compared_with_published(heading: Heading, grid: Grid, sizes: Mapping[str, int]) -> Heading:

@@ -67,9 +67,10 @@ class Inputs:
     def completed(self, grid: Grid) -> Grid:
         """The grid with the size and preprocessing of each backbone's weights as defaults."""
         brought = {}
+        has_size = any("image_size" in each for each in (grid.given, *grid.links.values()))
         for backbone in map(str, grid.values("backbone")):
             self._fetch_design(backbone)
-            brought[backbone] = input_settings(backbone)
+            brought[backbone] = input_settings(backbone, has_size)
         return grid.with_defaults_by_backbone(brought)
 
     def chain(
