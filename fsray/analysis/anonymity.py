@@ -74,7 +74,7 @@ class Anonymiser:
             return value
         if name == "host":
             return self._hosts.get(value, value and "host")
-        return MASK if "." in name and is_secret(name, value) else self.text(value)
+        return MASK if is_secret(name, value) else self.text(value)
 
     def _shortened(self, text: str) -> str:
         text = self._pattern.sub(lambda found: self._known[found[0]], text)

@@ -168,7 +168,9 @@ def _readme(
         f"    {shlex.join(['fsray', 'report', file.name])}",
     ]
     if command:
-        sets = ", ".join(str(v) for k in ("source", "target") for v in values_of(record.cells, k))
+        names = [v for key in ("source", "target") for v in values_of(record.cells, key)]
+        names += [each.settings["target"] for each in record.searches if each.settings]
+        sets = ", ".join(str(each) for each in dict.fromkeys(names) if each != "none")
         lines += [
             "",
             f"To repeat the study, install those versions, put the data ({sets}) under DIR and any "

@@ -21,7 +21,11 @@ _SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 _LOGIN_FILE = re.compile(
     r"(?i)^\.|\.(env|pem|key)$|(^|[\W_])(secrets?|token|credentials?|passwords?|(api_?)?key)(\W|$)"
 )
-_PICTURE = re.compile(rb"data:image/|<svg|^P[1-3]\s|iVBORw0KGg|/9j/4A|(?:\d+[, ]+){700}")
+_LOGIN_FOLDERS = {".ssh", ".aws", ".config", ".kaggle", ".docker", ".kube"}
+# Also as base64, or as a row of pixel values.
+_PICTURE = re.compile(
+    rb"data:image/|<svg|^P[1-3]\s|iVBORw0KGg|/9j/4A|(?<![\d, ])[, ]*+(?:\d++[, ]++){700}"
+)
 
 
 @dataclass
@@ -51,9 +55,8 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
         if state == MISSING or path.is_dir() or path.name in data:
             continue
         place = _place(name, path, recipe, record)
-        inputs.rows.append({"name": place or path.name, "kind": "file", "digest": state})
         may_be_data = recipe.has_own_data_set and name not in by_parts
-        if _LOGIN_FILE.search(path.name) or re.search(r"/\.(ssh|aws|config)/", str(path)):
+        if is_login := _LOGIN_FILE.search(path.name) or _LOGIN_FOLDERS.intersection(path.parts):
             reason = "may hold a login"
         elif file_state(str(path)) != state:
             reason = "has changed since. Repeat the study's command, and archive it again"
@@ -63,6 +66,8 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
             reason = f"may hold images, data or weights. A reader needs it as {place}"
         else:
             reason = ""
+        if not is_login:
+            inputs.rows.append({"name": place or path.name, "kind": "file", "digest": state})
         if place:
             inputs.places[name] = place
         if reason:
