@@ -128,7 +128,7 @@ def test_a_result_folder_gives_its_report_without_a_store(folder, tmp_path):
 @pytest.mark.parametrize(
     "folder",
     [
-        *(f"stored/{preset}" for preset in ("methods", "noise", "own")),
+        *(f"stored/{preset}" for preset in ("methods", "noise")),
         *(f"later/{preset}" for preset in ("steps", "measured", "tuned")),
     ],
 )
@@ -138,6 +138,14 @@ def test_a_study_of_the_last_release_computes_and_logs_nothing_again(folder, dat
     results = run(*folder.split("/"), data, out, set=AS_IT_WAS)
     assert (computed(results), (runs(out), trials(out))) == ({}, before)
     assert results.cells["run_id"].tolist() == stored["run_id"].tolist()
+
+
+def test_a_users_parts_keep_their_results(data, tmp_path):
+    """But for the two heads that name `InputError`, which a digest knows by its module."""
+    out, study = unpacked("3567bcd", tmp_path), recording.stored_studies()["stored"]
+    for heads, again in (("baseline,mixstyle", {}), ("nearest,linear", {"evaluate": 4})):
+        settings = AS_IT_WAS | {"method": heads.split(",")}
+        assert pending(study.plan("own", set=settings, data=data, out=out)) == again
 
 
 def test_results_without_their_scores_gain_them_in_the_same_runs(data, tmp_path):
