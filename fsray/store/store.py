@@ -110,6 +110,10 @@ class Store:
             return None
         return Artifact(manifest, self.root / manifest.prefix)
 
+    def find_recorded(self, key: str) -> Artifact | None:
+        """By the key that a result folder gives it, which may be from before an upgrade."""
+        return self.find(self.takeover.keys.get(key, key)) if self.exists() else None
+
     def find_all(self, keys: Iterable[str] | None = None) -> dict[str, Artifact]:
         """Those of the keys that are done; without keys, everything."""
         if keys is None:

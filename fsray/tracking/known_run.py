@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fsray.analysis.cells import METRICS
+from fsray.config.settings import AUTO
 from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 
 LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
@@ -24,9 +25,14 @@ class KnownRun:
         """Whether it is that cell's run, logged by a grid with other axes."""
         if (self.status, self.tags.get(RESULT_TAG)) != (record.status, record.tags.get(RESULT_TAG)):
             return False
-        return self.agrees(record, record.known_by if RESULT_TAG in self.tags else record.params)
+        return self._agrees(record, record.known_by if RESULT_TAG in self.tags else record.params)
 
-    def agrees(self, record: RunRecord, names: Iterable[str]) -> bool:
+    def precedes(self, record: RunRecord) -> bool:
+        """Whether it has that cell's settings. Outside the axes, `auto` may stand for any value."""
+        given = (n for n, e in record.params.items() if AUTO not in (e, self.params.get(n)))
+        return self._agrees(record, (*record.known_by, *given))
+
+    def _agrees(self, record: RunRecord, names: Iterable[str]) -> bool:
         """In those of the params that it has. It lacks the settings that it did not read."""
         return all(
             self.params[name] == record.params[name][:LONGEST_VALUE]

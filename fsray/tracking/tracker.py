@@ -207,7 +207,7 @@ class Tracker:
         keys, result = self._cells[_place(record.params)], record.tags.get(RESULT_TAG)
         for run in (self._known[key] for key in keys - {record.key}):
             is_other = run.tags.get(RESULT_TAG) != result and run.tags[CURRENT_TAG] == "true"
-            if is_other and run.agrees(record, record.params):
+            if is_other and run.precedes(record):
                 self._client.set_tag(run.id, CURRENT_TAG, "false")
                 run.tags[CURRENT_TAG] = "false"
         keys.add(record.key)

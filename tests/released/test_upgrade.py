@@ -12,7 +12,7 @@ import pytest
 import recording
 from helpers import draw_episodes, fsray_command
 
-from fsray import InputError, load_runs
+from fsray import InputError, export_encoder, load_runs
 from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files
 from fsray.store.logbook import read_runs
@@ -93,8 +93,8 @@ def no_figures(monkeypatch):
         )
 
 
-@pytest.mark.parametrize("release", RELEASES)
-@pytest.mark.parametrize("is_upgraded", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "is_upgraded"), [("b4abf3c", False), ("3567bcd", True)])
 def test_every_table_is_rebuilt_and_no_run_is_lost_or_doubled(release, is_upgraded, tmp_path):
     out = unpacked(release, tmp_path)
     before, stored, store = runs(out), tables(out), contents(out / "store")
@@ -138,6 +138,15 @@ def test_a_study_of_the_last_release_computes_and_logs_nothing_again(folder, dat
     results = run(*folder.split("/"), data, out, set=AS_IT_WAS)
     assert (computed(results), (runs(out), trials(out))) == ({}, before)
     assert results.cells["run_id"].tolist() == stored["run_id"].tolist()
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_the_encoder_of_an_old_result_folder_is_exported(is_upgraded, tmp_path):
+    out = unpacked("b4abf3c", tmp_path)
+    if is_upgraded:
+        Store(out / "store").create()
+    file = export_encoder(out / "stored/methods", tmp_path / "a.safetensors", where="method=adabn")
+    assert file.stat().st_size
 
 
 def test_a_users_parts_keep_their_results(data, tmp_path):

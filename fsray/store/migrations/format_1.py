@@ -130,11 +130,13 @@ def upgraded_record(record: Json) -> Json:
         if settings.get("preprocessing", "auto") == "auto":
             is_clip = settings["backbone"].startswith("clip:")
             cell["settings"]["preprocessing"] = "own" if is_clip else "protocol"
+    heading = record["heading"] = record["heading"] | {"protocol_note": ""}  # it could be untrue
+    unused = {name: off for name, off in _GONE.items() if f'"{name}"' not in json.dumps(heading)}
     for holder in (record, *record["searches"]):
         settings = {"feature_length": "same", "preprocessing": "auto"} | holder.get("settings", {})
         if settings["preprocessing"] == "auto":
             settings["preprocessing"] = "protocol"
-        holder["settings"] = dict(each for each in settings.items() if each not in _GONE.items())
+        holder["settings"] = dict(each for each in settings.items() if each not in unused.items())
     return record | {"format": 2, "notes": [*record["notes"], _NOTE]}
 
 
