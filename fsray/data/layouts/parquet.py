@@ -14,7 +14,7 @@ from fsray.data.workspace import Workspace
 from fsray.errors import InputError, agreeing, counted, first_few
 
 _ROWS_AT_A_TIME = 64
-_INDEX = "index.json"
+_INDEX, _INDEX_VERSION = "index.json", 2
 
 
 def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options) -> Listing:
@@ -22,7 +22,7 @@ def parquet_files(paths: Sequence[Path], workspace: Workspace, options: Options)
     if len(homes) > 1:
         names = first_few(sorted(map(str, homes)))
         raise InputError(f"These hold Parquet data sets of their own: {names}. Point at one.")
-    entries, warnings, doubts, variant = [], [], [], repr(options.columns)
+    entries, warnings, doubts, variant = [], [], [], f"{_INDEX_VERSION} {options.columns}"
     for path in paths:
         with reading(path):
             folder = workspace.unpacked(path, partial(_unpack, path, workspace, options), variant)
