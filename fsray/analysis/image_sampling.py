@@ -7,7 +7,7 @@ an image's influence is the covariance of an episode's result with having that i
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 
@@ -67,10 +67,21 @@ def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, flo
 
     They are NaN where all episodes score alike, or each has all the images of a class.
     """
-    noise = _noise([(1, cell, images)], "accuracy")
+    noise = _noise([(1, _without_class_effects(cell, images), images)], "accuracy")
     tests = paired_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
     ends = tests[["low", "high"]].clip(0, 100) * (1 if noise["image_variance"] else np.nan)
     return {end: float(ends[end].iloc[0]) for end in ("low", "high")}
+
+
+def _without_class_effects(cell: CellResult, images: TargetImages) -> CellResult:
+    """Which classes an episode has says nothing of its images, and hides their influence."""
+    values, part = cell.by_episode["accuracy"], cell.experiment.pool
+    members = _episodes(images, part, _sampler(cell))[1]
+    has_class = (members @ _classes_and_units(images, part)[0]) > 0
+    if cell.experiment.ways == ALL or len(values) < 10 * has_class.shape[1]:
+        return cell
+    design = np.column_stack([has_class.toarray(), np.ones(len(values))])
+    return replace(cell, accuracies=values - design @ np.linalg.lstsq(design, values, None)[0])
 
 
 def _noise(
