@@ -32,12 +32,12 @@ def flatten(experiment: Experiment) -> dict[str, Value]:
 
 
 def experiment_from(flat: Mapping[str, Value]) -> Experiment:
-    """No part need be registered, since results are read without torch or their study's file."""
+    """Takes settings that it does not know, since results are read without their study's parts."""
     nested: dict[str, Any] = {}
     of_parts = []
     for key, value in flat.items():
-        if key in _PLACES or "." not in key:
-            group, name = _PLACES.get(key, ("", key))
+        if key in _PLACES:
+            group, name = _PLACES[key]
             (nested.setdefault(group, {}) if group else nested)[name] = value
         else:
             of_parts.append((key, value))

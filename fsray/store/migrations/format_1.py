@@ -28,8 +28,7 @@ _OFF_IN: dict[str, Json] = {
 _CENTROID_HEADS = {"euclidean": "centroid", "cosine": "cosine"}
 _SHARED_BY_LINEAR = {"encoder", "sampling", "linear_head", "all_classes", "nested"}
 _WITHOUT_VERSION = ("supervised", "protonet", "maml", "matchingnet", "relationnet", "gnn")
-_ADAM_OR_SGD = "linear.classifier"  # spelled as a step's setting, since a record may have any such
-_GONE = {_ADAM_OR_SGD: "sgd", "train.precision": "fp32", "finetune.form": "linear"}
+_GONE = {"classifier": "sgd", "train.precision": "fp32", "finetune.form": "linear"}
 _NOTE = (
     "An earlier fsray computed these results. Repeat the study's command: it computes again "
     "those that may be wrong."
@@ -124,7 +123,6 @@ def upgraded_record(record: Json) -> Json:
     """A store's outline, or a result folder's record.json, with the settings of format 2."""
     if record["format"] != 1:
         return record
-    record = _renamed(record)
     for cell in record["cells"]:
         settings = record["settings"] | cell["settings"]
         if settings.get("preprocessing", "auto") == "auto":
@@ -138,13 +136,3 @@ def upgraded_record(record: Json) -> Json:
             settings["preprocessing"] = "protocol"
         holder["settings"] = dict(each for each in settings.items() if each not in unused.items())
     return record | {"format": 2, "notes": [*record["notes"], _NOTE]}
-
-
-def _renamed(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_renamed, value))
-    if not isinstance(value, dict):
-        return value
-    if isinstance(axes := value.get("axes"), list):
-        value = value | {"axes": [_ADAM_OR_SGD if e == "classifier" else e for e in axes]}
-    return {_ADAM_OR_SGD if k == "classifier" else k: _renamed(e) for k, e in value.items()}
