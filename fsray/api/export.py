@@ -48,7 +48,7 @@ def export_encoder(
     cell, stage = _chosen(read_record(folder).cells, where)
 
     store = Places.of(None, default_place(folder).parent.parent, storage).store
-    artifact = store.find(stage.key)
+    artifact = store.find_recorded(stage.key)
     if artifact is None or artifact.manifest.checksums != stage.checksums:
         raise InputError(f"{store} does not have that encoder. --storage names the study's store.")
     state = load_file(store.fetch(artifact) / ENCODER_FILE)
