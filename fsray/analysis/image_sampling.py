@@ -68,6 +68,8 @@ def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, flo
     They are NaN where all episodes score alike, or each has all the images of a class.
     """
     noise = _noise([(1, _without_class_effects(cell, images), images)], "accuracy")
+    # An estimate below its own error is chance, since any set of images has some noise.
+    noise["image_variance"] = max(noise["image_variance"], noise["image_doubt"] ** 0.5)
     tests = paired_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
     ends = tests[["low", "high"]].clip(0, 100) * (1 if noise["image_variance"] else np.nan)
     return {end: float(ends[end].iloc[0]) for end in ("low", "high")}

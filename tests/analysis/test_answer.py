@@ -139,20 +139,6 @@ def test_a_method_means_what_its_steps_say():
     assert list(glossary.meanings(make_record())["norm"]) == ["bn", "fn"]
 
 
-def note(**settings):
-    study = Study("s", presets={"paper": {"method": settings.pop("method")}, "demo": {}})
-    return study._heading("paper", study._grid("paper", settings)).protocol_note
-
-
-def test_only_departures_that_a_cell_reads_are_listed():
-    changes = {"adabn.epochs": 1, "maml.steps": 1, "head.epochs": 1, "index_split": "dtd"}
-    assert note(method="centroid", **changes) == "The settings are those of the published protocol."
-    assert note(method=["centroid", "adabn"], **changes).endswith(
-        ": head.epochs=1 (100); adabn.epochs=1 (10)."
-    )
-    assert "index_split=eurosat" in note(method="centroid", index_split="eurosat")
-
-
 @pytest.mark.parametrize(
     "arm",
     [

@@ -40,7 +40,8 @@ def accuracy_table(record: StudyRecord) -> Table:
     blocks = [_block(record, group, costs, better) for group in groups(cells, ["shots"]).values()]
     blocks += tuning_blocks(record)
     heading = record.heading
-    notes = [*_legend(record, costs), heading.protocol_note, *record.notes, *_failures(cells)]
+    notes = [*_legend(record, costs), *filter(None, [heading.protocol_note]), *record.notes]
+    notes += _failures(cells)
     notes += untuned_failures(record)
     return Table(heading.title, heading.question, blocks, notes)
 

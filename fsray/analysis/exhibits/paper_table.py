@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fsray.analysis import wording
 from fsray.analysis.cells import spell
+from fsray.analysis.exhibits.beside_published import protocol_notes
 from fsray.analysis.inference import ALPHA
 from fsray.analysis.paper import ALL_TARGETS
 from fsray.analysis.record import StudyRecord
@@ -79,8 +80,7 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
         yield from _what_methods_saw(record)
     if any(cell.status != "finished" for cell in cells):
         yield "An entry with failed or unfinished runs shows their count in place of a mean."
-    if not heading.follows_protocol:
-        yield "The settings are not those of the published protocol."
+    yield from protocol_notes(record)
 
 
 def _what_methods_saw(record: StudyRecord) -> Iterator[str]:
