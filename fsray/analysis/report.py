@@ -86,9 +86,7 @@ def _cautions(record: StudyRecord) -> Iterator[str]:
         lacking = (f"{statuses[s]:,} {s}" for s in ("failed", "unfinished") if statuses[s])
         done = f"{statuses['finished']:,} of {counted(len(record.cells), 'cell')} finished"
         yield f"Incomplete: {done}, {' and '.join(lacking)}."
-    if record.heading.preset == "paper" and record.heading.departing is None:
-        yield "Run the study again to check that each method had its authors' form."
-    elif not (record.heading.follows_protocol or record.is_of_all_classes):
+    if any(table.departures for table in record.heading.published):
         yield (
             "This is not the published protocol, so nothing here confirms or refutes a paper. The "
             "notes under the table say what differs."

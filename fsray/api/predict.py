@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -44,6 +44,7 @@ from fsray.study.limits import check_support
 from fsray.study.network_checks import check_network
 from fsray.study.notes import warnings_on
 from fsray.study.pending import find_pending
+from fsray.study.repeats import Repeats
 
 _PENALTIES_TRIED = 5
 _TASK = {"source": NO_SOURCE, "pool": "all", "ways": ALL, "shots": ALL, "skip_unreadable": True}
@@ -178,7 +179,10 @@ class Labelling:
             self._say(f"{experiment.backbone} is untrained. A published backbone does far better.")
         for warning in warnings_on(chain.datasets):
             self._say(warning)
-        return chain
+        # A file that the user's part reads may have changed since its results were stored.
+        resolve = Repeats(self.places.store, timed_alone=False).resolve
+        materials = replace(chain.materials, weights=resolve(chain.materials.weights))
+        return replace(chain, task=resolve(chain.task), materials=materials)
 
     def _of_study(
         self, place: Path, inputs: Inputs, task: Mapping[str, object]

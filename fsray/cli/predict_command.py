@@ -39,7 +39,9 @@ def predict(
     method: Annotated[
         str | None, typer.Option(help="A head. Default: logistic, with its penalty tuned.")
     ] = None,
-    image_size: Annotated[int | None, typer.Option(help="Default: the study's, or the weights' own.")] = None,
+    image_size: Annotated[
+        int | None, typer.Option(help="Default: the study's, or the weights' own.")
+    ] = None,
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Take the best cell of these results.")
     ] = None,
