@@ -31,7 +31,7 @@ def names_read(cell: Cell) -> list[str]:
 
 
 def _of_stage(stage: Stage) -> Iterator[str]:
-    yield from (name for name in GROUPS if getattr(stage, name, None))
+    yield from (name for name in GROUPS if vars(stage).get(name))
     for step in stage.steps if isinstance(stage, StepStage) else ():
         yield from _of_step(step)
     if isinstance(stage, Adapt) and stage.lent_batch_size:
