@@ -210,7 +210,11 @@ def with_columns(root, header, *columns):
 @pytest.mark.parametrize("heading", ["participant_id", "slide_id", "video_id", "donor"])
 def test_a_column_that_surely_holds_groups_is_used(tmp_path, heading):
     root = with_columns(
-        tmp_path / "set", f"{heading},class_id,Patient Age", "aabbcc", "000111", "112112"
+        tmp_path / "set",
+        f"{heading},class_id,Patient Age",
+        ["a", "A.", "7", "007", "c", "c"],
+        "000111",
+        "112112",
     )
     assert as_target(root).groups.tolist() == [0, 0, 1, 1, 2, 2]
 

@@ -1,6 +1,7 @@
 """Labels that may not be classes of their own: spellings of one class, and lists of several."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -36,13 +37,18 @@ def with_labels_checked(listing: Listing, options: Options) -> Listing:
     return listing
 
 
+def plain_spelling(name: str) -> str:
+    """Without what typing varies: case, width, separators, a full stop and a number's zeros."""
+    plain = unicodedata.normalize("NFKC", name).casefold().strip().removesuffix(".")
+    number = re.fullmatch(r"0*(\d+?)([.,]0+)?", plain)
+    return number[1] if number else re.sub(r"[\s_]+|\b-\b", " ", plain) or name
+
+
 def spellings(classes: Collection[str]) -> list[list[str]]:
-    """The sets of labels that differ only in case, in separators or in a number's zeros."""
+    """The sets of labels that differ only in spelling."""
     found = defaultdict(list)
     for label in sorted(classes):
-        number = re.fullmatch(r"0*(\d+?)([.,]0+)?", label)
-        plain = number[1] if number else re.sub(r"[\s_]+|\b-\b", " ", label.strip().casefold())
-        found[plain].append(label)
+        found[plain_spelling(label)].append(label)
     return [labels for labels in found.values() if len(labels) > 1]
 
 

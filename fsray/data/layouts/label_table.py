@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fsray.data.layouts import column_roles, json_sheet
 from fsray.data.layouts.column_roles import NoLabelsError
+from fsray.data.layouts.label_checks import plain_spelling
 from fsray.data.layouts.listing import part_named, part_of
 from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.sheet import GIVE_A_HEADER, Sheet, read_sheet
@@ -58,7 +59,10 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
     else:
         labels, description = _one_hot_labels(sheet, others), "one-hot labels"
 
-    own_groups = blank if group is None else list(map(_tidy, sheet.filled_column(group)))
+    names = blank if group is None else sheet.filled_column(group)
+    # `P7` and `p7` are one patient more likely than two, and to join two leaks nothing.
+    spelled = {name: plain_spelling(_tidy(name)) for name in set(names)}
+    own_groups = [spelled[name] for name in names]
     unused = {header[i]: sheet.column(i) for i in others if column_roles.may_group(header[i])}
     return LabelTable(
         path,
