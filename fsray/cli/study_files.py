@@ -9,6 +9,7 @@ from typing import Any
 
 from fsray.api.study import Study
 from fsray.errors import InputError, unknown
+from fsray.parts.reads import listen
 from fsray.running.places import refusing
 
 
@@ -48,6 +49,8 @@ def run_file(name_or_file: str) -> dict[str, Any]:
         if path.suffix == ".py":
             raise InputError(f"There is no study file at {path.resolve()}.")
         raise unknown("study", name_or_file, shipped)
+    if name_or_file not in shipped:
+        listen()  # for the files that its archive needs
     sys.path.insert(0, str(path.resolve().parent))  # as `python FILE` does
     return runpy.run_path(str(path.absolute()), run_name=path.stem)
 

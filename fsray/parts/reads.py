@@ -60,6 +60,7 @@ def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Itera
         _note(filename, 0, sys._getframe(1))
         return map_file(filename, *more, **named)
 
+    listen()
     _watches.append((states, own_folders))
     try:
         with mock.patch.object(storage, "from_file", staticmethod(mapped)):
@@ -83,7 +84,7 @@ def changed_among(states: Mapping[str, str], state_of: Callable[[str], str]) -> 
 
 @cache
 def listen() -> None:
-    """For the rest of the process, since a hook cannot be removed."""
+    """For the rest of the process, since a hook cannot be removed. It slows Python a little."""
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS:

@@ -1,5 +1,6 @@
 """The parts that have been registered: fsray's steps, and whatever a user adds."""
 
+import sys
 from functools import cache
 from importlib import import_module
 
@@ -7,9 +8,12 @@ from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
 from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
 from fsray.parts.declaration import Kind, Registered
+from fsray.parts.origins import is_installed
 from fsray.parts.reads import listen
 
-listen()  # as fsray is imported, so that an archive has what a study's file goes on to read
+# A study that is run as a script has just imported fsray, and its archive needs what it reads next.
+if sys.argv[0].endswith(".py") and not is_installed(sys.argv[0]):
+    listen()
 
 # A user's. It wins over a built-in one of its name, so that a later release breaks no study.
 REGISTRY: dict[str, Registered] = {}
