@@ -99,6 +99,8 @@ def test_an_edit_of_a_value_changes_the_digest(heading, use, as_script):
         ("", "return os.environ.setdefault('GAIN', '1')", "part uses os.environ"),
         ("", "return os.path.expandvars('$GAIN')", "expandvars as it runs"),
         ("import argparse", "return argparse.ArgumentParser().parse_args()", "uses parse_args"),
+        ("", "F.relu = F.gelu", "part replaces torch.nn.functional.relu, which would change"),
+        ("", "torch.nn.ReLU.forward = F.gelu", "part replaces ReLU.forward"),
         ("", "return sys.argv[1]", "part uses sys.argv"),
         (
             "",

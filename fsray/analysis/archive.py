@@ -104,6 +104,11 @@ def _lacks(record: StudyRecord) -> Iterator[str]:
         yield "It lacks the study's code, which was in no file, as in a notebook."
     elif not recipe.options:
         yield "It lacks a command, since --set cannot say what `run` was given. See settings.json."
+    elif not recipe.folders:
+        yield (
+            "It lacks any file that the code reads, and any module outside the study's folder. "
+            "Repeat the command, which computes nothing that the store has, and archive it again."
+        )
     if count := sum(cell.status != "finished" for cell in record.cells):
         have = agreeing(count, "has")
         yield f"{count:,} of its {counted(len(record.cells), 'cell')} {have} no result."

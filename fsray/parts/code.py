@@ -9,7 +9,7 @@ from pydantic import Field, InstanceOf, field_serializer
 from fsray.config.settings import Settings, Value
 from fsray.errors import InputError
 from fsray.parts.copies import Bundle, take_copy
-from fsray.parts.packing import Function, pack
+from fsray.parts.packing import Function, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,13 @@ class BuiltInCode:
 
     def copy(self) -> Function:
         return self.function
+
+
+def copy_of(function: Function) -> Function:
+    """With its own global values. Unlike `Code.of`, this reads none of the files that it names."""
+    from fsray.parts.source import Source
+
+    return unpack(pack([function], Source(function).modules))[0]
 
 
 @cache

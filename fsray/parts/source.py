@@ -56,10 +56,13 @@ class Source:
         self._texts: set[str] = set()
         self._folders = {Path()}
         self._may_write = False
-        description = self._describe(root)
-        contents = self._files()
-        whole = [description, contents] if contents else description
-        self.digest = hashlib.sha256(repr(whole).encode()).hexdigest()
+        self._description = self._describe(root)
+
+    @cached_property
+    def digest(self) -> str:
+        files = self._files()
+        whole = [self._description, files] if files else self._description
+        return hashlib.sha256(repr(whole).encode()).hexdigest()
 
     @property
     def installed_folders(self) -> tuple[str, ...]:
@@ -142,12 +145,30 @@ class Source:
                 )
             if step.opname in GLOBALS:
                 value = function.__globals__.get(step.argval)
+                self._refuse_patch(value, steps[at + 1 :], function)
                 for dot in takewhile(lambda each: each.opname in DOTS, steps[at + 1 :]):
                     if not (isinstance(value, ModuleType) and self._is_own(value.__name__)):
                         break
                     self._note(value.__name__)
                     value = getattr(value, dot.argval, None)
                 yield value
+
+    def _refuse_patch(
+        self, owner: Any, after: Sequence[dis.Instruction], function: FunctionType
+    ) -> None:
+        """A library is not copied, so a patch would stay for the other arms in that worker."""
+        dots = list(takewhile(lambda each: each.opname in DOTS, after))
+        if (store := after[len(dots)]).opname != "STORE_ATTR":
+            return
+        for dot in dots:
+            owner = getattr(owner, dot.argval, None)
+        if isinstance(owner, ModuleType | type) and callable(getattr(owner, store.argval, None)):
+            home = owner.__module__ if isinstance(owner, type) else owner.__name__
+            if not self._is_own(home):
+                raise InputError(
+                    f"{function.__qualname__} replaces {owner.__name__}.{store.argval}, which would "
+                    "change other arms too. Write a subclass, or use `with mock.patch.object(...)`."
+                )
 
     def _class(self, cls: type) -> object:
         if not self._is_own(cls.__module__):

@@ -82,9 +82,6 @@ class Searches:
             records[at] = replace(records[at], trials=taken.trials, importances=taken.importances)
         return records
 
-    def continued(self) -> "Searches":
-        return self
-
     def best_points(self) -> dict[str, Point]:
         """By key, of the searches that have spent their budget."""
         return {
