@@ -12,6 +12,8 @@ from PIL import Image
 from fsray import InputError
 from fsray.data.images import as_shown
 from fsray.data.own_dataset import own_items
+from fsray.labelling.new_images import NewImages
+from fsray.stages.intake import Images
 
 
 def ramp(brightest):
@@ -43,6 +45,13 @@ def test_all_images_are_scaled_by_the_depth_of_their_data_set(tmp_path, bits, su
 def test_images_from_a_function_are_scaled_alike():
     bright, dark = own_items([(ramp(4095), "a"), (ramp(819), "b")], list)
     assert (greys(bright.read()), max(greys(dark.read()))) == (list(range(256)), 51)
+
+
+def test_new_images_are_scaled_as_the_labelled_ones_are(tmp_path):
+    labelled = read(write_ramps(tmp_path / "set", 4095))
+    like = Images(content=labelled.digest, side=256, dataset=labelled)
+    (decoded,) = NewImages.at(write_ramps(tmp_path / "new", 819)).decoded(like)
+    assert decoded.pixels.max() == 51
 
 
 def test_mixed_depths_are_refused_until_one_is_given(tmp_path):
