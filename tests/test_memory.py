@@ -62,7 +62,7 @@ def assert_same_results(one, other):
     assert ours.keys() == theirs.keys()
     for name, scores in ours.items():
         assert scores == pytest.approx(
-            theirs[name], rel=0, abs=1e-4 * (name == "calibration_error")
+            theirs[name], rel=0, abs=1e-4 * name.endswith("calibration_error")
         )
 
 
