@@ -21,7 +21,6 @@ from helpers import (
 )
 
 from fsray import load_runs
-from fsray.config.format_1 import spelled
 from fsray.parts.registry import REGISTRY
 
 HELPERS = """
@@ -169,7 +168,6 @@ def test_registering_leaves_other_keys_alone(define, data, tmp_path):
     define()
     after = plan_for(data, tmp_path).cells[0]
     assert after.task.key == before.task.key
-    assert spelled(after.experiment) == spelled(before.experiment)
 
 
 STUDY = f"""

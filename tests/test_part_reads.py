@@ -10,8 +10,8 @@ from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_ha
 from safetensors.torch import save_file
 
 from fsray import InputError
+from fsray.parts.code import Code
 from fsray.parts.registry import REGISTRY
-from fsray.parts.source import Source
 from fsray.stages import job
 from fsray.stages.execute import Order, execute
 from fsray.store.store import Store
@@ -133,7 +133,7 @@ def test_a_relative_path_starts_where_the_command_was_typed(define, data, tmp_pa
 
 def test_a_package_that_changed_after_its_import_is_refused(define, tmp_path):
     part = define(1, "my_signs.sign()", "import my_signs")["signed"]
-    Source(part)
+    Code.of(part)
     (tmp_path / "site-packages" / "my_values.py").write_text("SIGN = -1")
     with pytest.raises(InputError, match="my_values has changed since it was imported"):
-        Source(part)
+        Code.of(part)

@@ -166,8 +166,8 @@ class Source:
             home = owner.__module__ if isinstance(owner, type) else owner.__name__
             if not self._is_own(home):
                 raise InputError(
-                    f"{function.__qualname__} replaces {owner.__name__}.{store.argval}, which would "
-                    "change other arms too. Write a subclass, or use `with mock.patch.object(...)`."
+                    f"{function.__qualname__} replaces {owner.__name__}.{store.argval}, which "
+                    "would change other arms too. Write a subclass, or use mock.patch.object."
                 )
 
     def _class(self, cls: type) -> object:
