@@ -38,7 +38,7 @@ from fsray.data.transfer import in_words
 from fsray.data.workspace import Workspace, fingerprint
 from fsray.errors import InputError, first_few, nearest
 from fsray.host.paths import absolute, split_options
-from fsray.parts.code import Code
+from fsray.parts.code import copy_of
 from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
 
@@ -145,7 +145,7 @@ def open_own_dataset(
     # A copy starts from the same global values for every setting. A data set never travels to a
     # worker, so it may also hold what cannot be copied, such as an open file.
     with suppress(InputError), own.blamed():
-        function = Code.of(own.function).copy()
+        function = copy_of(own.function)
     with own.blamed(), seeding_globals(stream(0, "data set")):
         rows = function(*[data][: len(own.inputs)], **settings)
         items = own_items(rows, lambda entries: _items(own.name, entries, workspace))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fsray.data import dicom, tiff
 from fsray.data.dataset import Item
@@ -203,7 +203,7 @@ def _require_size(size: Sequence[int]) -> None:
         raise ValueError(problem)
 
 
-def _open_with_pillow(content: bytes) -> Image.Image:
+def _open_with_pillow(content: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
