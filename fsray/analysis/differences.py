@@ -41,7 +41,7 @@ def paired_differences(
         lone = [counts[: len(used)].max(initial=0) for counts, used in both]
         looked = samples["by_seed"].map(len) > 0
         missing = samples["missing"].mask(looked, samples["failed"] + lone)
-        samples = samples.assign(by_seed=by_seed, missing=missing, looked=looked)
+        samples = samples.assign(by_seed=pd.Series(by_seed), missing=missing, looked=looked)
     tests = paired_tests(samples.assign(missing=0) if ignore_missing else samples)  # p is against 0
     tests = tests.assign(seeds_needed=seeds_needed(tests)).assign(missing=samples["missing"])
     rows = arms.join(tests[list(STATISTICS)])

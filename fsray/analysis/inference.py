@@ -65,7 +65,7 @@ def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFr
     seeds, difference, spread = by_seed.count, by_seed.mean, by_seed.spread
     size, looks = np.abs(difference), seeds * (looked > 0)
     is_negligible = negligible - size > size
-    bound = np.where(is_negligible, negligible, margin)
+    bound: Any = np.where(is_negligible, negligible, margin)
     distance, is_inside = np.abs(size - bound), size < bound
     agree = spread <= ROUNDING * np.maximum(size, 1)
     is_withheld = (missing > 0) | (idle > 0)
@@ -141,7 +141,7 @@ class _Seeds:
         beyond = self._sum(values * np.sign(self.mean)[self._row] > limit + ROUNDING)
         return np.where(is_inside, np.minimum(*inside), beyond).astype(int)
 
-    def worst(self, is_inside: Any) -> Floats:
+    def worst(self, is_inside: Any) -> Any:
         """The difference that speaks most against what the mean says."""
         lowest, highest = np.full((2, len(self.count)), np.nan)
         np.fmin.at(lowest, self._row, self._values)

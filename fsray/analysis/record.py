@@ -42,8 +42,6 @@ class Heading:
     preset: str
     question: str
     protocol_note: str
-    # The cells that are not as published. None if they were not checked, as in a smaller preset.
-    departing: list[dict[str, Value]] | None = None
     baseline: dict[str, Value] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
     published: list[PublishedTable] = field(default_factory=list)
@@ -53,10 +51,6 @@ class Heading:
     meanings: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)  # by axis
     paper: PaperForm = field(default_factory=PaperForm, compare=False)
     recipe: Recipe | None = field(default=None, compare=False)
-
-    @property
-    def follows_protocol(self) -> bool:
-        return self.departing == []
 
     @property
     def title(self) -> str:

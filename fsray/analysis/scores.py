@@ -126,7 +126,8 @@ def _accuracies(path: Path, column: "pd.Series[Any]") -> "pd.Series[float]":
     in_percent = _map_distinct(column, lambda entry: str(entry).endswith("%")).astype(bool)
     # Beside 70, 0.68 is a fraction, and 0.1 is a run that learned nothing.
     is_like_others = (100 * accuracies / accuracies[accuracies > 1].median()).between(1 / 4, 4)
-    is_doubtful = is_like_others | (in_percent.any() and not (accuracies[~in_percent] > 1).any())
+    are_all_marked = bool(in_percent.any() and not (accuracies[~in_percent] > 1).any())
+    is_doubtful = is_like_others | are_all_marked
     if len(fractions := column[~in_percent & (accuracies <= 1) & is_doubtful]):
         problem = "looks like a fraction, and others are in percent. Use one scale, or write"
         raise refuse(fractions.iloc[0], f"{problem} {fractions.iloc[0]}% if it is that low.")
