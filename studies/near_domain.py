@@ -29,7 +29,6 @@ study = Study(
         "small": {
             **SMALL,
             "target": "cifar_fs",
-            "target_without": "cifar_fs",  # CIFAR-100 has a few images under two classes
             "novel_classes": True,
             "shots": [1, 5, 20],
             "seed": [0, 1, 2, 3, 4],

@@ -1,6 +1,6 @@
 """Compares a study's cells with the settings and the data of its published tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from fsray.analysis.published_tables import PublishedTable, authors_defaults_notes, meaning
@@ -39,16 +39,25 @@ def _compared(
     keys = [key for key in built_in_settings() if key not in (*labels, *_NO_DEPARTURE)]
     targets = {meaning(column.lower())[0] for column in table.rows[0].figures}
     following, departures = [], dict[str, None]()
+    idle_by_arm: dict[Hashable, set[str]] = {}
+
+    def idle(ours: Point, changes: Point) -> set[str]:
+        """Those of the changes that the cell never reads, which is slow to find."""
+        ignored = ("shots",) if "index_split" in changes else ("shots", "target")
+        arm = *(value for key, value in ours.items() if key not in ignored), *changes.items()
+        if arm not in idle_by_arm:
+            idle_by_arm[arm] = unread(ours, changes)
+        return idle_by_arm[arm]
+
     for point, ours in cells:
         theirs = defaults | table.settings_for(ours)
         changes = {key: theirs[key] for key in keys if ours[key] != theirs[key]}
         if not is_pretrained(str(ours["backbone"])):
             changes.pop("preprocessing", None)
         texts = {key: f"{key}={ours[key]} ({value})" for key, value in changes.items()}
-        # Finding what a cell reads is slow, so what is listed already is looked up only if need be.
         new = {key: value for key, value in changes.items() if texts[key] not in departures}
-        idle = unread(ours, new)
-        found = [texts[key] for key in new if key not in idle]
+        unread_keys = idle(ours, new)
+        found = [texts[key] for key in new if key not in unread_keys]
         found += [f"your own {name} (the authors')" for name in _replaced_steps(ours)]
         data = [*str(theirs["source"]).split("+"), theirs["validation"]]
         if str(ours["target"]).lower() in targets:
@@ -56,7 +65,7 @@ def _compared(
         found += _other_counts(data, sizes, table.images)
         departures |= dict.fromkeys(found)
         listed = ({key: value} for key, value in changes.items() if key not in new)
-        if not found and all(unread(ours, change) for change in listed):
+        if not found and all(idle(ours, change) for change in listed):
             following.append({axis: value for axis, value in point.items() if axis != "seed"})
     return replace(table, following=following, departures=list(departures))
 

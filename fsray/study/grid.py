@@ -32,7 +32,7 @@ class Grid:
     # What a search found, by the items of a cell's point.
     tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
     given: frozenset[str] = frozenset()  # the settings that some layer names
-    brought: dict[Value, Point] = field(default_factory=dict)  # defaults, by backbone
+    brought: dict[str, Point] = field(default_factory=dict)  # defaults, by backbone
 
     @classmethod
     def of(cls, *layers: Mapping[str, object], first: Iterable[str] = ()) -> Self:
@@ -72,7 +72,7 @@ class Grid:
             given=frozenset(key for layer in layers for key in layer),
         )
 
-    def with_defaults_by_backbone(self, defaults: Mapping[Value, Point]) -> Self:
+    def with_defaults_by_backbone(self, defaults: Mapping[str, Point]) -> Self:
         """Each backbone's cells take its values for the settings that they are not given."""
         keys = {key for each in defaults.values() for key in each} - self.given
         brought = {
@@ -81,7 +81,7 @@ class Grid:
         }
         return replace(
             self,
-            fixed=self.fixed | brought.get(self.fixed.get("backbone", ""), {}),
+            fixed=self.fixed | brought.get(str(self.fixed.get("backbone")), {}),
             brought=brought,
         )
 
@@ -166,7 +166,7 @@ class Grid:
         for axis_and_value in point.items():
             settings |= self.links.get(axis_and_value, {})
         settings |= self.tuned.get(tuple(point.items()), {}) | point
-        return self.brought.get(settings.get("backbone", ""), {}) | settings
+        return self.brought.get(str(settings.get("backbone")), {}) | settings
 
     def values(self, key: str) -> list[Value]:
         if key in self.axes:
