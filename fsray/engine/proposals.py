@@ -165,7 +165,7 @@ class Proposals:
         study = _study(None, "copy", self._search)
         for each in self._study.get_trials(deepcopy=False):
             if each.state == TrialState.FAIL:
-                point = {"params": each.params, "distributions": each.distributions}
+                point: dict[str, Any] = {"params": each.params, "distributions": each.distributions}
                 study.add_trial(optuna.create_trial(state=TrialState.RUNNING, **point))
             elif each.number != number and each.state != TrialState.WAITING:
                 study.add_trial(each)

@@ -32,6 +32,7 @@ _OPTIONS: dict[str, Any] = {
 _NOT_SEARCHABLE = (
     *("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes", "dirichlet"),
     *("min_class_size", "novel_classes", "index_split", "skip_unreadable", "transductive"),
+    *("published_leaks", "target_without"),
 )
 
 

@@ -102,7 +102,7 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
     everything = list(on_shared_tasks(groups(record.cells, axes)).values())
     whole = [arm for arm in everything if over_seeds(arm, "accuracy")]
     cells = [cell for arm in whole for cell in arm]
-    costs = list(_comparable_costs(record, cells)) if len(whole) > 1 else {}
+    costs = list(_comparable_costs(record, cells)) if len(whole) > 1 else []
     if not costs:
         return
     if len(whole) > arm_rows.MOST_IN_ONE_PANEL:
