@@ -14,6 +14,7 @@ from helpers import (
 )
 from typer.testing import CliRunner
 
+from fsray import InputError
 from fsray.cli.app import app
 from fsray.parts.values import default_settings
 from fsray.stages import stage

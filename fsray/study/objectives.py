@@ -195,11 +195,11 @@ def _objective(
         return _task_key(trial | point, inputs)
 
     results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
-    key = store.takeover.search_key(
+    earlier = store.takeover.search_key(
         str(trial["method"]), search.dimensions, search.first, search.metrics, result_key
     )
     is_idle = set(results) == {result_key({})}
-    key = key or _key(search, trial, results)
+    key = earlier or _key(search, trial, results)
     return Objective(search, trial, cells, key, plan.problems, is_idle)
 
 

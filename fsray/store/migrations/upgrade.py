@@ -98,7 +98,9 @@ def _changes(files: Files) -> Changes:
         changes[f"manifests/{old}.json"] = None
         changes[f"manifests/{manifest['key']}.json"] = json.dumps(manifest, indent=1)
 
-    digests, grids, searches = {}, {}, {}
+    digests: dict[str, str] = {}
+    grids: dict[str, str] = {}
+    searches: dict[str, Json] = {}
     for name, outline in _records(files, "outlines"):
         with suppress(KeyError, TypeError):  # a damaged one stays as it is
             upgraded = upgraded_record(json.loads(with_new_keys(json.dumps(outline), keys)))
