@@ -255,7 +255,7 @@ VARIABLE = {"ways": "variable", "shots": "variable", "method": "adam_head"}
         ({"ways": "variable"}, "set both to variable"),
         (VARIABLE | {"method": "baseline"}, "adam_head"),
         (VARIABLE | {"target": "other"}, "variable size need 5"),
-        ({"validation": "base"}, "has images that base training uses"),
+        ({"validation": "base"}, "no images but those found in base"),
         ({"validation": "other"}, "none of 'class4', 'class5'"),
         ({"validation": "novel"}, "chose the training's best epoch"),
         ({"novel_classes": True, "source": "none"}, "no source is trained on"),

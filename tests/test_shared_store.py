@@ -14,7 +14,6 @@ from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
 from fsray.errors import HeldError
 from fsray.store import leases
-from fsray.store.garbage import find_garbage
 from fsray.store.leases import holder_of, leased
 from fsray.store.store import Store
 
@@ -88,7 +87,7 @@ def test_a_holder_leaves_its_successors_lease_alone(store):
     with leased(store, "k", "ours"):
         rewrite(store, command="theirs")
     assert holder_of(store, "k", "ours")
-    assert [each.name for each in find_garbage(store)] == ["leases/k"]
+    assert [each.name for each in store.files.list("leases")] == ["leases/k"]
 
 
 @pytest.mark.parametrize("content", [b"", b"{}", b"[1]", b"\xff"])

@@ -153,6 +153,8 @@ class Shelf:
             seen = tuple(source.dataset for source in sources if source.dataset)
             if len(seen) == len(sources):
                 target = self._once((whole, seen), lambda: _without_classes_of(seen, whole))
+                for source in seen:  # novel classes are held out, as test classes are
+                    target = self._without(target, source, experiment)
         for name in domain_names(experiment.target_without, self._data):
             if name not in ("none", experiment.target):  # a search may score on a source
                 target = self._without(target, self._whole(name, experiment))

@@ -103,9 +103,10 @@ def test_only_ssh_is_open_and_only_to_the_given_address(aws):
         assert [pair["GroupId"] for rule in rules for pair in rule["UserIdGroupPairs"]] == [group]
 
 
-def test_ray_up_stops_until_the_group_is_filled_in(aws):
-    from ray.autoscaler._private.commands import _bootstrap_config
+def test_ray_up_stops_until_the_group_is_filled_in(aws, monkeypatch):
+    from ray.autoscaler._private.commands import _bootstrap_config, cli_logger
 
+    monkeypatch.setattr(cli_logger, "pretty", True)  # as in a terminal
     with pytest.raises(click.ClickException):
         _bootstrap_config(load("cluster.yaml"), no_config_cache=True)
 

@@ -274,3 +274,9 @@ def test_episodes_of_variable_size_keep_groups_apart():
         assert set(groups[support]).isdisjoint(groups[query])
         assert set(labels[support]) == set(labels[query])
         assert set(np.bincount(labels[query])) <= {0, 10}
+
+
+def test_novel_classes_lose_the_images_that_training_has(data, tmp_path):
+    root = write_classes(tmp_path / "wider", classes=9, images=12, seed=7)
+    shutil.copy(next((data / "base" / "class0").iterdir()), root / "class8" / "copy.png")
+    assert len(in_study(data, tmp_path, target=root, novel_classes=True).target.dataset.items) == 36
