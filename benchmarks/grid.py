@@ -6,6 +6,7 @@ from benchmarks import plain_tune
 from benchmarks.bench import Bench
 from benchmarks.command import manifests, time_study
 from benchmarks.episode_sample import EpisodeSample
+from benchmarks.episodes import AS_THE_LOOP
 from benchmarks.plain_loops import frozen_episode
 from benchmarks.rows import Check, Row, Target
 from fsray.presets import SMALL
@@ -24,14 +25,16 @@ _CHECKED_EPISODES = 3
 def run(bench: Bench) -> Iterator[Row]:
     bench = bench.apart("grid")
     out, options = bench.scratch, ("--preset", "small", "--data", bench.data)
-    estimating, plan = time_study(AXES, out / "plan", *options, "--plan", "--estimate")
-    seconds, _ = time_study(AXES, out, *options)
+    estimating, plan = time_study(
+        AXES | AS_THE_LOOP, out / "plan", *options, "--plan", "--estimate"
+    )
+    seconds, _ = time_study(AXES | AS_THE_LOOP, out, *options)
     stages, estimate = manifests(out), plan["estimate"]
     workers, compute = estimate["workers"], sum(each.seconds for each in stages)
 
     # One cell for each method and shot count. Norm and seed change no cost.
     sample = [
-        bench.cell(SMALL, {"method": method, "shots": shots, "target": TARGETS[n % 2]})
+        bench.cell(SMALL, AS_THE_LOOP, {"method": method, "shots": shots, "target": TARGETS[n % 2]})
         for n, (method, shots) in enumerate((m, k) for m in METHODS for k in SHOTS)
     ]
     checks = [_same_accuracy(bench, cell) for cell in sample]

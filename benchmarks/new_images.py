@@ -31,7 +31,14 @@ from fsray.study.grid import Grid
 from fsray.study.plan import Cell, make_plan
 
 HEADING = Heading("parts", "", "", "", baseline={"method": "baseline"})
-GRID = {"source": "none", "pool": "all", "method": ["baseline", "logistic"], "seed": [0, 1, 2]}
+GRID = {
+    "source": "none",
+    "pool": "all",
+    "method": ["baseline", "logistic"],
+    "seed": [0, 1, 2],
+    "feature_length": "same",
+    "preprocessing": "protocol",
+}
 
 
 def parts_of(pool: EpisodePool, count: int, random: np.random.RandomState) -> Iterator[Indices]:

@@ -110,7 +110,7 @@ CHANGES = {
     "simclr.lr": (0.1, FROM_ADAPT),
     "styleadv.blocks": (2, FROM_ADAPT),
     "alpha_tim.alpha": (3, {"evaluate"}),
-    "laplacianshot.centre": ("source", {"evaluate"}),
+    "laplacianshot.centre": ("source", {"features", "evaluate"}),
     "tim.support_weight": (1, {"evaluate"}),
     "tim.conditional_weight": (1, {"evaluate"}),
     "laplacianshot.rectify": (False, {"evaluate"}),
