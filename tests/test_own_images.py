@@ -37,7 +37,7 @@ from fsray.analysis.record import Heading
 from fsray.analysis.record_files import read_record
 from fsray.data.all_classes import AllClassesSampler, folds
 from fsray.data.sampling import EpisodePool
-from fsray.labelling import labeller, new_images
+from fsray.labelling import best_cell, labeller, new_images
 from fsray.labelling.labeller import _truest_scale
 from fsray.methods.heads.centroid import Centroid
 from fsray.methods.heads.logistic import Logistic
@@ -414,6 +414,20 @@ def test_predict_takes_a_studys_best_cell_with_its_trained_encoder(results, mine
     assert json.loads(printed.stdout) == json.loads(by_hand.stdout)
     record = read_record(results.folder)
     assert str(next(standings(record.cells, record.targets)).estimate(np.inf)) in printed.stderr
+
+
+def test_predict_keeps_no_leak_of_a_study_and_asks_before_it_assumes_even_classes(results):
+    cell = read_record(results.folder).cells[0]
+    leaky = replace(cell, experiment=cell.experiment.model_copy(update={"published_leaks": True}))
+    assert leaky.settings["published_leaks"]
+    assert best_cell.settings_of(leaky) == best_cell.settings_of(cell)
+    assert "published_leaks" not in best_cell.settings_of(leaky)
+
+    *before, last = cell.stages
+    even = last.model_copy(update={"facts": last.facts | {"count_prior": True}})
+    assert best_cell.head_of(cell) == "baseline"
+    with pytest.raises(InputError, match="equally common"):
+        best_cell.head_of(replace(cell, stages=[*before, even]))
 
 
 def test_predict_refuses_before_it_prints(mine, tmp_path):

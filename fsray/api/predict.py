@@ -152,7 +152,8 @@ class Labelling:
             if estimate := self._estimate or labeller.estimate(self._choices):
                 self.scores = estimate.scores | {"low": estimate.low, "high": estimate.high}
             self._say(_about(labeller, images, stage, estimate))
-            yield from labeller.labels(map(self._noting, new.decoded(images)), advance)
+            decoded = new.decoded(images, self.places.workspace(report))
+            yield from labeller.labels(map(self._noting, decoded), advance)
 
     def _experiment(self, inputs: Inputs) -> Experiment:
         request = self.request

@@ -42,7 +42,6 @@ from fsray.parts.code import copy_of
 from fsray.parts.declaration import Registered
 from fsray.streams import seeding_globals, stream
 
-_UNREAD = json.dumps(FileFacts(""))
 _FEWEST_GREYS = 17
 _MOST_DIM_SHARE = 0.1  # of a data set's deep images, that may be left with fewer
 
@@ -110,7 +109,7 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
         inside = (path.parent for path in lists if path.parent.name == "splits")
         folder = next(inside, split_folder(place, location, data))
         splits = index_rule(classes) if index_split else _splits(listing, classes, known, folder)
-        items = _items(name, listing.entries, workspace, options.bits)
+        items, bits = stored_images(name, listing.entries, workspace, options.bits)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename or location}: {error.strerror}.") from error
     if splits and (unused := set(classes).difference(*splits.values())):
@@ -135,6 +134,7 @@ def open_dataset(name: str, data: Path, workspace: Workspace, index_split: bool 
         ),
         # Nobody can correct a benchmark's labels, and within one group they leak nothing.
         conflicts=options.conflicts or ("keep" if known else ""),
+        bits=bits,
     )
 
 
@@ -148,7 +148,7 @@ def open_own_dataset(
         function = copy_of(own.function)
     with own.blamed(), seeding_globals(stream(0, "data set")):
         rows = function(*[data][: len(own.inputs)], **settings)
-        items = own_items(rows, lambda entries: _items(own.name, entries, workspace))
+        items = own_items(rows, lambda entries: stored_images(own.name, entries, workspace)[0])
     # One location whatever the settings, so that it is never taken for another domain than itself.
     dataset = Dataset(own.name, f"registered {own.name}", items, layout="your own function")
     if alike := spellings(dataset.classes):
@@ -192,14 +192,16 @@ def _splits(listing: Listing, classes: list[str], known: Known | None, folder: P
     return listing.class_splits()
 
 
-def _items(
+def stored_images(
     name: str, entries: Sequence[Entry], workspace: Workspace, bits: str = ""
-) -> tuple[StoredImage, ...]:
+) -> tuple[tuple[StoredImage, ...], str]:
+    """The entries' images, and the bits by which all those of over 8 bits are scaled."""
     sources = list(dict.fromkeys((entry.path, entry.row) for entry in entries))
     texts = workspace.recall(f"Reading {name}", sources, map(_memory_key, sources), _read_facts)
-    facts = (FileFacts(*each) for each in json.loads(f"[{','.join(e or _UNREAD for e in texts)}]"))
+    facts = (FileFacts(*json.loads(each or '[""]')) for each in texts)
     by_source = dict(zip(sources, facts, strict=True))
-    white = _white(name, {path: e for (path, _), e in by_source.items() if e.brightest}, bits)
+    deep = {path: each for (path, _), each in by_source.items() if each.brightest}
+    white = _white(name, deep, bits)
     items = []
     for entry in entries:
         (digest, area, brightest, _), edit = by_source[entry.path, entry.row], entry.edit
@@ -213,7 +215,7 @@ def _items(
         items.append(
             StoredImage(entry.label, where, digest, *place, edit, group=entry.group, area=area)
         )
-    return tuple(items)
+    return tuple(items), str(white.bit_length()) if deep else bits
 
 
 def _white(name: str, deep: dict[str, FileFacts], bits: str) -> int:

@@ -84,6 +84,7 @@ class Dataset:
     groups_are_inferred: bool = False  # from how a benchmark or a study names its files
     group_doubts: tuple[str, ...] = ()  # what the user must settle before it is tested on
     conflicts: str = ""  # what to do with equal images that have different labels
+    bits: str = ""  # that its files of over 8 bits use, if it has any or an option says so
 
     @cached_property
     def classes(self) -> list[str]:

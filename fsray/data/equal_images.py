@@ -36,8 +36,9 @@ def for_testing(dataset: Dataset, workspace: Workspace) -> Dataset:
     if sets:
         layout += f"; {counted(len(sets), 'set')} of equal images kept together"
     if links := sets + _repeated([item.content for item in items]):
-        groups = _connected(len(items), links + _repeated([item.group for item in items]))
-        items = tuple(replace(e, group=str(n)) for e, n in zip(items, groups, strict=True))
+        firsts = _connected(len(items), links + _repeated([item.group for item in items]))
+        groups = (items[first].group or f"{items[first].name} {first}" for first in firsts)
+        items = tuple(replace(e, group=group) for e, group in zip(items, groups, strict=True))
         dataset = replace(dataset, items=items, layout=layout)
     if conflicts and dataset.conflicts == "drop":
         is_dropped = np.isin(np.arange(len(items)), np.concatenate(conflicts))
@@ -46,7 +47,7 @@ def for_testing(dataset: Dataset, workspace: Workspace) -> Dataset:
 
 
 def found_in(dataset: Dataset, other: Dataset, workspace: Workspace) -> list[bool]:
-    """For each image, whether the other data set has its file or its pixels."""
+    """For each image, whether the other data set has its file, its pixels or its group."""
     files = {item.content for item in other.items} - {""}
     if dataset.layout == other.layout == BUILT_IN_LAYOUT:
         return [item.content in files for item in dataset.items]
@@ -55,8 +56,12 @@ def found_in(dataset: Dataset, other: Dataset, workspace: Workspace) -> list[boo
     areas = {0, *(math.prod(finding.size) for finding in findings)}
     alike = replace(other, items=tuple(item for item in other.items if item.area in areas))
     pixels = {finding.pixels for finding in scan(alike, workspace)} - {""}
+    # Only within one table or folder does a group's name mean one patient. Parts of one data
+    # set, which have its name, share no class.
+    are_siblings = dataset.location == other.location and dataset.name != other.name
+    groups = {e.group for e in other.items if are_siblings and not other.groups_are_inferred} - {""}
     pairs = zip(dataset.items, findings, strict=True)
-    return [item.content in files or finding.pixels in pixels for item, finding in pairs]
+    return [e.content in files or found.pixels in pixels or e.group in groups for e, found in pairs]
 
 
 @lru_cache(maxsize=64)
@@ -88,13 +93,14 @@ def _repeated(values: Sequence[str]) -> list[list[int]]:
 
 
 def _connected(count: int, sets: list[list[int]]) -> list[int]:
-    """A number for each position, shared by those that a chain of sets connects."""
+    """For each position, the first of those that a chain of sets connects it with."""
     from scipy import sparse  # slow to import, and most data sets have no equal images
 
     edges = np.array([(each[0], other) for each in sets for other in each[1:]])
     graph = sparse.coo_array((np.ones(len(edges)), tuple(edges.T)), (count, count))
-    numbers: list[int] = sparse.csgraph.connected_components(graph, directed=False)[1].tolist()
-    return numbers
+    numbers = sparse.csgraph.connected_components(graph, directed=False)[1]
+    firsts: list[int] = np.unique(numbers, return_index=True)[1][numbers].tolist()
+    return firsts
 
 
 def _conflict_error(dataset: Dataset, sets: list[list[Item]]) -> InputError:

@@ -106,13 +106,6 @@ class StoredImage(Item):
         return content
 
 
-def shared_edit(items: Sequence[Item]) -> Edit:
-    """How a data set's alpha and depth are read, for new images to be read alike."""
-    edits = [item.edit for item in items if isinstance(item, StoredImage) and item.edit]
-    white = min((edit.white for edit in edits), default=WHITE)
-    return Edit(opaque=any(edit.opaque for edit in edits), white=white)
-
-
 def as_shown(content: bytes, opaque: bool = False, white: int = WHITE) -> Image.Image:
     """An image file's pixels, upright and in RGB."""
     return to_rgb(ImageOps.exif_transpose(_open(content, opaque, white)), white)

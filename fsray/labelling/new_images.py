@@ -6,26 +6,18 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from fsray.data.dataset import Item
+from fsray.data.catalog import stored_images
 from fsray.data.decode import decoded_blocks
-from fsray.data.images import Edit, as_shown, read_content, shared_edit
+from fsray.data.images import Edit, StoredImage
+from fsray.data.layouts.listing import Entry
 from fsray.data.layouts.tree import Tree, text
+from fsray.data.workspace import Workspace
 from fsray.errors import InputError, cause_of
 from fsray.stages.intake import Images
 
 _BYTES_DECODED_AT_ONCE = 2**27
 _MOST_DECODED_AT_ONCE = 8192
-
-
-@dataclass(frozen=True, slots=True)
-class _File(Item):
-    path: str
-    edit: Edit
-
-    def read(self) -> Image.Image:
-        return as_shown(read_content(self.path, None), self.edit.opaque, self.edit.white)
 
 
 @dataclass(frozen=True)
@@ -52,18 +44,22 @@ class NewImages:
             raise InputError(f"There is no image in {place}, or in the folders below it.")
         return cls(place, names)
 
-    def decoded(self, like: Images) -> Iterator[Decoded]:
-        """Prepared as the labelled images were."""
+    def decoded(self, like: Images, workspace: Workspace) -> Iterator[Decoded]:
+        """Prepared as the labelled images were, and at their own depth if those have 8 bits."""
+        assert like.dataset
         size = min(max(_BYTES_DECODED_AT_ONCE // (3 * like.side**2), 1), _MOST_DECODED_AT_ONCE)
-        edit = shared_edit(like.dataset.items if like.dataset else ())
-        for start in range(0, len(self.names), size):
-            names = self.names[start : start + size]
-            files = [_File("", text(name), "", f"{self.root}/{name}", edit) for name in names]
-            blocks = list(decoded_blocks(files, like.side, like.aspect, like.resizing))
+        first = like.dataset.items[0]
+        edit = Edit(opaque=isinstance(first, StoredImage) and (first.edit or Edit()).opaque)
+        entries = [Entry("", f"{self.root}/{name}", edit=edit) for name in self.names]
+        title = f"the new images for {like.dataset.name}"
+        files, _ = stored_images(title, entries, workspace, like.dataset.bits)
+        for start in range(0, len(files), size):
+            part = slice(start, start + size)
+            blocks = list(decoded_blocks(files[part], like.side, like.aspect, like.resizing))
             problems = [each.problem for _, findings in blocks for each in findings]
-            pairs = list(zip(files, problems, strict=True))
+            pairs = list(zip(map(text, self.names[part]), problems, strict=True))
             yield Decoded(
-                [file.name for file, problem in pairs if not problem],
+                [name for name, problem in pairs if not problem],
                 np.concatenate([pixels for pixels, _ in blocks])[[not each for each in problems]],
-                {file.name: problem for file, problem in pairs if problem},
+                {name: problem for name, problem in pairs if problem},
             )

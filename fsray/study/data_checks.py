@@ -99,8 +99,9 @@ def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) ->
             use = "the source" if seen in sources else "those that choose the best epoch, from"
             raise InputError(
                 f"{counted(count, 'image')} of the {len(target.items):,} in {target.name} "
-                f"{agreeing(count, 'is')} also in {use} {seen.name}, so episodes would test on "
-                f"training images. --set target_without={seen.name} leaves them out."
+                f"{agreeing(count, 'is')} also in {use} {seen.name}, or of one of its groups, so "
+                f"episodes would test on what was learned. --set target_without={seen.name} "
+                "leaves them out."
             )
 
 

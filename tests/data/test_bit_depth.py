@@ -12,6 +12,7 @@ from PIL import Image
 from fsray import InputError
 from fsray.data.images import as_shown
 from fsray.data.own_dataset import own_items
+from fsray.data.workspace import Workspace
 from fsray.labelling.new_images import NewImages
 from fsray.stages.intake import Images
 
@@ -47,11 +48,25 @@ def test_images_from_a_function_are_scaled_alike():
     assert (greys(bright.read()), max(greys(dark.read()))) == (list(range(256)), 51)
 
 
-def test_new_images_are_scaled_as_the_labelled_ones_are(tmp_path):
-    labelled = read(write_ramps(tmp_path / "set", 4095))
-    like = Images(content=labelled.digest, side=256, dataset=labelled)
-    (decoded,) = NewImages.at(write_ramps(tmp_path / "new", 819)).decoded(like)
-    assert decoded.pixels.max() == 51
+@pytest.mark.parametrize(
+    ("labelled", "options", "new", "grey"),
+    [
+        (4095, "", 819, 51),
+        (65535, "", 4095, 16),
+        (None, "", 4095, 255),
+        (None, "#bits=12", 819, 51),
+    ],
+)
+def test_new_images_take_the_labelled_ones_depth_or_else_their_own(
+    tmp_path, labelled, options, new, grey
+):
+    root = write_ramps(tmp_path / "set", labelled or 255)
+    if not labelled:
+        Image.new("L", (4, 4)).save(root / "scan" / "0.png")
+    like = Images(content="", side=256, dataset=read(tmp_path / f"set{options}"))
+    images = NewImages.at(write_ramps(tmp_path / "new", new))
+    (decoded,) = images.decoded(like, Workspace(tmp_path / "cache"))
+    assert decoded.pixels.max() == grey
 
 
 def test_mixed_depths_are_refused_until_one_is_given(tmp_path):

@@ -175,12 +175,19 @@ def test_tracks_are_groups_unless_the_published_protocol_is_asked_for(tmp_path):
     [
         lambda label, number: f"{number // 2:08}_{2 * label + number % 2:03}.png",
         lambda label, number: f"x_Patient{number // 2}_{label}{number}.png",
+        lambda label, number: f"sub-{'0' * label}{number // 2}_slice{number}.png",
+        lambda label, number: f"subject_id_{number // 2}_{number}.png",
     ],
 )
 def test_file_names_give_patients_across_classes(tmp_path, name):
     root = renamed(write_classes(tmp_path / "scans", classes=2, images=4), name)
     groups = as_target(root).groups.tolist()
     assert groups == [groups[0], groups[0], 1 - groups[0], 1 - groups[0]] * 2
+
+
+def test_a_date_is_no_patient(tmp_path):
+    root = write_classes(tmp_path / "scans", classes=2, images=4)
+    assert as_target(renamed(root, lambda _, e: f"2024010{e // 2}_{e:03}.png")).groups is None
 
 
 def test_isic_needs_its_table_of_lesions(tmp_path):
@@ -219,7 +226,7 @@ def test_a_column_that_surely_holds_groups_is_used(tmp_path, heading):
     assert as_target(root).groups.tolist() == [0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("heading", ["study_id", "lesion", "case", "Patient code", "treeID"])
+@pytest.mark.parametrize("heading", ["study_id", "lesion", "case", "Patient code", "treeID", "MRN"])
 def test_a_column_that_may_hold_groups_must_be_named(tmp_path, heading):
     root = with_columns(tmp_path / "set", heading, "aabbcc")
     with pytest.raises(InputError, match=f"#group={heading}"):
@@ -247,14 +254,47 @@ def test_a_parquet_column_that_may_hold_groups_must_be_named(pets, tmp_path):
 def test_the_advice_for_patients_below_classes_gives_groups(tmp_path):
     root = write_classes(tmp_path / "set", classes=2, images=4)
     renamed(root, lambda label, number: f"p{2 * label + number // 2}/{number}.png")
-    for options in ("", "#level=1"):
-        with pytest.raises(InputError, match=r"#group=\{\}/\* "):
-            as_target(root, options)
+    with pytest.raises(InputError, match=r"#group=\{\}/\* "):
+        as_target(root, "#level=1")
     assert as_target(root, "#level=1#group={}/*").groups.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
     rows = (f"{path},{path.parts[-3]}\n" for path in root.glob("*/*/*"))
     (root / "rows.csv").write_text("".join(["path,label\n", *rows]))
     with pytest.raises(InputError, match=r"p0, p1, p2 .*#group=\{\}/\* "):
         as_target(root)
+
+
+def test_the_advice_names_patients_before_the_folders_below_them(tmp_path):
+    for patient in range(4):
+        write_classes(tmp_path / "set" / "xy"[patient // 2] / f"p{patient}", 2, 1, seed=patient)
+    with pytest.raises(InputError, match=r"^[^\n]* p0, p1, p2 .*#group=\{\}/\*/\* "):
+        as_target(tmp_path / "set", "#level=1")
+
+
+def test_a_table_of_patients_beside_class_folders_is_not_passed_over(tmp_path):
+    root = write_classes(tmp_path / "set", classes=2, images=4)
+    paths = sorted(path.relative_to(root) for path in root.glob("*/*"))
+    rows = [f"{path},p{at // 2},{path.parent}" for at, path in enumerate(paths)]
+    (root / "rows.csv").write_text("\n".join(["file,patient_id,folder", *rows]))
+    with pytest.raises(InputError, match=r"'patient_id' in rows\.csv"):
+        as_target(root)
+    assert as_target(root, "#group=none").groups is None
+    (root / "rows.csv").write_text("\n".join(["file,patient_id,label", *rows]))
+    assert as_target(root).groups.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_patient_of_the_source_is_no_part_of_a_target_from_the_same_table(data, tmp_path):
+    root = tmp_path / "set"
+    write_classes(root / "old", classes=2, images=4)
+    write_classes(root / "new", classes=5, images=15, seed=1)
+    resaved(root / "new" / "class0" / "00.png", root / "new" / "class0" / "copy")
+    paths = sorted(root.glob("*/*/*"))
+    rows = (f"{e},{e.parent.name},{'ann' if e.stem == '01' else e}\n" for e in paths)
+    (root / "rows.csv").write_text("".join(["path,label,patient\n", *rows]))
+    sides = {"source": f"{root}#only=old", "target": f"{root}#only=new"}
+    with pytest.raises(InputError, match="5 images of the 76 "):
+        in_study(data, tmp_path, **sides)
+    apart = in_study(data, tmp_path, **sides, target_without=sides["source"]).target.dataset
+    assert len(apart.items) == 71
 
 
 def test_copies_that_do_not_name_their_original_are_refused_until_left_out(pets):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsray.data.images import Edit, is_see_through
-from fsray.data.layouts.groups import with_known_groups
+from fsray.data.layouts.groups import table_doubts, with_known_groups
 from fsray.data.layouts.label_checks import with_labels_checked
 from fsray.data.layouts.listing import Entry, Listing
 from fsray.data.layouts.lookalikes import with_copies_grouped
@@ -47,7 +47,10 @@ def _with_groups(listing: Listing, tree: Tree, is_published: bool) -> Listing:
     if not listing.entries or listing.entries[0].group:
         return listing
     listing = replace(with_copies_grouped(listing), groups_are_inferred=is_published)
-    return with_known_groups(listing, tree, is_published)
+    listing = with_known_groups(listing, tree, is_published)
+    if listing.groups_are_inferred or listing.has_columns:
+        return listing
+    return listing.group_doubt(*table_doubts(tree))
 
 
 def _relative(entry: Entry, root: Path) -> Parts:

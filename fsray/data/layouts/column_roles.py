@@ -24,10 +24,10 @@ GROUP = (
     *("lesionid", "slideid", "videoid", "trackid"),
 )
 # What one data set may have several images of.
-UNITS = "patient|subject|participant|person|donor|case|lesion|slide|specimen|video"
+UNITS = "patient|subject|subj|participant|person|donor|case|lesion|slide|specimen|video"
 _MAY_GROUP = re.compile(
-    rf".*({UNITS}|group|study|series|session|visit|exam|track|sequence|clip|scene|individual)s?"
-    r"(u?id|no|nr|num|number|name|code|index|idx|key)?"
+    rf"(.*({UNITS}|group|study|series|session|visit|exam|track|sequence|clip|scene|individual)"
+    r"|pat|pid|mrn|wsi|animal)s?(u?id|no|nr|num|number|name|code|index|idx|key)?"
 )
 _IDENTIFIER = re.compile(r".*([\W_](?i:u?u?id)|[a-z](UID|ID|Id))")
 PART = ("split", "set", "subset", "partition")
@@ -63,16 +63,17 @@ def for_role(header: Sequence[str], role: str, options: Options, where: object) 
 
 
 def may_group(heading: str) -> bool:
-    return bool(_MAY_GROUP.fullmatch(plain(heading)) or _IDENTIFIER.fullmatch(heading))
+    name = plain(heading)
+    is_like_one = _MAY_GROUP.fullmatch(name) or _IDENTIFIER.fullmatch(heading)
+    return bool(is_like_one) and name not in LABEL
 
 
 def group_doubts(
     columns: Mapping[str, Sequence[Any]], labels: Sequence[Any], groups: Sequence[str], where: str
 ) -> list[str]:
     """Ask about those of the columns that would group the images further."""
-    if not (
-        names := [e for e, values in columns.items() if divides_classes(values, labels, groups)]
-    ):
+    names = [name for name, values in columns.items() if divides_classes(values, labels, groups)]
+    if not names:
         return []
     return [
         f"{first_few(map(repr, names))} in {where} may say which images belong together. After "

@@ -77,7 +77,7 @@ def labelled_by_path(tree: Tree) -> Listing:
         else f"labels from {options.label}",
         entries,
         [f"left out images above that level: {first_few(above)}."] if above else [],
-        group_doubts=folder_doubts(entries),
+        group_doubts=list(folder_doubts(entries)),
     )
 
 
@@ -87,11 +87,6 @@ def _doubt(folders: list[Parts], part_level: int | None, labels: list[str]) -> s
     names = {level: sorted({text(folder[level]) for folder in folders}) for level in range(depth)}
     levels = [level for level in names if len(names[level]) > 1 and level != part_level]
     choices = [f"#level={level + 1} takes {first_few(names[level], 3)}" for level in levels]
-    if len(levels) > 1:
-        choices.append(
-            f"#level={levels[0] + 1}#group={{}}{'/*' * (depth - levels[1])} also keeps each inner "
-            "folder together, as patients need"
-        )
     if levels and 2 * len({label.partition("/")[2] for label in labels}) <= len(labels) + 1:
         first = names[levels[0]]
         cause = f"{first_few(first, 3)} hold the same folders, so they may be domains or versions"

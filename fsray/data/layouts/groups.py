@@ -1,22 +1,23 @@
-"""Groups that no column gives: those that file names show, and folders that may be groups."""
+"""Groups that file names show, and the folders and unused tables that may show others."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import dropwhile
 
-from fsray.data.layouts import column_roles
+from fsray.data.layouts.column_roles import IMAGE, UNITS, matching, may_group
 from fsray.data.layouts.listing import Entry, Listing, divides_classes, part_named
 from fsray.data.layouts.locator import Locator
 from fsray.data.layouts.sheet import read_sheet
 from fsray.data.layouts.tree import Tree, stem_of, text
-from fsray.data.options import Options
-from fsray.errors import first_few
+from fsray.errors import InputError, first_few
 
 ISIC_LESIONS = "ISIC2018_Task3_Training_LesionGroupings.csv"
 _ISIC_IMAGE = re.compile(r"ISIC_\d{7}")
 _GTSRB_IMAGE = re.compile(r"(\d{5}_)?\d{5}_\d{5}")  # perhaps the class, then track and frame
-_CHESTX_IMAGE = re.compile(r"\d{8}_\d{3}")  # patient and visit
-_NUMBERED = re.compile(rf"(?<![a-z])({column_roles.UNITS})[_ -]?(\d+)")
+_CHESTX_IMAGE = re.compile(r"000\d{5}_\d{3}")  # patient and visit; a date has no such zeros
+_NUMBERED = re.compile(rf"(?<![a-z])({UNITS}|sub(?=-))[_ -]?(?:id|no)?[_ -]?0*(\d+)")
 
 
 def with_known_groups(listing: Listing, tree: Tree, is_published: bool) -> Listing:
@@ -55,20 +56,33 @@ def _isic_lesions(tree: Tree) -> dict[str, str]:
     if path is None:
         return {}
     sheet = read_sheet(path, Locator(tree, path.parent), ["lesion_id"])
-    (lesion,) = column_roles.for_role(sheet.header, "group", Options(group="lesion_id"), path)
-    images = column_roles.matching(sheet.header, column_roles.IMAGE)
-    return dict(zip(sheet.column(images[0]), sheet.column(lesion), strict=True)) if images else {}
+    columns = matching(sheet.header, IMAGE)[:1] + matching(sheet.header, ["lesionid"])[:1]
+    return dict(zip(*map(sheet.column, columns), strict=True)) if columns[1:] else {}
 
 
-def folder_doubts(entries: Sequence[Entry]) -> list[str]:
-    """Ask about the innermost level of folders that divides a class, unless into train and test."""
+def folder_doubts(entries: Sequence[Entry]) -> Iterator[str]:
+    """Ask about each level of folders that divides a class, unless into train and test."""
     paths, labels = [e.path.split("/") for e in entries], [e.label for e in entries]
-    for height in range(1, min(map(len, paths), default=0)):
+    below_root = list(dropwhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False)))
+    for height in range(max(len(below_root) - 1, 1), 0, -1):
         names = [path[-1 - height] for path in paths]
         if divides_classes(names, labels) and not all(map(part_named, set(names))):
-            return [
+            yield (
                 f"the folders {first_few(map(text, sorted(set(names))), 3)} may be patients or "
                 f"other groups. After the data set's name, #group={{}}{'/*' * height} keeps each "
                 "together."
-            ]
-    return []
+            )
+
+
+def table_doubts(tree: Tree) -> Iterator[str]:
+    """Ask about each table that gave no labels, and whose rows of images may name groups."""
+    for path in tree.named(r".*\.[ct]sv"):
+        with suppress(InputError):
+            sheet = read_sheet(path, Locator(tree, path.parent), [])
+            has_images = sheet.images is not None or matching(sheet.header, IMAGE)
+            for at, heading in enumerate(sheet.header if has_images else ()):
+                if may_group(heading) and 1 < len(set(sheet.column(at))) < len(sheet.rows):
+                    yield (
+                        f"{heading!r} in {path.name} may say which images belong together. Add "
+                        "a column 'label' to that table, so that it is read."
+                    )

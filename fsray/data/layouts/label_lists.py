@@ -29,11 +29,11 @@ def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
         raise InputError(f"Only some of {names} have a group column.")
     descriptions = "; ".join(sorted({table.description for table in tables}))
     listing = replace(_listing(f"{names} ({descriptions})", entries), has_columns=True)
-    doubts = [doubt for table in tables for doubt in table.group_doubts]
+    doubts = [doubt for table in tables for doubt in table.group_doubts][:1]
     if not (doubts or entries[0].group):
-        # Where a missing file belongs is not known.
-        doubts = folder_doubts([e for e in listing.entries if os.path.isfile(e.path)])  # noqa: PTH113
-    return listing.group_doubt(*doubts[:1])
+        # A missing file's folder is not known.
+        doubts += folder_doubts([e for e in listing.entries if os.path.isfile(e.path)])  # noqa: PTH113
+    return listing.group_doubt(*doubts)
 
 
 def closer_look_lists(tree: Tree, lists: Sequence[Path]) -> Listing:
