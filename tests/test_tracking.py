@@ -114,6 +114,23 @@ def test_of_two_runs_with_the_same_settings_the_last_is_current(
     assert len(client.search_runs([experiment_id])) == 2
 
 
+def test_a_run_with_auto_stays_current_beside_one_with_a_value(open_tracker, client, experiment_id):
+    for each in ("auto", "10"):
+        params, tags = {"feature_length": each}, {RESULT_TAG: each, CURRENT_TAG: "true"}
+        open_tracker().log([replace(RECORD, key=each, params=params, tags=tags)])
+    assert len(client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")) == 2
+
+
+def test_a_cell_that_fails_again_after_an_upgrade_has_one_current_run(
+    open_tracker, client, experiment_id
+):
+    for each, old in (("auto", {"fsray.settings": "digest"}), ("own", {})):
+        params, tags = {"preprocessing": each}, {ERROR_TAG: "cause", CURRENT_TAG: "true"} | old
+        open_tracker().log([RunRecord(each, "cell", "FAILED", params, tags)])
+    (run,) = client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")
+    assert run.data.params == {"preprocessing": "own"}
+
+
 def test_half_written_runs_are_completed_or_closed(open_tracker, client, experiment_id):
     ours, stale = (client.create_run(experiment_id, tags={KEY_TAG: key}) for key in ("key", "old"))
     users_own = client.create_run(experiment_id)

@@ -106,11 +106,11 @@ class Job:
         tensors = safetensors.torch.load(content)
         extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
         reads = extra.get(READS, {})
-        if (self.alone and extra.get("sharing") != 1) or changed_among(reads, file_state):
+        if (self.alone and extra["sharing"] != 1) or changed_among(reads, file_state):
             return None
         self.reads.update(reads)
-        self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra.get("sharing", 1))
-        self.waited, self._saved_values = extra.get("waited", 0), extra.get("values", "")
+        self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra["sharing"])
+        self.waited, self._saved_values = extra["waited"], extra["values"]
         return tensors, extra["notes"]
 
     def require_all_restored(self) -> None:

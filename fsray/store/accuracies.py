@@ -8,6 +8,8 @@ import pyarrow
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from fsray.store.migrations.format_1 import upgraded_scores
+
 EPISODES_FILE = "episodes.parquet"
 SCORES_FILE = "scores.parquet"
 
@@ -31,4 +33,4 @@ def read_scores(folder: Path) -> dict[str, NDArray[np.float64]]:
         return {}
     with pyarrow.parquet.ParquetFile(folder / SCORES_FILE) as file:
         table = file.read()
-    return {name: np.asarray(table[name]) for name in table.column_names}
+    return upgraded_scores({name: np.asarray(table[name]) for name in table.column_names})

@@ -78,7 +78,7 @@ class Store:
             state = json.loads(marker or b"")
             require_known_format(state["format"], f"The store at {self}")
             is_old = state["format"] < FORMAT or "is_upgrading" in state
-        if is_old:
+        if is_old and self.files is self._files:
             from fsray.store.migrations.upgrade import Upgraded
 
             self.files = Upgraded(self._files)

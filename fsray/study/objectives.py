@@ -195,9 +195,8 @@ def _objective(
         return _task_key(trial | point, inputs)
 
     results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
-    earlier = store.takeover.search_key(
-        str(trial["method"]), search.dimensions, search.first, search.metrics, result_key
-    )
+    design = search.dimensions, search.first, search.metrics, search.pruner != "none"
+    earlier = store.takeover.search_key(str(trial["method"]), *design, result_key)
     is_idle = set(results) == {result_key({})}
     key = earlier or _key(search, trial, results)
     return Objective(search, trial, cells, key, plan.problems, is_idle)
@@ -210,9 +209,10 @@ def _task_key(settings: Point, inputs: Inputs) -> str | None:
 
 
 def _key(search: Search, trial: Point, results: list[str | None]) -> str:
-    """Knows the trials' settings by the keys of results all over the space.
+    """A search's key. `results` are the keys of the results at points all over its space.
 
-    So a setting that no trial reads has no part in it, unless the space is too large to cover.
+    They stand for the trials' settings, so one that no trial reads has no part in the key, unless
+    the space is too large to cover.
     """
     space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
     settings = trial if len(results) > _MOST_POINTS_COMPARED else {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fsray.analysis.cells import METRICS
-from fsray.config.settings import AUTO
+from fsray.store.migrations.format_1 import changed_defaults
 from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 
 LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
@@ -28,8 +28,10 @@ class KnownRun:
         return self._agrees(record, record.known_by if RESULT_TAG in self.tags else record.params)
 
     def precedes(self, record: RunRecord) -> bool:
-        """Whether it has that cell's settings. Outside the axes, `auto` may stand for any value."""
-        given = (n for n, e in record.params.items() if AUTO not in (e, self.params.get(n)))
+        """Whether it is a run of that cell's settings with another outcome, or another failure."""
+        if RESULT_TAG in self.tags and self.tags[RESULT_TAG] == record.tags.get(RESULT_TAG):
+            return False
+        given = record.params.keys() - changed_defaults(self.tags, self.params)
         return self._agrees(record, (*record.known_by, *given))
 
     def _agrees(self, record: RunRecord, names: Iterable[str]) -> bool:

@@ -29,14 +29,7 @@ from fsray.tracking.addresses import (
     with_driver,
 )
 from fsray.tracking.known_run import KnownRun
-from fsray.tracking.run_records import (
-    CURRENT_TAG,
-    ERROR_TAG,
-    KEY_TAG,
-    KIND_TAG,
-    RESULT_TAG,
-    RunRecord,
-)
+from fsray.tracking.run_records import CURRENT_TAG, ERROR_TAG, KEY_TAG, KIND_TAG, RunRecord
 
 # It prints a traceback beside each error that it raises, and fsray reports those itself.
 logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
@@ -204,10 +197,9 @@ class Tracker:
         """After the data or the code changes, the same settings have two runs. Mark the older."""
         if CURRENT_TAG not in record.tags:
             return
-        keys, result = self._cells[_place(record.params)], record.tags.get(RESULT_TAG)
+        keys = self._cells[_place(record.params)]
         for run in (self._known[key] for key in keys - {record.key}):
-            is_other = run.tags.get(RESULT_TAG) != result and run.tags[CURRENT_TAG] == "true"
-            if is_other and run.precedes(record):
+            if run.tags[CURRENT_TAG] == "true" and run.precedes(record):
                 self._client.set_tag(run.id, CURRENT_TAG, "false")
                 run.tags[CURRENT_TAG] = "false"
         keys.add(record.key)

@@ -15,6 +15,7 @@ from helpers import draw_episodes, fsray_command
 from fsray import InputError, export_encoder, load_runs
 from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files
+from fsray.store.keys import key_of
 from fsray.store.logbook import read_runs
 from fsray.store.presence import this_process
 from fsray.store.store import Store
@@ -138,6 +139,8 @@ def test_a_study_of_the_last_release_computes_and_logs_nothing_again(folder, dat
     results = run(*folder.split("/"), data, out, set=AS_IT_WAS)
     assert (computed(results), (runs(out), trials(out))) == ({}, before)
     assert results.cells["run_id"].tolist() == stored["run_id"].tolist()
+    in_episodes = pd.read_parquet(out / folder / "episodes.parquet")["calibration_error"]
+    assert in_episodes.to_numpy() == pytest.approx(results.cells["calibration_error"].repeat(4))
 
 
 @pytest.mark.parametrize("is_upgraded", [False, True])
@@ -178,6 +181,20 @@ def test_a_search_of_the_first_release_goes_on(data, tmp_path):
     run("stored", "noise", data, out, set=more)
     assert (len(trials(out)), before < trials(out)) == (3, True)
     assert sum(kind == "trial" for _, kind in runs(out)) == 3
+
+
+@pytest.mark.parametrize(
+    ("state", "pruner", "done"),
+    [("FAIL", "median", 0), ("PRUNED", "none", 0), ("PRUNED", "median", 2)],
+)
+def test_a_search_starts_anew_if_its_trials_would_differ(state, pruner, done, data, tmp_path):
+    out, study = unpacked("b4abf3c", tmp_path), recording.stored_studies()["stored"]
+    (file,) = out.glob("store/searches/*.json")
+    copy = json.loads(file.read_text())
+    copy["trials"][1]["state"] = state
+    file.write_text(json.dumps(copy | {"checksum": key_of(copy["trials"])}))
+    settings = {"feature_wise": "searched", "search.pruner": pruner}
+    assert study.plan("noise", set=settings, data=data, out=out)["searches"][0]["done"] == done
 
 
 @pytest.mark.parametrize(
@@ -279,6 +296,20 @@ def test_a_kill_at_any_point_of_the_upgrade_harms_nothing(tmp_path, monkeypatch)
         Store(folder).create()
         journal = {"migrations/2.journal": b"{}"}  # nothing reads it once the marker is new
         assert contents(folder) | journal == contents(whole), kill_at
+
+
+def test_a_command_that_reads_during_anothers_upgrade_sees_it_whole(tmp_path, monkeypatch):
+    folder = unpacked("b4abf3c", tmp_path) / "store"
+    second, listing = Store(folder), DiskFiles.list
+
+    def after_the_first(name):
+        if name == "outlines":
+            Store(folder).create()
+        return listing(DiskFiles(folder), name)
+
+    monkeypatch.setattr(second.files, "list", after_the_first)
+    assert second.exists()
+    assert second.takeover == Store(folder).takeover
 
 
 def test_a_store_on_s3_is_upgraded_alike(bucket, tmp_path):

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fsray.store.keys import KEY
 
 Json = dict[str, Any]
@@ -29,6 +31,12 @@ _CENTROID_HEADS = {"euclidean": "centroid", "cosine": "cosine"}
 _SHARED_BY_LINEAR = {"encoder", "sampling", "linear_head", "all_classes", "nested"}
 _WITHOUT_VERSION = ("supervised", "protonet", "maml", "matchingnet", "relationnet", "gnn")
 _GONE = {"classifier": "sgd", "train.precision": "fp32", "finetune.form": "linear"}
+_CHANGED_DEFAULTS = {
+    "preprocessing": "auto",
+    "feature_length": "same",
+    "tim.support_weight": "0.1",
+    "tim.conditional_weight": "0.1",
+}
 _NOTE = (
     "An earlier fsray computed these results. Repeat the study's command: it computes again "
     "those that may be wrong."
@@ -82,7 +90,7 @@ def _with_whole_groups(settings: Json) -> Json:
 
 
 def _faults(manifest: Json) -> list[str]:
-    """Those that a key does not show. Raised versions and new digests see to the others."""
+    """What is wrong with a result whose key would otherwise still be asked for."""
     settings, kind = manifest["settings"], manifest["kind"]
     faults = []
     if kind == "pretrain" and "classifier.safetensors" not in manifest["checksums"]:
@@ -117,6 +125,20 @@ def former_training(description: Json, former_keys: Mapping[str, str]) -> Json:
     parents = {role: former_keys.get(key) for role, key in description["parents"].items()}
     settings = former(description["settings"], _OFF_IN["stage"])
     return description | {"code": code, "settings": settings, "parents": parents}
+
+
+def upgraded_scores(scores: Json) -> Json:
+    """Format 1 gave each episode its part of the calibration error, which could be negative."""
+    if "influence:calibration_error" in scores:
+        return scores
+    mean = np.full_like(parts := scores["calibration_error"], parts.mean())
+    return scores | {"calibration_error": mean, "influence:calibration_error": parts - mean}
+
+
+def changed_defaults(tags: Mapping[str, str], params: Mapping[str, str]) -> set[str]:
+    """The params in which an MLflow run of format 1 has a default that has since changed."""
+    former = _CHANGED_DEFAULTS if "fsray.settings" in tags else {}
+    return {name for name, _ in params.items() & former.items()}
 
 
 def upgraded_record(record: Json) -> Json:

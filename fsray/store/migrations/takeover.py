@@ -35,7 +35,7 @@ class Takeover:
         return cls(**json.loads(files.read(REGISTER) or b"{}"))
 
     def new_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
-        """Those that an MLflow run must be given, to be found under today's keys."""
+        """The tags that an MLflow run needs, to be found under today's keys."""
         if not self.keys:
             return {}
         new = {n: with_new_keys(e, self.keys) for n, e in tags.items() if n.startswith("fsray.")}
@@ -44,7 +44,7 @@ class Takeover:
         return dict(new.items() - tags.items())
 
     def rename_stages_of_trials(self, optuna_file: Path) -> None:
-        """In one transaction."""
+        """Gives the stages that Optuna's trials name their new keys, in one transaction."""
         if not (self.searches and optuna_file.is_file()):
             return
         with closing(sqlite3.connect(optuna_file, timeout=60)) as database, database:
@@ -60,15 +60,19 @@ class Takeover:
         space: Mapping[str, Dimension],
         first: Sequence[Mapping[str, Any]],
         metrics: Sequence[str],
+        prunes: bool,
         result_key: Callable[[Json], str | None],
     ) -> str | None:
-        """That of an old search of this space, if each trial's point gives its result today."""
+        """The key of an old search of this space whose trials would go the same way today."""
+        # Format 1's sampler did not see a failed trial, and kept proposing points like it.
+        barred = ("FAIL",) if prunes else ("FAIL", "PRUNED")
         for old in self.searches:
             trials, goals = old["trials"], old["goals"] or [{"metric": "accuracy"}]
             complete = [each for each in trials if each["state"] == "COMPLETE"]
             queued = (each["system_attrs"].get("fixed_params") for each in trials)
             if (
                 complete
+                and not any(each["state"] in barred for each in trials)
                 and old["method"] == method.replace(" ", "-")
                 and _space(complete[0]) == space
                 and list(filter(None, queued)) == list(first)

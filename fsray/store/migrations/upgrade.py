@@ -33,8 +33,9 @@ class Upgraded(Files):
 
     def __init__(self, files: Files) -> None:
         self.files, self.location = files, files.location
-        journal = files.read(_JOURNAL)
-        self._changes: Changes = _changes(files) if journal is None else json.loads(journal)
+        found = {} if files.read(_JOURNAL) else _changes(files)
+        # A command that began the upgrade meanwhile has changed the files as they were read.
+        self._changes: Changes = json.loads(text) if (text := files.read(_JOURNAL)) else found
 
     def save(self, marker: str) -> None:
         """Makes the changes. Any number of commands may do so, at once or one after another."""
