@@ -257,7 +257,7 @@ VARIABLE = {"ways": "variable", "shots": "variable", "method": "adam_head"}
         (VARIABLE | {"target": "other"}, "variable size need 5"),
         ({"validation": "base"}, "no images but those found in base"),
         ({"validation": "other"}, "none of 'class4', 'class5'"),
-        ({"validation": "novel"}, "chose the training's best epoch"),
+        ({"validation": "novel"}, "chooses the training's best epoch"),
         ({"novel_classes": True, "source": "none"}, "no source is trained on"),
         ({"novel_classes": True, "target": "digits"}, "none of its names"),
         ({"novel_classes": True}, "no class that the source lacks"),

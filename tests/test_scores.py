@@ -105,6 +105,7 @@ def test_source_accuracy_is_of_the_epoch_that_is_kept():
         ("recall:class1", {}, "ways=all"),
         ("recall:Class1", {"ways": "all"}, "tested in novel: class0, class1"),
         ("source_accuracy", {}, "validation=holdout"),
+        ("source_accuracy", {"source": "none", "validation": "holdout"}, "a base training"),
         ("nonzero_percent", {}, "measure=activations"),
     ],
 )

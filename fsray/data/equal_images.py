@@ -32,14 +32,14 @@ def for_testing(dataset: Dataset, workspace: Workspace) -> Dataset:
     conflicts = [each for each in sets if len({items[at].label for at in each}) > 1]
     if conflicts and not dataset.conflicts:
         raise _conflict_error(dataset, [[items[at] for at in each] for each in conflicts])
-    layout = dataset.layout
     if sets:
-        layout += f"; {counted(len(sets), 'set')} of equal images kept together"
+        kept = f"{counted(len(sets), 'set')} of equal images kept together"
+        dataset = replace(dataset, layout=f"{dataset.layout}; {kept}")
     if links := sets + _repeated([item.content for item in items]):
         firsts = _connected(len(items), links + _repeated([item.group for item in items]))
         groups = (items[first].group or f"{items[first].name} {first}" for first in firsts)
         items = tuple(replace(e, group=group) for e, group in zip(items, groups, strict=True))
-        dataset = replace(dataset, items=items, layout=layout)
+        dataset = replace(dataset, items=items)
     if conflicts and dataset.conflicts == "drop":
         is_dropped = np.isin(np.arange(len(items)), np.concatenate(conflicts))
         return _without(dataset, is_dropped.tolist(), "with conflicting labels")

@@ -40,7 +40,7 @@ def check_metric(metric: str, cell: Cell, asker: str) -> None:
 
 def _unmet_need(metric: str, cell: Cell) -> str | None:
     experiment, target = cell.experiment, cell.datasets.target.dataset
-    if metric == "source_accuracy" and experiment.validation == "none":
+    if metric == "source_accuracy" and not cell.datasets.validation:
         return "a base training that is validated, as with validation=holdout"
     if metric in ACTIVATIONS.values() and experiment.measure != "activations":
         return "measure=activations"

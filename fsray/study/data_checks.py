@@ -81,28 +81,18 @@ def _check_apart(experiment: Experiment, datasets: Datasets, target: Dataset) ->
             f"The target {target.name} is among the training domains of "
             f"source={experiment.source}. Remove it from the source, or choose another target."
         )
-    for seen in datasets.seen:
-        if not common_files(seen, target):
-            continue
-        if seen in sources:
-            raise InputError(
-                f"{experiment.target} is both source and target, so episodes would test on "
-                "training images. With a class split, --set pool=test_classes keeps them apart."
-            )
-        if experiment.pool != "val_classes" and datasets.validation_classes is not datasets.target:
-            raise InputError(
-                f"Episodes of {experiment.target} would test on images that chose the training's "
-                "best epoch. With a class split, --set pool=test_classes keeps them apart."
-            )
     for seen, count in datasets.overlaps:
-        if count and (seen in sources or experiment.pool != "val_classes"):
-            use = "the source" if seen in sources else "those that choose the best epoch, from"
-            raise InputError(
-                f"{counted(count, 'image')} of the {len(target.items):,} in {target.name} "
-                f"{agreeing(count, 'is')} also in {use} {seen.name}, or of one of its groups, so "
-                f"episodes would test on what was learned. --set target_without={seen.name} "
-                "leaves them out."
-            )
+        if not count or (seen not in sources and experiment.pool == "val_classes"):
+            continue
+        role = "is trained on" if seen in sources else "chooses the training's best epoch"
+        remedy = f"--set target_without={seen.name} leaves them out."
+        if common_files(seen, target):
+            remedy = "To be both source and target, it needs a class split and pool=test_classes."
+        raise InputError(
+            f"{counted(count, 'image')} of the {len(target.items):,} in {target.name} "
+            f"{agreeing(count, 'is')} also in {seen.name}, which {role}, or of one of its groups. "
+            + remedy
+        )
 
 
 def _check_target(experiment: Experiment, target: Dataset) -> None:

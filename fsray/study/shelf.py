@@ -57,7 +57,7 @@ def trains_on_source(experiment: Experiment) -> bool:
 
 
 def leaks_as_published(experiment: Experiment, dataset: Dataset) -> bool:
-    """A user's own data has no published protocol to follow."""
+    """Whether the data set keeps its published protocol's leaks. A user's own never does."""
     return experiment.published_leaks and dataset.is_published
 
 
@@ -101,7 +101,7 @@ class Shelf:
         datasets = Datasets(tuple(sources), validation, validation_classes, target)
         if not (tested := target.dataset):
             return datasets
-        seen = (each for each in datasets.seen if each is not tested)
+        seen = (replace(datasets, validation_classes=None) if is_trial else datasets).seen
         overlaps = tuple((each, self.shared(each, tested, experiment)) for each in seen)
         return replace(datasets, overlaps=overlaps)
 
@@ -112,14 +112,14 @@ class Shelf:
         return sum(self._found_in(tested, seen))
 
     def _training_classes(self, name: str, experiment: Experiment) -> Dataset | None:
-        """Or every class, where there is no class split."""
+        """The images of the training classes, or all of them if there is no class split."""
         whole = self._whole(name, experiment)
         if whole and (whole.splits or whole.split_is_due):
             return self._part(whole, "train")
         return whole
 
     def _val_classes(self, names: list[str], experiment: Experiment) -> Dataset | None:
-        """Of the first domain that has any."""
+        """The validation classes of the first domain that has any."""
         wholes = [self._whole(name, experiment) for name in names]
         present = [whole for whole in wholes if whole]
         if len(present) < len(names):
@@ -174,7 +174,7 @@ class Shelf:
     def _without(
         self, dataset: Dataset | None, other: Dataset | None, experiment: Experiment | None = None
     ) -> Dataset | None:
-        """Given the experiment, a published data set may keep the other's images."""
+        """The data set without the other's images, unless `experiment` keeps published leaks."""
         if not (dataset and other) or (experiment and leaks_as_published(experiment, dataset)):
             return dataset
         make = partial(without_images_of, dataset, other, self._workspace)

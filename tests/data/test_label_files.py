@@ -149,6 +149,11 @@ def test_an_unclear_table_is_refused_with_its_line(flat, content, message):
         read(with_table(flat, content))
 
 
+def test_an_empty_column_of_labels_is_not_replaced_by_another(flat):
+    with pytest.raises(InputError, match="#label=age"):
+        read(with_table(flat, "path,label,age\nimg/a.png,,31\nimg/c.png,,47\n"))
+
+
 def test_a_name_is_never_matched_to_another_folders_file(flat):
     write_image(flat / "other" / "a.png")
     assert labelled(read(with_table(flat, "path,label\ncat/c.png,x\nimg/a.png,y"))) == {

@@ -320,3 +320,9 @@ def test_novel_classes_lose_the_images_that_training_has(data, tmp_path):
     root = write_classes(tmp_path / "wider", classes=9, images=12, seed=7)
     shutil.copy(next((data / "base" / "class0").iterdir()), root / "class8" / "copy.png")
     assert len(in_study(data, tmp_path, target=root, novel_classes=True).target.dataset.items) == 36
+
+
+def test_a_published_data_set_takes_the_option_for_several_labels(pets):
+    (pets / "class2").rename(pets / "class0|class1")
+    root = pets.rename(pets.with_name("dtd"))
+    assert [len(as_target(root, each).items) for each in ("", "#multilabel=drop")] == [6, 4]

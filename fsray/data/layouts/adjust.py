@@ -30,9 +30,8 @@ def adjusted(listing: Listing, tree: Tree, is_published: bool) -> Listing:
     if options.part == NONE:
         listing = replace(listing, entries=[replace(each, part="") for each in listing.entries])
     listing = _with_groups(_with_alpha(listing, options), tree, is_published)
-    return (
-        listing if is_published and not options.spelling else with_labels_checked(listing, options)
-    )
+    is_checked = not is_published or options.spelling or options.multilabel
+    return with_labels_checked(listing, options) if is_checked else listing
 
 
 def _with_groups(listing: Listing, tree: Tree, is_published: bool) -> Listing:

@@ -73,12 +73,11 @@ def group_doubts(
 ) -> list[str]:
     """Ask about those of the columns that would group the images further."""
     names = [name for name, values in columns.items() if divides_classes(values, labels, groups)]
-    if not names:
-        return []
+    also = " The one that is used otherwise may be named too." if any(groups) else ""
     return [
         f"{first_few(map(repr, names))} in {where} may say which images belong together. After "
-        f"the data set's name, name the column of groups, as in #group={names[0]}"
-        + (". The one that is used otherwise may be named too." if any(groups) else ".")
+        f"the data set's name, name the column of groups, as in #group={first}.{also}"
+        for first in names[:1]
     ]
 
 

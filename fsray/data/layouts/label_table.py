@@ -47,7 +47,7 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
     others = [i for i in others if not _is_row_number(sheet, i)] or others
 
     named = [index for index in columns("label") if index in others or options.label]
-    if candidates := named or (others if len(others) == 1 else []):
+    if candidates := named or (others if len(others) == 1 and not columns("label") else []):
         labels = sheet.filled_column(candidates[0])
         column_roles.require_agreement([(header[i], sheet.column(i)) for i in candidates], path)
         description = f"labels from {header[candidates[0]] or 'its other column'!r}"

@@ -25,7 +25,7 @@ _SAYS_AUGMENTED = re.compile(r"^aug[_ -]|augment|[_ -]aug[_ -]?\d{1,3}(?!\d)", r
 
 
 def read_without_masks(tree: Tree, read: Callable[[Tree], Listing]) -> Listing:
-    """A mask is named after its image, or its folder lies beside theirs."""
+    """Leave out masks: files named after an image, and folders beside the images' folder."""
     if tree.options.masks:
         return read(tree)
     tops = {folder[:end] for folder in tree.images for end in range(1, len(folder) + 1)}
@@ -58,7 +58,7 @@ def _is_for_masks(name: str) -> bool:
 
 
 def _possible_masks(tops: set[Parts]) -> list[str]:
-    """Only the user can tell, since `face_mask/` beside `face/` may well be a class."""
+    """Ask about folders such as `face_mask/` beside `face/`, which may well be classes."""
     found = ((top, _MASK_FILE.fullmatch(top[-1])) for top in sorted(tops))
     names = [top[-1] for top, mask in found if mask and (*top[:-1], mask[1]) in tops]
     if not names:
@@ -71,7 +71,7 @@ def _possible_masks(tops: set[Parts]) -> list[str]:
 
 
 def with_copies_grouped(listing: Listing) -> Listing:
-    """An image's copies must not be queries while it is in the support."""
+    """Put each image in one group with the copies that are named after it."""
     stems = [stem_of(entry.path) for entry in listing.entries]
     present = {(entry.label, stem) for entry, stem in zip(listing.entries, stems, strict=True)}
 
@@ -94,15 +94,10 @@ def with_copies_grouped(listing: Listing) -> Listing:
         if each not in copied and _SAYS_AUGMENTED.search(stem)
     ]
     if unplaced:
-        files = counted(
-            len(unplaced),
-            "file seems to be an augmented copy, which inflates accuracy, and does",
-            "files seem to be augmented copies, which inflate accuracy, and do",
-        )
         listing = listing.group_doubt(
-            f"{files} not say of what: {first_few(map(text, unplaced), 3)}. After the data set's "
-            "name, #exclude=PATTERN leaves them out, and #group=PATTERN keeps each with its "
-            "original."
+            f"{first_few(map(text, unplaced), 3)} may be augmented copies, which inflate accuracy. "
+            "After the data set's name, #exclude=PATTERN leaves them out, and #group=PATTERN keeps "
+            "each with its original."
         )
     if not copied:
         return listing
