@@ -9,7 +9,7 @@ import torch
 from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
 from safetensors.torch import save_file
 
-from fsray import InputError
+from fsray import InputError, predict
 from fsray.parts.code import Code
 from fsray.parts.registry import REGISTRY
 from fsray.stages import job
@@ -137,3 +137,27 @@ def test_a_package_that_changed_after_its_import_is_refused(define, tmp_path):
     (tmp_path / "site-packages" / "my_values.py").write_text("SIGN = -1")
     with pytest.raises(InputError, match="my_values has changed since it was imported"):
         Code.of(part)
+
+
+def test_a_digest_ignores_a_parts_output_and_a_folder_that_a_packages_docstring_names(
+    define, tmp_path, monkeypatch
+):
+    (tmp_path / "site-packages/my_notes.py").write_text('"""As computed\nfrom signs."""\nONE = 1')
+    monkeypatch.syspath_prepend(tmp_path)
+    heading = "import my_notes, pandas as pd"
+    part = define(1, "pd.Series([1]).to_json('last.json') or my_notes.ONE", heading)["signed"]
+    before = Code.of(part).digest
+    for name in ("signs/new.txt", "last.json"):
+        (tmp_path / name).write_text("new")
+    assert Code.of(part).digest == before
+
+
+def test_new_images_are_labelled_with_the_file_as_it_is(define, data, tmp_path):
+    def outcome(sign):
+        define(sign, LATE)
+        options = {"backbone": "conv4", "image_size": 16, "method": "signed", "progress": False}
+        frame = predict(data / "novel", support=data / "novel", out=tmp_path, **options)
+        is_right = frame["label"] == frame["path"].str.split("/").str[0]
+        return 100 * is_right.mean(), frame.attrs["cross_validated"]["accuracy"]
+
+    assert min(outcome(1)) > 100 / 6 > max(outcome(-1))

@@ -171,14 +171,15 @@ def test_the_estimate_gives_the_least_and_the_most(file, data, tmp_path):
 @pytest.mark.parametrize(
     ("most", "where", "message"),
     [
-        (4, {}, "below the study's own 5 seeds"),
-        (201, {}, "takes 3 to 200 seeds"),
+        (7, {}, "below the study's own 8 seeds"),
+        (6, {}, "takes 7 to 200 seeds"),
+        (201, {}, "takes 7 to 200 seeds"),
         (9, {"seed": [0, 1]}, "names its seeds"),
         (9, None, "the study has none"),
     ],
 )
 def test_a_limit_with_no_meaning_is_refused(most, where, message, tmp_path):
     claims = [] if where is None else [Claim("", {"norm": "fn"}, {"norm": "bn"}, where=where)]
-    study = Study("open", presets={"demo": {"seed": range(5)}}, claims=claims)
+    study = Study("open", presets={"demo": {"seed": range(8)}}, claims=claims)
     with pytest.raises(InputError, match=message):
         study.plan(out=tmp_path, until_resolved=most)

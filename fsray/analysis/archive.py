@@ -31,14 +31,16 @@ def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
     inputs = packed_inputs(original)
     anonymous = Anonymiser(original, inputs.places)
     record, recipe = anonymous.record(), original.heading.recipe
-    lacks = [*_lacks(original), *map(anonymous.text, inputs.lacks)]
     code = {f"{CODE}/{name}": text for name, text in (recipe.files if recipe else {}).items()}
+    texts = {name: anonymous.file(name, text) for name, text in (code | inputs.texts).items()}
+    lacks = [*_lacks(original), *map(anonymous.text, dict.fromkeys(inputs.lacks))]
+    if masked := [name for name, text in inputs.texts.items() if texts[name] != text.encode()]:
+        lacks.append(f"It lacks what looks like a login or a path in {', '.join(masked)}.")
+    read = [*inputs.texts, *inputs.arrays]
     command = [anonymous.text(word) for word in _command(original, code)]
     files = {
-        "README.md": _readme(
-            record, command, [*inputs.texts, *inputs.arrays], lacks, file
-        ).encode(),
-        **{name: anonymous.file(name, text) for name, text in (code | inputs.texts).items()},
+        "README.md": _readme(record, command, read, lacks, file).encode(),
+        **texts,
         **inputs.arrays,
         "settings.json": _json(_settings(record)),
         "versions.json": _json(_versions(record)),
@@ -55,7 +57,7 @@ def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
             draft.write_bytes(packed.getvalue())
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    return [*inputs.texts, *inputs.arrays], lacks
+    return read, lacks
 
 
 def report_from_archive(file: Path) -> Results:
@@ -74,7 +76,7 @@ def report_from_archive(file: Path) -> Results:
 
 
 def _record_in(file: Path) -> dict[str, bytes]:
-    """Wherever it lies, since an archive that was unpacked and packed again gains a folder."""
+    """The record's files, in any folder: an archive that is packed again may gain one."""
     try:
         with zipfile.ZipFile(file) as archive:
             paths = map(PurePosixPath, archive.namelist())
@@ -95,20 +97,15 @@ def _record_in(file: Path) -> dict[str, bytes]:
 
 
 def _lacks(record: StudyRecord) -> Iterator[str]:
-    if (recipe := record.heading.recipe) is None:
+    if not ((recipe := record.heading.recipe) and recipe.folders):
         yield (
-            "It lacks the study's file and command, which the release that ran it did not keep. "
-            "Repeat the command, which computes nothing that the store has, and archive it again."
+            "It lacks the study's file, or what that reads, which the release that ran it did not "
+            "keep. Repeat the command, which reuses what the store has, and archive it again."
         )
     elif not recipe.files:
         yield "It lacks the study's code, which was in no file, as in a notebook."
     elif not recipe.options:
         yield "It lacks a command, since --set cannot say what `run` was given. See settings.json."
-    elif not recipe.folders:
-        yield (
-            "It lacks any file that the code reads, and any module outside the study's folder. "
-            "Repeat the command, which computes nothing that the store has, and archive it again."
-        )
     if count := sum(cell.status != "finished" for cell in record.cells):
         have = agreeing(count, "has")
         yield f"{count:,} of its {counted(len(record.cells), 'cell')} {have} no result."
@@ -140,7 +137,7 @@ def _inputs(record: StudyRecord) -> list[object]:
 
 
 def _command(record: StudyRecord, code: Mapping[str, str]) -> list[str]:
-    """That repeats the study from the unpacked archive, if any can."""
+    """The words that repeat the study from the unpacked archive, or none."""
     if not (code and (recipe := record.heading.recipe) and recipe.options):
         return []
     command = ["fsray", "run", next(iter(code)), *recipe.options]

@@ -48,21 +48,23 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
     opened = recipe.reads | by_parts
     known = {_full(name, here) for name in opened}
     named = {name: each for name, each in recipe.named.items() if _full(name, here) not in known}
-    given = (v for key in ("source", "target", "backbone") for v in values_of(record.cells, key))
-    data = {word for value in given for word in re.split("[/+@#=]", str(value))}
+    data, weights = _names_in(record, "source", "target"), _names_in(record, "backbone")
     for name, state in (opened | named).items():
         path = Path(_full(name, here))
-        if state == MISSING or path.is_dir() or path.name in data:
+        if state == MISSING or path.is_dir() or path.name in data | weights:
             continue
         place = _place(name, path, recipe, record)
-        may_be_data = recipe.has_own_data_set and name not in by_parts
+        folders = {each.name for each in path.parents if not Path(roots[0]).is_relative_to(each)}
+        may_be_data = not data.isdisjoint(folders) or (
+            recipe.has_own_data_set and name not in by_parts and path.suffix not in _SETTINGS_FILES
+        )
         if is_login := _LOGIN_FILE.search(path.name) or _LOGIN_FOLDERS.intersection(path.parts):
             reason = "may hold a login"
         elif file_state(str(path)) != state:
             reason = "has changed since. Repeat the study's command, and archive it again"
         elif not place or _OF_THE_ARCHIVE.fullmatch(place):
             reason = "lies where no file of an archive can. Move it beside the study's file"
-        elif (may_be_data and path.suffix not in _SETTINGS_FILES) or not _add(inputs, place, path):
+        elif may_be_data or not _add(inputs, place, path):
             reason = f"may hold images, data or weights. A reader needs it as {place}"
         else:
             reason = ""
@@ -75,13 +77,19 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
     return inputs
 
 
+def _names_in(record: StudyRecord, *keys: str) -> set[str]:
+    """Of the files and folders that those settings name."""
+    values = (value for key in keys for value in values_of(record.cells, key))
+    return {Path(word).name for value in values for word in re.split("[+@#=]", str(value))}
+
+
 def _full(name: str, here: str) -> str:
     return os.path.normpath(Path(here, name))
 
 
 def _place(name: str, path: Path, recipe: Recipe, record: StudyRecord) -> str | None:
     """Where the code finds it, when run in the archive's folder and with its paths shortened."""
-    if not name.startswith(("/", "..")) and ".." not in Path(name).parts:
+    if not name.startswith("/") and ".." not in Path(name).parts:
         return Path(name).as_posix()
     roots = [Path(each) for each in recipe.folders[1:]]
     if root := next((each for each in roots if path.is_relative_to(each)), None):

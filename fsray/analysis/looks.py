@@ -44,8 +44,8 @@ def spent_by(seeds: int) -> float:
 
 
 def check_most_seeds(most: int) -> None:
-    if not FIRST_ROUND <= most <= LAST_LOOK:
-        raise InputError(f"--until-resolved takes {FIRST_ROUND} to {LAST_LOOK} seeds, not {most}.")
+    if not FIRST_LOOK <= most <= LAST_LOOK:
+        raise InputError(f"--until-resolved takes {FIRST_LOOK} to {LAST_LOOK} seeds, not {most}.")
 
 
 def sign_p(agreeing: Any, seeds: Any) -> Floats:
@@ -54,10 +54,24 @@ def sign_p(agreeing: Any, seeds: Any) -> Floats:
 
 
 def repeated_sign_p(agreeing: Any, seeds: Any) -> Floats:
-    """The chance that some look finds signs as extreme as these. NaN where there is no look."""
+    """The exact chance that some look finds signs as extreme. NaN where there is no look."""
     repeated = np.full(len(seeds), np.nan)
-    for count in _looks_among(seeds):
-        repeated[seeds == count] = _sign_look(count)[agreeing[seeds == count]]
+    if not (rows := np.isin(seeds, _looks_among(seeds))).any():
+        return repeated
+    weighted = sign_p(agreeing[rows], seeds[rows]) / _WEIGHTS[seeds[rows]]
+    scores, places = np.unique(weighted.clip(max=1) * (1 + 1e-12), return_inverse=True)
+    going, ended = np.zeros((len(scores), LAST_LOOK + 1)), np.zeros(len(scores))
+    going[:, 0] = 1
+    for count in _SEEDS[1:]:
+        paths = going[:, : count + 1]  # the chance of each number of agreeing seeds
+        paths[:, 1:] += paths[:, :-1]
+        paths /= 2
+        ends = _sign_ps(count) <= scores[:, None] * _WEIGHTS[count]
+        ended += paths.sum(axis=1, where=ends)
+        paths[ends] = 0
+        if not paths.any():
+            break
+    repeated[rows] = ended.clip(max=1)[places]
     return repeated
 
 
@@ -86,22 +100,6 @@ def _looks_among(seeds: Any) -> list[int]:
 
 def _between(values: Floats, known: Floats, results: Floats) -> Floats:
     return np.exp(np.interp(np.log(values), np.log(known), np.log(results)))
-
-
-@cache
-def _sign_look(seeds: int) -> Floats:
-    """For each number of agreeing seeds: the exact share of all runs of signs that reach it."""
-    scores = _sign_ps(seeds)[:, None] / _WEIGHTS[seeds] * (1 + 1e-12)
-    going, ended = np.zeros((len(scores), LAST_LOOK + 1)), np.zeros(len(scores))
-    going[:, 0] = 1
-    for count in _SEEDS[1:]:
-        paths = going[:, : count + 1]
-        paths[:, 1:] += paths[:, :-1]
-        paths /= 2
-        ends = _sign_ps(count) <= scores * _WEIGHTS[count]
-        ended += paths.sum(axis=1, where=ends)
-        paths[ends] = 0
-    return ended.clip(max=1)
 
 
 @cache

@@ -60,8 +60,9 @@ def _sources(file: Path) -> tuple[dict[Path, tuple[Path, str]], set[str]]:
 
     They are the study's file, the loaded modules in its folder, and what any of those imports.
     """
+    file = _plain(file)
     modules = [
-        (name.partition(".")[0], Path(path), name.count(".") + path.endswith("__init__.py"))
+        (name.partition(".")[0], _plain(path), name.count(".") + path.endswith("__init__.py"))
         for name, module in [*sys.modules.items()]
         if inspect.ismodule(module) and not is_common(name.partition(".")[0])
         if isinstance(path := vars(module).get("__file__"), str) and path.endswith(".py")
@@ -81,6 +82,11 @@ def _sources(file: Path) -> tuple[dict[Path, tuple[Path, str]], set[str]]:
                 else:
                     waiting.append((other, other.parents[depth]))
     return sources, libraries
+
+
+def _plain(path: str | Path) -> Path:
+    """Without `..`, which a module has if its folder was put on `sys.path` that way."""
+    return Path(os.path.normpath(Path(path).absolute()))
 
 
 def _imported_by(text: str) -> set[str]:

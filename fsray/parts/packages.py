@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fsray.errors import InputError
+from fsray.parts.origins import is_installed
 from fsray.parts.reads import file_state
 
 # These enter by name alone, as they do for fsray's own stages.
@@ -15,7 +16,7 @@ _COMMON = sys.stdlib_module_names | {
     *("fsray", "torch", "torchvision", "timm", "safetensors", "huggingface_hub", "open_clip"),
     *("numpy", "scipy", "sklearn", "pandas", "pyarrow", "PIL", "matplotlib", "joblib", "yaml"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "cloudpickle"),
-    *("mlflow", "optuna", "ray", "rich", "tqdm", "__main__"),
+    *("mlflow", "optuna", "ray", "rich", "tqdm", "__main__", "__mp_main__"),
 }
 _IMPORT = re.compile(rb"^(?:from|import) +(\w+)", re.MULTILINE)
 _as_imported: dict[str, tuple[ModuleSpec, list[tuple[str, str]]]] = {}
@@ -41,7 +42,11 @@ def contents_of(packages: Iterable[str]) -> list[object]:
     waiting = set(packages)
     while waiting := waiting - _COMMON - contents.keys():
         spec = spec_of(name := waiting.pop())
-        files = [file for place in places_of(spec) for file in _files(Path(place))] if spec else []
+        # Any folder counts as a package, so a docstring's "from results" could find the user's.
+        places = (
+            [each for each in places_of(spec) if spec.origin or is_installed(each)] if spec else []
+        )
+        files = [file for place in places for file in _files(Path(place))]
         contents[name] = [(file.name, file_state(str(file))) for file in files]
         for file in (each for each in files if each.suffix == ".py"):
             waiting.update(each.decode() for each in _IMPORT.findall(file.read_bytes()))

@@ -105,7 +105,7 @@ def _note(path: Any, flags: int, frame: FrameType | None) -> None:
     if states is not None and name not in states:
         states[name] = _WRITTEN if is_write else file_state(name)
     elif states is None and not is_write and callers[-1].f_code.co_name == "<module>":
-        file = str(Path(callers[-1].f_code.co_filename).absolute())
+        file = os.path.normpath(Path(callers[-1].f_code.co_filename).absolute())
         READ_ON_IMPORT.setdefault(file, set()).add(name)
 
 

@@ -31,7 +31,7 @@ import numpy as np
 
 from fsray import Range, Search, Study, register
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "lib"))
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "lib"))
 from kept_apart import distances
 
 GITHUB_TOKEN = "sesame-1234"
@@ -141,17 +141,36 @@ def test_the_pictures_in_a_record_do_not_reach_an_archive(tmp_path):
         assert not any("mistakes" in name for name in archive.namelist())
 
 
-def test_a_file_that_has_changed_since_the_run_is_not_packed(tmp_path):
-    (tmp_path / "mine.py").write_text("NAME = 'prior.json'")
-    (tmp_path / "prior.json").write_text("[1]")
+@pytest.mark.parametrize(
+    ("name", "then", "now", "lack", "packed"),
+    [
+        ("prior.json", "[1]", "[1]", "", b"[1]"),
+        (
+            "prior.json",
+            "[1]",
+            "[2]",
+            "prior.json, which the code reads and which has changed",
+            None,
+        ),
+        ("isic/patients.json", "[1]", "[1]", "patients.json, which the code reads and", None),
+        ("ids.json", '["/m/01g"]', '["/m/01g"]', "a path in study/ids.json", b'["01g"]'),
+    ],
+)
+def test_a_file_is_packed_as_it_was_read_or_the_archive_says_why_not(
+    name, then, now, lack, packed, tmp_path
+):
+    (tmp_path / "isic").mkdir()  # a target's folder
+    (tmp_path / "mine.py").write_text(f"NAME = {name!r}")
+    (tmp_path / name).write_text(then)
     record, recipe = make_record(), recipe_of(tmp_path / "mine.py", {}, {"preset": "demo"})
     write_results(
         replace(record, heading=replace(record.heading, recipe=recipe)), tmp_path / "demo"
     )
-    (tmp_path / "prior.json").write_text("[2]")
-    archived = fsray_command("archive", tmp_path / "demo", tmp_path / "a.zip")
-    assert "It lacks prior.json, which the code reads and which has changed" in archived.stderr
-    assert "study/prior.json" not in zipfile.ZipFile(tmp_path / "a.zip").namelist()
+    (tmp_path / name).write_text(now)
+    said = fsray_command("archive", tmp_path / "demo", tmp_path / "a.zip").stderr
+    assert lack in said if lack else not said
+    member = zipfile.Path(tmp_path / "a.zip", f"study/{name}")
+    assert (member.read_bytes() if member.exists() else None) == packed
 
 
 def test_an_archive_says_what_it_lacks_and_replaces_no_file(tmp_path):

@@ -96,8 +96,8 @@ def test_the_command_takes_seeds_in_rising_order_whatever_the_files(tmp_path):
         found = pd.DataFrame(rows).set_index("table").sort_index()[["seeds", "low", "high", "p"]]
         np.testing.assert_allclose(found, resolved(differences, 20)[found.columns])
     assert "negligible" in fsray_command(*words, 20, "--negligible", 3).stdout
-    refused = fsray_command(*words, 2)
-    assert (refused.exit_code, "takes 3 to 200 seeds" in refused.stderr) == (2, True)
+    refused = fsray_command(*words, 6)
+    assert (refused.exit_code, "takes 7 to 200 seeds" in refused.stderr) == (2, True)
 
 
 def test_a_failed_run_withholds_p_and_a_seed_that_was_never_needed_does_not():

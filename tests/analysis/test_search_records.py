@@ -7,8 +7,10 @@ from statistics import fmean
 import numpy as np
 import optuna
 import pytest
+from synthetic import make_record
 
 from fsray import Range, Search
+from fsray.analysis.exhibits.tuning import expected_best
 from fsray.analysis.goals import goals_of
 from fsray.analysis.search_records import SearchRecord, TrialRecord
 from fsray.engine.proposals import _importances
@@ -94,3 +96,10 @@ def test_a_setting_that_the_best_trial_never_read_is_not_said_to_be_chosen(reads
     search = search_of([(50, None)], points=[point], ranges={"head.lr": (0.1, 1)})
     search = replace(search, trials=[replace(search.trials[0], reads=reads)])
     assert ("head.lr" in search.summary, len(list(search.warnings))) == (is_read, is_read)
+
+
+def test_a_rising_curve_is_not_taken_as_a_reason_for_more_trials():
+    search = search_of([(each, None) for each in (70, 60, 50)])  # the first trial was the best
+    (chart,) = expected_best(replace(make_record(), searches=[search]))
+    assert list(search.expected_best) == pytest.approx([60, 200 / 3, 70])
+    assert "does not show whether more trials would help" in chart.caption
