@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_halfway
@@ -19,7 +20,7 @@ from fsray.store.store import Store
 HEAD = """
 import glob, json, tempfile, warnings
 from pathlib import Path
-import torch
+import pandas as pd, torch
 from safetensors.torch import load_file
 from fsray import register
 {heading}
@@ -50,6 +51,7 @@ def define(tmp_path, monkeypatch):
     def define(sign, expression, heading=""):
         (tmp_path / "sign.json").write_text(json.dumps(sign))
         save_file({"sign": torch.tensor(sign)}, tmp_path / "sign.safetensors")
+        pd.DataFrame({"sign": [sign]}).to_parquet(tmp_path / "sign.parquet")
         (tmp_path / "signs" / "minus.txt").unlink(missing_ok=True)
         if sign < 0:
             (tmp_path / "signs" / "minus.txt").touch()
@@ -71,6 +73,7 @@ def define(tmp_path, monkeypatch):
         pytest.param("SIGN", "SIGN = json.loads(Path('sign.json').read_text())", id="at import"),
         pytest.param(LATE, "", id="only in the real stage"),
         pytest.param("load_file('sign.' + E)['sign']", "E = 'safetensors'", id="safetensors"),
+        pytest.param("pd.read_parquet('sign.' + E).sign[0]", "E = 'parquet'", id="Parquet"),
         pytest.param("-1 if glob.glob('signs/*') else 1", "", id="a folder's names"),
         pytest.param("-1 if Path('signs/minus.txt').exists() else 1", "", id="never opened"),
         pytest.param("my_signs.sign()", "import my_signs", id="an installed package"),
@@ -144,7 +147,7 @@ def test_a_digest_ignores_a_parts_output_and_a_folder_that_a_packages_docstring_
 ):
     (tmp_path / "site-packages/my_notes.py").write_text('"""As computed\nfrom signs."""\nONE = 1')
     monkeypatch.syspath_prepend(tmp_path)
-    heading = "import my_notes, pandas as pd"
+    heading = "import my_notes"
     part = define(1, "pd.Series([1]).to_json('last.json') or my_notes.ONE", heading)["signed"]
     before = Code.of(part).digest
     for name in ("signs/new.txt", "last.json"):

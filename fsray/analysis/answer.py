@@ -78,7 +78,7 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
 
 
 def _for_open_claims(record: StudyRecord) -> Iterator[str]:
-    """Only what keeps the error rate: seeds are added to a test only if it has error left."""
+    """Advice for each open claim. Seeds are added to a test only if it has error left to spend."""
     rounds, rows = record.heading.rounds, record.verdicts.to_dict("records")
     by_remedy = defaultdict(list)
     for number, row in enumerate(rows, 1):

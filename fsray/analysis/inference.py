@@ -32,7 +32,7 @@ _OF_IMAGES = ["image_variance", "image_doubt"]
 
 
 def of_complete(groups: Any, statistic: Literal["mean", "var"]) -> "pd.Series[float]":
-    """For a grouped series. A group that lacks a value has none, which pandas 2 cannot be told."""
+    """Each group's statistic, or NaN if it lacks a value. pandas 2 has no `skipna` here."""
     values: pd.Series[float] = groups.agg(statistic).where(groups.count() == groups.size())
     return values
 
@@ -153,7 +153,7 @@ class _Seeds:
 
 
 def for_these_images(samples: pd.DataFrame) -> pd.DataFrame:
-    """The rows that allow for other images, tested without that. No column, if there are none."""
+    """The interval and p for these images alone, of the rows that also allow for new ones."""
     has_both = np.broadcast_to(np.asarray(samples.get("image_variance", 0)) > 0, len(samples))
     if not has_both.any():
         return pd.DataFrame(index=samples.index)
@@ -170,7 +170,7 @@ def holm(p: Floats) -> Floats:
 
 
 def why_untested(row: Mapping[Any, Any]) -> str:
-    """For a row of `paired_tests` that has no p value."""
+    """Why a row of `paired_tests` has no p value."""
     seeds, difference = row["seeds"], row.get("difference", np.nan)
     if seeds == 0:
         return "no seed has both results"

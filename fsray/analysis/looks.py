@@ -55,9 +55,7 @@ def sign_p(agreeing: Any, seeds: Any) -> Floats:
 
 def repeated_sign_p(agreeing: Any, seeds: Any) -> Floats:
     """The exact chance that some look finds signs as extreme. NaN where there is no look."""
-    repeated = np.full(len(seeds), np.nan)
-    if not (rows := np.isin(seeds, _looks_among(seeds))).any():
-        return repeated
+    repeated, rows = np.full(len(seeds), np.nan), np.isin(seeds, _looks_among(seeds))
     weighted = sign_p(agreeing[rows], seeds[rows]) / _WEIGHTS[seeds[rows]]
     scores, places = np.unique(weighted.clip(max=1) * (1 + 1e-12), return_inverse=True)
     going, ended = np.zeros((len(scores), LAST_LOOK + 1)), np.zeros(len(scores))

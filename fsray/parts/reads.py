@@ -5,9 +5,10 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
+from pkgutil import resolve_name
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -18,6 +19,8 @@ READS = "reads"  # among a stage's facts: the state of each file that its parts 
 MISSING = "missing"
 _WRITTEN = "written"
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+# They open files where no audit hook hears it. safetensors calls the first, and pandas the last.
+_COMPILED_READERS = "torch.UntypedStorage.from_file", "torch.jit.load", "pyarrow.parquet.read_table"
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/", "/etc/")
 _NOT_FOR_THE_USER = ("<frozen importlib", "<frozen zipimport", FSRAY)
 _LARGE_BYTES = 2**20
@@ -52,25 +55,26 @@ def watching(states: dict[str, str], own_folders: tuple[str, ...] = ()) -> Itera
 
     `own_folders` are those of installed packages that count as the user's.
     """
-    storage = sys.modules["torch"].UntypedStorage  # not imported, since analysis needs no torch
-    map_file = storage.from_file
-
-    def mapped(filename: str, *more: Any, **named: Any) -> Any:
-        """safetensors opens its files in compiled code, and then calls this."""
-        _note(filename, 0, sys._getframe(1))
-        return map_file(filename, *more, **named)
-
     listen()
-    _watches.append((states, own_folders))
-    try:
-        with mock.patch.object(storage, "from_file", staticmethod(mapped)):
-            yield
-    finally:
-        _watches.pop()
+    with ExitStack() as stack:
+        for name in _COMPILED_READERS:
+            stack.enter_context(mock.patch(name, staticmethod(_noting(resolve_name(name)))))
+        _watches.append((states, own_folders))
+        stack.callback(_watches.pop)
+        yield
+
+
+def _noting(read: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(*arguments: Any, **named: Any) -> Any:
+        for path in arguments[:1]:
+            _note(path, 0, sys._getframe(1))
+        return read(*arguments, **named)
+
+    return noting
 
 
 def inputs_among(states: Mapping[str, str]) -> dict[str, str]:
-    """Without the files that the code wrote first, and the temporary ones that are gone."""
+    """The files that the code needs: not those that it wrote first, nor temporary ones."""
     return {
         name: state
         for name, state in states.items()
@@ -84,7 +88,7 @@ def changed_among(states: Mapping[str, str], state_of: Callable[[str], str]) -> 
 
 @cache
 def listen() -> None:
-    """For the rest of the process, since a hook cannot be removed. It slows Python a little."""
+    """Installs the audit hook, which cannot be removed and slows Python a little."""
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS:
@@ -110,7 +114,7 @@ def _note(path: Any, flags: int, frame: FrameType | None) -> None:
 
 
 def _users_frames(frame: FrameType | None, own: tuple[str, ...]) -> list[FrameType]:
-    """From the innermost, up to a call by fsray, by an import or for a traceback's lines."""
+    """The user's frames on the stack, innermost first, up to fsray, an import or linecache."""
     frames = []
     while frame and not (file := frame.f_code.co_filename).startswith(_NOT_FOR_THE_USER):
         if file.endswith("linecache.py"):
