@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from fsray.analysis.archive_contents import short_name
@@ -45,15 +44,12 @@ class Anonymiser:
         self._pattern = re.compile(rf"(?<![\w.])(?:{'|'.join(longest_first) or '(?!)'})(?![\w-])")
 
     def record(self) -> StudyRecord:
-        """Without the code, which an archive holds apart."""
+        """The anonymous record. It lacks the code, which an archive holds apart."""
         files = record_files(self._record)
         content = json.loads(files[RECORD])
         if recipe := content["heading"]["recipe"]:
             recipe.update(files={}, reads={}, named={}, folders=[])
-        with TemporaryDirectory() as folder:
-            for name, each in (files | {RECORD: json.dumps(self._json(content)).encode()}).items():
-                Path(folder, name).write_bytes(each)
-            return read_record(Path(folder))
+        return read_record(Path(), files | {RECORD: json.dumps(self._json(content)).encode()})
 
     def file(self, name: str, text: str) -> bytes:
         text = _SERVER.sub(r"\1", redact_code(text, name.endswith(".py")))

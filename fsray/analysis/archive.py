@@ -1,12 +1,10 @@
 """One file with what a reader needs to check a study, to draw its report and to repeat it."""
 
-import io
 import json
 import shlex
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
 from fsray.analysis.anonymity import Anonymiser
 from fsray.analysis.archive_contents import CODE, packed_inputs
@@ -47,14 +45,11 @@ def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
         "inputs.json": _json([*_inputs(record), *inputs.rows]),
         **{f"results/{name}": content for name, content in result_files(record).items()},
     }
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as draft:
-            draft.write_bytes(packed.getvalue())
+        with replacing(file) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in files.items():
+                archive.writestr(name, content)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     return read, lacks
@@ -62,13 +57,7 @@ def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
 
 def report_from_archive(file: Path) -> Results:
     """Into a folder of the archive's name. Only the record is read, and no code is run."""
-    with TemporaryDirectory() as scratch:
-        for name, content in _record_in(file).items():
-            Path(scratch, name).write_bytes(content)
-        try:
-            record = read_record(Path(scratch))
-        except InputError as error:
-            raise InputError(str(error).replace(scratch, str(file))) from None
+    record = read_record(file, _record_in(file))
     try:
         return write_results(record, file.with_suffix(""))
     except OSError as error:

@@ -1,7 +1,6 @@
 """Which of the files that a study's code read go into its archive, and where."""
 
 import io
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 from fsray.analysis.cells import values_of
 from fsray.analysis.recipe import Recipe
 from fsray.analysis.record import StudyRecord
+from fsray.parts.origins import full_path
 from fsray.parts.reads import MISSING, READS, file_state
 
 CODE = "study"
@@ -44,18 +44,18 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
         return inputs
     here, *roots = recipe.folders
     inputs.places = {root: CODE for root in roots if root != "/"}
+    of_code = {folder for root in map(Path, roots) for folder in (root, *root.parents)}
     by_parts = {n: e for stage in record.stages for n, e in stage.facts.get(READS, {}).items()}
     opened = recipe.reads | by_parts
-    known = {_full(name, here) for name in opened}
-    named = {name: each for name, each in recipe.named.items() if _full(name, here) not in known}
+    known = {full_path(name, here) for name in opened}
+    named = {name: e for name, e in recipe.named.items() if full_path(name, here) not in known}
     data, weights = _names_in(record, "source", "target"), _names_in(record, "backbone")
     for name, state in (opened | named).items():
-        path = Path(_full(name, here))
+        path = full_path(name, here)
         if state == MISSING or path.is_dir() or path.name in data | weights:
             continue
         place = _place(name, path, recipe, record)
-        folders = {each.name for each in path.parents if not Path(roots[0]).is_relative_to(each)}
-        may_be_data = not data.isdisjoint(folders) or (
+        may_be_data = any(each.name in data for each in {*path.parents} - of_code) or (
             recipe.has_own_data_set and name not in by_parts and path.suffix not in _SETTINGS_FILES
         )
         if is_login := _LOGIN_FILE.search(path.name) or _LOGIN_FOLDERS.intersection(path.parts):
@@ -78,13 +78,9 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
 
 
 def _names_in(record: StudyRecord, *keys: str) -> set[str]:
-    """Of the files and folders that those settings name."""
+    """The names of the files and folders in those settings."""
     values = (value for key in keys for value in values_of(record.cells, key))
     return {Path(word).name for value in values for word in re.split("[+@#=]", str(value))}
-
-
-def _full(name: str, here: str) -> str:
-    return os.path.normpath(Path(here, name))
 
 
 def _place(name: str, path: Path, recipe: Recipe, record: StudyRecord) -> str | None:

@@ -114,9 +114,7 @@ def _look(seeds: int) -> tuple[Floats, Floats]:
         going = _look(seeds - 1)[1] @ flow / flow.sum(axis=0).clip(min=1e-300)
     beyond = np.pad(np.cumsum((going * masses)[:, ::-1], axis=1), ((0, 0), (1, 0)))
     allowed = _TOTALS * (spent_by(seeds) - spent_by(seeds - 1))
-    levels = np.array(
-        [np.interp(*each, _TAILS[::-1]) for each in zip(allowed, beyond, strict=True)]
-    )
+    levels = np.array([np.interp(*e, _TAILS[::-1]) for e in zip(allowed, beyond, strict=True)])
     kept = ((_TAILS[:-1] - levels[:, None]) / masses).clip(0, 1)
     return np.maximum.accumulate(levels), going * kept
 

@@ -1,8 +1,9 @@
 """A record as two files, so that a report needs no store, no data and no torch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -92,13 +93,14 @@ def record_files(record: StudyRecord) -> dict[str, bytes]:
     return {EPISODES: record.episodes.to_parquet(index=False), RECORD: _JSON.dump_json(stored)}
 
 
-def read_record(folder: Path) -> StudyRecord:
+def read_record(folder: Path, files: Mapping[str, bytes] | None = None) -> StudyRecord:
+    """The record in a folder, or in `files`, which messages then call by the folder's name."""
     try:
-        content = json.loads((folder / RECORD).read_bytes())
+        content = json.loads(files[RECORD] if files else (folder / RECORD).read_bytes())
         if content["format"] > FORMAT:
             raise InputError(f"A newer fsray wrote {folder / RECORD}. Upgrade fsray.")
         stored = _JSON.validate_python(upgraded_record(content))
-        with (folder / EPISODES).open("rb") as file:
+        with BytesIO(files[EPISODES]) if files else (folder / EPISODES).open("rb") as file:
             episodes = pyarrow.parquet.ParquetFile(file)
             table = episodes.read(list(filter(is_score, episodes.schema_arrow.names)))
         ends = np.cumsum([cell.episodes for cell in stored.cells])

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from fsray.analysis.recipe import Recipe
 from fsray.host.secrets import redact_code
-from fsray.parts.origins import is_installed
-from fsray.parts.packages import is_common
+from fsray.parts.origins import full_path, is_installed
+from fsray.parts.packages import COMMON
 from fsray.parts.reads import READ_ON_IMPORT, file_state
 from fsray.parts.registry import registered
 
@@ -31,7 +31,7 @@ _distributions = cache(metadata.packages_distributions)
 def recipe_of(
     file: Path | None, settings: Mapping[str, object], flags: Mapping[str, object]
 ) -> Recipe:
-    sources, libraries = _sources(file) if file and file.is_file() else ({}, set())
+    sources, libraries = _sources(full_path(file)) if file and file.is_file() else ({}, set())
     versions = {"python": platform.python_version()}
     for library in (*_LIBRARIES, *sorted(libraries)):
         with suppress(metadata.PackageNotFoundError):
@@ -39,7 +39,7 @@ def recipe_of(
     given = [word for flag, v in flags.items() if v is not None for word in (f"--{flag}", str(v))]
     options = _as_options(settings)
     files = {path.relative_to(root).as_posix(): text for path, (root, text) in sources.items()}
-    opened = (name for path in sources for name in READ_ON_IMPORT.get(str(path), ()))
+    opened = (name for path in sources for name in READ_ON_IMPORT.get(path, ()))
     named = [
         *(name for path, (_, text) in sources.items() for name in _named_in(text, path.parent)),
         *(str(value) for key, value in settings.items() if key not in _DATA_SETTINGS),
@@ -60,11 +60,10 @@ def _sources(file: Path) -> tuple[dict[Path, tuple[Path, str]], set[str]]:
 
     They are the study's file, the loaded modules in its folder, and what any of those imports.
     """
-    file = _plain(file)
     modules = [
-        (name.partition(".")[0], _plain(path), name.count(".") + path.endswith("__init__.py"))
+        (name.partition(".")[0], full_path(path), name.count(".") + path.endswith("__init__.py"))
         for name, module in [*sys.modules.items()]
-        if inspect.ismodule(module) and not is_common(name.partition(".")[0])
+        if inspect.ismodule(module) and name.partition(".")[0] not in COMMON
         if isinstance(path := vars(module).get("__file__"), str) and path.endswith(".py")
     ]
     beside = (path for _, path, _ in modules if str(path).startswith(f"{file.parent}{os.sep}"))
@@ -82,11 +81,6 @@ def _sources(file: Path) -> tuple[dict[Path, tuple[Path, str]], set[str]]:
                 else:
                     waiting.append((other, other.parents[depth]))
     return sources, libraries
-
-
-def _plain(path: str | Path) -> Path:
-    """Without `..`, which a module has if its folder was put on `sys.path` that way."""
-    return Path(os.path.normpath(Path(path).absolute()))
 
 
 def _imported_by(text: str) -> set[str]:

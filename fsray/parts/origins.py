@@ -19,6 +19,11 @@ def is_installed(file: str | None) -> bool:
     return is_package or any(map(path.is_relative_to, _LIBRARIES))
 
 
+def full_path(name: str | Path, start: str = "") -> Path:
+    """An absolute path without `..`, whose links are not followed."""
+    return Path(os.path.normpath(Path(start, name).absolute()))
+
+
 def users_line(error: BaseException, also: str = "") -> str:
     """Such as `mine.py, line 12`: the user's last line before the error, or else nothing.
 

@@ -12,7 +12,7 @@ from fsray.parts.origins import is_installed
 from fsray.parts.reads import file_state
 
 # These enter by name alone, as they do for fsray's own stages.
-_COMMON = sys.stdlib_module_names | {
+COMMON = sys.stdlib_module_names | {
     *("fsray", "torch", "torchvision", "timm", "safetensors", "huggingface_hub", "open_clip"),
     *("numpy", "scipy", "sklearn", "pandas", "pyarrow", "PIL", "matplotlib", "joblib", "yaml"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "cloudpickle"),
@@ -32,20 +32,14 @@ def places_of(spec: ModuleSpec) -> list[str]:
     return [*(spec.submodule_search_locations or filter(None, [spec.has_location and spec.origin]))]
 
 
-def is_common(package: str) -> bool:
-    return package in _COMMON
-
-
 def contents_of(packages: Iterable[str]) -> list[object]:
     """The checksums of their files, and of those of the packages that they import."""
     contents: dict[str, list[tuple[str, str]]] = {}
     waiting = set(packages)
-    while waiting := waiting - _COMMON - contents.keys():
+    while waiting := waiting - COMMON - contents.keys():
         spec = spec_of(name := waiting.pop())
         # Any folder counts as a package, so a docstring's "from results" could find the user's.
-        places = (
-            [each for each in places_of(spec) if spec.origin or is_installed(each)] if spec else []
-        )
+        places = [e for e in places_of(spec) if spec.origin or is_installed(e)] if spec else []
         files = [file for place in places for file in _files(Path(place))]
         contents[name] = [(file.name, file_state(str(file))) for file in files]
         for file in (each for each in files if each.suffix == ".py"):

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-from fsray.parts.origins import FSRAY, is_installed
+from fsray.parts.origins import FSRAY, full_path, is_installed
 
 READS = "reads"  # among a stage's facts: the state of each file that its parts read
 MISSING = "missing"
@@ -26,7 +26,7 @@ _NOT_FOR_THE_USER = ("<frozen importlib", "<frozen zipimport", FSRAY)
 _LARGE_BYTES = 2**20
 
 # By a user's Python file: what its lines at the top level have opened.
-READ_ON_IMPORT: dict[str, set[str]] = {}
+READ_ON_IMPORT: dict[Path, set[str]] = {}
 _watches: list[tuple[dict[str, str], tuple[str, ...]]] = []
 
 
@@ -104,13 +104,12 @@ def _note(path: Any, flags: int, frame: FrameType | None) -> None:
     if not (callers := _users_frames(frame, own)):
         return
     name, is_write = os.fsdecode(path or "."), flags & (os.O_WRONLY | os.O_CREAT)
-    if name.startswith(_OF_THE_SYSTEM) or not (name.startswith(own) or not is_installed(name)):
+    if name.startswith(_OF_THE_SYSTEM) or (is_installed(name) and not name.startswith(own)):
         return
     if states is not None and name not in states:
         states[name] = _WRITTEN if is_write else file_state(name)
     elif states is None and not is_write and callers[-1].f_code.co_name == "<module>":
-        file = os.path.normpath(Path(callers[-1].f_code.co_filename).absolute())
-        READ_ON_IMPORT.setdefault(file, set()).add(name)
+        READ_ON_IMPORT.setdefault(full_path(callers[-1].f_code.co_filename), set()).add(name)
 
 
 def _users_frames(frame: FrameType | None, own: tuple[str, ...]) -> list[FrameType]:

@@ -40,9 +40,7 @@ _OF_PYTHON = (
 )
 _GLOBAL_GENERATORS = [vars(module)["shuffle"].__self__ for module in (random, np.random)]
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.(?!py$)[A-Za-z]\w{0,15}")
-_WRITING = re.compile(
-    r"(?i)save|write|dump|export|to_(csv|json|parquet|pickle)|handler|basicconfig"
-)
+_WRITING = re.compile(r"(?i)save|write|dump|to_(csv|json|parquet|pickle)|handler|basicconfig")
 _WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+")}
 
 
