@@ -121,6 +121,29 @@ def test_a_run_with_auto_stays_current_beside_one_with_a_value(open_tracker, cli
     assert len(client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")) == 2
 
 
+@pytest.mark.parametrize(
+    ("params", "today"),
+    [
+        ({"feature_length": "same"}, {"feature_length": "auto"}),
+        ({"feature_wise": "ft_star", "ft.gamma": "0.3"}, {"ft.gamma": "1.0"}),
+        ({"backbone": "mine.safetensors", "image_size": "224"}, {"image_size": "64"}),
+    ],
+)
+def test_a_result_that_an_upgrade_replaced_is_not_current_after_a_rebuild(
+    params, today, open_tracker, client, experiment_id
+):
+    old, new = (
+        replace(RECORD, key=key, params=own, tags={RESULT_TAG: key, CURRENT_TAG: "true"} | tags)
+        for key, own, tags in (
+            ("old", params, {"fsray.settings": "a"}),
+            ("new", params | today, {}),
+        )
+    )
+    open_tracker().log([old, new, old, new])
+    (run,) = client.search_runs([experiment_id], "tags.`fsray.current` = 'true'")
+    assert run.data.tags[KEY_TAG] == "new"
+
+
 def test_a_cell_that_fails_again_after_an_upgrade_has_one_current_run(
     open_tracker, client, experiment_id
 ):

@@ -30,6 +30,12 @@ def test_each_form_of_the_transformation_logs_its_own_theta(data, tmp_path):
     ]
 
 
+def test_fixed_weights_log_no_source(data, tmp_path):
+    settings = {"backbone": "torchvision:resnet18", "weights": ["fixed", "tuned"]}
+    logged = [params_of(cell).get("source") for cell in plan_for(data, tmp_path, settings).cells]
+    assert logged == [None, TINY["source"]]
+
+
 @pytest.mark.parametrize("source", [TINY["source"], "none"])
 def test_a_group_is_logged_exactly_if_the_result_depends_on_it(source, data, tmp_path):
     methods = METHODS if source != "none" else ["baseline", "adabn", "simclr"]

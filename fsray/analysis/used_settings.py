@@ -6,7 +6,7 @@ from fsray.analysis.theta import FT_STAR, THETAS
 from fsray.config.settings import Value
 
 # Every cell reads the other settings that are in no group.
-_READ_BY_SOME = ("validation", "transductive", "class_names", "prompts")
+_READ_BY_SOME = ("source", "validation", "transductive", "class_names", "prompts")
 
 
 def used_settings(settings: Mapping[str, Value], reads: Collection[str] | None) -> dict[str, Value]:

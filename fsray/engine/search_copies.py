@@ -12,7 +12,7 @@ from fsray.store.files import Files
 from fsray.store.keys import key_of
 from fsray.store.manifest import FORMAT, require_known_format
 
-_AS_THEY_ARE = ("number", "params", "user_attrs", "system_attrs")
+_AS_THEY_ARE = ("number", "params", "values", "user_attrs", "system_attrs")
 _TIMES = ("datetime_start", "datetime_complete")
 
 
@@ -23,11 +23,6 @@ def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial]) -> None:
         {
             **{field: getattr(trial, field) for field in _AS_THEY_ARE},
             **{field: (time := getattr(trial, field)) and time.timestamp() for field in _TIMES},
-            **(
-                {"values": trial.values}
-                if trial.values and trial.values[1:]
-                else {"value": trial.value}
-            ),
             "state": trial.state.name,
             "distributions": {k: distribution_to_json(d) for k, d in trial.distributions.items()},
             "intermediate_values": list(trial.intermediate_values.items()),
@@ -54,8 +49,7 @@ def _trial(row: dict[str, Any]) -> FrozenTrial:
     fields |= {field: row[field] and datetime.fromtimestamp(row[field]) for field in _TIMES}
     return FrozenTrial(
         **fields,
-        value=row.get("value"),
-        values=row.get("values"),
+        value=None,
         state=TrialState[row["state"]],
         distributions={key: json_to_distribution(d) for key, d in row["distributions"].items()},
         intermediate_values=dict(row["intermediate_values"]),

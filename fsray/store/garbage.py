@@ -1,7 +1,7 @@
 """What can be deleted from a store. Manifests and episode results never can."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,11 +83,6 @@ def delete_garbage(store: Store, garbage: Iterable[Garbage]) -> None:
     names = [each.name for each in garbage]
     list(store.files.map(store.files.delete, names))
     if isinstance(store.files, DiskFiles):
-        for folder in _emptied(names):
+        for folder in (each for name in names for each in Path(name).parents[:-2]):
             with suppress(OSError):  # it holds something still
                 (store.files.root / folder).rmdir()
-
-
-def _emptied(names: Iterable[str]) -> Iterator[Path]:
-    for name in names:
-        yield from Path(name).parents[:-2]

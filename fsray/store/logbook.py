@@ -17,8 +17,6 @@ from fsray.store.store import Store, parse_record
 
 State = Literal["running", "finished", "failed", "interrupted", "killed"]
 
-_SILENCE_SECONDS = 90.0  # allows for clocks that differ, and for a store that is slow to answer
-
 
 class Run(Presence):
     format: int = FORMAT
@@ -29,12 +27,6 @@ class Run(Presence):
     progress: str = ""
     errors: dict[str, str] = Field(default_factory=dict)  # by the key of a stage
     error: str = ""  # what ended the command itself
-
-    @property
-    def is_alive(self) -> bool:
-        if self.is_on_this_machine:
-            return self.has_process
-        return time.time() - self.seen_at < _SILENCE_SECONDS
 
 
 class Logbook:

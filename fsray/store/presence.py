@@ -12,6 +12,7 @@ import psutil
 from fsray.store.manifest import Record
 
 HEARTBEAT_SECONDS = 5.0
+_SILENCE_SECONDS = 90.0  # allows for clocks that differ, and for a store that is slow to answer
 
 
 class Presence(Record):
@@ -33,6 +34,12 @@ class Presence(Record):
             is_same = process.create_time() <= self.started_at + 1
             return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
         return False
+
+    @property
+    def is_alive(self) -> bool:
+        if self.is_on_this_machine:
+            return self.has_process
+        return time.time() - self.seen_at < _SILENCE_SECONDS
 
 
 def this_process() -> dict[str, Any]:

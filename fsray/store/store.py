@@ -22,6 +22,7 @@ from fsray.store.files import open_files
 from fsray.store.keys import checksum, key_of
 from fsray.store.manifest import FORMAT, Manifest, Record, Report, require_known_format
 from fsray.store.migrations.takeover import Takeover
+from fsray.store.migrations.upgrade import Upgraded
 
 R = TypeVar("R", bound=Record)
 
@@ -57,7 +58,7 @@ class Store:
 
     def __init__(self, location: Location, cached: bool = True) -> None:
         """A folder is cached only if FSRAY_CACHE is set, and S3 always."""
-        self.files = self._files = files = open_files(location)
+        self.files = files = open_files(location)
         in_place = isinstance(files, DiskFiles) and not (cached and os.environ.get("FSRAY_CACHE"))
         self.root = Path(files.location) if in_place else cache_folder()
         self.is_cached = str(self.root) != files.location
@@ -78,19 +79,15 @@ class Store:
             state = json.loads(marker or b"")
             require_known_format(state["format"], f"The store at {self}")
             is_old = state["format"] < FORMAT or "is_upgrading" in state
-        if is_old and self.files is self._files:
-            from fsray.store.migrations.upgrade import Upgraded
-
-            self.files = Upgraded(self._files)
+        if is_old and not isinstance(self.files, Upgraded):
+            self.files = Upgraded(self.files)
         return True
 
     def create(self) -> None:
         """Make sure that the store is there, has today's format and can settle a race."""
-        from fsray.store.migrations.upgrade import Upgraded
-
         if self.exists() and isinstance(self.files, Upgraded):
             self.files.save(_MARKER)
-            self.files = self._files
+            self.files = self.files.files
         marker = json.dumps({"format": FORMAT}).encode()
         if self.files.create(_MARKER, marker) and self.files.create(_MARKER, marker):
             raise InputError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsray.config.dotted import GROUPS
+from fsray.config.settings import NO_SOURCE
 from fsray.methods.choice import Choice
 from fsray.stages.adapt import Adapt
 from fsray.stages.stage import Stage, StepStage
@@ -19,6 +20,8 @@ def names_read(cell: Cell) -> list[str]:
     if materials.sources:
         names.add("train.stream")
         parts += experiment.source.split("+")
+    if materials.sources or experiment.source == NO_SOURCE or experiment.novel_classes:
+        names.add("source")
     if materials.validation:
         names.add("validation")
         parts.append(experiment.validation)

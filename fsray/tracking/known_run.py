@@ -1,11 +1,10 @@
 """A run as MLflow has it, and how it stands to what it should hold."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fsray.analysis.cells import METRICS
-from fsray.store.migrations.format_1 import changed_defaults
+from fsray.store.migrations.format_1 import upgraded_params
 from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 
 LONGEST_VALUE = 6000  # MLflow's limit for a param; settings.json has the whole value
@@ -25,22 +24,15 @@ class KnownRun:
         """Whether it is that cell's run, logged by a grid with other axes."""
         if (self.status, self.tags.get(RESULT_TAG)) != (record.status, record.tags.get(RESULT_TAG)):
             return False
-        return self._agrees(record, record.known_by if RESULT_TAG in self.tags else record.params)
+        names = record.known_by if RESULT_TAG in self.tags else record.params
+        return _agree(self.params, {name: record.params[name][:LONGEST_VALUE] for name in names})
 
-    def precedes(self, record: RunRecord) -> bool:
-        """Whether it is a run of that cell's settings with another outcome, or another failure."""
+    def precedes(self, record: RunRecord, its_run: "KnownRun") -> bool:
+        """Whether it has that cell's settings, and another result or none."""
         if RESULT_TAG in self.tags and self.tags[RESULT_TAG] == record.tags.get(RESULT_TAG):
             return False
-        given = record.params.keys() - changed_defaults(self.tags, self.params)
-        return self._agrees(record, (*record.known_by, *given))
-
-    def _agrees(self, record: RunRecord, names: Iterable[str]) -> bool:
-        """In those of the params that it has. It lacks the settings that it did not read."""
-        return all(
-            self.params[name] == record.params[name][:LONGEST_VALUE]
-            for name in names
-            if name in self.params
-        )
+        theirs = upgraded_params(its_run.tags, its_run.params | its_run.new_params(record))
+        return _agree(upgraded_params(self.tags, self.params), theirs)
 
     def new_params(self, record: RunRecord) -> dict[str, str]:
         """A param cannot change. A finished run gains only those that name it in another grid."""
@@ -63,3 +55,8 @@ class KnownRun:
     def new_tags(self, record: RunRecord) -> dict[str, str]:
         tags = {name: text[:LONGEST_VALUE] for name, text in record.tags.items()}
         return {name: text for name, text in tags.items() if self.tags.get(name) != text}
+
+
+def _agree(one: dict[str, str], other: dict[str, str]) -> bool:
+    """In the params that both have, since a run lacks the settings that it did not read."""
+    return all(one.get(name, text) == text for name, text in other.items())

@@ -78,7 +78,7 @@ def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunReco
         cell.metrics | _use_of_the_device(last, "eval_"),
         # The seconds that its overhead is a ratio of, which include shared stages.
         times=(last.finished_at - cell.measures["adaptation_seconds"], last.finished_at),
-        known_by=(*CELL_NAMES, *cell.axes),
+        known_by=tuple(name for name in (*CELL_NAMES, *cell.axes) if name in params),
     )
 
 

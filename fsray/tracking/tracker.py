@@ -199,7 +199,7 @@ class Tracker:
             return
         keys = self._cells[_place(record.params)]
         for run in (self._known[key] for key in keys - {record.key}):
-            if run.tags[CURRENT_TAG] == "true" and run.precedes(record):
+            if run.tags[CURRENT_TAG] == "true" and run.precedes(record, self._known[record.key]):
                 self._client.set_tag(run.id, CURRENT_TAG, "false")
                 run.tags[CURRENT_TAG] = "false"
         keys.add(record.key)

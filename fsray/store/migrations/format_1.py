@@ -31,12 +31,7 @@ _CENTROID_HEADS = {"euclidean": "centroid", "cosine": "cosine"}
 _SHARED_BY_LINEAR = {"encoder", "sampling", "linear_head", "all_classes", "nested"}
 _WITHOUT_VERSION = ("supervised", "protonet", "maml", "matchingnet", "relationnet", "gnn")
 _GONE = {"classifier": "sgd", "train.precision": "fp32", "finetune.form": "linear"}
-_CHANGED_DEFAULTS = {
-    "preprocessing": "auto",
-    "feature_length": "same",
-    "tim.support_weight": "0.1",
-    "tim.conditional_weight": "0.1",
-}
+_NOW_AUTO = {"feature_length": "same", "tim.support_weight": "0.1", "tim.conditional_weight": "0.1"}
 _NOTE = (
     "An earlier fsray computed these results. Repeat the study's command: it computes again "
     "those that may be wrong."
@@ -135,10 +130,16 @@ def upgraded_scores(scores: Json) -> Json:
     return scores | {"calibration_error": mean, "influence:calibration_error": parts - mean}
 
 
-def changed_defaults(tags: Mapping[str, str], params: Mapping[str, str]) -> set[str]:
-    """The params in which an MLflow run of format 1 has a default that has since changed."""
-    former = _CHANGED_DEFAULTS if "fsray.settings" in tags else {}
-    return {name for name, _ in params.items() & former.items()}
+def upgraded_params(tags: Mapping[str, str], params: dict[str, str]) -> dict[str, str]:
+    """An MLflow run's params as today's run of the same command would have them, where known."""
+    if "fsray.settings" not in tags:
+        return params
+    kept = params.items() - {("preprocessing", "auto")}
+    if params.get("feature_wise") == "ft_star":  # it logged a θ that it did not use
+        kept = {each for each in kept if not each[0].startswith("ft.")}
+    if {":", "."} & set(params.get("backbone", "")):  # such weights bring their own size
+        kept -= {("image_size", "224")}
+    return {name: "auto" if _NOW_AUTO.get(name) == text else text for name, text in kept}
 
 
 def upgraded_record(record: Json) -> Json:

@@ -16,9 +16,9 @@ from pathlib import Path
 from fsray.errors import InputError
 from fsray.store.files import Entry, Files
 from fsray.store.keys import KEY, key_of, stage_key
-from fsray.store.logbook import Run
 from fsray.store.migrations.format_1 import Json, upgraded_record, upgraded_stage
 from fsray.store.migrations.takeover import REGISTER, with_new_keys
+from fsray.store.presence import Presence
 
 Changes = dict[str, str | None]  # by name: a file's new text, or None to delete it
 
@@ -41,7 +41,7 @@ class Upgraded(Files):
         """Makes the changes. Any number of commands may do so, at once or one after another."""
         files = self.files
         for name, run in _records(files, "runs"):
-            if run["state"] == "running" and Run(**run).is_alive:
+            if run["state"] == "running" and Presence(**run).is_alive:
                 raise InputError(
                     f"An earlier fsray is running on the store at {self.location}, which needs an "
                     f"upgrade. Let it end first; {name} names its process."
@@ -117,6 +117,9 @@ def _changes(files: Files) -> Changes:
     for name, copy in _records(files, "searches"):
         if key_of(copy.get("trials")) == copy.get("checksum"):
             trials = json.loads(with_new_keys(json.dumps(copy["trials"]), keys))
+            for trial in trials:
+                only = trial.pop("value", None)
+                trial.setdefault("values", None if only is None else [only])
             changes[name] = json.dumps({"format": 2, "trials": trials, "checksum": key_of(trials)})
             method, _, start = name.removeprefix("searches/").removesuffix(".json").rpartition("-")
             if search := searches.get(start):
