@@ -25,10 +25,9 @@ _CHECKED_EPISODES = 3
 def run(bench: Bench) -> Iterator[Row]:
     bench = bench.apart("grid")
     out, options = bench.scratch, ("--preset", "small", "--data", bench.data)
-    estimating, plan = time_study(
-        AXES | AS_THE_LOOP, out / "plan", *options, "--plan", "--estimate"
-    )
-    seconds, _ = time_study(AXES | AS_THE_LOOP, out, *options)
+    settings = {**AXES, **AS_THE_LOOP}
+    estimating, plan = time_study(settings, out / "plan", *options, "--plan", "--estimate")
+    seconds, _ = time_study(settings, out, *options)
     stages, estimate = manifests(out), plan["estimate"]
     workers, compute = estimate["workers"], sum(each.seconds for each in stages)
 
