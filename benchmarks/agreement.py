@@ -15,20 +15,20 @@ from torch import Tensor
 from benchmarks.bench import Bench, Settings
 from benchmarks.made_images import class_name, write_images
 from benchmarks.rows import Check, Row
-from fsray.config.settings import Precision
-from fsray.contract.toy_cells import with_toy_towers
-from fsray.methods.method import distinct_methods
-from fsray.models.encoder import Encoder, initial_encoder
-from fsray.models.norms import use_batch_statistics
-from fsray.models.precision import products_in
+from fsray.engine.stage import Task
+from fsray.fewshot.contract.toy_cells import with_toy_towers
+from fsray.fewshot.methods.method import distinct_methods
+from fsray.fewshot.models.encoder import Encoder, initial_encoder
+from fsray.fewshot.models.norms import use_batch_statistics
+from fsray.fewshot.models.precision import products_in
+from fsray.fewshot.settings import Precision
+from fsray.fewshot.stages.encoding import EncoderStage, precision_of
+from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.features import load_features
+from fsray.fewshot.stages.head_inputs import HeadInput, load_values
+from fsray.fewshot.stages.pretrain import Pretrain
 from fsray.parts.registry import built_in
 from fsray.presets import AUTHORS_FORMS
-from fsray.stages.encoding import EncoderStage, precision_of
-from fsray.stages.evaluate import Evaluation
-from fsray.stages.features import load_features
-from fsray.stages.head_inputs import HeadInput, load_values
-from fsray.stages.pretrain import Pretrain
-from fsray.stages.stage import Task
 from fsray.store.store import Artifact
 from fsray.streams import seeding_globals, stream
 

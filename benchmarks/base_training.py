@@ -11,10 +11,10 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.plain_data import image_folder, to_device, training_transform, worker_counts
 from benchmarks.plain_loops import Batches, train_epoch
 from benchmarks.rows import Check, Row, Target
-from fsray.methods.loops.trainer import fused_adam
-from fsray.models.architecture import Architecture
-from fsray.models.classifiers import initial_classifier
-from fsray.models.encoder import initial_encoder
+from fsray.fewshot.methods.loops.trainer import fused_adam
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.classifiers import initial_classifier
+from fsray.fewshot.models.encoder import initial_encoder
 from fsray.presets import SMALL
 from fsray.study.plan import Cell
 

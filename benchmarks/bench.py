@@ -9,14 +9,14 @@ from typing import Self, TypeVar
 
 import torch
 
-from fsray.data.workspace import Workspace
-from fsray.models.architecture import Architecture
-from fsray.models.encoder import Encoder
-from fsray.stages.execute import Order, execute
-from fsray.stages.job import Job
-from fsray.stages.stage import Task
+from fsray.engine.execute import Order, execute
+from fsray.engine.job import Job
+from fsray.engine.stage import Task
+from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.planning.chains import Inputs
 from fsray.store.store import Artifact, Store
-from fsray.study.chains import Inputs
 from fsray.study.grid import Grid
 from fsray.study.plan import Cell, make_plan
 

@@ -14,8 +14,8 @@ from benchmarks.bench import Bench
 from benchmarks.episode_sample import EpisodeSample
 from benchmarks.episodes import FROZEN, FROZEN_STORE
 from benchmarks.rows import Row, Target
-from fsray.stages.evaluate import Evaluation
-from fsray.stages.features import load_features
+from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.features import load_features
 
 Classify = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ROUNDS = 3

@@ -12,10 +12,10 @@ from benchmarks.bench import Bench
 from benchmarks.plain_data import episode_loader, evaluation_transform, image_folder
 from benchmarks.plain_loops import Start
 from benchmarks.rows import Check
-from fsray.data.sampling import EpisodePool, Episodes
-from fsray.methods.heads.linear import HeadDraws
-from fsray.stages.recipes import sampler_of
-from fsray.store.accuracies import read_accuracies
+from fsray.fewshot.data.sampling import EpisodePool, Episodes
+from fsray.fewshot.methods.heads.linear import HeadDraws
+from fsray.fewshot.results.accuracies import read_accuracies
+from fsray.fewshot.stages.recipes import sampler_of
 from fsray.study.plan import Cell
 
 _QUERIES_PER_NEAR_TIE = 500  # rounding may tip one of so many

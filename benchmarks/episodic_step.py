@@ -10,9 +10,9 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.plain_data import image_folder, to_device, training_transform, worker_counts
 from benchmarks.plain_protonet import EasyFsl, Episode, Peer
 from benchmarks.rows import Check, Row, Target
-from fsray.methods.episodic.protonet import ProtoNet
-from fsray.methods.loops.on_episodes import Routine
-from fsray.methods.loops.trainer import fused_adam, percent_correct
+from fsray.fewshot.methods.episodic.protonet import ProtoNet
+from fsray.fewshot.methods.loops.on_episodes import Routine
+from fsray.fewshot.methods.loops.trainer import fused_adam, percent_correct
 from fsray.presets import SMALL
 
 _PROTONET = {"method": "protonet", "episodic.epochs": 1, "episodic.validation_episodes": 0}

@@ -8,8 +8,8 @@ from benchmarks.episode_sample import EpisodeSample
 from benchmarks.episodes import AS_THE_LOOP
 from benchmarks.plain_loops import fine_affine_episode
 from benchmarks.rows import Row, Target
-from fsray.methods.heads.fine_affine import FineAffine
-from fsray.methods.method import method_of
+from fsray.fewshot.methods.heads.fine_affine import FineAffine
+from fsray.fewshot.methods.method import method_of
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -29,8 +29,8 @@ from benchmarks.bench import Bench
 from benchmarks.gpu_items import FIRST_ITEMS, FULL, ITEMS, TOY, Size
 from benchmarks.made_images import write_images
 from benchmarks.rows import Row, run_and_report
+from fsray.fewshot.models.precision import products_in
 from fsray.host.allocation import allowed_cpus
-from fsray.models.precision import products_in
 
 _BUDGET_SECONDS = 540  # leaves the tenth minute for starting and clearing up
 

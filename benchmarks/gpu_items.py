@@ -21,7 +21,7 @@ from benchmarks import (
 from benchmarks.bench import Bench
 from benchmarks.plain_protonet import Plain
 from benchmarks.rows import Row
-from fsray.config.settings import Precision
+from fsray.fewshot.settings import Precision
 from fsray.presets import SMALL
 
 _SOURCE, _SECOND, _TARGET = "made_source", "made_second", "made_target"

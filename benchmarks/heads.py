@@ -9,7 +9,7 @@ from benchmarks.episode_sample import EpisodeSample
 from benchmarks.episodes import AS_THE_LOOP, FROZEN, FROZEN_STORE, SHOTS
 from benchmarks.plain_loops import head_episode
 from benchmarks.rows import Row, Target
-from fsray.stages.features import load_features
+from fsray.fewshot.stages.features import load_features
 
 
 def run(bench: Bench) -> Iterator[Row]:

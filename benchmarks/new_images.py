@@ -15,17 +15,17 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fsray.analysis.cells import CellResult
-from fsray.analysis.image_sampling import TargetImages
-from fsray.analysis.record import Heading, StudyRecord
-from fsray.data.dataset import Indices
-from fsray.data.sampling import EpisodePool
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
-from fsray.methods.loops.predicting import FeatureScene
+from fsray.fewshot.data.dataset import Indices
+from fsray.fewshot.data.sampling import EpisodePool
+from fsray.fewshot.methods.loops.predicting import FeatureScene
+from fsray.fewshot.results.image_sampling import TargetImages
+from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.features import load_features
+from fsray.results.cells import CellResult
+from fsray.results.record import Heading, StudyRecord
 from fsray.running.places import Places
-from fsray.stages.evaluate import Evaluation
-from fsray.stages.features import load_features
 from fsray.store.manifest import Manifest
 from fsray.study.grid import Grid
 from fsray.study.plan import Cell, make_plan

@@ -7,9 +7,9 @@ from statistics import median
 from benchmarks.bench import Bench
 from benchmarks.command import manifests, time_fsray, time_study
 from benchmarks.rows import Check, Row, Target
-from fsray.api.tracked import load_runs
 from fsray.cli.study_files import load_study
 from fsray.host.allocation import allowed_cpus
+from fsray.running.tracked import load_runs
 
 # 200 cells for each seed, whose stages take next to no time.
 TINY = {

@@ -15,14 +15,14 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.plain_data import image_folder, shuffled_loader, training_transform
 from benchmarks.rows import Row
 from benchmarks.stock_steps import Step, Stock
-from fsray.config.settings import Precision
+from fsray.engine.stage import Task
+from fsray.fewshot.models.precision import products_in
+from fsray.fewshot.settings import Precision
+from fsray.fewshot.stages.intake import image_count
 from fsray.host.allocation import allowed_cpus
 from fsray.host.device import release_memory
 from fsray.host.memory import forget_peak, peak_bytes
-from fsray.models.precision import products_in
 from fsray.parts.registry import built_in
-from fsray.stages.intake import image_count
-from fsray.stages.stage import Task
 from fsray.study.plan import Cell
 
 _STOCK_STEPS = 3

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from fsray.config.settings import Experiment
-from fsray.data.dataset import Dataset
-from fsray.data.images import StoredImage
 from fsray.errors import InputError
+from fsray.fewshot.data.dataset import Dataset
+from fsray.fewshot.data.images import StoredImage
+from fsray.fewshot.settings import Experiment
 
 Loader = DataLoader[tuple[Tensor, Tensor]]
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.plain_data import to_device
-from fsray.config.settings import HeadSgd
-from fsray.methods.heads.fine_affine import FineAffine
+from fsray.fewshot.methods.heads.fine_affine import FineAffine
+from fsray.fewshot.settings import HeadSgd
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
 from benchmarks.plain_data import episode_loader
-from fsray.data.sampling import EpisodeSampler
+from fsray.fewshot.data.sampling import EpisodeSampler
 
 Episode = tuple[Tensor, Tensor, Tensor, Tensor]  # support, its labels, queries, their labels
 

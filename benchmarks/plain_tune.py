@@ -13,17 +13,17 @@ from torch import nn
 from torch.utils.data import Subset
 
 from benchmarks import plain_data, plain_loops
-from fsray.config.settings import Experiment
-from fsray.data.sampling import EpisodePool, split_20_80
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
+from fsray.fewshot.data.sampling import EpisodePool, split_20_80
+from fsray.fewshot.methods.adaptation.adabn import VIEWS
+from fsray.fewshot.methods.loops.trainer import fused_adam
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.encoder import initial_encoder
+from fsray.fewshot.settings import Experiment
+from fsray.fewshot.stages.recipes import sampler_of
 from fsray.host.paths import sqlite_url
-from fsray.methods.adaptation.adabn import VIEWS
-from fsray.methods.loops.trainer import fused_adam
-from fsray.models.architecture import Architecture
-from fsray.models.encoder import initial_encoder
 from fsray.parts.registry import built_in
-from fsray.stages.recipes import sampler_of
 from fsray.study.plan import Cell
 
 _STEPS, _EPISODES = 40, 10

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from fsray import Claim
-from fsray.analysis.cells import CellResult
-from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.results import write_results
-from fsray.config.dotted import experiment_from
-from fsray.config.settings import Value
+from fsray.fewshot.dotted import experiment_from
+from fsray.results.cells import CellResult
+from fsray.results.folder import write_results
+from fsray.results.record import Heading, StudyRecord
+from fsray.settings import Value
 from fsray.store.keys import key_of
 from fsray.store.manifest import FORMAT, Manifest, Provenance, Work
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from fsray.config.settings import Experiment
-from fsray.models.architecture import Architecture
-from fsray.models.feature_wise import transformed_layers
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.feature_wise import transformed_layers
+from fsray.fewshot.settings import Experiment
 
 Step = Callable[[], None]
 _CLASSES, _PROJECTION, _INNER_STEPS, _TASKS = 64, 128, 5, 4

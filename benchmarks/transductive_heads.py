@@ -15,8 +15,8 @@ from benchmarks.bench import Bench
 from benchmarks.episode_sample import EpisodeSample
 from benchmarks.episodes import FROZEN, FROZEN_STORE
 from benchmarks.rows import Row, Target
-from fsray.stages.evaluate import Evaluation
-from fsray.stages.features import load_features
+from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.features import load_features
 
 _SAMPLED = {"tim": 20, "laplacianshot": 600, "pt_map": 60}
 _TARGETS = {"tim": 20, "laplacianshot": 10, "pt_map": 10}

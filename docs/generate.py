@@ -9,14 +9,14 @@ import jupytext
 from pydantic import TypeAdapter
 from sphinx.pycode import ModuleAnalyzer
 
-from fsray.api.meanings import summary_of
-from fsray.api.steps import describe_steps
-from fsray.config.dotted import GROUPS
-from fsray.config.ranges import Dimension, Range
-from fsray.config.settings import STEP_AXES, Experiment
-from fsray.methods.choice import choose
+from fsray.fewshot.api.meanings import summary_of
+from fsray.fewshot.api.steps import describe_steps
+from fsray.fewshot.dotted import GROUPS
+from fsray.fewshot.methods.choice import choose
+from fsray.fewshot.settings import STEP_AXES, Experiment
 from fsray.parts.registry import built_in
 from fsray.parts.values import default_settings, field_of
+from fsray.settings import Dimension, Range
 
 DOCS = Path(__file__).parent
 _ORIGIN = "<!-- `make docs` writes this page from the code. -->"

@@ -10,21 +10,21 @@ from fsray import register
 from fsray.errors import InputError, StageError
 
 if TYPE_CHECKING:
-    from fsray.analysis.results import Results
-    from fsray.api.check import check_steps
-    from fsray.api.evaluate import evaluate
-    from fsray.api.export import export_encoder
-    from fsray.api.predict import predict
-    from fsray.api.study import Study
-    from fsray.api.tracked import load_runs
-    from fsray.config.ranges import Range
-    from fsray.methods.steps.adaptation import Adaptation
-    from fsray.methods.steps.head import Head
-    from fsray.methods.steps.learner import Learner
-    from fsray.methods.steps.training import Training
-    from fsray.methods.steps.wrapper import Wrapper
+    from fsray.fewshot.api.check import check_steps
+    from fsray.fewshot.api.evaluate import evaluate
+    from fsray.fewshot.api.export import export_encoder
+    from fsray.fewshot.api.predict import predict
+    from fsray.fewshot.methods.steps.adaptation import Adaptation
+    from fsray.fewshot.methods.steps.head import Head
+    from fsray.fewshot.methods.steps.learner import Learner
+    from fsray.fewshot.methods.steps.training import Training
+    from fsray.fewshot.methods.steps.wrapper import Wrapper
+    from fsray.results.folder import Results
+    from fsray.running.study import Study
+    from fsray.running.tracked import load_runs
+    from fsray.search.space import Search
+    from fsray.settings import Range
     from fsray.study.claims import Claim
-    from fsray.study.search import Search
 
 __all__ = [
     "Adaptation",
@@ -49,21 +49,21 @@ __all__ = [
 
 # Loaded on first use, so that `fsray --help` and a bare GPU machine need none of their imports.
 _HOMES = {
-    "Adaptation": "methods.steps.adaptation",
+    "Adaptation": "fewshot.methods.steps.adaptation",
     "Claim": "study.claims",
-    "Head": "methods.steps.head",
-    "Learner": "methods.steps.learner",
-    "Range": "config.ranges",
-    "Results": "analysis.results",
-    "Search": "study.search",
-    "Study": "api.study",
-    "Training": "methods.steps.training",
-    "Wrapper": "methods.steps.wrapper",
-    "check_steps": "api.check",
-    "evaluate": "api.evaluate",
-    "export_encoder": "api.export",
-    "load_runs": "api.tracked",
-    "predict": "api.predict",
+    "Head": "fewshot.methods.steps.head",
+    "Learner": "fewshot.methods.steps.learner",
+    "Range": "settings",
+    "Results": "results.folder",
+    "Search": "search.space",
+    "Study": "running.study",
+    "Training": "fewshot.methods.steps.training",
+    "Wrapper": "fewshot.methods.steps.wrapper",
+    "check_steps": "fewshot.api.check",
+    "evaluate": "fewshot.api.evaluate",
+    "export_encoder": "fewshot.api.export",
+    "load_runs": "running.tracked",
+    "predict": "fewshot.api.predict",
 }
 
 

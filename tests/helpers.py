@@ -6,22 +6,22 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fsray.cli.app import app
-from fsray.config.settings import Shape
-from fsray.data.bank import ImageBank
-from fsray.data.catalog import open_dataset
-from fsray.data.sampling import EpisodePool, EpisodeSampler
-from fsray.data.workspace import Workspace
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
-from fsray.methods.loops.batches import Batches
-from fsray.methods.loops.on_target import TargetScene
-from fsray.methods.method import distinct_methods
-from fsray.models.architecture import Architecture
-from fsray.models.encoder import Encoder, initial_encoder
-from fsray.models.norms import batch_norms
-from fsray.store.accuracies import read_accuracies
+from fsray.fewshot.data.bank import ImageBank
+from fsray.fewshot.data.catalog import open_dataset
+from fsray.fewshot.data.sampling import EpisodePool, EpisodeSampler
+from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.methods.loops.batches import Batches
+from fsray.fewshot.methods.loops.on_target import TargetScene
+from fsray.fewshot.methods.method import distinct_methods
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.encoder import Encoder, initial_encoder
+from fsray.fewshot.models.norms import batch_norms
+from fsray.fewshot.planning.chains import Inputs
+from fsray.fewshot.results.accuracies import read_accuracies
+from fsray.fewshot.settings import Shape
 from fsray.store.store import Store
-from fsray.study.chains import Inputs
 from fsray.study.grid import Grid
 from fsray.study.plan import make_plan
 

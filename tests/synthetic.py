@@ -3,13 +3,26 @@
 import itertools
 
 import numpy as np
-from test_store import REPORT
 
-from fsray.analysis.cells import CellResult
-from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.verdicts import check_claims
-from fsray.config.dotted import experiment_from
-from fsray.store.manifest import Manifest, Work
+from fsray.fewshot.dotted import experiment_from
+from fsray.results.cells import CellResult
+from fsray.results.record import Heading, StudyRecord
+from fsray.results.verdicts import check_claims
+from fsray.store.manifest import Manifest, Provenance, Report, Work
+
+KEY = "d" * 64
+REPORT = Report(
+    key=KEY,
+    kind="features",
+    code={},
+    settings={},
+    parents={},
+    inputs={},
+    seconds=1,
+    finished_at=2,
+    work=Work(),
+    provenance=Provenance(device="cpu", threads=1, sharing=1, libraries={}, commit="c"),
+)
 
 ORIGIN = REPORT.provenance.model_copy(update={"libraries": {"torch": "2.0"}, "commit": "c0ffee"})
 MANIFEST = Manifest(**dict(REPORT, provenance=ORIGIN), format=1, attempt="a", checksums={})

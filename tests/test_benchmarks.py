@@ -11,7 +11,7 @@ from benchmarks import agreement
 from benchmarks.bench import Bench
 from benchmarks.paper_size import LOADS
 from benchmarks.rows import Check, Row, Target, run_and_report
-from fsray.methods.loops import on_batches
+from fsray.fewshot.methods.loops import on_batches
 
 
 @pytest.mark.parametrize(

@@ -318,7 +318,7 @@ def test_the_generated_pages_are_up_to_date():
 def test_the_example_of_a_figure_draws_one(tmp_path):
     from synthetic import make_record
 
-    from fsray.analysis.exhibits import drawing
+    from fsray.report.exhibits import drawing
 
     (example,) = blocks(ROOT / "CONTRIBUTING.md", "python")
     scope = {

@@ -23,12 +23,15 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [each for name in ("clip", "dicom") for each in PROJECT["optional-dependencies"][name]]
 TOOLS = ["ipykernel", "nbclient", "moto[server]", "pytest", "pytest-xdist", "transformers"]
 CORE_TESTS = [
-    *(f"tests/{name}" for name in ("analysis", "data", "released", "steps/test_clip.py")),
-    *(f"tests/test_{name}.py" for name in ("checkpoints", "derivatives", "digests", "heads")),
-    *(f"tests/test_{name}.py" for name in ("learners", "models", "store", "terminal", "tracking")),
+    *(f"tests/{name}" for name in ("cli", "released", "report", "results", "stats", "store")),
+    *(f"tests/fewshot/{name}" for name in ("data", "results")),
+    *(f"tests/fewshot/methods/test_{name}.py" for name in ("clip", "heads", "learners")),
+    *(f"tests/fewshot/models/test_{name}.py" for name in ("checkpoints", "derivatives", "models")),
+    *("tests/parts/test_digests.py", "tests/tracking/test_tracking.py"),
+    "--ignore=tests/report/test_rendering.py",
     *("-m", ""),  # the slow ones too
     # These take a minute, and use no library.
-    "--ignore=tests/analysis/test_replacement.py",
+    "--ignore=tests/results/test_replacement.py",
     # Of the old output folders, those with a search: the others call no library in another way.
     *("-k", "not test_upgrade or search or noise"),
 ]

@@ -86,7 +86,7 @@ def evaluate(
 ) -> None:
     """Measure a backbone's few-shot accuracy on a folder of images."""
     with plain_errors():
-        from fsray.api.evaluate import evaluate
+        from fsray.fewshot.api.evaluate import evaluate
 
         frame = evaluate(
             images,

@@ -27,9 +27,9 @@ def describe() -> None:
 @data_app.command("list")
 def list_datasets(data: Data = None, as_json: Json = False) -> None:
     """List the published data sets: whether each is here, its size and its terms."""
-    from fsray.data.catalog import BUILT_IN, locate
-    from fsray.data.known import KNOWN
-    from fsray.data.transfer import in_words
+    from fsray.fewshot.data.catalog import BUILT_IN, locate
+    from fsray.fewshot.data.known import KNOWN
+    from fsray.fewshot.data.transfer import in_words
 
     with plain_errors():
         folder = Places.of(data, DEFAULT_OUT, None).data_folder("`fsray data list`")
@@ -73,8 +73,8 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
 @data_app.command()
 def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
     """Download a data set and its class split, or say where to get it."""
-    from fsray.api.fetch_and_check import get_dataset
-    from fsray.data.known import KNOWN
+    from fsray.fewshot.api.fetch_and_check import get_dataset
+    from fsray.fewshot.data.known import KNOWN
 
     with plain_errors():
         places = Places.of(data, out, None)
@@ -102,7 +102,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Show how fsray reads a data set, and what is wrong with it."""
-    from fsray.api.fetch_and_check import check_dataset
+    from fsray.fewshot.api.fetch_and_check import check_dataset
 
     with plain_errors():
         places = Places.of(data, out, None)

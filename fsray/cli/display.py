@@ -19,8 +19,8 @@ from fsray.running.places import DEFAULT_OUT
 from fsray.tracking.addresses import experiment_name
 
 if TYPE_CHECKING:
-    from fsray.analysis.results import Results
-    from fsray.analysis.table import Table as TextTable
+    from fsray.report.table import Table as TextTable
+    from fsray.results.folder import Results
 
 
 def show_plan(study: str, plan: dict[str, Any]) -> None:
@@ -105,7 +105,7 @@ def show_blocks(table: "TextTable") -> None:
 
 
 def _show_verdicts(results: "Results") -> None:
-    from fsray.analysis.exhibits.evidence import verdict_line
+    from fsray.report.exhibits.evidence import verdict_line
 
     console = _console()
     if len(results.claims):

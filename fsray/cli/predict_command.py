@@ -25,7 +25,7 @@ from fsray.running.console import echo, stderr_console
 from fsray.running.places import DEFAULT_OUT, Places
 
 if TYPE_CHECKING:
-    from fsray.labelling.labeller import Label
+    from fsray.fewshot.labelling.labeller import Label
 
 _LABEL_WIDTH = 24
 
@@ -58,7 +58,7 @@ def predict(
     """Label new images with a head that is fitted on all the labelled ones."""
     output = sys.stdout
     with plain_errors(), keeping_stdout_clear(as_csv or as_json):
-        from fsray.api.predict import Labelling, Request
+        from fsray.fewshot.api.predict import Labelling, Request
 
         if as_csv and as_json:
             raise InputError("Give --csv or --json, and not both.")
@@ -81,7 +81,7 @@ def _as_json(labels: Iterable["Label"]) -> Iterator[str]:
 
 
 def _as_csv(labels: Iterable["Label"]) -> Iterator[str]:
-    from fsray.analysis.table import csv_line
+    from fsray.report.table import csv_line
 
     for number, label in enumerate(labels):
         row = asdict(label)

@@ -56,7 +56,7 @@ def compare(
 ) -> None:
     """Test each arm of a table against a baseline, paired by seed."""
     with plain_errors():
-        from fsray.analysis.compare import compare_file
+        from fsray.results.compare.comparison import compare_file
 
         comparison = compare_file(
             absolute(file),
@@ -95,8 +95,8 @@ def report(
 ) -> None:
     """Write the report, tables and figures again, from the result files alone."""
     with plain_errors():
-        from fsray.analysis.archive import SUFFIX, report_from_archive
-        from fsray.analysis.results import Results, rewrite_results
+        from fsray.results.archive import SUFFIX, report_from_archive
+        from fsray.results.folder import Results, rewrite_results
 
         write: Callable[[Path], Results]
         if study and study.lower().endswith(SUFFIX) and not absolute(study).is_dir():
@@ -123,7 +123,7 @@ def archive(
 ) -> None:
     """Pack a study's file, settings, versions, digests and results, for others to repeat it."""
     with plain_errors():
-        from fsray.analysis.archive import write_archive
+        from fsray.results.archive import write_archive
 
         folder, *others = _result_folders(study, preset, out)
         if others:
@@ -138,7 +138,7 @@ def archive(
 
 
 def _result_folders(study: str | None, preset: str | None, out: Path) -> list[Path]:
-    from fsray.analysis.results import result_folders
+    from fsray.results.folder import result_folders
 
     named = absolute(out) / (study_name(study) or "")
     places = [absolute(study), named] if study else [named]
@@ -159,7 +159,7 @@ def export(
 ) -> None:
     """Write a study's trained encoder as plain safetensors."""
     with plain_errors():
-        from fsray.api.export import export_encoder
+        from fsray.fewshot.api.export import export_encoder
 
         echo(f"Wrote {export_encoder(results, file, where=where or (), storage=storage)}.")
 

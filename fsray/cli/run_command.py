@@ -7,7 +7,6 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from fsray.api.study import Study
 from fsray.cli import display
 from fsray.cli.options import (
     INCOMPLETE,
@@ -22,6 +21,7 @@ from fsray.cli.options import (
 )
 from fsray.running.console import echo
 from fsray.running.places import DEFAULT_OUT, given_tracking_uri
+from fsray.running.study import Study
 
 
 def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = None) -> NoReturn:

@@ -27,7 +27,7 @@ class Kind(StrEnum):
 def list_studies_and_steps(file: File = None, as_json: Json = False) -> None:
     """List the studies that come with fsray, and the steps that a method can have."""
     with plain_errors(), keeping_stdout_clear(as_json):
-        from fsray.api.steps import describe_steps
+        from fsray.fewshot.api.steps import describe_steps
 
         studies = {name: load_study(name).question for name in shipped_studies()}
         if file:
@@ -65,8 +65,8 @@ def check(
 ) -> None:
     """Try the promises that every step must keep, on FILE's steps or on fsray's."""
     with plain_errors(), keeping_stdout_clear(as_json):
-        from fsray.api.check import check_steps
-        from fsray.methods.method import available_steps
+        from fsray.fewshot.api.check import check_steps
+        from fsray.fewshot.methods.method import available_steps
 
         if file:
             run_file(file)

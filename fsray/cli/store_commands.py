@@ -31,7 +31,7 @@ def status(
 ) -> None:
     """Show how far each study has come, and whether it is still running."""
     with plain_errors():
-        from fsray.api.housekeeping import status_of
+        from fsray.running.housekeeping import status_of
 
         rows = status_of(Places.of(".", out, storage), study_name(study), preset)
     echo(json.dumps(rows, indent=2) if as_json else "\n\n".join(map(_describe, rows)))
@@ -54,7 +54,7 @@ def gc(
 ) -> None:
     """Show what the store can do without. Episode results always stay."""
     with plain_errors():
-        from fsray.api.housekeeping import collect_garbage
+        from fsray.running.housekeeping import collect_garbage
 
         places = Places.of(".", out, storage)
         garbage = collect_garbage(places, kinds.replace(",", " ").split(), unused, delete)
@@ -82,7 +82,7 @@ def rebuild(
 ) -> None:
     """Write the tables, the report and the MLflow runs again, from the store alone."""
     with plain_errors():
-        from fsray.api.housekeeping import rebuild
+        from fsray.running.housekeeping import rebuild
 
         places = Places.of(".", out, storage)
         for results in rebuild(places, study_name(study), preset, tracking_uri):

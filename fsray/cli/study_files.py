@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fsray.api.study import Study
 from fsray.errors import InputError, unknown
 from fsray.parts.reads import listen
 from fsray.running.places import refusing
+from fsray.running.study import Study
 
 
 def shipped_studies() -> dict[str, Path]:

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
+from fsray.engine.execute import Order, execute
+from fsray.engine.leases import Turns
 from fsray.engine.schedule import Schedule
-from fsray.engine.turns import Turns
+from fsray.engine.stage import Task
 from fsray.host.allocation import allowed_cpus
-from fsray.stages.execute import Order, execute
-from fsray.stages.stage import Task
 from fsray.store.store import Store
 
 

@@ -16,16 +16,16 @@ from fsray.engine.attempts import attempt
 from fsray.engine.capacity import Capacity, cpus_and_gpus_of_this_node
 from fsray.engine.cluster import dead_servers, joined, ray_for
 from fsray.engine.crashes import explain_loss, recording_a_crash
+from fsray.engine.execute import Order, execute
 from fsray.engine.interrupts import raise_if_asked
+from fsray.engine.job import Observer
+from fsray.engine.leases import LOOK_SECONDS, Turns
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.sentinel import ended_by_a_signal
-from fsray.engine.turns import LOOK_SECONDS, Turns
+from fsray.engine.stage import Task
 from fsray.errors import InputError, StageError
 from fsray.host.allocation import allowed_cpus
-from fsray.stages.execute import Order, execute
-from fsray.stages.job import Observer
-from fsray.stages.stage import Task
 from fsray.store.store import Store
 
 _RECOUNT_SECONDS = 2.0

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from fsray.engine.job import Notice, Observation
+from fsray.engine.stage import Task
+from fsray.fewshot.stages.encoding import EncoderStage
+from fsray.fewshot.stages.intake import image_count
 from fsray.host.secrets import redact
 from fsray.printable import printable
-from fsray.stages.encoding import EncoderStage
-from fsray.stages.intake import image_count
-from fsray.stages.job import Notice, Observation
-from fsray.stages.stage import Task
 
 PRUNED = "The search pruned it."
 _CROWDED = Notice(

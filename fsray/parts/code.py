@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from pydantic import Field, InstanceOf, field_serializer
 
-from fsray.config.settings import Settings, Value
 from fsray.errors import InputError
 from fsray.parts.copies import Bundle, take_copy
 from fsray.parts.packing import Function, pack, unpack
+from fsray.settings import Settings, Value
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, create_model
 
-from fsray.config.dotted import GROUPS
-from fsray.config.ranges import Range
-from fsray.config.settings import STEP_AXES, Experiment, Settings, Value
 from fsray.errors import InputError, StageError
+from fsray.fewshot.dotted import GROUPS
+from fsray.fewshot.settings import STEP_AXES, Experiment
 from fsray.parts.guards import exit_as_error, time_limit
 from fsray.parts.origins import described
+from fsray.settings import Range, Settings, Value
 
 # `settings` is a group of them that is no step's, such as the transformation's.
 Kind = Literal["backbone", "norm", "dataset", "training", "adaptation", "head", "settings"]
@@ -48,7 +48,7 @@ class Registered:
     @cached_property
     def is_built_in(self) -> bool:
         home = str(getattr(self.function, "__module__", ""))
-        return home.startswith("fsray.methods.")
+        return home.startswith("fsray.fewshot.methods.")
 
     @cached_property
     def makes_an_object(self) -> bool:

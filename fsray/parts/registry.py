@@ -4,12 +4,13 @@ import sys
 from functools import cache
 from importlib import import_module
 
-from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
+from fsray.fewshot.settings import Experiment
 from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
 from fsray.parts.declaration import Kind, Registered
 from fsray.parts.origins import is_installed
 from fsray.parts.reads import listen
+from fsray.settings import Value
 
 # A study that is run as a script has just imported fsray, and its archive needs what it reads next.
 if sys.argv[0].endswith(".py") and not is_installed(sys.argv[0]):
@@ -35,7 +36,7 @@ def add_part(new: Registered) -> None:
 @cache
 def built_in() -> dict[str, Registered]:
     """They register as they are imported, which waits until now because it loads torch."""
-    import_module("fsray.methods.built_in")
+    import_module("fsray.fewshot.methods.built_in")
     return _BUILT_IN
 
 

@@ -172,7 +172,7 @@ class Source:
 
     def _class(self, cls: type) -> object:
         if not self._is_own(cls.__module__):
-            return cls.__module__, cls.__qualname__
+            return cls.__module__.replace("fsray.fewshot.", "fsray."), cls.__qualname__
         self._note(cls.__module__)
         members = [member for member in sorted(vars(cls).items()) if _is_written(*member)]
         fields = vars(cls).get("__pydantic_fields__", {})

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from fsray.config.dotted import flatten, general_field
-from fsray.config.settings import NORMS, Experiment, Value
 from fsray.errors import InputError, unknown
+from fsray.fewshot.dotted import flatten, general_field
+from fsray.fewshot.settings import NORMS, Experiment
 from fsray.parts.registry import REGISTRY, available, built_in
+from fsray.settings import Value
 
 MOST_VALUES = 10_000
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.analysis.cells import CellResult, spell_all, with_class_names
-from fsray.analysis.outline import Outline
-from fsray.analysis.own_classes import standings
-from fsray.analysis.record import StudyRecord
-from fsray.config.settings import Value
-from fsray.data.dataset import PIXELS_FILE
 from fsray.engine.schedule import PRUNED
 from fsray.errors import DamageError, counted
-from fsray.store.accuracies import read_accuracies, read_scores
+from fsray.fewshot.data.dataset import PIXELS_FILE
+from fsray.fewshot.results.accuracies import read_accuracies, read_scores
+from fsray.fewshot.results.own_classes import standings
+from fsray.results.cells import CellResult, spell_all, with_class_names
+from fsray.results.outline import Outline
+from fsray.results.record import StudyRecord
+from fsray.settings import Value
 from fsray.store.manifest import KINDS, Manifest
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import experiment_reader

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from fsray.analysis.record_files import read_record
-from fsray.analysis.search_records import SearchRecord, TrialRecord
 from fsray.errors import InputError
 from fsray.host.paths import absolute
 from fsray.parts.reads import READS, changed_among, file_state
 from fsray.parts.registry import REGISTRY
+from fsray.results.record_files import read_record
+from fsray.search.objectives import Objective
+from fsray.search.records import SearchRecord, TrialRecord
 from fsray.store.keys import key_of
 from fsray.store.store import Store
-from fsray.study.objectives import Objective
 
 
 def current_key(

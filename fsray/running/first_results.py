@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from rich.console import Console
 
-from fsray.analysis.cells import groups
 from fsray.engine.schedule import Schedule, effort_of
+from fsray.results.cells import groups
 from fsray.running.collect import Collector
 from fsray.running.console import print_rows
 from fsray.study.plan import Cell

@@ -8,10 +8,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fsray.analysis.record import StudyRecord
-from fsray.analysis.results import shareable_files
-from fsray.analysis.search_records import SearchRecord
+from fsray.results.folder import shareable_files
+from fsray.results.record import StudyRecord
 from fsray.running.collect import Collector
+from fsray.search.records import SearchRecord
 from fsray.store.store import Store
 from fsray.tracking.arm_runs import arm_records
 from fsray.tracking.grids import GridMark

@@ -2,18 +2,19 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from fsray.analysis.image_sampling import TargetImages
-from fsray.analysis.outline import Outline, OutlineCell, OutlineStage
-from fsray.analysis.record import Heading
-from fsray.analysis.search_records import SearchRecord
-from fsray.config.settings import ALL, Value
-from fsray.methods.method import is_default_training
-from fsray.stages.adapt import Adapt
-from fsray.stages.head_inputs import HeadInput
-from fsray.stages.intake import Images
-from fsray.stages.stage import StepStage, Task
-from fsray.stages.train_episodes import EpisodicTraining
-from fsray.study.names_read import names_read
+from fsray.engine.stage import StepStage, Task
+from fsray.fewshot.methods.method import is_default_training
+from fsray.fewshot.planning.names_read import names_read
+from fsray.fewshot.results.image_sampling import TargetImages
+from fsray.fewshot.settings import ALL
+from fsray.fewshot.stages.adapt import Adapt
+from fsray.fewshot.stages.head_inputs import HeadInput
+from fsray.fewshot.stages.intake import Images
+from fsray.fewshot.stages.train_episodes import EpisodicTraining
+from fsray.results.outline import Outline, OutlineCell, OutlineStage
+from fsray.results.record import Heading
+from fsray.search.records import SearchRecord
+from fsray.settings import Value
 from fsray.study.plan import Cell, Plan
 
 

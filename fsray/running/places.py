@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from fsray.data.workspace import Reporter, Workspace
 from fsray.errors import InputError, cause_of
+from fsray.fewshot.data.workspace import Reporter, Workspace
 from fsray.host.paths import Location, absolute
 from fsray.store.files import is_address
 from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
 
 if TYPE_CHECKING:
-    from fsray.running.remote_data import RemoteData
-    from fsray.study.chains import Inputs
+    from fsray.fewshot.planning.chains import Inputs
+    from fsray.fewshot.planning.remote_data import RemoteData
 
 DEFAULT_OUT = "fsray-out"
 OPTUNA_FILE = "optuna.db"
@@ -41,7 +41,7 @@ class Places:
             store = Store(storage or os.environ.get("FSRAY_STORAGE") or absolute(out) / "store")
             if not is_address(data):
                 return cls(absolute(data), absolute(out), store)
-            from fsray.running.remote_data import RemoteData
+            from fsray.fewshot.planning.remote_data import RemoteData
 
             remote = RemoteData(str(data))
             return cls(remote.folder, absolute(out), store, remote)
@@ -50,7 +50,7 @@ class Places:
         return Workspace(self.out / "cache", report)
 
     def inputs(self, report: Reporter, download: bool) -> "Inputs":
-        from fsray.study.chains import Inputs
+        from fsray.fewshot.planning.chains import Inputs
 
         def bring(name: str) -> None:
             if self.remote_data:

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fsray.analysis.goals import goals_of
-from fsray.analysis.verdicts import Rounds
-from fsray.config.settings import Value
-from fsray.running.metric_checks import check_claimed_metrics, check_metric
+from fsray.fewshot.planning.chains import Inputs
+from fsray.fewshot.planning.metric_checks import check_claimed_metrics, check_metric
+from fsray.results.verdicts import Rounds
 from fsray.running.places import Places
 from fsray.running.search_phase import Searches
-from fsray.study.chains import Inputs
+from fsray.search.goals import goals_of
+from fsray.search.objectives import objectives_of, with_best_points
+from fsray.search.space import Searching
+from fsray.search.tuning_notes import tuning_warnings
+from fsray.settings import Value
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
-from fsray.study.objectives import objectives_of, with_best_points
 from fsray.study.plan import Plan, make_plan
-from fsray.study.search import Searching
-from fsray.study.tuning_notes import tuning_warnings
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fsray.analysis.record import Heading
 from fsray.engine.resources import Machine, Request
+from fsray.fewshot.planning.disk_space import disk_warnings
+from fsray.results.record import Heading
 from fsray.running.planning import Planner
-from fsray.study.disk_space import disk_warnings
 from fsray.study.plan import Plan
 
 
@@ -14,7 +14,7 @@ def preview(planner: Planner, heading: Heading, to_estimate: Request | None) -> 
     plans = _least_and_most(planner, heading) if heading.rounds else [planner.plan()]
     sizes: list[dict[str, Any]] = [{"cells": len(e.cells), "stages": e.counts()} for e in plans]
     if to_estimate:
-        from fsray.running.estimate import estimate_costs
+        from fsray.fewshot.planning.estimate import estimate_costs
 
         costs = estimate_costs(planner, plans, to_estimate.on_machine(Machine.here()))
         sizes = [size | {"estimate": cost} for size, cost in zip(sizes, costs, strict=True)]

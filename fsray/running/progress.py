@@ -12,7 +12,7 @@ from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
 from fsray.errors import counted
 from fsray.running.console import duration
-from fsray.running.silence import warning_of_silence
+from fsray.running.stall_warning import warning_of_silence
 from fsray.store.logbook import Logbook
 
 _BAR_INTERVAL_SECONDS = 0.25

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fsray.analysis.replacement import holding
-from fsray.analysis.results import written_files
-from fsray.data.workspace import fingerprint
+from fsray.fewshot.data.workspace import fingerprint
+from fsray.results.folder import written_files
+from fsray.results.replacement import holding
 from fsray.store.disk import replacing
 from fsray.store.keys import key_of
 from fsray.tracking.addresses import database_state, experiment_prefix

@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from fsray.analysis.cells import is_score
-from fsray.analysis.contrasts import Contrast
-from fsray.analysis.outline import Outline
-from fsray.analysis.verdicts import Hearing
-from fsray.config.settings import Value
 from fsray.engine.in_process import run_input_stages
+from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
-from fsray.models.architecture import has_fixed_weights
+from fsray.fewshot.models.architecture import has_fixed_weights
+from fsray.results.cells import is_score
+from fsray.results.contrasts import Contrast
+from fsray.results.outline import Outline
+from fsray.results.verdicts import Hearing
 from fsray.running.collect import Collector
-from fsray.stages.job import Observation
+from fsray.settings import Value
 from fsray.store.store import Store
 from fsray.study.plan import Plan
 

@@ -9,39 +9,33 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 from rich.console import Console
 
-from fsray.analysis.cells import spell_all
-from fsray.analysis.goals import goals_of
-from fsray.analysis.record import Heading
-from fsray.analysis.search_records import (
-    SearchRecord,
-    Stages,
-    TrialRecord,
-    spell_point,
-    spell_score,
-)
-from fsray.config.dotted import experiment_from
-from fsray.config.ranges import Range
-from fsray.data.sampling import POOL_WORDS
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
-from fsray.engine.steering import Quest, SearchSteering
 from fsray.errors import StageError
+from fsray.fewshot.data.sampling import POOL_WORDS
+from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.planning.chains import Inputs
+from fsray.results.cells import spell_all
+from fsray.results.record import Heading
 from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
 from fsray.running.outlining import outline_of
 from fsray.running.places import OPTUNA_FILE
 from fsray.running.progress import live_progress
+from fsray.search.goals import goals_of
+from fsray.search.objectives import Objective
+from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point, spell_score
+from fsray.search.steering import Quest, SearchSteering
+from fsray.settings import Range
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
-from fsray.study.chains import Inputs
 from fsray.study.grid import Point
-from fsray.study.objectives import Objective
 from fsray.study.plan import Plan
 from fsray.tracking.link import Link
 
 # Optuna loads on first use, so that a study without a search can be planned without it.
 if TYPE_CHECKING:
-    from fsray.engine.proposals import Ledger
+    from fsray.search.proposals import Ledger
 
 
 @dataclass(frozen=True)
@@ -137,7 +131,7 @@ class Searches:
 
     @cached_property
     def _ledger(self) -> "Ledger":
-        from fsray.engine.proposals import Ledger
+        from fsray.search.proposals import Ledger
 
         return Ledger(self.out / OPTUNA_FILE, self.store.files)
 

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fsray.analysis.outline import Outline, save_outline
-from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.results import Results, write_progress, write_results, write_summary
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.interrupts import interruptible
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.errors import counted
+from fsray.fewshot.planning.disk_space import disk_warnings
+from fsray.fewshot.planning.protocol import compared_with_published
+from fsray.results.folder import Results, write_progress, write_results, write_summary
+from fsray.results.outline import Outline, save_outline
+from fsray.results.record import Heading, StudyRecord
 from fsray.running.collect import Collector
 from fsray.running.console import stderr_console
 from fsray.running.first_results import hurry_first_results
@@ -24,12 +26,10 @@ from fsray.running.outlining import outline_of
 from fsray.running.places import Places
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
-from fsray.running.protocol import compared_with_published
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
 from fsray.running.rounds import SeedSteering
 from fsray.store import logs
 from fsray.store.logbook import Logbook
-from fsray.study.disk_space import disk_warnings
 from fsray.study.plan import Plan
 from fsray.tracking.link import Link
 

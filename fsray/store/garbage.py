@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.store.accuracies import EPISODES_FILE
+from fsray.fewshot.results.accuracies import EPISODES_FILE
 from fsray.store.disk import DiskFiles
 from fsray.store.keys import KEY
 from fsray.store.store import Store

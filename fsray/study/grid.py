@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Self
 
-from fsray.config.dotted import experiment_from
-from fsray.config.settings import Experiment, Value
 from fsray.errors import InputError
+from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.settings import Experiment
 from fsray.parts.values import default_settings, parse_values
+from fsray.settings import Value
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.
 STANDING_AXES = ("target", "shots", "seed")

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from fsray.config.settings import Value
 from fsray.errors import first_few
+from fsray.settings import Value
 from fsray.study.grid import Point
 from fsray.study.plan import Cell
 

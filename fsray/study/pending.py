@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from fsray.stages.stage import Task
+from fsray.engine.stage import Task
 from fsray.store.store import Store
 
 

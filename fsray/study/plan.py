@@ -7,23 +7,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fsray.config.settings import Experiment, Value
-from fsray.data.catalog import MissingDataError
+from fsray.engine.stage import Task
 from fsray.errors import InputError
-from fsray.methods.steps.step import Situation
-from fsray.stages.recipes import Materials
-from fsray.stages.stage import Task
+from fsray.fewshot.data.catalog import MissingDataError
+from fsray.fewshot.methods.steps.step import Situation
+from fsray.fewshot.planning.chains import Chain, Inputs
+from fsray.fewshot.planning.data_checks import check_data
+from fsray.fewshot.planning.datasets import Datasets
+from fsray.fewshot.planning.network_checks import check_network
+from fsray.fewshot.planning.notes import notes_on, notes_on_uneven_queries, warnings_on
+from fsray.fewshot.planning.step_checks import check_steps_on_made_up_images
+from fsray.fewshot.settings import Experiment
+from fsray.fewshot.stages.recipes import Materials
+from fsray.settings import Value
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
-from fsray.study.chains import Chain, Inputs
-from fsray.study.data_checks import check_data
 from fsray.study.grid import Grid, Point, experiment_reader
-from fsray.study.network_checks import check_network
-from fsray.study.notes import notes_on, notes_on_uneven_queries, warnings_on
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
-from fsray.study.shelf import Datasets
-from fsray.study.step_checks import check_steps_on_made_up_images
 
 _MOST_PROBLEMS_SHOWN = 8
 _INPUT_SETTINGS = {

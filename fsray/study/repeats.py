@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from fsray.engine.stage import Task
 from fsray.errors import counted, first_few
 from fsray.parts.reads import READS, changed_among, file_state
-from fsray.stages.stage import Task
 from fsray.store.store import Store
 
 

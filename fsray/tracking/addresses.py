@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fsray.data.workspace import fingerprint
 from fsray.errors import InputError
+from fsray.fewshot.data.workspace import fingerprint
 from fsray.host.paths import sqlite_file, sqlite_url
 
 PREFIX_TAG = "fsray.prefix"

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from statistics import fmean
 
-from fsray.analysis.arms import TASK, Arm, arms_of
-from fsray.analysis.cells import groups, over_seeds, seen_by, spell_all, values_of
-from fsray.analysis.record import StudyRecord
-from fsray.analysis.search_costs import SearchCosts
-from fsray.analysis.theta import theta_of
-from fsray.analysis.wording import scope
 from fsray.errors import agreeing
+from fsray.fewshot.results.theta import theta_of
+from fsray.report.wording import scope
+from fsray.results.arms import TASK, Arm, arms_of
+from fsray.results.cells import groups, over_seeds, seen_by, spell_all, values_of
+from fsray.results.record import StudyRecord
+from fsray.results.search_costs import SearchCosts
 from fsray.store.keys import key_of
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, SAW_TAG, RunRecord, metric_name

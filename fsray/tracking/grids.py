@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from fsray.analysis.cells import CellResult
-from fsray.analysis.record import Heading, StudyRecord
-from fsray.analysis.wording import scope
 from fsray.errors import counted
+from fsray.report.wording import scope
+from fsray.results.cells import CellResult
+from fsray.results.record import Heading, StudyRecord
 from fsray.store.keys import key_of
 from fsray.tracking.run_records import RunRecord
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from fsray.analysis.cells import METRICS
+from fsray.results.cells import METRICS
 from fsray.store.migrations.format_1 import upgraded_params
 from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 

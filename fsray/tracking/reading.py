@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 import pandas as pd
 from mlflow.entities import Experiment, Run
 
-from fsray.config.settings import Value
 from fsray.errors import InputError, unknown
 from fsray.host.secrets import redact
 from fsray.parts.values import parse_value
+from fsray.settings import Value
 from fsray.tracking.addresses import PREFIX_TAG, experiment_prefix
 from fsray.tracking.run_records import CURRENT_CELLS
 from fsray.tracking.tracker import open_client, search_all

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fsray.analysis.cells import CELL_NAMES, CellResult, charged_as, groups, over_seeds, spell
-from fsray.analysis.record import StudyRecord
-from fsray.analysis.used_settings import used_settings
+from fsray.results.cells import CELL_NAMES, CellResult, charged_as, groups, over_seeds, spell
+from fsray.results.record import StudyRecord
+from fsray.results.used_settings import used_settings
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 from fsray.study.grid import STANDING_AXES

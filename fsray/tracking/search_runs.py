@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fsray.analysis.goals import Goal
-from fsray.analysis.search_records import Cost, SearchRecord, TrialRecord, spell_point
-from fsray.analysis.theta import HAND_TUNED, THETAS, given_theta
-from fsray.analysis.used_settings import used_settings
+from fsray.fewshot.results.theta import HAND_TUNED, THETAS, given_theta
+from fsray.results.used_settings import used_settings
+from fsray.search.goals import Goal
+from fsray.search.records import Cost, SearchRecord, TrialRecord, spell_point
 from fsray.store.keys import key_of
 from fsray.store.store import Store
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, RunRecord, stage_name, stage_record
@@ -56,7 +56,7 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
     scored = {} if trial.score is None else {"score": trial.score}
     scored |= {} if trial.second_score is None else {"second_score": trial.second_score}
     tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
-    tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
+    tags |= {"fsray.fewshot.stages": " ".join(trial.stages)} if trial.stages else {}
     tags |= {SEARCHED_TAG: "true", SEARCH_TAG: search.name}
     used = used_settings(search.settings | trial.point, trial.reads)
     if any(key.startswith("ft.") for key in trial.point):

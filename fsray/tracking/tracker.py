@@ -18,8 +18,8 @@ from mlflow.entities import LifecycleStage, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from fsray.analysis.epochs import curves_by_epoch
 from fsray.host.paths import sqlite_file, sqlite_url
+from fsray.results.epochs import curves_by_epoch
 from fsray.store.migrations.takeover import Takeover
 from fsray.tracking.addresses import (
     PREFIX_TAG,

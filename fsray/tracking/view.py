@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
-from fsray.analysis.arms import with_interval
-from fsray.analysis.cells import differ_in_training
-from fsray.analysis.epochs import curves_by_epoch
-from fsray.analysis.record import StudyRecord
-from fsray.analysis.search_costs import SearchCosts
-from fsray.analysis.table import escape_markdown
-from fsray.config.settings import ALL
+from fsray.fewshot.settings import ALL
+from fsray.report.table import escape_markdown
+from fsray.results.arms import with_interval
+from fsray.results.cells import differ_in_training
+from fsray.results.epochs import curves_by_epoch
+from fsray.results.record import StudyRecord
+from fsray.results.search_costs import SearchCosts
 from fsray.tracking.arm_runs import task_metrics
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import (

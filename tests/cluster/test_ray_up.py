@@ -225,11 +225,11 @@ def test_mlflows_runs_outlast_ray_down_and_the_head(cluster, lost_node):
 
 def test_ray_up_on_a_running_cluster_sends_changed_code_to_every_node(cluster):
     change = "# an edit that is not committed"
-    cluster["laptop"].run(f"echo '{change}' >> fsray/stages/stage.py")
+    cluster["laptop"].run(f"echo '{change}' >> fsray/engine/stage.py")
     ray_up(cluster)
     for name in ("head", *WORKERS):
-        assert change in cluster[name].path("~/.fsray/checkout/fsray/stages/stage.py").read_text()
-    asked = "from fsray.stages.provenance import commit; print(commit())"
+        assert change in cluster[name].path("~/.fsray/checkout/fsray/engine/stage.py").read_text()
+    asked = "from fsray.engine.provenance import commit; print(commit())"
     commit = cluster["head"].output(f"~/.fsray/venv/bin/python -c '{asked}'")
     assert commit == cluster["laptop"].output("git rev-parse HEAD") + "-dirty"
     assert cluster["head"].reaches("127.0.0.1", 5000)

@@ -85,7 +85,7 @@ def pending(plan):
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """Drawing takes most of the time, and no stored format bears on it alone."""
-    from fsray.analysis import results
+    from fsray.results import folder as results
 
     write = results.write_results
     for module in ("running.whole_run", "api.housekeeping"):

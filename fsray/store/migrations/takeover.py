@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fsray.config.ranges import Dimension, Range
+from fsray.settings import Dimension, Range
 from fsray.store.files import Files
 from fsray.store.keys import KEY, key_of
 from fsray.store.migrations.format_1 import Json, former_training

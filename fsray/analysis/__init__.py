@@ -1,1 +1,0 @@
-"""From stored observations to tables. Nothing here needs torch."""

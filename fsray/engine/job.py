@@ -1,0 +1,134 @@
+"""What a running stage is given: its inputs, a folder, a device, a clock and checkpoints."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fsray.errors import CheckpointError
+from fsray.fewshot.data.feed import Feed
+from fsray.fewshot.models.weights import savable
+from fsray.host.device import wait_for
+from fsray.parts.copies import changed_values
+from fsray.parts.reads import READS, changed_among, file_state, inputs_among
+from fsray.store.keys import key_of
+from fsray.store.store import Artifact, Store
+
+CHECKPOINT_INTERVAL_SECONDS = float(os.environ.get("FSRAY_CHECKPOINT_SECONDS") or 30)
+STARVED_SECONDS, _STARVED_SHARE = 30.0, 0.25
+_NOTES = "notes.json"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What the user should hear before the stage ends."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """How a training stands after an epoch, for a search that may stop it."""
+
+    curve: list[float]  # validation accuracies
+    share: float
+    seconds: float
+    flops: float
+
+
+Observer = Callable[[Observation | Notice], None]
+
+
+@dataclass
+class Job:
+    key: str
+    store: Store
+    inputs: Mapping[str, Artifact]  # the parents, by role
+    folder: Path
+    device: torch.device
+    progress: Callable[[float], None]  # takes the share that is done
+    observe: Observer = lambda _: None
+    sharing: int = 1  # the most trials to a device while its seconds were counted
+    alone: bool = False  # whether a checkpoint from a shared device is of no use
+    feed: Feed = field(default_factory=Feed)
+    is_short_of_memory: bool = False  # an earlier try ran out, so images stay off the device
+    seconds: float = 0.0
+    waited: float = 0.0  # among those, for images
+    reads: dict[str, str] = field(default_factory=dict)  # the files that the user's parts opened
+    _has_told: bool = False
+    _saved_values: str = ""
+    _last_checkpoint: float = field(default_factory=time.monotonic)
+
+    @property
+    def input_contents(self) -> dict[str, str]:
+        return {role: parent.content for role, parent in self.inputs.items()}
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Charge a block to the stage. Loading, saving and counting FLOPs stay outside."""
+        wait_for(self.device)
+        start, waited = time.perf_counter(), self.feed.waited
+        yield
+        wait_for(self.device)
+        self.seconds += time.perf_counter() - start
+        self.waited += self.feed.waited - waited
+        self._tell_of_starving()
+
+    def checkpoint(self, state: Callable[[], dict[str, Tensor]], notes: dict[str, Any]) -> None:
+        """Save the state, unless it was saved a moment ago."""
+        if time.monotonic() - self._last_checkpoint < CHECKPOINT_INTERVAL_SECONDS:
+            return
+        tensors = savable(state())
+        extra = {"seconds": self.seconds, "sharing": self.sharing, "values": changed_values()}
+        extra |= {"waited": self.waited, READS: inputs_among(self.reads), "notes": notes}
+        text = json.dumps(extra).encode()
+        tensors[_NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        content = safetensors.torch.save(tensors)
+        self.store.write_checkpoint(self.key, self._seal(content) + content)
+        self._last_checkpoint = time.monotonic()
+
+    def resume(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The last intact checkpoint's state and notes. Its seconds count towards this job's."""
+        saved = self.store.read_checkpoint(self.key) or b""
+        digest, content = saved[:32], saved[32:]
+        if self._seal(content) != digest:
+            return None
+        tensors = safetensors.torch.load(content)
+        extra = json.loads(tensors.pop(_NOTES).numpy().tobytes())
+        reads = extra.get(READS, {})
+        if (self.alone and extra["sharing"] != 1) or changed_among(reads, file_state):
+            return None
+        self.reads.update(reads)
+        self.seconds, self.sharing = extra["seconds"], max(self.sharing, extra["sharing"])
+        self.waited, self._saved_values = extra["waited"], extra["values"]
+        return tensors, extra["notes"]
+
+    def require_all_restored(self) -> None:
+        """Once the resumed state is back in place."""
+        if changed_values() != self._saved_values:
+            raise CheckpointError("a part changes a global value, which no checkpoint holds")
+
+    def _seal(self, content: bytes) -> bytes:
+        """Breaks if the checkpoint is damaged, or was made from other inputs."""
+        return hashlib.sha256(key_of(self.input_contents).encode() + content).digest()
+
+    def _tell_of_starving(self) -> None:
+        is_starved = self.waited > max(STARVED_SECONDS, _STARVED_SHARE * self.seconds)
+        if is_starved and self.device.type != "cpu" and not self._has_told:
+            self._has_told = True
+            text = (
+                f"A GPU has waited for images {self.waited / self.seconds:.0%} of the time, with "
+                f"{self.feed.threads} threads to read them. Use a machine with more cores for "
+                "each GPU, or a faster disk for the store and FSRAY_CACHE."
+            )
+            self.observe(Notice("starving", text))

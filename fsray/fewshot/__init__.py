@@ -1,0 +1,1 @@
+"""Cross-domain few-shot learning, the task that fsray ships with."""

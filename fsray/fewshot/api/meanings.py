@@ -1,0 +1,40 @@
+"""What a grid's methods and arms mean, kept with its results so that a report needs no torch."""
+
+import inspect
+
+from fsray.fewshot.methods.built_in import SHORT_NAMES
+from fsray.fewshot.methods.method import available_steps
+from fsray.fewshot.settings import STEP_AXES
+from fsray.study.grid import Grid
+
+_NO_STEPS = "Supervised training, no adaptation, and a linear head."
+
+
+def meanings_of(grid: Grid) -> dict[str, dict[str, str]]:
+    """By axis and value."""
+    meanings = {
+        axis: {str(each): text for each in grid.axes[axis] if (text := _of_steps(str(each)))}
+        for axis in ("method", *STEP_AXES)
+        if axis in grid.axes
+    }
+    for arm in grid.axes.get("arm", ()):
+        changes = grid.links.get(("arm", arm), {}).items()
+        text = ", ".join(f"{key}={value}" for key, value in changes) or "No change"
+        meanings.setdefault("arm", {})[str(arm)] = f"{text}."
+    return meanings
+
+
+def summary_of(owner: object) -> str:
+    """The first paragraph of its own docstring, as one line."""
+    return inspect.cleandoc(owner.__doc__ or "").partition("\n\n")[0].replace("\n", " ")
+
+
+def _of_steps(method: str) -> str:
+    steps = available_steps()
+    words = [word.strip() for word in method.split("+")]
+    if words == ["baseline"] and "baseline" not in steps:
+        return _NO_STEPS
+    names = (name for w in words for name in ([w] if w in steps else SHORT_NAMES.get(w, ())))
+    return " ".join(
+        summary_of(steps[name].function) or f"Your own {steps[name].kind} {name}." for name in names
+    )

@@ -1,0 +1,121 @@
+"""A step's cells at toy size, and ways to run them."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fsray.engine import job
+from fsray.engine.execute import Order, execute
+from fsray.engine.stage import Task
+from fsray.errors import Stopped
+from fsray.fewshot.contract.toy_towers import toy_towers
+from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.methods.method import least_method, method_of
+from fsray.fewshot.planning.chains import Inputs
+from fsray.host.device import using_threads
+from fsray.host.output import silenced
+from fsray.parts.declaration import Registered
+from fsray.parts.origins import described
+from fsray.parts.registry import REGISTRY
+from fsray.store.store import Store
+from fsray.streams import stream
+from fsray.study.grid import Grid
+from fsray.study.plan import Cell, make_plan
+
+CPU = torch.device("cpu")
+_CLASSES, _IMAGES, _SIDE = ("ant", "bee", "cat", "dog", "eel", "fox"), 16, 20
+_TOWERS = Registered("backbone", "toy_towers", toy_towers)
+_TOY = {
+    **{"source": "source", "target": "target", "seed": [0, 1], "image_size": 16},
+    **{"model.width": 4, "model.stem": "small", "train.epochs": 2, "train.batch_size": 16},
+    **{"ways": 3, "shots": 2, "queries": 4, "episodes": 12, "head.epochs": 2},
+    **{"episodic.epochs": 2, "episodic.steps": 2, "episodic.queries": 2},
+    "episodic.validation_episodes": 0,
+}
+
+# The content of each stage's files, by its key.
+Contents = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path
+    overrides: Mapping[str, object]
+
+    def prepare(self) -> None:
+        """Writes the images: each class is a pattern of its own under heavy noise."""
+        Grid.of(self.overrides)  # refuses a bad setting before any step is blamed for it
+        for name in ("source", "target"):
+            random = stream(0, name)
+            for label in _CLASSES:
+                (folder := self.folder / "data" / name / label).mkdir(parents=True)
+                pattern = random.rand(2, 2, 3).repeat(_SIDE // 2, 0).repeat(_SIDE // 2, 1)
+                for number in range(_IMAGES):
+                    pixels = 102 * pattern + 153 * random.rand(_SIDE, _SIDE, 3)
+                    Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+
+    def store(self, name: str) -> Store:
+        return Store(self.folder / name, cached=False)
+
+    def cells(self, step: Registered) -> list[Cell]:
+        """One for each of two seeds."""
+        named = _TOY | {"method": least_method(step)}
+        if getattr(step.function, "network_needs", ()) or "names" in step.inputs:
+            named["backbone"] = _TOWERS.name
+        grid = Grid.of(named, self.overrides)
+        steps = method_of(experiment_from(grid.settings(next(grid.points())))).steps
+        brief = {key: value for each in steps for key, value in each.brief_settings.items()}
+        inputs = Inputs(self.folder / "data", Workspace(self.folder / "cache"), download=False)
+        plan = make_plan(Grid.of(named, brief, self.overrides), {}, inputs, self.store("none"))
+        plan.prepare(self.store("none"))
+        return plan.cells
+
+
+def with_toy_towers() -> AbstractContextManager[object]:
+    """Their name is a value of `backbone` within this block alone."""
+    return mock.patch.dict(REGISTRY, {_TOWERS.name: _TOWERS})
+
+
+def tasks_by_key(cells: Iterable[Cell]) -> dict[str, Task]:
+    return {key: task for cell in cells for key, task in cell.lineage.items()}
+
+
+def orders_of(cells: Iterable[Cell]) -> list[Order]:
+    return list(map(Order.of, tasks_by_key(cells).values()))
+
+
+def run_orders(orders: Iterable[Order], store: Store, killed: bool = False) -> Contents:
+    """With `killed`, each stage is ended at its first checkpoint, and started again."""
+    contents = {}
+    for order in orders:
+        if killed:
+            with mock.patch.object(job, "CHECKPOINT_INTERVAL_SECONDS", 0), suppress(Stopped):
+                execute(order, store, CPU, progress=_stop_once_begun)
+        contents[order.key] = execute(order, store, CPU).content
+    return contents
+
+
+def in_a_worker(
+    orders_by_step: Mapping[str, list[Order]], store: Store
+) -> dict[str, Contents | str]:
+    """A step that fails gives its error."""
+    outcomes: dict[str, Contents | str] = {}
+    for name, orders in orders_by_step.items():
+        try:
+            with silenced(), using_threads(1):
+                outcomes[name] = run_orders(orders, store)
+        except Exception as error:
+            outcomes[name] = described(error)
+    return outcomes
+
+
+def _stop_once_begun(share: float) -> None:
+    if share:
+        raise Stopped

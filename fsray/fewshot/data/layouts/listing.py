@@ -1,0 +1,103 @@
+"""What a layout's reader gives: which image has which label, before any image is opened."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fsray.errors import InputError
+from fsray.fewshot.data.dataset import Splits
+from fsray.fewshot.data.images import Edit
+
+# What train, validation and test parts are called in folder names, file names and tables.
+PARTS = {
+    **dict.fromkeys(("train", "training", "base"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing", "novel"), "test"),
+}
+
+
+def part_named(name: str) -> str:
+    """The part that a name such as `Training_Set`, `test1` or `val-00000` says, if it says one."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return next((PARTS[word] for word in words if word in PARTS), "")
+
+
+def part_of(path: Path) -> str:
+    """As in `train.csv`, `test-00000-of-00001.parquet` or `val/0000.parquet`."""
+    return part_named(path.stem) or PARTS.get(path.parent.name.lower(), "")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    label: str
+    path: str
+    part: str = ""
+    group: str = ""
+    row: int | None = None
+    edit: Edit | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    layout: str
+    entries: Sequence[Entry]
+    warnings: Sequence[str] = ()
+    class_order: Sequence[str] = ()  # for the index rule, if not sorted
+    has_alphabets: bool = False
+    has_columns: bool = False  # it was read by the columns that the options name
+    # What the user must settle with a reading option: before any use, or before testing on it.
+    doubts: Sequence[str] = ()
+    group_doubts: Sequence[str] = ()
+    groups_are_inferred: bool = False  # from how a benchmark or a study names its files
+
+    def warning(self, *warnings: str) -> "Listing":
+        return replace(self, warnings=[*self.warnings, *warnings])
+
+    def doubt(self, *doubts: str) -> "Listing":
+        return replace(self, doubts=[*self.doubts, *doubts])
+
+    def group_doubt(self, *doubts: str) -> "Listing":
+        return replace(self, group_doubts=[*self.group_doubts, *doubts])
+
+    @property
+    def classes(self) -> set[str]:
+        return {entry.label for entry in self.entries}
+
+    def class_splits(self) -> Splits:
+        """Parts with classes of their own are a class split. Parts that share classes are not."""
+        classes: dict[str, set[str]] = {}
+        for entry in self.entries:
+            classes.setdefault(entry.part, set()).add(entry.label)
+        disjoint = sum(map(len, classes.values())) == len(set().union(*classes.values()))
+        if "" in classes or len(classes) < 2 or not disjoint:
+            return {}
+        return {part: sorted(names) for part, names in classes.items()}
+
+
+def by_class(entries: Sequence[Entry]) -> list[Entry]:
+    """The order of class folders, so that the same images give the same results in any layout."""
+    return sorted(
+        entries, key=lambda entry: (entry.label, entry.path.rpartition("/")[2], entry.path)
+    )
+
+
+def divides_classes(
+    values: Sequence[object], labels: Sequence[object], groups: Sequence[object] = ()
+) -> bool:
+    """Whether the values vary within a class, and join images that the groups do not."""
+    joined = set(zip(values, groups if any(groups) else range(len(values)), strict=True))
+    by_class = set(zip(values, labels, strict=True))
+    return len(set(values)) < len(joined) and len(by_class) > len(set(labels))
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Name the file when its content is not what its layout promises."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each parser has errors of its own
+        raise InputError(f"Cannot read {path}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,80 @@
+"""Matching networks with full context embeddings (Vinyals et al., 2016)."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsray import register
+from fsray.fewshot.methods.steps.learner import PublishedLearner
+from fsray.fewshot.models.backbones import ResNet
+from fsray.fewshot.models.classifiers import unit_length
+from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.models.lstm import run_lstm
+
+_SCALE = 100
+_ATTENTION_FLOOR = 1e-6
+
+
+class Matching(nn.Module):
+    def __init__(self, d: int, shared: bool) -> None:
+        super().__init__()
+        self.forwards = nn.LSTMCell(d, d)
+        self.backwards = None if shared else nn.LSTMCell(d, d)
+        self.reader = nn.LSTMCell(2 * d, d)
+
+    def forward(self, support: Tensor, query: Tensor) -> Tensor:
+        """The logarithm of the attention that each class gets."""
+        features = support.flatten(0, 1)
+        memory = features + self._both_ways(features)
+        cosines = unit_length(self._read(query, memory)) @ unit_length(memory).T
+        attention = (_SCALE * cosines.relu()).softmax(dim=1)
+        return (attention.view(len(query), len(support), -1).sum(dim=2) + _ATTENTION_FLOOR).log()
+
+    def _both_ways(self, features: Tensor) -> Tensor:
+        is_shared, lstms = self.backwards is None, (self.forwards, self.backwards or self.forwards)
+        # A shared one visits images 0, n − 1, ..., 1, and its outputs are added as they come.
+        orders = features, features.flip(0).roll(int(is_shared), dims=0)
+        gates = [
+            F.linear(sequence, lstm.weight_ih, lstm.bias_ih + lstm.bias_hh)
+            for lstm, sequence in zip(lstms, orders, strict=True)
+        ]
+        recurrent = torch.stack([lstm.weight_hh for lstm in lstms])
+        there, back = run_lstm(torch.stack(gates, dim=1)[:, :, None], recurrent)[:, :, 0].unbind(1)
+        return there + (back if is_shared else back.flip(0))
+
+    def _read(self, query: Tensor, memory: Tensor) -> Tensor:
+        """As many steps as there are support images, each on the query and what it attends to."""
+        reader = self.reader
+        of_query, of_memory = reader.weight_ih.chunk(2, dim=1)
+        fixed = F.linear(query, of_query, reader.bias_ih + reader.bias_hh)
+        attended = memory[None], F.linear(memory, of_memory)[None]
+        gates = fixed.expand(len(memory), 1, -1, -1)
+        return run_lstm(gates, reader.weight_hh[None], query[None], attended)[-1, 0] + query
+
+
+@register.training("matchingnet")
+class MatchingNet(PublishedLearner):
+    """Attention over the support set, with LSTM embeddings."""
+
+    cosine_start = True
+
+    # The second value of each is how the code of Tseng et al. (2020) has it.
+    lstm: Literal["bidirectional", "shared"] = "bidirectional"
+    """The LSTM over the support set. `shared` is the authors' form, with one cell for both
+    sweeps."""
+    last_block: Literal["pretrained", "untrained"] = "pretrained"
+    """`untrained` starts the last block of `resnet10` or `resnet18` from random weights, as the
+    authors' code does."""
+
+    def head(self, shape: torch.Size) -> nn.Module:
+        return Matching(shape[0], shared=self.lstm == "shared")
+
+    def before_training(self, encoder: Encoder, untrained: Callable[[], Encoder]) -> None:
+        # The authors' Conv4 starts whole, and published weights are not theirs to discard.
+        if self.last_block == "untrained" and isinstance(encoder.network, ResNet):
+            last = f"blocks.{len(encoder.network.blocks) - 1}"
+            fresh = untrained().network.get_submodule(last)
+            encoder.network.get_submodule(last).load_state_dict(fresh.state_dict())

@@ -1,0 +1,115 @@
+"""The images that an adaptation goes through. Each pass has a new order and new views."""
+
+import copy
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from fsray.errors import StageError
+from fsray.fewshot.data.augment import Augmenter
+from fsray.fewshot.data.bank import ImageBank
+from fsray.fewshot.data.dataset import Indices
+from fsray.fewshot.data.feed import one_ahead
+from fsray.fewshot.data.sampling import full_batches
+from fsray.fewshot.settings import Augment
+from fsray.host.device import upload
+from fsray.settings import Value
+from fsray.streams import stream
+
+# Adaptations share these streams, whatever their names say, so that arms meet the same views.
+# Another name would give other draws.
+_TARGET_STREAMS, _SOURCE_STREAMS = "adabn", "adaptation source"
+
+
+class _Passes:
+    def __init__(
+        self,
+        bank: ImageBank,
+        indices: Indices,
+        augment: Augmenter,
+        batch_size: int,
+        seed: int,
+        streams: str,
+    ) -> None:
+        self.bank, self.indices, self.augment = bank, indices, augment
+        self.batch_size = min(batch_size, len(indices))
+        self.progress = {"passes": 0}  # a checkpoint fills it again
+        self._seed, self._streams = seed, streams
+
+    def __len__(self) -> int:
+        return len(self.indices) // self.batch_size
+
+    def with_views(self, **changes: Value) -> Self:
+        """The same passes, with other values of some `augment.*` settings."""
+        other = copy.copy(self)
+        settings = Augment.model_validate(dict(self.augment.settings) | changes)
+        other.augment = Augmenter(settings, self.augment.size)
+        return other
+
+    def _one_pass(self, views: int) -> Iterator[tuple[Indices, list[Tensor]]]:
+        number = self.progress["passes"]
+        self.progress["passes"] += 1
+        order = stream(self._seed, f"{self._streams} order", number)
+        random = stream(self._seed, f"{self._streams} augmentation", number)
+        for batch, asked in one_ahead(
+            (batch, [self.augment.request(self.bank, batch, random) for _ in range(views)])
+            for batch in full_batches(self.indices, self.batch_size, order)
+        ):
+            yield batch, [receive() for receive in asked]
+
+
+class Batches(_Passes):
+    """The unlabelled fifth of the target, as augmented images in [0, 1]."""
+
+    def __init__(
+        self, bank: ImageBank, indices: Indices, augment: Augmenter, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(bank, indices, augment, batch_size, seed, _TARGET_STREAMS)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (images for (images,) in self.views(1))
+
+    def views(self, count: int) -> Iterator[list[Tensor]]:
+        """A pass with several views of each batch."""
+        return (views for _, views in self._one_pass(count))
+
+    def plain(self) -> Iterator[Tensor]:
+        """Every image once, as evaluation sees it, and always in the same order."""
+        # The files stand in order of their class, which a batch must not give away.
+        order = stream(self._seed, "plain order").permutation(self.indices)
+        for batch in np.array_split(order, len(self)):
+            yield self.bank.centre_crops(batch, self.augment.size)
+
+
+class SourceBatches(_Passes):
+    """The source, as augmented images with their labels."""
+
+    def __init__(
+        self,
+        bank: ImageBank,
+        augment: Augmenter,
+        batch_size: int,
+        seed: int,
+        classifier: nn.Linear | None,
+    ) -> None:
+        super().__init__(bank, np.arange(len(bank)), augment, batch_size, seed, _SOURCE_STREAMS)
+        self.classes, self._classifier = bank.class_count, classifier
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for batch, (images,) in self._one_pass(1):
+            yield images, upload(self.bank.labels[batch], self.bank.device)
+
+    @property
+    def classifier(self) -> nn.Linear:
+        """As base training left it."""
+        if self._classifier is None:
+            raise StageError(
+                "It needs a linear classifier of the source's classes, and its training has none."
+            )
+        return self._classifier
+
+    @property
+    def learned(self) -> nn.Module | None:
+        return self._classifier

@@ -1,0 +1,104 @@
+"""The loop of an adaptation."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from fsray.errors import StageError
+from fsray.fewshot.methods.loops.batches import Batches, SourceBatches
+from fsray.fewshot.methods.loops.meter import Meter, SampleEnd
+from fsray.fewshot.methods.loops.own_state import OwnState
+from fsray.fewshot.methods.loops.trainer import (
+    Adapter,
+    Curves,
+    Steps,
+    Validation,
+    one_number,
+    reported,
+    stack_steps,
+)
+from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.models.norms import freeze_disabled_affines
+from fsray.store.manifest import Work
+from fsray.streams import seeding_globals, stream
+
+if TYPE_CHECKING:
+    from fsray.fewshot.methods.steps.adaptation import Adaptation
+
+
+@dataclass(frozen=True)
+class TargetScene:
+    """All that an adaptation is given. The target's bank has no labels."""
+
+    encoder: Encoder
+    batches: Batches
+    source: SourceBatches | None
+    norm: str | None  # None for a step that learns no weights
+    seed: int
+
+
+class TargetTrainer(Adapter):
+    def __init__(self, step: "Adaptation", scene: TargetScene) -> None:
+        self.step, self.scene, self.seed, self.model = step, scene, scene.seed, scene.encoder
+        self._passes = [scene.batches, *([] if scene.source is None else [scene.source])]
+        freeze_disabled_affines(scene.encoder, scene.norm or "bn")
+        self.meter = Meter(scene.encoder)
+        with seeding_globals(stream(self.seed, "step setup")):
+            step.setup(scene.encoder.eval(), *self._passes)
+        self._modes = [(each, each.training) for each in scene.encoder.modules()]
+        self.own_state = OwnState(
+            step,
+            scene.encoder,
+            scene.batches.bank.device,
+            counts=[self.meter.images, *(each.progress for each in self._passes)],
+            classifier=None if scene.source is None else scene.source.learned,
+        )
+        self.validation = Validation(self._validate)
+
+    def run_epoch(self, epoch: int) -> Steps:
+        step, encoder = self.step, self.scene.encoder
+        step.epoch, step.progress = epoch, epoch / max(step.epochs, 1)
+        for module, mode in self._modes:  # as setup left them, whatever has happened since
+            module.training = mode
+        result = step.run_on(encoder, *self._passes)
+        steps = []
+        for each in result if isinstance(result, Iterator | list) else [result]:
+            if isinstance(each, nn.Module) and each is not encoder:
+                raise StageError(
+                    "It must change the encoder that it is given, and returns another."
+                )
+            if each is not None and each is not encoder:
+                steps.append({name: value.detach() for name, value in reported(each).items()})
+        encoder.eval()
+        return stack_steps(steps)
+
+    def try_out(self, epoch: int, most_passes: int) -> bool:
+        """Says whether the epoch came to its end."""
+        self.meter.limit(most_passes)
+        with suppress(SampleEnd):
+            self.seeded_epoch(epoch, self.validation)
+            return True
+        return False
+
+    def work(self, curves: Curves, spare: Callable[[], Adapter]) -> Work:
+        sample = spare()
+        assert isinstance(sample, TargetTrainer)
+        first_epoch = partial(sample.seeded_epoch, 0, sample.validation)
+        return self.meter.work(sample.meter, first_epoch, self.step.epochs)
+
+    def facts(self) -> dict[str, Any]:
+        return {"batch_size": self.scene.batches.batch_size}
+
+    def _validate(self, _: int) -> dict[str, float]:
+        values = self.step.validate(self.scene.encoder, *self._passes)
+        self.scene.encoder.eval()
+        are_named = all(name.startswith("val_") and name.isidentifier() for name in values)
+        if values and not (are_named and values.keys() & {"val_accuracy", "val_loss"}):
+            raise StageError(
+                "validate() must give val_accuracy or val_loss, and no name without val_."
+            )
+        return {name: one_number(value, name).item() for name, value in values.items()}

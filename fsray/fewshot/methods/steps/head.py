@@ -1,0 +1,71 @@
+"""A head: from an episode's support set to the logits of its queries."""
+
+import copy
+from typing import Any, ClassVar
+
+from fsray.fewshot.data.sampling import EpisodeSampler
+from fsray.fewshot.methods.loops.one_episode import one_at_a_time
+from fsray.fewshot.methods.loops.predicting import (
+    FeatureScene,
+    ImageScene,
+    Predictor,
+    feature_look_up,
+)
+from fsray.fewshot.methods.steps.step import Step
+from fsray.fewshot.models.traits import Traits
+from fsray.fewshot.settings import Augment, FeatureLength
+from fsray.settings import Settings
+
+
+class Views(Settings):
+    count: int
+    augment: Augment
+
+
+class Head(Step):
+    """`step(support, labels, query)` gives one episode's logits from its features.
+
+    `step(encoder, support, labels, query)` gets images instead. Each episode has a fresh copy of
+    the step. A last argument called `names` gets the names of its classes. A head that fits many
+    episodes together overrides `on_features` or `on_images`.
+    """
+
+    adjustable = ("transductive",)
+    sees_images = False
+    sees_class_names = False
+    sees_source_mean = False  # the mean feature of the source's images, if there is a source
+    takes_variable_episodes = False
+    default_length: ClassVar[FeatureLength] = "same"  # of the features, with feature_length=auto
+
+    def asks_for_names(self, network: Traits) -> bool:
+        return self.sees_class_names
+
+    def support_views(self) -> Views | None:
+        """The augmented views of each image whose features it needs, as its scene's `views`."""
+        return None
+
+    def on_features(self, scene: FeatureScene) -> Predictor:
+        look_up = feature_look_up(scene.features)
+        return one_at_a_time(self.afresh, scene, look_up, None, self.is_transductive)
+
+    def on_images(self, scene: ImageScene) -> Predictor:
+        return one_at_a_time(self.afresh, scene, scene.look_up, scene.encoder, self.is_transductive)
+
+    def afresh(self, *inputs: object) -> Any:
+        return copy.deepcopy(self).run_on(*inputs)
+
+    def effort(self, sampler: EpisodeSampler) -> float:
+        """In forward passes, to order the work by."""
+        if self.sees_images:
+            return sampler.episodes * sampler.ways * (30 * sampler.shots + sampler.queries)
+        return 20 * sampler.episodes
+
+    def sees(self) -> list[str]:
+        support = "the encoder and support images" if self.sees_images else "support features"
+        more = {
+            "the source's mean feature": self.sees_source_mean,
+            "the other queries": self.is_transductive,
+            "a prior on class counts": self.has_count_prior,
+            "class names": self.sees_class_names,
+        }
+        return [support, *(words for words, is_seen in more.items() if is_seen)]

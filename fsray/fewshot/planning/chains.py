@@ -1,0 +1,192 @@
+"""From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fsray.engine.stage import Task
+from fsray.errors import InputError
+from fsray.fewshot.data.catalog import MissingDataError
+from fsray.fewshot.data.class_names import class_names
+from fsray.fewshot.data.dataset import Dataset
+from fsray.fewshot.data.decode import Resizing, stored_side
+from fsray.fewshot.data.sampling import class_sizes
+from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.methods.method import Method, method_of
+from fsray.fewshot.methods.prompts import Wording, parse_prompts
+from fsray.fewshot.models.architecture import (
+    Architecture,
+    WeightsFile,
+    input_settings,
+    starts_from_given_weights,
+)
+from fsray.fewshot.models.hubs import is_published, published
+from fsray.fewshot.models.traits import traits_of
+from fsray.fewshot.planning.combinations import check_combination
+from fsray.fewshot.planning.datasets import Datasets, Shelf, Wanted
+from fsray.fewshot.planning.head_candidates import head_candidates
+from fsray.fewshot.planning.limits import check_limits
+from fsray.fewshot.planning.own_checks import check_own_parts
+from fsray.fewshot.settings import ALL, Aspect, Experiment
+from fsray.fewshot.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
+from fsray.fewshot.stages.recipes import Materials, tasks_of
+from fsray.parts.registry import forget_digests
+from fsray.store.keys import checksum
+from fsray.study.grid import Grid
+
+
+@dataclass(frozen=True)
+class Chain:
+    """An experiment's `evaluate` task, those that measure its encoder, and the data they read."""
+
+    task: Task
+    measures: list[Task]
+    datasets: Datasets
+    materials: Materials
+    method: Method
+
+
+class Inputs:
+    """What is missing gets a stand-in key, so a study can be planned before it has data."""
+
+    def __init__(
+        self,
+        data: Path,
+        workspace: Workspace,
+        download: bool,
+        bring: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.shelf, self._download = Shelf(data, workspace, bring), download
+        self._weights_by_request: dict[Hashable, Task] = {}
+        forget_digests()
+
+    @property
+    def problems(self) -> list[InputError]:
+        return self.shelf.problems
+
+    def completed(self, grid: Grid) -> Grid:
+        """The grid with the size and preprocessing of each backbone's weights as defaults."""
+        brought = {}
+        has_size = any("image_size" in each for each in (grid.given, *grid.links.values()))
+        for backbone in map(str, grid.values("backbone")):
+            self._fetch_design(backbone)
+            brought[backbone] = input_settings(backbone, has_size)
+        return grid.with_defaults_by_backbone(brought)
+
+    def chain(
+        self, experiment: Experiment, is_trial: bool = False, like: Chain | None = None
+    ) -> Chain:
+        """Refuses a combination of settings that has no meaning.
+
+        `like` is the experiment's chain under another seed, whose data need not be found again.
+        """
+        if like:
+            datasets = like.datasets
+            materials = replace(like.materials, weights=self._weights(experiment))
+        else:
+            check_limits(experiment)
+            self._fetch_design(experiment.backbone)
+            check_combination(experiment, self.shelf.domains(experiment))
+            check_own_parts(experiment)
+            datasets = self.shelf.datasets(experiment, is_trial)
+            materials = self._materials(experiment, datasets)
+        target, fewest = datasets.target.dataset, experiment.min_class_size
+        if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
+            # It leaves nothing out here, so the results without it hold.
+            experiment = experiment.model_copy(update={"min_class_size": 0})
+        method = like.method if like and not like.method.reads_seed else method_of(experiment)
+        return Chain(*tasks_of(experiment, materials, method), datasets, materials, method)
+
+    def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
+        target = datasets.target.dataset
+        validation, classes = datasets.validation, datasets.validation_classes
+        architecture = Architecture.of(experiment)
+        return Materials(
+            architecture=architecture,
+            weights=self._weights(experiment),
+            sources=[
+                _images(experiment, source, packed=experiment.train.stream)
+                for source in datasets.sources
+            ],
+            validation=_images(experiment, validation, "keep") if validation else None,
+            validation_classes=_images(experiment, classes) if classes else None,
+            target=_target_images(experiment.on_target, datasets.target, architecture),
+            alphabets=target.alphabets if target else (),
+            wording=_wording(experiment, target, architecture),
+            class_sizes=tuple(class_sizes(target, experiment.pool).values())
+            if target and experiment.ways == ALL
+            else (),
+            head_candidates=head_candidates(experiment),
+        )
+
+    def _fetch_design(self, backbone: str) -> None:
+        file = WeightsFile.named_by(backbone)
+        name = file.architecture if file else backbone
+        if is_published(name) and not published(name).fetch_design(self._download):
+            self._note_missing_weights(name)
+
+    def _note_missing_weights(self, backbone: str) -> None:
+        self.problems.append(MissingDataError(f"The weights of {backbone} are yet to download."))
+
+    def _weights(self, experiment: Experiment) -> Task:
+        is_given = starts_from_given_weights(experiment)
+        name = experiment.backbone, experiment.model, experiment.norm, experiment.of_parts
+        request = name, None if is_given else experiment.seed
+        if request not in self._weights_by_request:
+            self._weights_by_request[request] = Task(
+                self._given_weights(experiment)
+                if is_given
+                else InitialWeights(architecture=Architecture.of(experiment), seed=experiment.seed)
+            )
+        return self._weights_by_request[request]
+
+    def _given_weights(self, experiment: Experiment) -> PretrainedWeights:
+        architecture, within = Architecture.of(experiment), None
+        if own := WeightsFile.named_by(experiment.backbone):
+            file: Path | None = own.path
+            within = own.within
+        elif not (file := (hub := published(architecture.backbone)).cached_weights()):
+            if self._download:
+                file = hub.download_weights()
+            else:
+                self._note_missing_weights(architecture.backbone)
+        content = checksum(file) if file else "missing"
+        return PretrainedWeights(
+            architecture=architecture, content=content, within=within, file=file
+        )
+
+
+def _wording(
+    experiment: Experiment, target: Dataset | None, architecture: Architecture
+) -> Wording | None:
+    """For a head that asks. Without a text tower it has no prompts."""
+    network = traits_of(architecture, experiment.backbone)
+    if not method_of(experiment).head.step.asks_for_names(network):
+        return None
+    if network.text_tower and architecture.hub and experiment.weights == "scratch":
+        raise InputError(
+            f"method={experiment.method_name} reads class names, and with weights=scratch the text "
+            "tower is random: no training reaches it."
+        )
+    prompts = parse_prompts(experiment.prompts) if network.text_tower else ()
+    names = class_names(target.classes, experiment.class_names, target.name) if target else ()
+    return Wording(names=names, prompts=prompts)
+
+
+def _target_images(experiment: Experiment, wanted: Wanted, architecture: Architecture) -> Task:
+    task, hub = _images(experiment, wanted, experiment.target_aspect), architecture.hub
+    if not hub or experiment.preprocessing == "protocol" or experiment.weights == "scratch":
+        return task
+    own, size = hub.preprocessing, experiment.image_size
+    resizing = Resizing(interpolation=own.interpolation, crop=size)
+    changes = {"side": own.resized_side(size), "aspect": own.aspect, "resizing": resizing}
+    return Task(task.stage.model_copy(update=changes))
+
+
+def _images(
+    experiment: Experiment, wanted: Wanted, aspect: Aspect = "squash", packed: bool = False
+) -> Task:
+    side, dataset = stored_side(experiment.image_size, experiment.zoom), wanted.dataset
+    content = dataset.digest if dataset else f"missing {wanted.stand_in}"
+    stage = PackedFiles if packed else Images
+    return Task(stage(content=content, side=side, aspect=aspect, dataset=dataset))

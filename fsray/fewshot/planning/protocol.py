@@ -1,0 +1,88 @@
+"""Compares a study's cells with the settings and the data of its published tables."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+
+from fsray.fewshot.models.architecture import is_pretrained
+from fsray.fewshot.planning.read_settings import unread
+from fsray.fewshot.results.published_tables import PublishedTable, authors_defaults_notes, meaning
+from fsray.fewshot.settings import STEP_AXES
+from fsray.parts.registry import REGISTRY, built_in
+from fsray.parts.values import built_in_settings, default_settings
+from fsray.results.record import Heading
+from fsray.settings import Value
+from fsray.study.grid import Grid, Point
+
+_NO_DEPARTURE = ("target", "seed", "arm", "measure", "train.stream")
+
+
+def compared_with_published(heading: Heading, grid: Grid, sizes: Mapping[str, int]) -> Heading:
+    """The heading with each table's standing. `sizes` has the images of each data set."""
+    if not heading.published:
+        return heading
+    first_seed = replace(grid, axes=grid.axes | {"seed": grid.axes["seed"][:1]})
+    cells = [(point, grid.settings(point)) for point in first_seed.points()]
+    tables = [_compared(e, cells, sizes) if e.protocol else e for e in heading.published]
+    departures = dict.fromkeys(text for each in tables for text in each.departures or ())
+    notes = list(authors_defaults_notes(settings for _, settings in cells))
+    if departures:
+        listed = "; ".join(departures)
+        notes.insert(0, f"Not the published protocol, whose values are in brackets: {listed}.")
+    elif any(each.protocol for each in tables):
+        notes.insert(0, "The settings and the counts of images are those of the paper.")
+    return replace(heading, published=tables, protocol_note=" ".join(notes))
+
+
+def _compared(
+    table: PublishedTable, cells: list[tuple[Point, Point]], sizes: Mapping[str, int]
+) -> PublishedTable:
+    labels, defaults = table.label_columns(cells[0][0]), default_settings()
+    keys = [key for key in built_in_settings() if key not in (*labels, *_NO_DEPARTURE)]
+    targets = {meaning(column.lower())[0] for column in table.rows[0].figures}
+    following, departures = [], dict[str, None]()
+    idle_by_arm: dict[Hashable, set[str]] = {}
+
+    def idle(ours: Point, changes: Point) -> set[str]:
+        """Those of the changes that the cell never reads, which is slow to find."""
+        ignored = ("shots",) if "index_split" in changes else ("shots", "target")
+        arm = *(value for key, value in ours.items() if key not in ignored), *changes.items()
+        if arm not in idle_by_arm:
+            idle_by_arm[arm] = unread(ours, changes)
+        return idle_by_arm[arm]
+
+    for point, ours in cells:
+        theirs = defaults | table.settings_for(ours)
+        changes = {key: theirs[key] for key in keys if ours[key] != theirs[key]}
+        if not is_pretrained(str(ours["backbone"])):
+            changes.pop("preprocessing", None)
+        texts = {key: f"{key}={ours[key]} ({value})" for key, value in changes.items()}
+        new = {key: value for key, value in changes.items() if texts[key] not in departures}
+        unread_keys = idle(ours, new)
+        found = [texts[key] for key in new if key not in unread_keys]
+        found += [f"your own {name} (the authors')" for name in _replaced_steps(ours)]
+        data = [*str(theirs["source"]).split("+"), theirs["validation"]]
+        if str(ours["target"]).lower() in targets:
+            data.append(ours["target"])
+        found += _other_counts(data, sizes, table.images)
+        departures |= dict.fromkeys(found)
+        listed = ({key: value} for key, value in changes.items() if key not in new)
+        if not found and all(idle(ours, change) for change in listed):
+            following.append({axis: value for axis, value in point.items() if axis != "seed"})
+    return replace(table, following=following, departures=list(departures))
+
+
+def _other_counts(
+    names: list[Value], ours: Mapping[str, int], theirs: Mapping[str, int | None]
+) -> Iterator[str]:
+    for name in (each for each in map(str, names) if each in ours):
+        if name not in theirs:
+            yield f"{ours[name]:,} images of {name} (not given)"
+        elif theirs[name] not in (None, ours[name]):
+            yield f"{ours[name]:,} images of {name} ({theirs[name]:,})"
+
+
+def _replaced_steps(settings: Point) -> list[str]:
+    """The built-in steps of a cell whose names the user has registered."""
+    texts = (str(settings[key]) for key in ("method", *STEP_AXES))
+    names = (word.strip() for text in texts for word in text.split("+"))
+    return [name for name in names if name in built_in() and name in REGISTRY]

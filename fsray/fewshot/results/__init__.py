@@ -1,0 +1,1 @@
+"""What a few-shot cell's episodes say. It needs no torch."""

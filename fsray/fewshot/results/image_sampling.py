@@ -1,0 +1,213 @@
+"""How a score or a difference of fixed weights would vary with other images of the same kind.
+
+Seeds then only redraw episodes from one set of images. Resampling that set would need new episodes
+for every resample. The infinitesimal jackknife gives the same variance from those that there are:
+an image's influence is the covariance of an episode's result with having that image in it.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fsray.fewshot.data.all_classes import FOLDS, AllClassesSampler
+from fsray.fewshot.data.dataset import Dataset
+from fsray.fewshot.data.sampling import PADDING, EpisodePool, EpisodeSampler
+from fsray.fewshot.data.variable_episodes import VariableSampler
+from fsray.fewshot.settings import ALL, Pool
+from fsray.results.cells import CellResult, Pair, has_fixed_weights
+from fsray.stats.paired import paired_tests
+
+
+@dataclass(frozen=True, eq=False)
+class TargetImages:
+    """Enough to draw a cell's episodes again."""
+
+    labels: list[int]
+    groups: list[int] | None
+    classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        groups = None if dataset.groups is None else dataset.groups.tolist()
+        return cls(dataset.labels.tolist(), groups, dataset.classes)
+
+
+Targets = Mapping[str, TargetImages]  # by the key of their `images` stage
+_Sampler = EpisodeSampler | VariableSampler | AllClassesSampler
+# A weight in the difference, a cell, its episodes' values, and episodes × images.
+_Term = tuple[float, CellResult, Any, Any]
+
+
+def target_of(cell: CellResult, targets: Targets) -> TargetImages | None:
+    return next((targets[each.key] for each in cell.stages if each.key in targets), None)
+
+
+def image_noise(
+    pairs: Sequence[Pair], targets: Targets, metric: str = "accuracy"
+) -> dict[str, float]:
+    """Of the pairs' mean difference, for `paired_tests`. Zeros where seeds are the sample."""
+    pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
+    weighted = []
+    for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
+        images = target_of(cell, targets)
+        if images is None or not has_fixed_weights(cell):
+            return _noise([], metric)
+        weighted.append((sign / len(pairs), cell, images))
+    return _noise(weighted, metric)
+
+
+def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, float]:
+    """`low` and `high`: the 95% interval of the accuracy of these weights on new images.
+
+    They are NaN where all episodes score alike, or each has all the images of a class.
+    """
+    noise = _noise([(1, _without_class_effects(cell, images), images)], "accuracy")
+    # An estimate below its own error is chance, since any set of images has some noise.
+    noise["image_variance"] = max(noise["image_variance"], noise["image_doubt"] ** 0.5)
+    tests = paired_tests(pd.DataFrame([{"by_seed": cell.by_episode["accuracy"], **noise}]))
+    ends = tests[["low", "high"]].clip(0, 100) * (1 if noise["image_variance"] else np.nan)
+    return {end: float(ends[end].iloc[0]) for end in ("low", "high")}
+
+
+def _without_class_effects(cell: CellResult, images: TargetImages) -> CellResult:
+    """Which classes an episode has says nothing of its images, and hides their influence."""
+    values, part = cell.by_episode["accuracy"], cell.experiment.pool
+    members = _episodes(images, part, _sampler(cell))[1]
+    has_class = (members @ _classes_and_units(images, part)[0]) > 0
+    if cell.experiment.ways == ALL or len(values) < 10 * has_class.shape[1]:
+        return cell
+    design = np.column_stack([has_class.toarray(), np.ones(len(values))])
+    return replace(cell, accuracies=values - design @ np.linalg.lstsq(design, values, None)[0])
+
+
+def _noise(
+    weighted: Iterable[tuple[float, CellResult, TargetImages]], metric: str
+) -> dict[str, float]:
+    """Of a weighted sum of cells' scores."""
+    nothing = {"image_variance": 0.0, "image_doubt": 0.0}
+    terms: dict[Hashable, list[_Term]] = defaultdict(list)
+    pools: dict[Hashable, TargetImages] = {}
+    for weight, cell, images in weighted:
+        digest, members = _episodes(images, cell.experiment.pool, _sampler(cell))
+        if digest != cell.fact("episodes_digest"):
+            return nothing
+        # A target has an `images` stage for each size of image.
+        pools[target := (cell.experiment.target, len(images.labels))] = images
+        values = cell.by_episode[metric]
+        values = np.where(np.isnan(values), np.nanmean(values), values)  # a class that is not asked
+        terms[target].append((weight, cell, values, members))
+    parts = [
+        _of_folds(each)
+        if all(e[1].experiment.shots == ALL for e in each)
+        else _of_one_target(pools[target], each)
+        for target, each in terms.items()
+    ]
+    return dict(zip(nothing, np.sum(parts, axis=0).tolist(), strict=True)) if parts else nothing
+
+
+def _of_folds(terms: Iterable[_Term]) -> tuple[float, float]:
+    """Every image is in every fold of a cross-validation, so its influence does not show there.
+
+    The folds' spread serves instead, with the correction of Nadeau and Bengio (2003): the ratio of
+    tested to labelled images. Their other term is the seeds' part, which is added later.
+    """
+    by_seed: dict[Hashable, Any] = defaultdict(int)
+    for weight, cell, values, _ in terms:
+        by_seed[cell.axes["seed"]] += weight * np.resize(values, FOLDS)
+    spread = np.mean([np.var(len(by_seed) * each, ddof=1) for each in by_seed.values()])
+    variance = max(float(spread) / (FOLDS - 1), np.finfo(float).tiny)
+    return variance, 2 * variance**2 / (len(by_seed) * (FOLDS - 1))
+
+
+def _sampler(cell: CellResult) -> _Sampler:
+    settings = next(each for each in cell.stages if each.kind == "evaluate").settings["sampler"]
+    if "classes" in settings:
+        return AllClassesSampler.model_validate(settings)
+    return (EpisodeSampler if "ways" in settings else VariableSampler).model_validate(settings)
+
+
+@lru_cache(maxsize=256)
+def _episodes(images: TargetImages, part: Pool, sampler: _Sampler) -> tuple[str, Any]:
+    groups = None if images.groups is None else np.array(images.groups)
+    episodes = sampler.draw(pool := EpisodePool.of(np.array(images.labels), groups, part))
+    positions = np.hstack([episodes.support, episodes.query])
+    rows, columns = np.nonzero(positions != PADDING)
+    places = episodes.numbers[rows], pool.indices[positions[rows, columns]]
+    members = sparse.csr_array((np.ones(len(rows)), places), (len(episodes), len(images.labels)))
+    members.data[:] = 1  # an image that an episode repeats is in it once
+    return episodes.digest, members
+
+
+@lru_cache(maxsize=64)
+def _classes_and_units(images: TargetImages, part: Pool) -> tuple[Any, Any]:
+    """Images × classes, within the pool; and images × what is resampled, which is their group."""
+    labels, count = np.array(images.labels), len(images.labels)
+    groups = None if images.groups is None else np.array(images.groups)
+    is_pooled = np.isin(np.arange(count), EpisodePool.of(labels, groups, part).indices)
+    units = np.arange(count) if groups is None else groups
+    return _one_hot(labels, is_pooled * 1.0), _one_hot(units, np.ones(count))
+
+
+def _one_hot(columns: Any, values: Any) -> Any:
+    return sparse.csr_array((values, (np.arange(len(columns)), columns)))
+
+
+def _of_one_target(images: TargetImages, terms: Iterable[_Term]) -> tuple[float, float]:
+    """A variance, and the variance of that estimate.
+
+    A draw is one episode number of one seed. Cells can share their images within a draw, and draws
+    are independent.
+    """
+    terms = list(terms)
+    seeds = {seed: at for at, seed in enumerate({cell.axes["seed"]: 0 for _, cell, *_ in terms})}
+    longest = max(members.shape[0] for *_, members in terms)
+    draws = len(seeds) * longest
+    results, met, pulls, is_estimable = np.zeros(draws), 0, 0, True
+    usual: dict[Pool, Any] = {}
+    shares: dict[Pool, Any] = {}
+    for weight, cell, values, members in terms:
+        classes, units = _classes_and_units(images, part := cell.experiment.pool)
+        rows = seeds[cell.axes["seed"]] * longest + np.arange(count := members.shape[0])
+        to_draws = sparse.csr_array((np.ones(count), (rows, np.arange(count))), (draws, count))
+        apart = weight * (values - values.mean()) / count
+        results[rows] += apart
+        met = met + to_draws @ members @ units
+
+        sizes, counts = classes.sum(axis=0).clip(min=1), members @ classes
+        taken = counts.sum(axis=0) / (counts > 0).sum(axis=0).clip(min=1) / sizes
+        is_estimable &= taken.max() < 1
+        # For episodes that draw without replacement, and for the class means that are taken out.
+        kinds = ((classes.T @ units) > 0).sum(axis=1).clip(min=2)
+        scale = (1 - 1 / sizes) / (1 - taken).clip(min=1e-9) * np.sqrt(kinds / (kinds - 1))
+        weighted = to_draws @ sparse.diags_array(apart)
+        pulls = pulls + weighted @ members @ sparse.diags_array(classes @ scale) @ units
+        usual[part] = usual.get(part, 0) + weighted @ counts @ sparse.diags_array(scale)
+        shares[part] = sparse.diags_array(1 / sizes) @ classes.T @ units
+
+    # No more than this, by Efron and Stein's inequality, if no unit is in more of the draws.
+    most_often = (met > 0).sum(axis=0).max() / draws  # type: ignore[attr-defined]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bound = draws * np.sum(results**2) * np.float64(most_often) / (1 - most_often)
+    variance, doubt = _jackknife(
+        pulls, sparse.hstack(list(usual.values())).tocsr(), sparse.vstack(list(shares.values()))
+    )
+    if is_estimable and variance + 2 * np.sqrt(doubt) < bound:
+        return max(variance, np.finfo(float).tiny), doubt
+    return float(np.nan_to_num(bound, nan=np.inf, posinf=np.inf)), 0.0
+
+
+def _jackknife(pulls: Any, usual: Any, shares: Any) -> tuple[float, float]:
+    """A draw's pull on each unit is `pulls - usual @ shares`, which is too large to hold.
+
+    A draw's product with itself is left out, since that is the noise of having few episodes.
+    """
+    influences = pulls.sum(axis=0) - usual.sum(axis=0) @ shares
+    with_itself = (pulls * pulls).sum() - 2 * (usual * (pulls @ shares.T)).sum()
+    with_itself += (usual * (usual @ (shares @ shares.T))).sum()
+    return float(np.sum(influences**2) - with_itself), float(2 / 3 * np.sum(influences**4))

@@ -1,0 +1,140 @@
+"""What a study with `ways=all` says of a target: the best arm, its ties and the labels it needs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, variance
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fsray.fewshot.data.sampling import EpisodePool
+from fsray.fewshot.data.scoring import Confusion, confusion_counts
+from fsray.fewshot.results.estimates import Estimate
+from fsray.fewshot.results.image_sampling import TargetImages, Targets, target_of
+from fsray.fewshot.settings import ALL
+from fsray.results.cells import CellResult, groups, met_same_episodes
+from fsray.results.contrasts import Contrast
+from fsray.stats.paired import below_the_leader, paired_tests
+from fsray.study.claims import Claim
+from fsray.study.grid import STANDING_AXES
+
+METRIC = "balanced_accuracy"
+PICTURES = "mistakes"  # starts the names of the figures that show the user's images
+
+Arm = list[CellResult]  # the seeds of one point
+
+
+def score(arm: Sequence[CellResult], metric: str = METRIC) -> float:
+    """NaN unless every cell has it."""
+    return fmean(cell.measures.get(metric, math.nan) for cell in arm)
+
+
+def shots_of(arm: Sequence[CellResult]) -> float:
+    """Infinite with all the labels."""
+    return shots if isinstance(shots := arm[0].axes["shots"], int) else math.inf
+
+
+def arm_axes(cells: Sequence[CellResult]) -> list[str]:
+    return [axis for axis in cells[0].axes if axis not in STANDING_AXES]
+
+
+def ranked_arms(cells: Sequence[CellResult]) -> list[Arm]:
+    """Of one target: the finished arms at the most shots that any has finished, the best first."""
+    points = groups(cells, [*arm_axes(cells), "shots"]).values()
+    finished = [arm for arm in points if not math.isnan(score(arm))]
+    most = max(map(shots_of, finished), default=0)
+    ranked = (arm for arm in finished if shots_of(arm) == most)
+    return sorted(ranked, key=score, reverse=True)
+
+
+@dataclass(frozen=True)
+class Standing:
+    images: TargetImages
+    cells: list[CellResult]
+    ranked: list[Arm]
+    targets: Targets
+
+    @property
+    def best(self) -> Arm:
+        return self.ranked[0]
+
+    @property
+    def confusion(self) -> tuple[list[str], NDArray[np.float64]]:
+        """The classes, and the best arm's counts: a row for each, and a column for each answer."""
+        entries = np.array([each for cell in self.best for each in cell.fact("confusion")])
+        labels = np.unique(entries[:, :2])
+        counts = np.zeros((len(labels), len(labels)))
+        np.add.at(counts, tuple(labels.searchsorted(entries[:, :2].T)), entries[:, 2])
+        return [self.images.classes[label] for label in labels], counts
+
+    @property
+    def chance(self) -> float:
+        return 100 / len(self.confusion[0])
+
+    def tests(self) -> pd.DataFrame:
+        """The best arm minus each other one."""
+        axes, samples = arm_axes(self.cells), []
+        for other in self.ranked[1:]:
+            sides = ({axis: arm[0].axes[axis] for axis in axes} for arm in (self.best, other))
+            claim = Claim("", *sides, metric=METRIC)
+            samples.append(Contrast.of(claim, [*self.best, *other], self.targets).sample)
+        return paired_tests(pd.DataFrame(samples)) if samples else pd.DataFrame(columns=["p"])
+
+    def ties(self) -> list[Arm]:
+        """Those that are not shown to be worse."""
+        is_worse = below_the_leader(self.tests())
+        return [arm for arm, worse in zip(self.ranked[1:], is_worse, strict=True) if not worse]
+
+    def curve(self, arm: Arm) -> list[Arm]:
+        """Its finished points, from the fewest shots to the most."""
+        axes = arm_axes(self.cells)
+        points = (each for level in self.levels.values() for each in level)
+        return [each for each in points if each[0].at(axes) == arm[0].at(axes)]
+
+    @cached_property
+    def levels(self) -> dict[float, list[Arm]]:
+        """The finished arms in the grid's order, by their shots from the fewest."""
+        points = groups(self.cells, [*arm_axes(self.cells), "shots"]).values()
+        levels: dict[float, list[Arm]] = {}
+        for arm in sorted((e for e in points if not math.isnan(score(e))), key=shots_of):
+            levels.setdefault(shots_of(arm), []).append(arm)
+        return levels
+
+    def estimate(self, shots: float) -> Estimate:
+        """What the arm that scores best with these shots will score on new images.
+
+        In a cross-validation, each fold takes the arm that was best within its labelled images.
+        """
+        arms, images = self.levels[shots], self.images
+        best = max(arms, key=score)
+        chosen = _chosen_in_folds(arms)
+        confusions = chosen or [cell.fact("confusion") for cell in best]
+        counts = confusion_counts([row for each in confusions for row in each], len(images.classes))
+        draws = [[score([cell]) for cell in best]]
+        if not math.isinf(shots):
+            draws.append([value for cell in best for value in cell.by_episode[METRIC]])
+        noise = max((variance(each) / len(each) for each in draws if each[1:]), default=0)
+        units = None if images.groups is None else np.array(images.groups)
+        pool = EpisodePool.of(np.array(images.labels), units, best[0].experiment.pool)
+        return Estimate.of(counts, pool, 1 if chosen else len(arms), noise)
+
+
+def _chosen_in_folds(arms: Sequence[Arm]) -> list[Confusion]:
+    """Of each seed's folds. Empty, unless all the arms were cross-validated on the same ones."""
+    chosen = []
+    for cells in groups((cell for arm in arms for cell in arm), ["seed"]).values():
+        if not all(cell.fact("folds") and met_same_episodes(cell, cells[0]) for cell in cells):
+            return []
+        for folds in zip(*(cell.fact("folds") for cell in cells), strict=True):
+            chosen.append(max(folds, key=lambda each: each["inner_score"])["confusion"])
+    return chosen
+
+
+def standings(cells: Sequence[CellResult], targets: Targets) -> Iterator[Standing]:
+    """One for each target that has a finished arm with every class in its episodes."""
+    for own in groups((e for e in cells if e.experiment.ways == ALL), ["target"]).values():
+        if (ranked := ranked_arms(own)) and (images := target_of(ranked[0][0], targets)):
+            yield Standing(images, own, ranked, targets)

@@ -1,0 +1,254 @@
+"""A head on a cell's episodes: the last stage of every cell."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import Field, InstanceOf
+from torch import Tensor
+
+from fsray.engine.job import Job
+from fsray.engine.stage import CODE_VERSIONS, Outcome, StepStage
+from fsray.fewshot.data.all_classes import AllClassesSampler
+from fsray.fewshot.data.sampling import EpisodePool, Episodes, EpisodeSampler
+from fsray.fewshot.data.scoring import confusion_facts, episode_scores, labels_of_ways
+from fsray.fewshot.data.variable_episodes import VariableSampler
+from fsray.fewshot.methods.choice import Choice
+from fsray.fewshot.methods.chunks import in_chunks, needing_memory_for
+from fsray.fewshot.methods.loops.nested import (
+    INNER_FOLDS,
+    Candidate,
+    each_with_its_best,
+    inner_scores,
+)
+from fsray.fewshot.methods.loops.predicting import FeatureScene, ImageScene, Predictor, Scene
+from fsray.fewshot.methods.prompts import ClassNames, Wording
+from fsray.fewshot.methods.steps.head import Head
+from fsray.fewshot.models.encoder import at_length
+from fsray.fewshot.results.accuracies import write_accuracies, write_scores
+from fsray.fewshot.settings import ALL, FeatureLength, Pool, Precision
+from fsray.fewshot.stages.encoding import EncoderStage, require_finite
+from fsray.fewshot.stages.features import load_features
+from fsray.fewshot.stages.head_inputs import (
+    HeadInput,
+    SourceMean,
+    TextFeatures,
+    ViewFeatures,
+    load_values,
+)
+from fsray.fewshot.stages.train_episodes import HEAD_FILE
+
+Draw = Callable[[EpisodePool], Episodes]
+
+
+class Evaluation(StepStage):
+    """Gives the accuracy and the other scores of each episode."""
+
+    kind = "evaluate"
+
+    precision: Precision
+    sampler: EpisodeSampler | VariableSampler | AllClassesSampler
+    feature_length: FeatureLength = "same"
+    wording: Wording | None = None
+    # The head with other settings, among which each episode chooses by its support set.
+    candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
+
+    @abstractmethod
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]: ...
+
+    @abstractmethod
+    def _fit(self, head: Choice[Any], scene: Any) -> Predictor: ...
+
+    def fit(self, head: Choice[Any], scene: Scene) -> Predictor:
+        predictor = self._fit(head, scene)
+        return predictor.without_padding() if head.step.is_transductive else predictor
+
+    @property
+    def has_folds(self) -> bool:
+        return isinstance(self.sampler, AllClassesSampler) and self.sampler.shots == ALL
+
+    @property
+    def code(self) -> dict[str, int]:
+        is_used = {
+            "all_classes": isinstance(self.sampler, AllClassesSampler),
+            "cross_validation": self.has_folds,
+            "nested": self.candidates,
+        }
+        return super().code | {name: CODE_VERSIONS[name] for name, used in is_used.items() if used}
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        nested = [each.keyed_settings for each in self.candidates]
+        return super().keyed_settings | ({"nested": nested} if nested else {})
+
+    def effort(self, images: int) -> float:
+        sampler = (
+            self.sampler.nominal if isinstance(self.sampler, AllClassesSampler) else self.sampler
+        )
+        tried = 1 + len(self.candidates) if self.candidates or self.has_folds else 0
+        return float(self.step.step.effort(sampler)) * (1 + INNER_FOLDS * tried)
+
+    def predictor(self, job: Job) -> Predictor:
+        return self.predictor_on(*self.scene(job, self.sampler.draw))
+
+    def predictor_on(self, scene: Scene, pool: EpisodePool) -> Predictor:
+        if not self.candidates:
+            return self.fit(self.step, scene)
+        candidates = self._candidates(scene)
+        with scene.timed():
+            scores, work = inner_scores(candidates, scene.episodes, pool.groups, scene.seed)
+        return each_with_its_best(candidates, scene.episodes, scores, work)
+
+    def best_heads(self, scene: Scene, pool: EpisodePool) -> list[Choice[Any]]:
+        """For each episode."""
+        heads = self.step, *self.candidates
+        if not self.candidates:
+            return [self.step] * len(scene.episodes)
+        scores, _ = inner_scores(self._candidates(scene), scene.episodes, pool.groups, scene.seed)
+        return [heads[at] for at in scores.argmax(axis=0)]
+
+    def _candidates(self, scene: Scene) -> list[Candidate]:
+        def fit(head: Choice[Any], episodes: Episodes) -> Predictor:
+            return self.fit(head, replace(scene, episodes=episodes))
+
+        return [partial(fit, head) for head in (self.step, *self.candidates)]
+
+    def run(self, job: Job) -> Outcome:
+        resumed = job.resume()
+        with needing_memory_for("the evaluation's inputs and a single episode"):
+            scene, pool = self.scene(job, self.sampler.draw)
+            predictor = self.predictor_on(scene, pool)
+        if resumed:
+            job.require_all_restored()
+        episodes, parts = predictor.episodes, [resumed[0]] if resumed else []
+        done = len(resumed[0]["predictions"]) if resumed else 0
+
+        def predict(part: slice) -> dict[str, Tensor]:
+            with job.timed():
+                logits = predictor.logits(episodes[part])
+                # A logit of -inf rules its class out. The maximum keeps a NaN.
+                require_finite([logits.amax(dim=2)], f"The logits of the {self.step}", self._advice)
+                predictions = logits.argmax(dim=2).cpu()
+            confidences = logits.mT.softmax(dim=1).amax(dim=1).float().cpu()
+            return {"predictions": predictions, "confidences": confidences}
+
+        def state() -> dict[str, Tensor]:
+            return {name: torch.cat([each[name] for each in parts]) for name in parts[-1]}
+
+        for chunk in in_chunks(
+            predict, range(done, len(episodes)), predictor.chunk_size, "episode"
+        ):
+            parts.append(chunk)
+            done += len(chunk["predictions"])
+            job.checkpoint(state, {})
+            job.progress(done / len(episodes))
+        found = {name: each.numpy() for name, each in state().items()}
+        facts = self._write(job, episodes, pool, **found)
+        if self.has_folds:
+            facts["folds"] = self._folds(scene, pool, predictor, found["predictions"])
+        saw = {
+            "transductive": self.step.step.is_transductive,
+            "count_prior": self.step.step.has_count_prior,
+            "query_classes": self.step.step.groups_queries_by_class,
+            "class_names": self.wording is not None,
+        }
+        marks = {name: True for name, is_so in saw.items() if is_so}
+        return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks, **facts})
+
+    def _write(
+        self, job: Job, episodes: Episodes, pool: EpisodePool, predictions: Any, confidences: Any
+    ) -> dict[str, Any]:
+        has_all = isinstance(self.sampler, AllClassesSampler)
+        labels = labels_of_ways(episodes, pool) if has_all else []
+        scores = episode_scores(
+            episodes, predictions, confidences.astype(float), labels, self.has_folds
+        )
+        write_accuracies(job.folder, scores.pop("accuracy"))
+        write_scores(job.folder, scores)
+        return confusion_facts(episodes, predictions, pool) if has_all else {}
+
+    def _folds(
+        self, scene: Scene, pool: EpisodePool, predictor: Predictor, predictions: Any
+    ) -> list[dict[str, Any]]:
+        """Each fold's confusion, and the score by which arms are chosen without its queries."""
+        scores = predictor.inner_scores
+        if scores is None:
+            # Comparing arms is no part of a head's cost.
+            head = self._candidates(replace(scene, timed=nullcontext))
+            (scores,), _ = inner_scores(head, predictor.episodes, pool.groups, scene.seed)
+        return [
+            {"inner_score": score, "confusion": confusion_facts(fold, own[None], pool)["confusion"]}
+            for fold, own, score in zip(
+                predictor.episodes.chunks(1), predictions, scores.tolist(), strict=True
+            )
+        ]
+
+    @property
+    def _advice(self) -> str:
+        if rates := self.step.rates:
+            return f"{' or '.join(rates)} may be too high."
+        return "Look in it for an overflow, a division by zero or a singular matrix."
+
+    def _scene_fields(self, job: Job, pool: EpisodePool, draw: Draw) -> dict[str, Any]:
+        """Those that scenes of features and of images share."""
+        trained = job.inputs["head"].folder / HEAD_FILE if "head" in job.inputs else None
+        names = self.wording and ClassNames(self.wording, pool.labels, _given(job, TextFeatures))
+        return {
+            "name": self.step.name,
+            "episodes": draw(pool),
+            "seed": self.sampler.seed,
+            "device": job.device,
+            "sharing": job.sharing,
+            "timed": job.timed,
+            "trained_head": trained,
+            "names": names,
+        }
+
+
+def _given(job: Job, stage: type[HeadInput]) -> Tensor | None:
+    parent = job.inputs.get(stage.gives)
+    return load_values(parent.folder, job.device) if parent else None
+
+
+class FeatureEvaluation(Evaluation):
+    uses = ("sampling",)
+
+    def _fit(self, head: Choice[Head], scene: FeatureScene) -> Predictor:
+        return head.new(self.sampler.seed).on_features(scene)
+
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
+        features, pool = load_features(job.inputs["features"].folder, job.device)
+        views = _given(job, ViewFeatures)
+        scene = FeatureScene(
+            **self._scene_fields(job, pool, draw),
+            features=at_length(features, self.feature_length),
+            source_mean=_given(job, SourceMean),
+            views=None if views is None else at_length(views, self.feature_length),
+        )
+        return scene, pool
+
+
+class ImageEvaluation(Evaluation, EncoderStage):
+    uses = ("encoder", "sampling")
+
+    pool: Pool
+
+    def _fit(self, head: Choice[Head], scene: ImageScene) -> Predictor:
+        return head.new(self.sampler.seed).on_images(scene)
+
+    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
+        bank, encoder = self.open_images(job), self.load_encoder(job)
+        pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
+        encoder.feature_length = self.feature_length
+        scene = ImageScene(
+            **self._scene_fields(job, pool, draw),
+            encoder=encoder,
+            bank=bank,
+            pool=pool,
+            image_size=self.image_size,
+        )
+        return scene, pool

@@ -1,0 +1,211 @@
+"""The stages that a cell needs, from what its method's steps declare."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from fsray.engine.stage import Task
+from fsray.fewshot.data.all_classes import FOLDS, AllClassesSampler
+from fsray.fewshot.data.sampling import EpisodeSampler
+from fsray.fewshot.data.variable_episodes import VariableSampler
+from fsray.fewshot.dotted import experiment_from, flatten
+from fsray.fewshot.methods.choice import Choice
+from fsray.fewshot.methods.episodic.lft import noise_of
+from fsray.fewshot.methods.loops.on_episodes import Routine
+from fsray.fewshot.methods.method import Method, default_training, method_of
+from fsray.fewshot.methods.prompts import Wording
+from fsray.fewshot.methods.steps.adaptation import Adaptation
+from fsray.fewshot.methods.steps.head import Head
+from fsray.fewshot.methods.steps.learner import Learner
+from fsray.fewshot.methods.steps.step import Step
+from fsray.fewshot.models.architecture import Architecture, starts_from_given_weights
+from fsray.fewshot.settings import ALL, AUTO, VARIABLE, Experiment
+from fsray.fewshot.stages.adapt import Adapt
+from fsray.fewshot.stages.evaluate import FeatureEvaluation, ImageEvaluation
+from fsray.fewshot.stages.features import Features
+from fsray.fewshot.stages.head_inputs import SourceMean, TextFeatures, ViewFeatures
+from fsray.fewshot.stages.intake import image_count
+from fsray.fewshot.stages.measure import MeasureActivations, MeasureDomains
+from fsray.fewshot.stages.pretrain import Pretrain
+from fsray.fewshot.stages.train_episodes import EpisodicTraining, source_role
+from fsray.settings import Settings, Value
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Materials:
+    """The tasks that bring an experiment's images and fixed weights into the store."""
+
+    architecture: Architecture
+    weights: Task  # published, or as training would start
+    sources: Sequence[Task]  # none if the weights are to stay as they are
+    validation: Task | None  # other images of the first source's classes
+    validation_classes: Task | None
+    target: Task
+    alphabets: tuple[int, ...]
+    wording: Wording | None = None  # for a head that asks for class names
+    class_sizes: tuple[int, ...] = ()  # in the target's pool, for `ways=all`
+    head_candidates: tuple[tuple[tuple[str, Value], ...], ...] = ()  # for `nested`
+
+    @property
+    def sources_by_role(self) -> dict[str, Task]:
+        return {source_role(position): task for position, task in enumerate(self.sources)}
+
+    def stage(self, model: type[S], experiment: Experiment, **given: object) -> S:
+        """One that puts images through the encoder."""
+        return settings_for(model, experiment, architecture=self.architecture, **given)
+
+
+def tasks_of(
+    experiment: Experiment, materials: Materials, method: Method | None = None
+) -> tuple[Task, list[Task]]:
+    """The `evaluate` task, and those that measure the encoder that it meets."""
+    method, on_target = method or method_of(experiment), experiment.on_target
+    if not materials.sources:
+        trained = materials.weights
+    elif method.learner:
+        trained = _on_episodes(experiment, materials, method.learner, method.wrapper)
+    else:
+        trained = _on_batches(experiment, materials, method.training)
+    encoder = (
+        _adapted(on_target, materials, method.adaptation, trained) if method.adaptation else trained
+    )
+    evaluation = _evaluated(on_target, materials, method, encoder, trained)
+    return evaluation, _measures(experiment, encoder, materials)
+
+
+def starts_pretrained(experiment: Experiment, learner: Learner) -> bool:
+    start = experiment.episodic.start
+    return learner.warm_start if start == "auto" else start == "pretrained"
+
+
+def settings_for(model: type[S], experiment: Experiment, **given: object) -> S:
+    """Give a stage the settings that it declares as fields, and no others."""
+    taken = {name: getattr(experiment, name) for name in _derived(model)}
+    return model.model_validate(taken | given)
+
+
+@cache
+def _derived(model: type[Settings]) -> list[str]:
+    return [name for name in model.model_fields if name in Experiment.model_fields]
+
+
+def _on_batches(
+    experiment: Experiment, materials: Materials, step: Choice[Step], cosine: bool = False
+) -> Task:
+    validation = {"validation": materials.validation} if materials.validation else {}
+    start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
+    stage = materials.stage(Pretrain, experiment, step=step, cosine=cosine)
+    return Task(stage, {"images": materials.sources[0], **validation, **start})
+
+
+def _on_episodes(
+    experiment: Experiment,
+    materials: Materials,
+    learner: Choice[Learner],
+    wrapper: Choice[Step] | None,
+) -> Task:
+    start = materials.weights
+    if starts_pretrained(experiment, learner.step):
+        base = default_training(experiment)
+        start = _on_batches(experiment, materials, base, learner.step.cosine_start)
+    stage = materials.stage(
+        EpisodicTraining,
+        experiment,
+        step=learner,
+        wrapper=wrapper,
+        routine=Routine.of(experiment, learner.step),
+        epochs=experiment.episodic.epochs,
+        validation_episodes=experiment.episodic.validation_episodes,
+        noise=noise_of(experiment),
+        domains=len(materials.sources),
+    )
+    classes = materials.validation_classes
+    validation = {"validation": classes} if classes else {}
+    return Task(stage, {"encoder": start, **materials.sources_by_role, **validation})
+
+
+def _adapted(
+    experiment: Experiment, materials: Materials, adaptation: Choice[Adaptation], encoder: Task
+) -> Task:
+    step = adaptation.step
+    stage = materials.stage(
+        Adapt,
+        experiment,
+        step=adaptation,
+        norm=experiment.norm if step.learns_weights else None,
+        lent_batch_size=0 if step.batch_size else experiment.train.batch_size,
+        with_classifier=step.sees_source and isinstance(encoder.stage, Pretrain),
+        source_images=image_count(materials.sources[0]) if step.sees_source else 0,
+    )
+    source = {"source": materials.sources[0]} if step.sees_source else {}
+    return Task(stage, {"encoder": encoder, **source, "images": materials.target})
+
+
+def _evaluated(
+    experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
+) -> Task:
+    sampler = sampler_of(experiment, materials.alphabets, materials.class_sizes)
+    candidates = tuple(
+        method_of(experiment_from(flatten(experiment) | dict(point))).head
+        for point in materials.head_candidates
+    )
+    length = experiment.feature_length
+    given = {
+        "step": method.head,
+        "feature_length": method.head.step.default_length if length == AUTO else length,
+        "sampler": sampler,
+        "wording": materials.wording,
+        "candidates": candidates,
+    }
+    head = {"head": trained} if materials.sources and method.has_learned_head else {}
+    head |= _head_inputs(experiment, materials, method.head.step, encoder)
+    on_target = {"encoder": encoder, "images": materials.target}
+    if method.head.step.sees_images:
+        return Task(materials.stage(ImageEvaluation, experiment, **given), on_target | head)
+    features = Task(materials.stage(Features, experiment), on_target)
+    return Task(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
+
+
+def _head_inputs(
+    experiment: Experiment, materials: Materials, head: Head, encoder: Task
+) -> dict[str, Task]:
+    tasks, given = {}, {"encoder": encoder}
+    if materials.wording and materials.wording.prompts:
+        texts = materials.stage(TextFeatures, experiment, wording=materials.wording)
+        tasks[texts.gives] = Task(texts, given)
+    if views := head.support_views():
+        viewed = materials.stage(ViewFeatures, experiment, views=views)
+        tasks[viewed.gives] = Task(viewed, given | {"images": materials.target})
+    if head.sees_source_mean and materials.sources:
+        mean = materials.stage(SourceMean, experiment)
+        (_, first), *others = materials.sources_by_role.items()
+        tasks[mean.gives] = Task(mean, given | {"images": first, **dict(others)})
+    return tasks
+
+
+def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
+    on_target = {"encoder": encoder, "images": materials.target}
+    if experiment.measure == "domains":
+        stage = materials.stage(MeasureDomains, experiment, domains=len(materials.sources))
+        return [Task(stage, on_target | materials.sources_by_role)]
+    if experiment.measure == "none":
+        return []
+    of_source = materials.stage(MeasureActivations, experiment, domain="source", pool="all")
+    return [
+        *(Task(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
+        Task(materials.stage(MeasureActivations, experiment.on_target, domain="target"), on_target),
+    ]
+
+
+def sampler_of(
+    experiment: Experiment, alphabets: tuple[int, ...], class_sizes: tuple[int, ...] = ()
+) -> EpisodeSampler | VariableSampler | AllClassesSampler:
+    if experiment.ways == ALL:
+        by_folds = {"queries": 1, "episodes": FOLDS} if experiment.shots == ALL else {}
+        return settings_for(AllClassesSampler, experiment, sizes=class_sizes, **by_folds)
+    if experiment.ways == VARIABLE:
+        return settings_for(VariableSampler, experiment, alphabets=alphabets)
+    return settings_for(EpisodeSampler, experiment)

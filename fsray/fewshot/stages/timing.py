@@ -1,0 +1,73 @@
+"""How long stages take here and how much they store, from running them in a throwaway store."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fsray.engine.execute import Order, execute
+from fsray.engine.stage import Task
+from fsray.host.device import using_threads
+from fsray.host.output import silenced
+from fsray.store.store import Store
+
+_ENOUGH_SECONDS = 1.5
+_LONG_SECONDS = 8.0  # beside this, the cost of a first step does not matter
+_MANIFEST_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class Timing:
+    fixed_seconds: float  # loading and saving
+    seconds: float  # what grows with the stage's effort
+    bytes: int
+
+
+class _EnoughError(Exception):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+def time_tasks(
+    tasks: Mapping[str, Task], device: str, threads: int, sharing: int
+) -> dict[str, Timing]:
+    timings = {}
+    scratch = tempfile.TemporaryDirectory(prefix="fsray-estimate-")
+    with scratch as folder, using_threads(threads), silenced():
+        store = Store(Path(folder), cached=False)
+        for name, task in tasks.items():
+            for parent in list(task.lineage.values())[:-1]:
+                execute(Order.of(parent), store, _device_of(parent, device), sharing)
+            timings[name] = timing = _time(task, store, device, sharing)
+            if timing.fixed_seconds + timing.seconds < _LONG_SECONDS:
+                timings[name] = _time(task, store, device, sharing)
+    return timings
+
+
+def _time(task: Task, store: Store, device: str, sharing: int) -> Timing:
+    """An evaluation has no children, so it is stopped once its pace is known."""
+    marks: list[tuple[float, float]] = []
+
+    def watch(share: float) -> None:
+        marks.append((share, time.perf_counter()))
+        (first_share, first), now = marks[min(len(marks) - 2, 1)], marks[-1][1]
+        is_known = now - first > (_ENOUGH_SECONDS if first_share else _LONG_SECONDS)
+        if task.stage.kind == "evaluate" and is_known and share < 1:
+            left = (now - first) / (share - first_share) * (1 - share)
+            raise _EnoughError(now - marks[0][1] + left)
+
+    store.withdraw(task.key)
+    try:
+        artifact = execute(Order.of(task), store, _device_of(task, device), sharing, watch)
+    except _EnoughError as stopped:
+        return Timing(0, stopped.seconds, 4 * _MANIFEST_BYTES)
+    seconds, whole = artifact.manifest.seconds, time.perf_counter() - marks[0][1]
+    size = sum(file.stat().st_size for file in artifact.folder.iterdir())
+    return Timing(whole - seconds, seconds, size + _MANIFEST_BYTES)
+
+
+def _device_of(task: Task, device: str) -> torch.device:
+    return torch.device("cpu" if task.stage.runs_in_driver else device)

@@ -1,9 +1,0 @@
-"""Base training as both papers have it."""
-
-from fsray import register
-from fsray.methods.steps.training import Training
-
-
-@register.training("supervised")
-class Supervised(Training):
-    """Cross-entropy over the source's classes."""

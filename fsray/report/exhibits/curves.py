@@ -1,0 +1,88 @@
+"""Whatever the stages recorded for each epoch."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from matplotlib.ticker import MaxNLocator
+
+from fsray.report.exhibits import drawing
+from fsray.report.exhibits.drawing import Chart, Styles
+from fsray.results.cells import CellResult, groups
+from fsray.results.epochs import curves_by_epoch
+from fsray.results.record import StudyRecord
+from fsray.store.manifest import Manifest
+
+_MOST_LINES = 200
+_OWN = {"own_training", "own_adaptation"}
+_TITLES = {"pretrain": "base training"}
+
+# A stage, and the cells that use it.
+Use = tuple[Manifest, list[CellResult]]
+
+
+def training_curves(record: StudyRecord) -> Iterator[Chart]:
+    """A figure for each kind of stage. Stages that run other code have other losses."""
+    uses: dict[str, Use] = {}
+    for cell in record.cells:
+        for stage in cell.stages:
+            if any(stage.curves.values()):
+                uses.setdefault(stage.key, (stage, []))[1].append(cell)
+    families: dict[tuple[str, ...], list[Use]] = {}
+    for stage, cells in uses.values():
+        families.setdefault((stage.kind, *sorted(stage.code), *_own_names(stage)), []).append(
+            (stage, cells)
+        )
+    seen: Counter[str] = Counter()
+    for (kind, *_), family in families.items():
+        seen[kind] += 1
+        yield _chart(record, f"curves_{kind}" + f"_{seen[kind]}" * (seen[kind] > 1), family)
+
+
+def _own_names(stage: Manifest) -> list[str]:
+    """All of a user's steps of a kind have one entry in `code`."""
+    return [
+        stage.settings[name]["name"] for name in stage.code if name in _OWN & stage.settings.keys()
+    ]
+
+
+def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
+    cells = [cell for _, users in family for cell in users]
+    # The axes that a stage depends on: all cells that use it agree on them.
+    own = [
+        axis
+        for axis in record.values
+        if len(groups(cells, [axis])) > 1
+        and all(len(groups(users, [axis])) == 1 for _, users in family)
+    ]
+    styled = [axis for axis in own if axis in record.arm_axes]
+    if len(styled) < 2:
+        styled += [axis for axis in own if axis in ("target", "shots")][:1]
+    styles = Styles(cells, styled)
+    drawn = [(stage, style) for stage, users in family if (style := styles.of(users[0], lw=1))]
+    lines = [(curves_by_epoch(stage.curves), style) for stage, style in drawn[:_MOST_LINES]]
+    names = list(dict.fromkeys(curve for curves, _ in lines for curve in curves))
+    figure, grid = drawing.panels(len(names), height=2.1)
+    for panel, curve in zip(grid, names, strict=True):
+        for curves, style in lines:
+            if points := curves.get(curve):
+                # A line needs two points, so a lone one keeps its marker.
+                panel.plot(*zip(*points, strict=True), **style, markersize=4 * (len(points) == 1))
+        panel.set_title(curve)
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.supxlabel("epoch")
+    if styled:
+        drawing.add_legend(figure, *styles.legend(marker=None))
+
+    kind = family[0][0].kind
+    methods = ", ".join(dict.fromkeys(cell.experiment.method_name for cell in cells))
+    of_kind = [stage for stage in record.stages if stage.kind == kind]
+    title = _TITLES.get(kind, methods)
+    if kind in _TITLES and len(family) < len(of_kind):
+        title += f" of {methods}"
+    unstyled = " and ".join(axis for axis in own if axis not in styled)
+    caption = (
+        f"The {kind} stages"
+        + (f", with a line for each {unstyled}." if unstyled else ".")
+        + drawing.only_first(len(lines), len(family), "stages")
+    )
+    return Chart(name, f"Training curves: {title}", caption, figure)

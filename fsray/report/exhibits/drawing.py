@@ -1,0 +1,192 @@
+"""What all figures share: colour-blind safe styles, panels, legends and file formats."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from numpy.typing import ArrayLike
+
+from fsray.errors import agreeing
+from fsray.report import wording
+from fsray.results.cells import CellResult, groups
+
+_LONGEST_ENTRY = 44  # of a legend: room for a head and a published backbone
+WIDTH = 7.0  # inches: the text of a two-column paper
+MOST_PANELS = 12
+DPI = 180
+
+# Okabe and Ito's palette, with grey for the yellow that is lost on white.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
+MARKERS = ("o", "s", "^", "D", "v", "P", "<", ">")
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (3, 4)))
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a name is a $
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.labelsize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": "#E8E8E8",
+    "axes.titley": 1.0,  # spares the search for a title's place
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4.5,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+
+Legend = dict[str, dict[str, Any]]  # the style of a line, by its label
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its files
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Draw and save within this. It sets aside the user's own matplotlib settings."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def chart_files(chart: Chart, origin: str) -> dict[str, bytes]:
+    """By suffix. `origin` is printed along an edge, so that a figure names its preset."""
+    figure = chart.figure
+    # Left to savefig, the layout would be worked out and the figure drawn twice for each format.
+    figure.set_layout_engine(None)
+    ConstrainedLayoutEngine(rect=(0, 0, 0.975, 1)).execute(figure)
+    if any(text.get_text().endswith(wording.TRANSDUCTIVE) for text in figure.findobj(Text)):
+        origin += f"; {wording.TRANSDUCTIVE} transductive"
+    figure.text(0.997, 0.02, origin, rotation=90, ha="right", va="bottom", size=6, color="#666")
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=DPI)
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+def panels(
+    count: int, height: float, columns: int | None = None, **sharing: Any
+) -> tuple[Figure, list[Axes]]:
+    """`height` is that of one row, in inches."""
+    columns = columns or (2 if count == 4 else min(count, 3))
+    rows = math.ceil(count / columns)
+    figure = Figure(
+        figsize=(WIDTH if count > 1 else 5.0, rows * height + 0.8), layout="constrained"
+    )
+    grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, grid[:count]
+
+
+def add_legend(figure: Figure, *kinds: Legend) -> None:
+    """Above the panels. Each kind of entry starts a row."""
+    labels = [short(label, _LONGEST_ENTRY) for entries in kinds for label in entries]
+    if not labels:
+        return
+    fitting = max(int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, labels)))), 1)
+    most = max(map(len, kinds))
+    width = math.ceil(most / math.ceil(most / fitting))
+    rows = [
+        list(entries.items())[start : start + width]
+        for entries in kinds
+        for start in range(0, len(entries), width)
+    ]
+    blank: tuple[str, dict[str, Any]] = ("", {"linestyle": "none"})
+    by_column = list(itertools.chain(*itertools.zip_longest(*rows, fillvalue=blank)))
+    figure.legend(
+        [Line2D([], [], **style) for _, style in by_column],
+        [short(label, _LONGEST_ENTRY) for label, _ in by_column],
+        loc="outside upper center",
+        ncols=width,
+        columnspacing=1.2,
+    )
+    figure.set_figheight(figure.get_figheight() + 0.2 * (len(rows) - 1))
+
+
+def legend_of(names: Iterable[str], **style: Any) -> Legend:
+    """For series that take the colours and markers in order."""
+    return {
+        name: {"color": colour, "marker": marker, **style}
+        for name, colour, marker in zip(names, COLOURS, MARKERS, strict=False)
+    }
+
+
+def draw_boxes(panel: Axes, rows: ArrayLike, boxes: Iterable[ArrayLike], series: int) -> None:
+    """A box in each row, from its whiskers' ends, quartiles and median in rising order."""
+    lowest, lower, median, upper, highest = np.array(list(boxes)).T
+    panel.hlines(rows, lowest, highest, color=COLOURS[series], linewidth=0.8)
+    panel.hlines(rows, lower, upper, color=COLOURS[series], linewidth=4)
+    panel.plot(median, rows, MARKERS[series], color=COLOURS[series], mfc="white", ms=3.5)
+
+
+def short(name: object, most: int = 32) -> str:
+    """The end of a long name stays, since paths differ there."""
+    text = " ".join(str(name).split())
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
+
+
+def only_first(shown: int, total: int, what: str) -> str:
+    be = agreeing(shown, "is")
+    return f" Only the first {shown} of {total:,} {what} {be} drawn." if shown < total else ""
+
+
+class Styles:
+    """Tells arms apart: by colour for the axis with the most values, by shape for the others."""
+
+    def __init__(self, cells: Sequence[CellResult], axes: Sequence[str]) -> None:
+        ranked = sorted(axes, key=lambda axis: -len(groups(cells, [axis])))
+        self._coloured, self._shaped = ranked[:1], [axis for axis in axes if axis in ranked[1:]]
+        self._colours = dict(list(groups(cells, self._coloured).items())[: len(COLOURS)])
+        self._shapes = dict(list(groups(cells, self._shaped).items())[: len(MARKERS)])
+        everything = groups(cells, axes).values()
+        self.arms = [arm for arm in everything if self.of(arm[0])]
+        self.remark = only_first(len(self.arms), len(everything), "arms")
+
+    def of(self, cell: CellResult, **override: Any) -> dict[str, Any]:
+        """Empty for an arm beyond those that can be told apart."""
+        colour, shape = cell.at(self._coloured), cell.at(self._shaped)
+        if colour not in self._colours or shape not in self._shapes:
+            return {}
+        index = list(self._colours).index(colour)
+        # With one axis the shape repeats the colour, for print in grey.
+        other = list(self._shapes).index(shape) if self._shaped else index
+        style = {"color": COLOURS[index], "marker": MARKERS[other], "linestyle": _DASHES[other]}
+        return style | override
+
+    def legend(self, **override: Any) -> list[Legend]:
+        if not self._shaped:
+            names = (wording.arm_name(arm, self._coloured) for arm in self.arms)
+            return [
+                {n: self.of(arm[0], **override) for n, arm in zip(names, self.arms, strict=True)}
+            ]
+
+        colours = {
+            wording.arm_name(cells, self._coloured): {"color": colour, "linewidth": 5}
+            for cells, colour in zip(self._colours.values(), COLOURS, strict=False)
+        }
+        shapes = {
+            wording.arm_name(cells, self._shaped): {"color": "#444", "marker": m, "linestyle": d}
+            | override
+            for cells, m, d in zip(self._shapes.values(), MARKERS, _DASHES, strict=False)
+        }
+        return [colours, shapes]

@@ -1,0 +1,86 @@
+"""The differences from the baseline, with their intervals."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fsray.report import wording
+from fsray.report.exhibits import drawing
+from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
+from fsray.report.exhibits.evidence import sampling_notes
+from fsray.results.cells import groups, spell, spell_all
+from fsray.results.record import StudyRecord
+from fsray.stats.paired import ALPHA
+
+_MOST_ARMS = 30
+
+
+def forest_plot(record: StudyRecord) -> Iterator[Chart]:
+    differences = record.differences
+    if not differences["difference"].count():
+        return
+    axes = record.varied_arm_axes
+    points = differences[record.axes].itertuples(index=False, name=None)
+    cells = [record.by_point[point][0] for point in points]
+    arms = groups(record.cells, axes)
+    compared = list(groups(cells, axes))
+    row_of = {arm: row for row, arm in enumerate(compared[:_MOST_ARMS])}
+    rows = differences.assign(row=[row_of.get(cell.at(axes), np.nan) for cell in cells])
+    all_targets, all_shots = (list(rows[axis].unique()) for axis in ("target", "shots"))
+    targets, shots = all_targets[: drawing.MOST_PANELS], all_shots[: len(COLOURS)]
+
+    height = 0.5 + len(row_of) * (0.1 + 0.07 * len(shots))
+    figure, grid = drawing.panels(len(targets), height, sharey=True)
+    for panel, target in zip(grid, targets, strict=True):
+        panel.axvline(0, color="#444444", linewidth=0.8)
+        for index, count in enumerate(shots):
+            series = rows[(rows["target"] == target) & (rows["shots"] == count)]
+            offset = 0.75 * (index - (len(shots) - 1) / 2) / len(shots)
+            _draw(panel, series.assign(row=series["row"] + offset), index)
+        panel.set_title(drawing.short(target, 24))
+        panel.grid(False, axis="y")
+        panel.hlines(
+            np.arange(1, len(row_of)) - 0.5,
+            *(0, 1),
+            transform=panel.get_yaxis_transform(),
+            color="#E8E8E8",
+            linewidth=0.8,
+        )
+        panel.locator_params(axis="x", nbins=5)
+        panel.tick_params(axis="y", length=0)
+    names = [drawing.short(wording.arm_name(arms[arm], axes)) for arm in row_of]
+    grid[0].set_yticks(range(len(names)), names)
+    grid[0].set_ylim(len(names) - 0.5, -0.5)
+    reference = spell_all(record.reference)
+    figure.supxlabel(f"accuracy minus that of {drawing.short(reference)}, in points")
+    legend = drawing.legend_of((spell("shots", count) for count in shots), mfc="white")
+    if (rows["p_holm"] < ALPHA).any():
+        legend[f"filled: Holm's p < {ALPHA}"] = {"color": "#444", "marker": "o", "ls": "none"}
+    drawing.add_legend(figure, legend)
+    caption = (
+        f"Each arm minus {reference}, paired by seed, with its 95% t interval. A filled mark has "
+        f"p < {ALPHA} after Holm's correction; the intervals lack that correction."
+        + "".join(f" {note}" for note in sampling_notes(record))
+        + " A cross marks a difference that lacks some of its seeds." * bool(rows["missing"].any())
+        + " One seed gives no interval." * bool((rows["seeds"] == 1).any())
+        + drawing.only_first(len(row_of), len(compared), "arms")
+        + drawing.only_first(len(targets), len(all_targets), "targets")
+        + drawing.only_first(len(shots), len(all_shots), "shot counts")
+    )
+    yield Chart("differences", "Differences from the baseline", caption, figure)
+
+
+def _draw(panel: Axes, series: pd.DataFrame, index: int) -> None:
+    colour, is_whole = COLOURS[index], series["missing"] == 0
+    is_found = series["p_holm"] < ALPHA
+    panel.hlines(series["row"], series["low"], series["high"], color=colour, linewidth=1)
+    for chosen, marker, face in (
+        (is_whole & is_found, MARKERS[index], colour),
+        (is_whole & ~is_found, MARKERS[index], "white"),
+        (~is_whole, "x", colour),
+    ):
+        if chosen.any():
+            marks = series[chosen]
+            panel.plot(marks["difference"], marks["row"], marker, color=colour, mfc=face, ms=4)

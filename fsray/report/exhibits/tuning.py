@@ -1,0 +1,86 @@
+"""Which settings mattered to a search, what a smaller budget would give, and its Pareto front."""
+
+from collections.abc import Iterator
+
+from fsray.report.exhibits import drawing
+from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
+from fsray.report.table import Block, Table
+from fsray.results.record import StudyRecord
+from fsray.search.records import spell_point, spell_score
+
+_MOST_TRIALS_DRAWN = 300  # the exact expectation takes the square of their number
+
+
+def importances_table(record: StudyRecord) -> Iterator[Table]:
+    rows = [
+        [search.name, key, f"{share:.0%}"]
+        for search in record.searches
+        for key, share in search.importances.items()
+    ]
+    if rows:
+        question = "Each setting's share in reaching the best scores, by Optuna's PED-ANOVA."
+        block = Block("", ["search", "setting", "importance"], rows, 2)
+        notes = ["From a few dozen trials it is a rough guide."]
+        yield Table("Which settings mattered", question, [block], notes, "importances")
+
+
+def expected_best(record: StudyRecord) -> Iterator[Chart]:
+    found = [e for e in record.searches if e.best and 1 < len(e.trials) <= _MOST_TRIALS_DRAWN]
+    if not found:
+        return
+    searches = [each for each in found if each.goals[0] == found[0].goals[0]][: len(COLOURS)]
+    figure, (panel,) = drawing.panels(1, height=2.6)
+    legend: drawing.Legend = {}
+    for search, colour, marker in zip(searches, COLOURS, MARKERS, strict=False):
+        style = legend[drawing.short(search.name, 48)] = {"color": colour, "marker": marker}
+        panel.plot(range(1, len(search.trials) + 1), search.expected_best, ms=3, **style)
+    panel.set(xlabel="trials", ylabel=f"expected best {searches[0].goals[0].label}")
+    panel.locator_params(axis="x", integer=True)
+    drawing.add_legend(figure, legend)
+    caption = (
+        "The best score to expect from each number of trials, averaged over all subsets of the "
+        "trials that ran. A curve rises by construction, so it does not show whether more trials "
+        "would help. Later trials learn from earlier ones, so its left is somewhat too good."
+    ) + drawing.only_first(len(searches), len(found), "searches")
+    yield Chart("expected_best", "The best score against the budget", caption, figure)
+
+
+def pareto_fronts(record: StudyRecord) -> Iterator[Chart | Table]:
+    searches = [each for each in record.searches if each.best and len(each.goals) == 2]
+    for number, search in enumerate(searches, 1):
+        figure, (panel,) = drawing.panels(1, height=3)
+        legend: drawing.Legend = {
+            "trial": {"color": "#888888", "marker": "o", "mfc": "none", "linestyle": "none"},
+            "Pareto front": {"color": COLOURS[1], "marker": "s"},
+        }
+        for trials, style in zip((search.scored, search.front), legend.values(), strict=True):
+            panel.plot(
+                [e.second_score or 0 for e in trials], [e.score or 0 for e in trials], **style
+            )
+        panel.set(xlabel=search.goals[1].label, ylabel=search.goals[0].label)
+        drawing.add_legend(figure, legend)
+        name = "pareto" + f"_{number}" * (len(searches) > 1)
+        yield Chart(
+            name, f"The Pareto front: {search.name}", f"Scored on {search.scored_on}.", figure
+        )
+    blocks = [
+        Block(
+            search.name,
+            ["trial", "point", *(goal.metric for goal in search.goals)],
+            [
+                [str(e.number), spell_point(e.point), *map(spell_score, (e.score, e.second_score))]
+                for e in search.front
+            ],
+            2,
+        )
+        for search in searches
+    ]
+    if blocks:
+        question = "No other trial beats these by one metric without losing by the other."
+        yield Table(
+            "Pareto fronts",
+            question,
+            blocks,
+            ["The study's cells use the settings of the first trial listed."],
+            "pareto",
+        )

@@ -1,0 +1,31 @@
+"""A run's results as one text, for a notebook's cell or a terminal."""
+
+import base64
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from fsray.report.exhibits.evidence import verdict_line
+from fsray.report.table import Table, escape_markdown
+
+
+def in_notebook() -> bool:
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")
+
+
+def as_markdown(table: Table, claims: pd.DataFrame, figures: Iterable[Path] = ()) -> str:
+    """The figures are PNG files, and go into the text itself."""
+    verdicts = [
+        f"- **{row['verdict']}**: {escape_markdown(row['claim'])}. "
+        + escape_markdown(verdict_line(row))
+        for row in claims.to_dict("records")
+    ]
+    parts = [table.markdown()]
+    parts += ["## Claims\n", *verdicts, ""] if verdicts else []
+    for file in figures:
+        image = base64.b64encode(file.read_bytes()).decode()
+        parts.append(f"![{escape_markdown(file.stem)}](data:image/png;base64,{image})\n")
+    return "\n".join(parts)

@@ -1,0 +1,1 @@
+"""Cells, records and verdicts, and the files that keep them."""

@@ -1,0 +1,1 @@
+"""`fsray compare`: paired tests on any table of runs."""

@@ -1,0 +1,203 @@
+"""What a run returns, and the files that it leaves."""
+
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fsray.errors import InputError
+from fsray.fewshot.results.own_classes import PICTURES
+from fsray.printable import printable
+from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.paper_table import paper_table
+from fsray.report.notebook import as_markdown, in_notebook
+from fsray.report.table import Table, csv_line
+from fsray.report.table_files import TableWriter
+from fsray.results.earlier import keep_earlier
+from fsray.results.record import StudyRecord
+from fsray.results.record_files import EPISODES, RECORD, read_record, record_files
+from fsray.results.replacement import holding
+
+_PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
+_PROGRESS_FILES = (f"{_PROGRESS}/{RECORD}", f"{_PROGRESS}/{EPISODES}")
+_WRITTEN = ".written"  # the files that fsray wrote, so that it removes no other
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Results:
+    """What `Study.run` returns. The frames hold what the files of the same names hold."""
+
+    cells: pd.DataFrame
+    """A row for each cell, with its axes, its status and its metrics."""
+    episodes: pd.DataFrame
+    """A row for each episode of each cell."""
+    summary: dict[str, Any]
+    """How many cells finished, and how many stages were computed or reused."""
+    table: Table
+    """The table of accuracies. `table.markdown()` gives it as text."""
+    folder: Path
+    """Where the report, the tables and the figures are."""
+    claims: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """A row for each claim, with its verdict."""
+    differences: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Each arm minus the baseline arm, with a paired test."""
+    effects: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """How much each axis matters."""
+    earlier: Path | None = None
+    """Where the results are kept that these replaced."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether every cell has its result, and its untuned one where the table shows that."""
+        is_whole = bool((self.cells["status"] == "finished").all())
+        return is_whole and "untuned_errors" not in self.summary
+
+    def show(self) -> None:
+        """Prints the table and the verdicts. In a notebook it draws them, with the figures."""
+        if in_notebook():
+            sys.modules["IPython"].display.display(self)
+        else:
+            print(printable(as_markdown(self.table, self.claims)))
+
+    def _repr_markdown_(self) -> str:
+        figures = (each for each in written_files(self.folder) if each.suffix == ".png")
+        return as_markdown(self.table, self.claims, figures)
+
+
+def write_results(
+    record: StudyRecord, folder: Path, with_figures: bool = True, kept: Iterable[Path] = ()
+) -> Results:
+    """Replaces all files but those `kept`, or none. After a stop, the progress has the record."""
+    observations = write_progress(record, folder)
+    results = _results(record, folder)
+    files = observations | _derived_files(record, results, with_figures)
+    files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in kept}
+    files[_WRITTEN] = "\n".join(files).encode()
+    with holding(folder) as held:
+        stale = [path.relative_to(folder).as_posix() for path in written_files(folder)]
+        earlier = keep_earlier(held, {*stale, *files}, record, files)
+        held.replace(files, remove=[*stale, *_PROGRESS_FILES])
+        _remove_progress_folder(folder)
+    return replace(results, earlier=earlier)
+
+
+def result_files(record: StudyRecord) -> dict[str, bytes]:
+    """Those that a result folder has, by their paths within it."""
+    return record_files(record) | _derived_files(record, _results(record, Path()), True)
+
+
+def _derived_files(record: StudyRecord, results: Results, with_figures: bool) -> dict[str, bytes]:
+    from fsray.report.page import report_files
+
+    frames = ("cells", "claims", "differences", "effects")
+    return {
+        **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
+        **TableWriter(record).files(results.table, paper=paper_table(record, results.table)),
+        **_summary_file(record),
+        **report_files(record, results.table, with_figures),
+    }
+
+
+def write_summary(record: StudyRecord, folder: Path) -> Results:
+    """For a folder whose other files are of this record already."""
+    with holding(folder) as held:
+        held.replace(_summary_file(record), remove=_PROGRESS_FILES)
+        _remove_progress_folder(folder)
+    return _results(record, folder)
+
+
+def _remove_progress_folder(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / _PROGRESS).rmdir()
+
+
+def _summary_file(record: StudyRecord) -> dict[str, bytes]:
+    return {"summary.json": json.dumps(record.summary, indent=2).encode() + b"\n"}
+
+
+def _results(record: StudyRecord, folder: Path) -> Results:
+    return Results(
+        cells=record.frame,
+        episodes=record.episodes,
+        summary=record.summary,
+        table=accuracy_table(record),
+        folder=folder,
+        claims=record.verdicts,
+        differences=record.differences,
+        effects=record.effects,
+    )
+
+
+def write_progress(record: StudyRecord, folder: Path) -> dict[str, bytes]:
+    """Leaves the files of the last run as they are. Returns the record's files."""
+    files = record_files(record)
+    with holding(folder) as held:
+        held.replace({f"{_PROGRESS}/{name}": content for name, content in files.items()})
+    return files
+
+
+def rewrite_results(folder: Path) -> Results:
+    """From the latest record in the folder."""
+    try:
+        with holding(folder):
+            record = latest_record(folder)
+            # No record has the images, so their figures stay unless they are of an earlier run.
+            is_newer = (folder / _PROGRESS / RECORD).is_file()
+            kept = [] if is_newer else list(filter(_shows_images, written_files(folder)))
+        return write_results(record, folder, kept=kept)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def latest_record(folder: Path) -> StudyRecord:
+    latest = folder / _PROGRESS if (folder / _PROGRESS / RECORD).is_file() else folder
+    if not (latest / RECORD).is_file():
+        raise InputError(
+            f"{folder} has no {RECORD}: an earlier fsray wrote it, or the file was not copied. Run "
+            "the study's command again; it computes nothing that the store has. `fsray compare` "
+            "works on cells.csv alone."
+        )
+    return read_record(latest)
+
+
+def result_folders(place: Path, preset: str | None) -> list[Path]:
+    """`place` itself, or those under a study's folder or an output folder."""
+
+    def holds_results(folder: Path) -> bool:
+        return any((folder / name).exists() for name in (RECORD, "cells.csv", _PROGRESS))
+
+    if holds_results(place):
+        return [place]
+    below = (folder for depth in ("*/", "*/*/") for folder in sorted(place.glob(depth)))
+    return [
+        folder
+        for folder in below
+        if holds_results(folder) and folder.name != _PROGRESS and preset in (None, folder.name)
+    ]
+
+
+def written_files(folder: Path) -> list[Path]:
+    """Those of the last run that are still there."""
+    listing = folder / _WRITTEN
+    names = set(listing.read_text(encoding="utf-8").splitlines() if listing.is_file() else ())
+    found = (*folder.glob("*"), *folder.glob("*/*"))
+    return sorted(path for path in found if path.relative_to(folder).as_posix() in names)
+
+
+def shareable_files(folder: Path) -> list[Path]:
+    """The written files that may leave this machine."""
+    return [path for path in written_files(folder) if not _shows_images(path)]
+
+
+def _shows_images(path: Path) -> bool:
+    return path.name.startswith(PICTURES)
+
+
+def as_csv(frame: pd.DataFrame) -> bytes:
+    rows = frame.astype(object).where(frame.notna(), "").to_numpy().tolist()
+    return "".join(f"{csv_line(row)}\n" for row in (frame.columns, *rows)).encode()

@@ -1,0 +1,83 @@
+"""A study's cells and the keys of their stages: all that tables need besides the artifacts.
+
+A run leaves its outline in the store, so results can be read with no study file, data or torch.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from pydantic import TypeAdapter
+
+from fsray.errors import DamageError
+from fsray.fewshot.results.image_sampling import TargetImages
+from fsray.results.record import Heading
+from fsray.search.records import SearchRecord
+from fsray.settings import Value
+from fsray.store.manifest import FORMAT, require_known_format
+from fsray.store.store import Store
+
+
+@dataclass(frozen=True)
+class OutlineCell:
+    settings: dict[str, Value]  # its axes, and the settings that come with them
+    stages: list[str]  # parents first, and `evaluate` last
+    baseline_stages: list[str]
+    untuned_stages: list[str] = field(default_factory=list)
+    reads: list[str] | None = None  # as `names_read` has them
+
+
+@dataclass(frozen=True)
+class OutlineStage:
+    kind: str
+    identity: dict[str, Value]  # the settings that name it; none where cells do, as for `evaluate`
+
+
+@dataclass(frozen=True)
+class Outline:
+    heading: Heading
+    axes: dict[str, list[Value]]
+    settings: dict[str, Value]
+    cells: list[OutlineCell]
+    stages: dict[str, OutlineStage]  # parents first
+    notes: list[str]
+    warnings: list[str]
+    searches: list[SearchRecord]
+    format: int = FORMAT
+    targets: dict[str, TargetImages] = field(default_factory=dict)
+
+    def narrowed(self, indices: Iterable[int]) -> "Outline":
+        cells = [self.cells[index] for index in indices]
+        used = {key for cell in cells for key in (*cell.stages, *cell.untuned_stages)}
+        seeds = {cell.settings["seed"] for cell in cells}
+        return replace(
+            self,
+            axes=self.axes | {"seed": [seed for seed in self.axes["seed"] if seed in seeds]},
+            cells=cells,
+            stages={key: stage for key, stage in self.stages.items() if key in used},
+        )
+
+
+_JSON = TypeAdapter(Outline)
+
+
+def save_outline(outline: Outline, store: Store) -> str:
+    """Returns its digest, which is also its name."""
+    content = _JSON.dump_json(outline)
+    digest = hashlib.sha256(content).hexdigest()
+    store.files.write(f"outlines/{digest}.json", content)
+    return digest
+
+
+def load_outline(digest: str, store: Store) -> Outline:
+    name = f"outlines/{digest}.json"
+    content = store.files.read(name) or b""
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise DamageError(
+            f"{store}/{name} is missing or altered. The study's own command writes it again, and "
+            "computes nothing that the store has."
+        )
+    fields = json.loads(content)
+    require_known_format(fields["format"], f"{store}/{name}")
+    return _JSON.validate_python(fields)

@@ -1,0 +1,76 @@
+"""What an arm's training costs together with the search that chose its settings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+from fsray.errors import counted
+from fsray.report import wording
+from fsray.results.cells import CellResult, charged_as, groups
+from fsray.results.record import StudyRecord
+from fsray.settings import Value
+
+HEADING = "train + search FLOPs"
+
+
+class SearchCosts:
+    """Each cell is charged its whole search, as it is a shared stage."""
+
+    def __init__(self, record: StudyRecord) -> None:
+        self._record = record
+        self._searches = {tuple(axes.items()): e for e in record.searches for axes in e.cells}
+        self._flops = {each.key: each.cost.flops for each in record.searches}
+        finished = [cell for cell in record.cells if cell.status == "finished"]
+        # The baseline arm costs nothing if its weights are fixed and it has no search.
+        self.is_ratio = bool(finished) and all(map(self._of_baseline, finished))
+
+    def of_cell(self, cell: CellResult) -> float:
+        """In FLOPs, or relative to the baseline arm's if `is_ratio`."""
+        flops = cell.measures["train_flops"] + self.of_search(cell.axes)
+        return flops / self._of_baseline(cell) if self.is_ratio else flops
+
+    def mean(self, cells: Sequence[CellResult]) -> float | None:
+        """None unless all the cells are finished."""
+        if not cells or any(cell.status != "finished" for cell in cells):
+            return None
+        return fmean(map(self.of_cell, cells))
+
+    def entry(self, cells: Sequence[CellResult]) -> str:
+        if (cost := self.mean(cells)) is None:
+            return ""
+        return wording.ratio(cost) if self.is_ratio else f"{cost:.2e}"
+
+    @property
+    def metric(self) -> str:
+        """Its name in MLflow."""
+        return "train_search_ratio" if self.is_ratio else "train_search_flops"
+
+    @property
+    def note(self) -> str:
+        relative = ", relative to the baseline arm" if self.is_ratio else ""
+        return (
+            "Train + search FLOPs: base training and the whole search "
+            f"for an arm's settings{relative}. Searched: {'; '.join(self._budgets()) or 'none'}."
+        )
+
+    def _budgets(self) -> Iterator[str]:
+        axes, by_budget = self._record.varied_arm_axes, dict[int, list[str]]()
+        arms = groups(self._record.cells, axes).values()
+        for arm in arms:
+            searches = (self._searches.get(tuple(cell.axes.items())) for cell in arm)
+            if budget := max((each.budget for each in searches if each), default=0):
+                by_budget.setdefault(budget, []).append(wording.arm_name(arm, axes))
+        for budget, names in by_budget.items():
+            which = "every arm" if len(names) == len(arms) else ", ".join(names)
+            yield f"{which}, with {counted(budget, 'trial')}"
+
+    def of_search(self, axes: Mapping[str, Value]) -> float:
+        search = self._searches.get(tuple(axes.items()))
+        return self._flops[search.key] if search else 0
+
+    def _of_baseline(self, cell: CellResult) -> float:
+        if not cell.baseline_stages:
+            return 0
+        baseline = self._record.heading.baseline
+        trainings = (each for each in cell.baseline_stages if charged_as(each) == "pretrain")
+        axes = {axis: baseline.get(axis, value) for axis, value in cell.axes.items()}
+        return sum(each.work.flops for each in trainings) + self.of_search(axes)

@@ -1,0 +1,144 @@
+"""A verdict on each of a study's claims, at once or as seeds are added."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fsray.errors import InputError, unknown
+from fsray.fewshot.results.image_sampling import Targets
+from fsray.results.cells import MEASURES, CellResult, is_measure
+from fsray.results.contrasts import Contrast, Trials
+from fsray.stats.paired import ALPHA, for_these_images, paired_tests, why_untested
+from fsray.stats.power import seeds_needed
+from fsray.stats.sequential import FIRST_ROUND, check_most_seeds
+from fsray.study.claims import Claim
+from fsray.study.grid import Grid
+
+MOST_CLAIMS = 500
+COLUMNS = (
+    *("claim", "verdict", "difference", "low", "high", "p", "p_holm", "margin"),
+    *("worst", "seeds", "agreeing", "missing", "seeds_needed", "metric", "contrast", "remarks"),
+)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Every cell has the first seeds. The others are for the cells of claims that are open."""
+
+    seeds: list[int]  # in rising order
+    first: int  # how many
+
+    @classmethod
+    def of(cls, grid: Grid, most: int, claims: Sequence[Claim]) -> "Rounds":
+        check_most_seeds(most)
+        first = sorted(map(int, grid.axes["seed"]))
+        if not claims:
+            raise InputError("--until-resolved adds seeds for claims, and the study has none.")
+        if any("seed" in claim.where for claim in check_claims(claims)):
+            raise InputError("--until-resolved cannot add seeds to a claim that names its seeds.")
+        if most < len(first):
+            raise InputError(
+                f"--until-resolved {most} is below the study's own {len(first)} seeds. Raise it, "
+                "or start from fewer with --set seed=0,1,2."
+            )
+        return cls([*first, *range(first[-1] + 1, first[-1] + 1 + most - len(first))], len(first))
+
+    @property
+    def looks(self) -> range:
+        return range(max(self.first, FIRST_ROUND), len(self.seeds) + 1)
+
+
+def check_claims(claims: Sequence[Claim]) -> list[Claim]:
+    if len(claims) > MOST_CLAIMS:
+        raise InputError(
+            f"A study has at most {MOST_CLAIMS} claims, and this has {len(claims):,}. "
+            "`differences.csv` compares every arm with the baseline."
+        )
+    for claim in claims:
+        if not isinstance(claim, Claim):
+            raise InputError(f"A study's claims are fsray.Claim objects, and {claim!r} is not.")
+        if not is_measure(claim.metric):
+            raise unknown("metric", claim.metric, [*MEASURES, "recall:CLASS"])
+    return [claim.checked() for claim in claims]
+
+
+class Hearing:
+    """The claims from look to look. One that is closed keeps the seeds that closed it.
+
+    A claim with a cell missing closes unresolved, since what fails may be what scores badly. Its
+    effect is then that of the seeds that are complete.
+    """
+
+    def __init__(self, claims: Sequence[Claim], targets: Targets, is_watched: bool) -> None:
+        self._claims, self._targets, self._is_watched = claims, targets, is_watched
+        self.contrasts: dict[int, Contrast] = {}
+        self.open = list(range(len(claims)))
+
+    def look(self, cells: Sequence[CellResult]) -> None:
+        for at in self.open:
+            self.contrasts[at] = Contrast.of(self._claims[at], cells, self._targets)
+        tests = self._tests()
+        goes_on = tests["looked"] & (tests["missing"] == 0) & ~(tests["p_holm"] < ALPHA)
+        goes_on &= ~(tests["exact"] & (tests["low"] == tests["high"]))  # counts that never vary
+        self.open = [at for at in self.open if goes_on[at]]
+
+    def verdicts(self, trials: Trials) -> pd.DataFrame:
+        """With Holm's correction over the claims alone."""
+        frame = self._tests().assign(seeds_needed=seeds_needed)
+        frame = frame.join(these := for_these_images(frame))
+        is_decided = frame["p_holm"] < ALPHA
+        size, margin = frame["difference"], frame["margin"]
+        holds = (size.abs() < margin).where(margin > 0, size > 0)
+        contrasts = self.contrasts.values()
+
+        def remarks(at: int) -> Iterator[str]:
+            contrast, row = self.contrasts[at], frame.loc[at].to_dict()
+            if np.isnan(row["p"]) and contrast.pairs and not row["missing"]:
+                yield why_untested(row)
+            yield from contrast.remarks(trials)
+            if row["is_negligible"] and is_decided[at]:
+                yield f"the difference is within ±{row['negligible']:g}"
+
+        return frame.assign(
+            claim=[each.claim.text for each in contrasts],
+            verdict=np.select(
+                [~is_decided, frame["is_negligible"], holds.astype(bool)],
+                ["unresolved", "negligible", "supported"],
+                "contradicted",
+            ),
+            margin=margin.where(margin > 0),
+            metric=[each.claim.metric for each in contrasts],
+            contrast=[each.text for each in contrasts],
+            remarks=["; ".join(remarks(at)) for at in self.contrasts],
+        )[[*COLUMNS, *these.columns]]
+
+    def _tests(self) -> pd.DataFrame:
+        samples = (
+            each.sample | {"looked": self._is_watched and each.gains_from_seeds}
+            for each in self.contrasts.values()
+        )
+        return paired_tests(pd.DataFrame(samples))
+
+
+def judge(
+    claims: Sequence[Claim],
+    cells: Sequence[CellResult],
+    trials: Trials,
+    targets: Targets,
+    rounds: Rounds | None,
+) -> pd.DataFrame:
+    """A row for each claim. The looks are taken again, so it follows from the cells alone."""
+    if not claims:
+        return pd.DataFrame(columns=list(COLUMNS))
+    hearing = Hearing(claims, targets, rounds is not None)
+    for seeds in (rounds.seeds[:count] for count in rounds.looks) if rounds else [None]:
+        if hearing.open:
+            hearing.look(cells if seeds is None else with_seeds(cells, seeds))
+    return hearing.verdicts(trials)
+
+
+def with_seeds(cells: Sequence[CellResult], seeds: Sequence[int]) -> list[CellResult]:
+    wanted = set(seeds)
+    return [cell for cell in cells if cell.axes["seed"] in wanted]

@@ -1,0 +1,147 @@
+"""What can be done with a store alone: see how its studies stand, tidy it, rebuild from it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from fsray.errors import InputError, StageError, unknown
+from fsray.results.folder import Results, write_results
+from fsray.results.outline import Outline, load_outline
+from fsray.running.collect import Collector, done_stages
+from fsray.running.mirror import log_runs, log_summary
+from fsray.running.places import Places
+from fsray.store.garbage import Garbage, delete_garbage, find_garbage
+from fsray.store.logbook import Run, read_runs
+from fsray.store.manifest import KINDS
+from fsray.store.store import Store
+from fsray.tracking.link import Link
+
+_CLEARABLE = [kind for kind in KINDS if kind != "evaluate"]
+
+
+def status_of(places: Places, study: str | None, preset: str | None) -> list[dict[str, Any]]:
+    """A row for each study's last command, and for every other that is running."""
+    rows = []
+    for runs in _runs_by_study(places, study, preset):
+        shown = [run for run in runs if run.state == "running" or run is runs[-1]]
+        rows += [_status(run, places.store) for run in shown]
+    return rows
+
+
+def collect_garbage(
+    places: Places, kinds: Collection[str], unused: bool, delete: bool
+) -> list[Garbage]:
+    for kind in kinds:
+        if kind == "evaluate":
+            raise InputError("Episode results are never deleted.")
+        if kind not in _CLEARABLE:
+            raise unknown("kind", kind, _CLEARABLE)
+    store, used = _existing_store(places), None
+    if unused:
+        outlined = (_outlined(runs) for runs in _runs_by_study(places, None, None))
+        used = {key for runs in outlined for run in runs for key in _keys(run, store)}
+    _require_idle(store)
+    garbage = find_garbage(store, kinds, used)
+    if delete:
+        _require_idle(store)  # one may have started meanwhile
+        store.create()
+        delete_garbage(store, garbage)
+    return garbage
+
+
+def rebuild(
+    places: Places, study: str | None, preset: str | None, tracking_uri: str | None
+) -> Iterator[Results]:
+    """MLflow gets the cells of every grid that was run, and the result folder the last grid's."""
+    studies = list(filter(None, map(_outlined, _runs_by_study(places, study, preset))))
+    if not studies:
+        raise InputError(f"No study in {places.store} has started its cells yet.")
+    places.create(with_store=False)
+    trouble = None
+    for runs in studies:
+        last = runs[-1]
+        where = places.out, last.study, last.preset
+        link = Link(places.tracking_uri(tracking_uri), *where, lambda _: None, places.store)
+        link.open()
+        for run in runs:
+            collector = _collector(run, places.store)
+            is_logged = log_runs(link, collector)
+            is_cut_short = any(cell.status == "unfinished" for cell in collector.cells())
+            record = collector.record(link.run_ids, (), is_cut_short, run.seen_at - run.started_at)
+            folder = places.out / run.study / run.preset if run is last else None
+            if folder:
+                yield write_results(record, folder)
+            if not (is_logged and log_summary(link, record, folder)):
+                trouble = link.trouble
+    if trouble is not None:
+        raise StageError(f"The tables are written, but MLflow is missing runs. Cause: {trouble}")
+
+
+def _existing_store(places: Places) -> Store:
+    if not places.has_store():
+        raise InputError(f"There is no store at {places.store}. Name it with --out or --storage.")
+    return places.store
+
+
+def _runs_by_study(places: Places, study: str | None, preset: str | None) -> list[list[Run]]:
+    runs = [run for run in read_runs(_existing_store(places)) if run.study]
+    if not runs:
+        raise InputError(f"The store at {places.store} names no study.")
+    for what, wanted in (("study", study), ("preset", preset)):
+        names = sorted({getattr(run, what) for run in runs})
+        if wanted is not None and wanted not in names:
+            raise unknown(what, wanted, names)
+        runs = [run for run in runs if wanted in (None, getattr(run, what))]
+    by_study: dict[tuple[str, str], list[Run]] = {}
+    for run in runs:
+        by_study.setdefault((run.study, run.preset), []).append(run)
+    return list(by_study.values())
+
+
+def _outlined(runs: Sequence[Run]) -> list[Run]:
+    """The last run of each outline, oldest first."""
+    latest = {run.outline: run for run in runs if run.outline}
+    return sorted(latest.values(), key=lambda run: run.started_at)
+
+
+def _keys(run: Run, store: Store) -> Collection[str]:
+    return load_outline(run.outline, store).stages.keys()
+
+
+def _collector(run: Run, store: Store) -> Collector:
+    outline = load_outline(run.outline, store)
+    due = outline.stages.keys() - done_stages(outline, store).keys()
+    return Collector(outline, store, due.__contains__, run.errors)
+
+
+def _require_idle(store: Store) -> None:
+    for run in read_runs(store):
+        if run.state == "running":
+            raise InputError(
+                f"{run.study or 'fsray evaluate'} is running on this store (process {run.pid} on "
+                f"{run.host}), and its unfinished files look like leftovers. Let it end first."
+            )
+
+
+def _status(run: Run, store: Store) -> dict[str, Any]:
+    fields = ("study", "preset", "state", "host", "pid", "started_at", "seen_at", "progress")
+    row = {name: getattr(run, name) for name in fields}
+    errors = list(dict.fromkeys(filter(None, [run.error, *run.errors.values()])))
+    counts = _counts(load_outline(run.outline, store), run, store) if run.outline else {}
+    return row | {"cells": None, "stages": None} | counts | {"errors": errors}
+
+
+def _counts(outline: Outline, run: Run, store: Store) -> dict[str, Any]:
+    """From the manifests, which a killed run cannot have left out of date."""
+    done = done_stages(outline, store).keys()
+    rest = [cell for cell in outline.cells if not done >= set(cell.stages)]
+    stages: dict[str, dict[str, int]] = {}
+    for key, stage in outline.stages.items():
+        count = stages.setdefault(stage.kind, {"total": 0, "done": 0})
+        count["total"] += 1
+        count["done"] += key in done
+    cells = {
+        "total": len(outline.cells),
+        "finished": len(outline.cells) - len(rest),
+        "failed": sum(not run.errors.keys().isdisjoint(cell.stages) for cell in rest),
+    }
+    return {"cells": cells, "stages": {kind: stages[kind] for kind in KINDS if kind in stages}}

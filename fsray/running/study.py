@@ -1,0 +1,281 @@
+"""A study: one question, as a grid in several sizes."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fsray.errors import InputError, unknown
+from fsray.fewshot.data.workspace import Reporter
+from fsray.fewshot.settings import ALL
+from fsray.host.paths import Location
+from fsray.parts.values import parse_value
+from fsray.running.console import stderr_console, step_reporter
+from fsray.running.places import DEFAULT_OUT, Places
+from fsray.search.space import Declared, choose_searches, is_search_key
+from fsray.settings import Overrides, Value, settings_from
+from fsray.study.claims import Claim
+from fsray.study.grid import STANDING_AXES, Grid
+
+if TYPE_CHECKING:
+    from fsray.results.folder import Results
+    from fsray.results.record import Heading
+    from fsray.results.verdicts import Rounds
+    from fsray.running.planning import Planner
+
+
+@dataclass(frozen=True)
+class Study:
+    """Settings apply in this order, the later winning: preset, `settings`, `axes`, `set`.
+
+    Args:
+        name: Names the output folder and the MLflow experiment.
+        question: One sentence, shown above the table.
+        axes: The settings that vary in every preset, each with its values.
+        baseline: The arm that overhead is relative to, as a value for some of the axes.
+        arms: Settings by name. They make the axis `arm`, whose first value is the baseline's.
+        one_at_a_time: Only the baseline, and the cells that change one of its values.
+        settings: Settings that hold in every preset.
+        presets: Settings by preset name. A list of values makes an axis, and so does a mapping
+            from each value to the settings that come with it.
+        leave_out: Combinations of values that get no cell, unless `set` names all their keys.
+            Any value of a list will do.
+        timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
+        search: A search whose best point the cells take; a list of them, each for an arm of its
+            own; or a mapping of them by name, of which one runs. `Search("auto")` tunes every
+            arm in the space that its steps declare.
+        claims: What the study should show. Each gets a verdict.
+        published: Tables of a paper's figures to show beside the results: names, or CSV files.
+        names: What the LaTeX tables call a value, an axis or a column, such as `{"bn": "BN"}`.
+        columns: Those of `table.tex`, in order: a target, `targets` for all of them, `mean`,
+            `time`, `FLOPs`, `train time`, `train FLOPs` or `also saw`. By default it has all.
+        caption: Of `table.tex`.
+    """
+
+    name: str
+    _: KW_ONLY
+    presets: Mapping[str, Mapping[str, object]]
+    question: str = ""
+    axes: Mapping[str, Iterable[object]] = field(default_factory=dict)
+    baseline: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
+    leave_out: Sequence[Mapping[str, object]] = ()
+    timed_alone: bool = False
+    search: Declared = None
+    claims: Sequence[Claim] = ()
+    published: Sequence[Location] = ()
+    arms: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    one_at_a_time: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)
+    columns: Sequence[str] = ()
+    caption: str = ""
+    _file: Path | None = field(default_factory=lambda: _calling_file(), repr=False, compare=False)
+
+    def run(
+        self,
+        preset: str = "demo",
+        *,
+        set: Overrides = (),
+        data: Location | None = None,
+        out: Location = DEFAULT_OUT,
+        storage: Location | None = None,
+        download: bool = False,
+        tracking_uri: str | None = None,
+        workers: int | None = None,
+        cpus_per_trial: int = 1,
+        gpus_per_trial: float | None = None,
+        progress: bool = True,
+        address: str | None = None,
+        in_process: bool = False,
+        until_resolved: int | None = None,
+        tune: int | None = None,
+        goal: float | None = None,
+    ) -> "Results":
+        """Compute what the store lacks, write the result files and log to MLflow.
+
+        Raises `InputError` before anything is trained. A cell that fails, or that Ctrl-C leaves
+        unfinished, raises nothing and shows in the results. A search that cannot end raises
+        `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
+
+        With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
+        `until_resolved` adds seeds, up to that many, while a claim is open. `tune` gives every arm
+        a search of that many trials. With `ways=all`, the report says how many labels reach the
+        balanced accuracy `goal`.
+        """
+        from fsray.engine.debugging import InProcessRunner
+        from fsray.engine.resources import Request
+        from fsray.engine.runner import Runner
+        from fsray.fewshot.api.fetch_and_check import download_for
+        from fsray.running.recipe import recipe_of
+        from fsray.running.whole_run import run_study
+        from fsray.tracking.link import Link
+
+        # A live bar would draw over a debugger's prompt.
+        grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
+        if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
+            raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
+        flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
+        recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags)
+        heading = replace(self._heading(preset, grid, until_resolved), goal=goal, recipe=recipe)
+        places, report = Places.of(data, out, storage), step_reporter(console)
+        request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
+        say = partial(console.print, soft_wrap=True)
+        runner = (InProcessRunner if in_process else Runner)(request, address, places.store, say)
+        if download:
+            download_for(grid, places.data_folder("--download"), places.workspace(report))
+        return run_study(
+            heading,
+            lambda: self._planner(preset, set, places, report, True, heading.rounds, tune),
+            places,
+            runner,
+            Link(
+                places.tracking_uri(tracking_uri), places.out, self.name, preset, say, places.store
+            ),
+            console,
+        )
+
+    def plan(
+        self,
+        preset: str = "demo",
+        *,
+        set: Overrides = (),
+        data: Location | None = None,
+        out: Location = DEFAULT_OUT,
+        storage: Location | None = None,
+        estimate: bool = False,
+        workers: int | None = None,
+        cpus_per_trial: int = 1,
+        gpus_per_trial: float | None = None,
+        until_resolved: int | None = None,
+        tune: int | None = None,
+    ) -> dict[str, Any]:
+        """The work that `run` would do. It starts nothing, and works before the data is there.
+
+        With `estimate` it needs the data, and times a few steps of each kind of stage here.
+        """
+        from fsray.engine.resources import Request
+        from fsray.running.preview import preview
+
+        heading = self._heading(preset, self._grid(preset, set), until_resolved)
+        places, report = Places.of(data, out, storage), step_reporter(stderr_console())
+        places.has_store()  # refuses one that cannot be read
+        planner = self._planner(preset, set, places, report, estimate, heading.rounds, tune)
+        request = (
+            Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone) if estimate else None
+        )
+        return preview(planner, heading, request)
+
+    def main(self, args: Sequence[str] | None = None) -> NoReturn:
+        """Run as the command line says, and exit."""
+        from fsray.cli.run_command import run_as_script
+
+        run_as_script(self, args)
+
+    def _layers(self, preset: str, overrides: Overrides) -> list[Mapping[str, object]]:
+        for name in (self.name, *self.presets):
+            if not re.fullmatch(r"\w[\w.+-]*", name):
+                raise InputError(
+                    f"{name!r} becomes the name of a folder: use letters, digits and _ . + - only."
+                )
+        if preset not in self.presets:
+            raise unknown("preset", preset, self.presets)
+        return [self.presets[preset], self.settings, self._axes(), settings_from(overrides)]
+
+    def _axes(self) -> Mapping[str, Iterable[object]]:
+        for name, settings in self.arms.items():
+            if not isinstance(settings, Mapping):
+                raise InputError(f"The arm {name!r} needs its settings, like {{'norm': 'fn'}}.")
+        return {"arm": self.arms, **self.axes} if self.arms else self.axes
+
+    def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
+        layers = self._layers(preset, overrides)
+        grid = Grid.of(*map(_of_cells, layers), first=self._axes())
+        for arm in (*grid.axes.get("arm", ()), *filter(None, [self._baseline().get("arm")])):
+            if self.arms and arm not in self.arms:
+                raise unknown("arm", str(arm), self.arms)
+        if self.one_at_a_time:
+            grid = grid.around(self._baseline())
+        return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - layers[-1].keys())
+
+    def _planner(
+        self,
+        preset: str,
+        overrides: Overrides,
+        places: Places,
+        report: Reporter,
+        for_run: bool,
+        rounds: "Rounds | None" = None,
+        tune: int | None = None,
+    ) -> "Planner":
+        from fsray.running.planning import Planner
+
+        layers = self._layers(preset, overrides)
+        settings = {key: value for layer in layers for key, value in layer.items()}
+        search = choose_searches(self.search, settings, tune, held=layers[-1].keys())
+        inputs = places.inputs(report, download=for_run)
+        grid = inputs.completed(self._grid(preset, overrides))
+        if rounds:
+            grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
+        return Planner(
+            grid, self._baseline(), search, self.timed_alone, inputs, places, rounds, self.claims
+        )
+
+    def _baseline(self) -> dict[str, Value]:
+        """An axis that must have a baseline and is given none has its first value."""
+        needed = self._axes() if self.one_at_a_time else {"arm": self.arms} if self.arms else {}
+        firsts = {
+            axis: next(iter(values), "")
+            for axis, values in needed.items()
+            if axis not in STANDING_AXES and not isinstance(values, str)
+        }
+        return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
+
+    def _heading(self, preset: str, grid: Grid, until_resolved: int | None = None) -> "Heading":
+        from fsray.fewshot.api.meanings import meanings_of
+        from fsray.fewshot.results.published_tables import read_published
+        from fsray.report.paper import PaperForm
+        from fsray.results.record import Heading
+        from fsray.results.verdicts import Rounds, check_claims
+
+        if isinstance(self.published, str | PathLike):
+            raise InputError(f"Give `published` as a list: [{self.published!r}].")
+        if any(grid.values("published_leaks")) and not self.published:
+            raise InputError(
+                "published_leaks=true lets related images fall on both sides, and is only for "
+                "repeating a published table. Name that table in `published`, or leave it out."
+            )
+        # A column can name a target that only another preset has.
+        grids = (
+            grid,
+            *(Grid.of(_of_cells(each)) for each in self.presets.values() if self.columns),
+        )
+        targets = (str(target) for each in grids for target in each.values("target"))
+        return Heading(
+            self.name,
+            preset,
+            self.question,
+            protocol_note="",  # until the data are known
+            baseline=self._baseline(),
+            claims=check_claims(self.claims),
+            published=list(map(read_published, self.published)),
+            rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
+            meanings=meanings_of(grid),
+            paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
+        )
+
+
+def _calling_file() -> Path | None:
+    """That of the code which is making a `Study`. A notebook has none."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") == __name__:
+        frame = frame.f_back
+    file = frame and frame.f_globals.get("__file__")
+    return Path(file).absolute() if file else None
+
+
+def _of_cells(layer: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in layer.items() if not is_search_key(key)}

@@ -1,0 +1,1 @@
+"""Searches over settings: spaces, budgets, and Optuna, which only this package imports."""

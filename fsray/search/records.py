@@ -1,0 +1,164 @@
+"""What a search tried, and what that cost."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fsray.errors import counted
+from fsray.results.used_settings import is_read
+from fsray.search.goals import Goal
+from fsray.settings import Value
+
+State = Literal["complete", "pruned", "failed"]
+Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
+_EDGE = 0.05  # of a range
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float = 0.0
+    flops: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.seconds + other.seconds, self.flops + other.flops)
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    number: int
+    point: dict[str, Value]
+    state: State
+    score: float | None
+    is_first: bool  # one of the points to try first
+    curve: list[float]  # the validation accuracy that the pruner saw
+    costs: dict[str, Cost]  # by the key of a stage; of a stopped one, as far as it came
+    error: str
+    times: tuple[float, float]
+    stages: Stages = field(default_factory=dict)
+    second_score: float | None = None  # where the search has two metrics
+    reads: list[str] | None = None  # as `names_read` has them
+
+    @property
+    def used_point(self) -> dict[str, Value]:
+        """Without the settings that its other values leave unread."""
+        return {key: value for key, value in self.point.items() if is_read(key, self.reads)}
+
+
+@dataclass(frozen=True)
+class SearchRecord:
+    key: str
+    name: str
+    scored_on: str
+    cells: list[dict[str, Value]]  # the axes of those that take the best point
+    log_scales: list[str]
+    trials: list[TrialRecord]
+    settings: dict[str, Value] = field(default_factory=dict)  # of a trial, but for its point
+    is_idle: bool = False  # no trial reads a setting of the space
+    goals: list[Goal] = field(default_factory=lambda: [Goal()])
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    importances: dict[str, float] = field(default_factory=dict)  # once its budget is spent
+
+    @property
+    def budget(self) -> int:
+        """The trials that have tuned its arm."""
+        return 0 if self.is_idle else len(self.trials)
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return max(self.scored, key=self.worth, default=None)
+
+    @property
+    def scored(self) -> list[TrialRecord]:
+        return [trial for trial in self.trials if trial.score is not None]
+
+    def worth(self, trial: TrialRecord) -> tuple[float, ...]:
+        """Of one with a score: by each goal, the higher the better."""
+        scores = zip(self.goals, (trial.score, trial.second_score), strict=False)
+        return tuple(goal.worth(score or 0) for goal, score in scores)
+
+    @property
+    def front(self) -> list[TrialRecord]:
+        """The Pareto front: no other trial is as good by both goals and better by one."""
+        front: list[TrialRecord] = []
+        for trial in sorted(self.scored, key=self.worth, reverse=True):
+            last, own = self.worth((front or [trial])[-1]), self.worth(trial)
+            if own == last or own[-1] > last[-1]:
+                front.append(trial)
+        return front
+
+    @property
+    def expected_best(self) -> list[float]:
+        """For 1, 2, ... trials: the mean of the best score over all subsets of that many.
+
+        A trial with no score counts as the worst that has one.
+        """
+        goal, count = self.goals[0], len(self.trials)
+        worths = sorted(self.worth(trial)[0] for trial in self.scored)
+        worths = worths[:1] * (count - len(worths)) + worths
+        return [
+            goal.worth(
+                sum(
+                    math.comb(at, size - 1) / math.comb(count, size) * e
+                    for at, e in enumerate(worths)
+                )
+            )
+            for size in range(1, len(worths) + 1)
+        ]
+
+    @property
+    def warnings(self) -> Iterator[str]:
+        if self.is_idle or (best := self.best) is None:
+            return
+        for key, (low, high) in self.ranges.items():
+            if key not in best.used_point:
+                continue
+            scale = math.log if key in self.log_scales else float
+            value = best.point[key]
+            place = (scale(float(value)) - scale(low)) / (scale(high) - scale(low))
+            if place > 1 - _EDGE or (place < _EDGE and low != 0):
+                yield (
+                    f"{self.name} chose {key}={spell_value(value)}, at the edge of its range from "
+                    f"{low:g} to {high:g}. A better value may lie outside it."
+                )
+
+    @property
+    def summary(self) -> str:
+        trials = counted(len(self.trials), "trial")
+        chosen = spell_point(self.best.used_point) if self.best else ""
+        return (
+            f"{self.name} chose {chosen or 'nothing'} from "
+            f"{trials} ({self.count('pruned')} pruned, {self.count('failed')} failed), scored on "
+            f"{self.scored_on}."
+        )
+
+    @property
+    def cost(self) -> Cost:
+        return sum(self._new_costs(), Cost())
+
+    @property
+    def costs_so_far(self) -> list[Cost]:
+        """After each trial. A stage that trials share counts once."""
+        return list(itertools.accumulate(self._new_costs()))
+
+    def count(self, state: State) -> int:
+        return sum(trial.state == state for trial in self.trials)
+
+    def _new_costs(self) -> Iterator[Cost]:
+        seen: set[str] = set()
+        for trial in self.trials:
+            yield sum((cost for key, cost in trial.costs.items() if key not in seen), Cost())
+            seen |= trial.costs.keys()
+
+
+def spell_point(point: dict[str, Value]) -> str:
+    return ", ".join(f"{key}={spell_value(value)}" for key, value in point.items())
+
+
+def spell_value(value: Value) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def spell_score(score: float | None) -> str:
+    return "\N{EN DASH}" if score is None else f"{score:.2f}" if score < 1e6 else f"{score:.2e}"

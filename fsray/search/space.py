@@ -1,0 +1,251 @@
+"""A search over settings, as a study declares it."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from fsray.errors import InputError, unknown
+from fsray.fewshot.settings import AUTO
+from fsray.parts.registry import REGISTRY
+from fsray.parts.values import MOST_VALUES, parse_value, parse_values
+from fsray.settings import Dimension, Range, Value
+from fsray.study.grid import Point
+
+Pruner = Literal["median", "halving", "none"]
+PREFIX = "search"
+
+# What a preset or `--set` can change, as `search.NAME`.
+_OPTIONS: dict[str, Any] = {
+    "trials": Annotated[PositiveInt, Field(le=MOST_VALUES)],
+    "pruner": Pruner,
+    "seed": NonNegativeInt,
+    "scored_on": str | None,
+    "trials_from": str | None,
+    "metric": str | Annotated[list[str], Field(min_length=1, max_length=2)],
+}
+# These say what is measured, so the easiest value would win.
+_NOT_SEARCHABLE = (
+    *("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes", "dirichlet"),
+    *("min_class_size", "novel_classes", "index_split", "skip_unreadable", "transductive"),
+    *("published_leaks", "target_without"),
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Finds the best values of some settings, which the study's cells then take.
+
+    Args:
+        space: For each setting, a `Range` or a list of choices. With `auto`, each arm is searched
+            in the space that its steps declare, starting from its own values.
+        arm: Only the cells with these axis values take the best point. Default: all cells.
+        first: Points to try before any other. They are never pruned.
+        trials: The budget, pruned and failed trials included.
+        pruner: What stops a trial whose validation accuracy lags: `median`, `halving` or `none`.
+        seed: Of every trial and of the proposals. It must not be one of the cells' seeds.
+        scored_on: The data set that scores a trial. Default: the last of several seen domains,
+            which the trial does not train on, or else the source's validation classes.
+        metric: What a trial is scored by, or two metrics, of which the first picks the best point.
+            Accuracies are raised and costs lowered, unless a name starts with `min:` or `max:`.
+        trials_from: A folder of results, such as an archive's, whose trials are taken and not run.
+    """
+
+    space: Mapping[str, Range | Sequence[Any]] | Literal["auto"]
+    _: KW_ONLY
+    arm: Mapping[str, Any] = field(default_factory=dict)
+    first: Sequence[Mapping[str, Any]] = ()
+    trials: int = 20
+    pruner: Pruner = "median"
+    seed: int = 1000
+    scored_on: str | None = None
+    metric: str | Sequence[str] = "accuracy"
+    trials_from: str | None = None
+
+    @property
+    def is_auto(self) -> bool:
+        return self.space == AUTO
+
+    @property
+    def is_for_the_rest(self) -> bool:
+        """Whether it takes the cells that no other search does."""
+        return self.is_auto and not self.arm
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.metric] if isinstance(self.metric, str) else list(self.metric)
+
+    @property
+    def dimensions(self) -> dict[str, Dimension]:
+        space = () if isinstance(self.space, str) else self.space.items()
+        return {key: each if isinstance(each, Range) else list(each) for key, each in space}
+
+    @property
+    def middle(self) -> Point:
+        """A point that stands for the best one while that is unknown."""
+        return {key: _middle(each) for key, each in self.dimensions.items()}
+
+    def outline(self) -> Iterator[Point]:
+        """Every combination of the choices, and each end of each range."""
+        lists = {key: each for key, each in self.dimensions.items() if isinstance(each, list)}
+        for values in itertools.product(*lists.values()):
+            yield self.middle | dict(zip(lists, values, strict=True))
+        for key, each in self.dimensions.items():
+            if isinstance(each, Range):
+                yield from (self.middle | {key: end} for end in (each.low, each.high))
+
+    def checked(self, options: Mapping[str, object]) -> Self:
+        """With `options` laid over it, and each value in its setting's type."""
+        given = {name: getattr(self, name) for name in _OPTIONS} | dict(options)
+        parsed = {name: _parse_option(name, value) for name, value in given.items()}
+        given_space = self.space if isinstance(self.space, Mapping) else {}
+        if not given_space and (self.first or not self.is_auto):
+            raise InputError("A search needs a setting to search over, or the space 'auto'.")
+        space = {key: _parse_dimension(key, each) for key, each in given_space.items()}
+        first = [_parse_point(point, space) for point in self.first]
+        if len(first) > parsed["trials"]:
+            raise InputError(
+                f"search.trials={parsed['trials']} is below the {len(first)} points to try first."
+            )
+        arm = {key: parse_value(key, value) for key, value in self.arm.items()}
+        return replace(self, space=space or self.space, first=first, arm=arm, **parsed)
+
+
+def is_search_key(key: str) -> bool:
+    return key.partition(".")[0] == PREFIX
+
+
+Declared = Search | Sequence[Search] | Mapping[str, Search | Sequence[Search]] | None
+
+
+@dataclass(frozen=True)
+class Searching:
+    chosen: Sequence[Search] = ()
+    passed_over: Sequence[str] = ()  # the names of a mapping's searches for other arms
+    shows_untuned: bool = False  # whether the tuned cells are computed without their point too
+    held: Collection[str] = ()  # what the user has set for this run, which no step's space moves
+
+
+def choose_searches(
+    declared: Declared, settings: Mapping[str, object], tune: int | None, held: Collection[str]
+) -> Searching:
+    """`tune` is one budget for them all, and for a search of each arm that has none."""
+    options = {key.partition(".")[2]: settings[key] for key in settings if is_search_key(key)}
+    if tune is None:
+        found = _declared(declared, options)
+    else:
+        options["trials"] = tune
+        found = _declared(declared, options) if declared else Searching()
+        rest = [] if any(e.is_for_the_rest for e in found.chosen) else [Search("auto")]
+        found = replace(found, chosen=[*found.chosen, *(e.checked(options) for e in rest)])
+    is_for_arms = found.shows_untuned or any(each.is_auto for each in found.chosen)
+    return replace(found, shows_untuned=is_for_arms, held=held)
+
+
+def _declared(declared: Declared, options: dict[str, object]) -> Searching:
+    """All of a list. Of a mapping, `search=NAME` or else the first. `search.*` adjusts each."""
+    if not declared:
+        if options:
+            raise InputError("The study declares no search for the `search` settings to adjust.")
+        return Searching()
+    if not isinstance(declared, Mapping):
+        is_list = isinstance(declared, Sequence)
+        if "" in options and is_list:
+            raise InputError("A list of searches runs them all. Only a mapping has names to pick.")
+        declared = {"default": declared}
+    by_name = {name: _listed(each) for name, each in declared.items()}
+    name = str(options.pop("", next(iter(by_name))))
+    if name not in by_name:
+        raise unknown("search", name, by_name)
+    arms = [each.arm for each in by_name[name]]
+    others = [
+        f"the search {key!r}"
+        for key, (only, *more) in by_name.items()
+        if not more and only.arm not in arms and {} not in arms
+    ]
+    chosen = [each.checked(options) for each in by_name[name]]
+    return Searching(chosen, others, shows_untuned=isinstance(declared[name], Sequence))
+
+
+def _listed(given: object) -> list[Search]:
+    searches: list[Any] = list(given) if isinstance(given, Sequence) and given else [given]
+    if strangers := [each for each in searches if not isinstance(each, Search)]:
+        raise InputError(
+            f"A study's searches are fsray.Search objects, and {strangers[0]!r} is not."
+        )
+    return searches
+
+
+def _parse_option(name: str, value: object) -> Any:
+    if name not in _OPTIONS:
+        raise unknown("setting", f"{PREFIX}.{name}", (f"{PREFIX}.{each}" for each in _OPTIONS))
+    try:
+        return TypeAdapter(_OPTIONS[name]).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{PREFIX}.{name}={value}: {error.errors()[0]['msg']}.") from None
+
+
+def _parse_dimension(key: str, given: object) -> Dimension:
+    if key in _NOT_SEARCHABLE:
+        raise InputError(f"{key} defines the task, so it can be an axis but cannot be searched.")
+    if isinstance(given, Range):
+        low, high = parse_value(key, given.low), parse_value(key, given.high)
+        if isinstance(low, str | bool) or isinstance(high, str | bool):
+            raise InputError(f"{key} is no number: give the search a list of its values.")
+        if not low < high or (given.log and low <= 0):
+            raise InputError(f"{key}: a range needs low < high, and low > 0 on a log scale.")
+        if isinstance(low, float) or isinstance(high, float):
+            return Range(float(low), float(high), log=given.log)
+        is_for_fractions = float in map(type, (given.low, given.high)) or (low, high) == (0, 1)
+        if is_for_fractions and key.partition(".")[0] in REGISTRY:  # its type may be an accident
+            raise InputError(
+                f"{key} takes whole numbers, and its range from {given.low} to {given.high} looks "
+                "like one of fractions. Annotate the parameter as a float, or give whole ends or a "
+                "list of values."
+            )
+        return Range(low, high, log=given.log)
+    if isinstance(given, str) or not isinstance(given, Sequence) or not given:
+        raise InputError(f"To search {key}, give a Range or a list of values, not {given!r}.")
+    if isinstance(given, tuple) and len(given) == 2:
+        raise InputError(f"{key}: write Range{given} for a range, or {list(given)} for two values.")
+    is_triple = isinstance(given, tuple) and len(given) == 3
+    if is_triple and all(type(each) in (int, float) for each in given):
+        raise InputError(
+            f"{key}: {given} could be a range with a step, or three values. Write "
+            f"Range{given[:2]}, or a list of the values to try."
+        )
+    values = parse_values(key, given)
+    if twice := [each for each, count in Counter(values).items() if count > 1]:
+        raise InputError(f"The values to search {key} in have {twice[0]} twice.")
+    return values
+
+
+def _parse_point(given: Mapping[str, object], space: Mapping[str, Dimension]) -> Point:
+    if given.keys() != space.keys():
+        raise InputError(
+            f"A point to try first must give {', '.join(space)}, and {given} does not."
+        )
+    point = {key: parse_value(key, given[key]) for key in space}
+    for key, value in point.items():
+        each = space[key]
+        if not (
+            isinstance(value, int | float) and each.low <= value <= each.high
+            if isinstance(each, Range)
+            else value in each
+        ):
+            raise InputError(
+                f"The point to try first has {key}={value}, outside the search's space."
+            )
+    return point
+
+
+def _middle(dimension: Dimension) -> Value:
+    if not isinstance(dimension, Range):
+        return dimension[0]
+    low, high = dimension.low, dimension.high
+    middle = math.sqrt(low * high) if dimension.log else (low + high) / 2
+    return round(middle) if isinstance(low, int) else middle

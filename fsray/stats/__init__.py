@@ -1,0 +1,1 @@
+"""Paired tests, sequential tests and effects, on plain arrays and frames."""

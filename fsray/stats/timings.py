@@ -1,0 +1,92 @@
+"""Which seconds can be compared, and how sure a ratio of them is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from fsray.stats.paired import ALPHA
+from fsray.store.manifest import Manifest, Provenance
+
+Stages = Sequence[Manifest]
+_COMPUTED = ("pretrain", "adapt", "features", "evaluate")
+
+
+@dataclass(frozen=True)
+class TimeRatio:
+    value: float
+    seeds: int
+    is_exact: bool = False  # both sides are the very same stages, or the arm has none
+    interval: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, by_seed: Sequence[Sequence[float]], are_replicates: bool) -> Self:
+        """A geometric mean, since noise alone lifts the plain mean of ratios above 1."""
+        logs = np.array([np.log(ratios).mean() for ratios in by_seed])
+        value, seeds = float(np.exp(logs.mean())), len(logs)
+        if seeds == 1 or not are_replicates:
+            return cls(value, seeds)
+        error = logs.std(ddof=1) / np.sqrt(seeds)
+        reach = float(np.exp(special.stdtrit(seeds - 1, 1 - ALPHA / 2) * error))
+        return cls(value, seeds, interval=(value / reach, value * reach))
+
+
+def timed_alike(one: Stages, other: Stages) -> bool:
+    """On like hardware, and by the same commands: a machine's load changes between them.
+
+    A `timed_alone` study vouches for an idle machine, so for it the same machine will do.
+    """
+    origins = [stage.provenance for stage in (*one, *other)]
+    if len({each.device for each in origins}) > 1:
+        return False
+    if not _agree(one, other, lambda origin: (origin.threads, origin.sharing)):
+        return False
+    if _agree(one, other, lambda origin: origin.run or _machine(origin)):
+        return True
+    return any(each.alone for each in origins) and _agree(one, other, _machine)
+
+
+def ran_unlike(one: Stages, other: Stages) -> bool:
+    """Whether the two ran on different devices, or under different versions of torch or timm.
+
+    Each rounds in its own way, and training amplifies that. Shared stages favour neither side.
+    """
+    own = unshared(one, other)
+    ours, theirs = (
+        {_arithmetic(e.provenance) for e in side if e.key in own and e.kind in _COMPUTED}
+        for side in (one, other)
+    )
+    return bool(ours and theirs) and ours != theirs
+
+
+def unshared(one: Stages, other: Stages) -> set[str]:
+    """The keys of the stages in whose seconds the two differ."""
+    return {stage.key for stage in one} ^ {stage.key for stage in other}
+
+
+def are_replicates(sides: Iterable[tuple[Hashable, Stages, Stages]]) -> bool:
+    """Whether each seed has timings of its own. Fixed weights' features serve all seeds."""
+    used = {(key, seed) for seed, one, other in sides for key in unshared(one, other)}
+    return set(Counter(key for key, _ in used).values()) <= {1}
+
+
+def _arithmetic(origin: Provenance) -> Hashable:
+    return origin.device, origin.libraries.get("torch"), origin.libraries.get("timm")
+
+
+def _machine(origin: Provenance) -> Hashable:
+    """A GPU is known by its name, and a CPU only by its host."""
+    return origin.device == "cpu" and origin.host, origin.libraries.get("torch")
+
+
+def _agree(one: Stages, other: Stages, occasion: Callable[[Provenance], Hashable]) -> bool:
+    """Kind by kind, so that features from one command and episodes from the next can be alike."""
+    found: list[dict[str, set[Hashable]]] = [defaultdict(set), defaultdict(set)]
+    for side, stages in zip(found, (one, other), strict=True):
+        for stage in stages:
+            for part in (stage.kind, "all"):
+                side[part].add(occasion(stage.provenance))
+    return all(found[0][part] == found[1][part] for part in found[0].keys() & found[1].keys())

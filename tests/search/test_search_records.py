@@ -1,0 +1,105 @@
+"""What follows from a search's trials."""
+
+from dataclasses import replace
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+import optuna
+import pytest
+from synthetic import make_record
+
+from fsray import Range, Search
+from fsray.report.exhibits.tuning import expected_best
+from fsray.search.goals import goals_of
+from fsray.search.proposals import _importances
+from fsray.search.records import SearchRecord, TrialRecord
+
+
+def search_of(scores, metrics=("accuracy",), points=(), **fields):
+    trials = [
+        TrialRecord(
+            at,
+            dict(points[at]) if points else {},
+            "complete",
+            first,
+            False,
+            [],
+            {},
+            "",
+            (0, 0),
+            {},
+            second,
+        )
+        for at, (first, second) in enumerate(scores)
+    ]
+    fields = {"log_scales": [], "goals": goals_of(metrics)} | fields
+    return SearchRecord("key", "search", "digits", [], trials=trials, **fields)
+
+
+@pytest.mark.parametrize(("metric", "best", "worst"), [("accuracy", max, 1), ("ci95", min, 9)])
+def test_the_expected_best_is_the_mean_over_subsets(metric, best, worst):
+    scores = [3, None, 9, 1, 4, 4]
+    filled = [worst if each is None else each for each in scores]
+    expected = [fmean(map(best, combinations(filled, size))) for size in range(1, 7)]
+    found = search_of([(each, None) for each in scores], [metric]).expected_best
+    assert found == pytest.approx(expected)
+
+
+def test_the_front_is_the_trials_that_no_other_beats():
+    scores = np.random.RandomState(0).randint(8, size=(40, 2)).tolist()
+    unbeaten = {
+        at
+        for at, one in enumerate(scores)
+        if not any(e != one and e[0] >= one[0] and e[1] <= one[1] for e in scores)
+    }
+    search = search_of(scores, ["accuracy", "train_flops"])
+    assert {trial.number for trial in search.front} == unbeaten
+    assert search.best is search.front[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "warns"),
+    [
+        ("lr", 0.09, True),
+        ("lr", 1.1e-4, True),
+        ("lr", 1e-3, False),
+        ("p", 0, False),
+        ("p", 1, True),
+    ],
+)
+def test_a_best_point_at_the_edge_of_its_range_draws_a_warning(key, value, warns):
+    ranges = {key: {"lr": (1e-4, 0.1), "p": (0, 1)}[key]}
+    search = search_of([(50, None)], points=[{key: value}], ranges=ranges, log_scales=["lr"])
+    assert ["at the edge of its range" in each for each in search.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("accuracy", 1), ("ci95", -1)])
+def test_importance_goes_to_the_setting_that_the_best_trials_need(metric, sign):
+    """The worst trials are told apart by the other setting."""
+    space = dict.fromkeys(["ft.gamma", "ft.beta"], optuna.distributions.FloatDistribution(0, 1))
+    trials = [
+        optuna.create_trial(
+            params={"ft.gamma": gamma, "ft.beta": beta},
+            distributions=space,
+            value=sign * (gamma if beta > 0.15 else beta - 9),
+        )
+        for gamma, beta in np.random.RandomState(0).rand(100, 2).tolist()
+    ]
+    shares = _importances(trials, Search(dict.fromkeys(space, Range(0, 1)), metric=metric))
+    assert shares["ft.gamma"] > 0.7
+
+
+@pytest.mark.parametrize(("reads", "is_read"), [(["train"], False), (["train", "head"], True)])
+def test_a_setting_that_the_best_trial_never_read_is_not_said_to_be_chosen(reads, is_read):
+    point = {"method": "any", "head.lr": 1.0}
+    search = search_of([(50, None)], points=[point], ranges={"head.lr": (0.1, 1)})
+    search = replace(search, trials=[replace(search.trials[0], reads=reads)])
+    assert ("head.lr" in search.summary, len(list(search.warnings))) == (is_read, is_read)
+
+
+def test_a_rising_curve_is_not_taken_as_a_reason_for_more_trials():
+    search = search_of([(each, None) for each in (70, 60, 50)])  # the first trial was the best
+    (chart,) = expected_best(replace(make_record(), searches=[search]))
+    assert list(search.expected_best) == pytest.approx([60, 200 / 3, 70])
+    assert "does not show whether more trials would help" in chart.caption
