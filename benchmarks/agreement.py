@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.bench import Bench, Settings
 from benchmarks.made_images import class_name, write_images
 from benchmarks.rows import Check, Row
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.contract.toy_cells import with_toy_towers
 from fsray.fewshot.methods.method import distinct_methods
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
@@ -139,14 +139,14 @@ def _rows(bench: Bench, precision: Precision, variants: Sequence[Settings]) -> I
         work = f"{' '.join(f'{key}={value}' for key, value in variant.items())} in {precision}"
         try:
             lineage = bench.cell(SETTINGS, variant).lineage
-            tasks = {key: task for key, task in lineage.items() if not task.stage.runs_in_driver}
-            for key, task in tasks.items():
+            nodes = {key: node for key, node in lineage.items() if not node.stage.runs_in_driver}
+            for key, node in nodes.items():
                 if key not in known:
-                    known[key] = _both_sides(bench, on_cpu, task, precision)
+                    known[key] = _both_sides(bench, on_cpu, node, precision)
         except (RuntimeError, UserWarning) as error:  # the other methods are still worth checking
             yield Row(work, 0, check=Check(False, str(error).partition("\n")[0]))
             continue
-        seconds, cpu_seconds, errors = zip(*(known[key] for key in tasks), strict=True)
+        seconds, cpu_seconds, errors = zip(*(known[key] for key in nodes), strict=True)
         limits = _TOLERANCES[precision]
         found = {name: [each[name] for each in errors if name in each] for name in limits}
         worst = {name: float(np.max(values)) for name, values in found.items() if values}
@@ -158,43 +158,43 @@ def _rows(bench: Bench, precision: Precision, variants: Sequence[Settings]) -> I
 
 
 def _both_sides(
-    bench: Bench, on_cpu: Bench, task: Task, precision: Precision
+    bench: Bench, on_cpu: Bench, node: Node, precision: Precision
 ) -> tuple[float, float, dict[str, float]]:
     """The CPU goes last, so that its result is what later stages read."""
-    rounded = Task(task.stage.model_copy(update={"precision": precision}), task.parents)
+    rounded = Node(node.stage.model_copy(update={"precision": precision}), node.parents)
     seconds, result = bench.time_stage(rounded)
-    cpu_seconds, expected = on_cpu.time_stage(task)
-    if isinstance(task.stage, Evaluation):
-        errors = {"logits": _relative(_logits(bench, rounded), _logits(on_cpu, task))}
-    elif isinstance(task.stage, HeadInput):
+    cpu_seconds, expected = on_cpu.time_stage(node)
+    if isinstance(node.stage, Evaluation):
+        errors = {"logits": _relative(_logits(bench, rounded), _logits(on_cpu, node))}
+    elif isinstance(node.stage, HeadInput):
         values = (load_values(each.folder, on_cpu.device) for each in (result, expected))
         errors = {"features": _relative(*values)}
-    elif task.stage.kind == "measure":
+    elif node.stage.kind == "measure":
         shares = (torch.tensor(e.manifest.facts["nonzero_percent"]) for e in (result, expected))
         errors = {"statistics": _relative(*shares)}
-    elif task.stage.kind == "features":
+    elif node.stage.kind == "features":
         features = (load_features(each.folder, on_cpu.device)[0] for each in (result, expected))
         errors = {"features": _relative(*features)}
     else:
-        errors = _training_errors(on_cpu, task, result, expected)
+        errors = _training_errors(on_cpu, node, result, expected)
     return seconds, cpu_seconds, errors
 
 
-def _logits(bench: Bench, task: Task) -> Tensor:
+def _logits(bench: Bench, node: Node) -> Tensor:
     """As differences from the first class's: accuracies could agree by both being at chance."""
-    assert isinstance(task.stage, Evaluation)
-    job = bench.job(task)
-    with products_in(precision_of(task.stage)):
-        predictor = task.stage.predictor(job)
+    assert isinstance(node.stage, Evaluation)
+    job = bench.job(node)
+    with products_in(precision_of(node.stage)):
+        predictor = node.stage.predictor(job)
         logits = predictor.logits(predictor.episodes).cpu()
     is_absent = logits <= torch.finfo(logits.dtype).min / 2  # a padded class
     return (logits - logits[..., :1]).masked_fill(is_absent, 0)
 
 
 def _training_errors(
-    on_cpu: Bench, task: Task, result: Artifact, expected: Artifact
+    on_cpu: Bench, node: Node, result: Artifact, expected: Artifact
 ) -> dict[str, float]:
-    stage = task.stage
+    stage = node.stage
     assert isinstance(stage, EncoderStage)
 
     def load(artifact: Artifact) -> Encoder:
@@ -203,7 +203,7 @@ def _training_errors(
     if isinstance(stage, Pretrain):
         start = initial_encoder(stage.architecture, stage.seed)
     else:
-        start = load(on_cpu.finish(task.parents["encoder"]))
+        start = load(on_cpu.finish(node.parents["encoder"]))
     errors, encoders = {}, (start, load(result), load(expected))
     patterns = torch.from_numpy(stream(0, "patterns").rand(32, 3, 4, 4)).float()
 

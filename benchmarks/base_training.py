@@ -29,7 +29,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     cell = bench.cell(settings)
-    task, experiment = bench.base_training(cell), cell.experiment
+    node, experiment = bench.base_training(cell), cell.experiment
     folder = image_folder(cell.datasets.sources[0].dataset, training_transform(experiment))
     batch_size, classes = experiment.train.batch_size, len(folder.classes)
     steps = experiment.train.epochs * (len(folder) // batch_size)
@@ -50,7 +50,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
 
     manifests, limits = [], []
     for _ in range(_ROUNDS):
-        manifests.append(bench.time_stage(task)[1].manifest)
+        manifests.append(bench.time_stage(node)[1].manifest)
         limits.append(_train(bench, cell, classes, resident)[0])
     seconds = min(manifest.seconds for manifest in manifests)
     work = (
@@ -65,7 +65,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     # Each count of workers draws other views, and the check must not hang on which was fastest.
     theirs, loss = pipelines[workers][0], pipelines[min(pipelines)][1]
     curve = manifests[0].curves["train_loss"]
-    own, decoding = sum(curve) / len(curve), bench.finish(task.parents["images"]).manifest.seconds
+    own, decoding = sum(curve) / len(curve), bench.finish(node.parents["images"]).manifest.seconds
     alike = abs(own - loss) <= _LOSS_TOLERANCE * math.log(classes)
     yield Row(
         "The same",

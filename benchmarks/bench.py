@@ -11,7 +11,7 @@ import torch
 
 from fsray.engine.execute import Order, execute
 from fsray.engine.job import Job
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.data.workspace import Workspace
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder
@@ -51,32 +51,32 @@ class Bench:
         return cell
 
     @staticmethod
-    def base_training(cell: Cell) -> Task:
-        return next(task for task in cell.lineage.values() if task.stage.kind == "pretrain")
+    def base_training(cell: Cell) -> Node:
+        return next(node for node in cell.lineage.values() if node.stage.kind == "pretrain")
 
-    def finish(self, task: Task) -> Artifact:
+    def finish(self, node: Node) -> Artifact:
         """Run whatever the store lacks of the task and its ancestors."""
-        for each in task.lineage.values():
+        for each in node.lineage.values():
             device = torch.device("cpu") if each.stage.runs_in_driver else self.device
             artifact = execute(
                 Order.of(each), self.store, device, self.sharing, readers=self.readers
             )
         return artifact
 
-    def job(self, task: Task) -> Job:
-        parents = {role: self.finish(parent) for role, parent in task.parents.items()}
-        return Job(task.key, self.store, parents, self.scratch, self.device, lambda _: None)
+    def job(self, node: Node) -> Job:
+        parents = {role: self.finish(parent) for role, parent in node.parents.items()}
+        return Job(node.key, self.store, parents, self.scratch, self.device, lambda _: None)
 
-    def time_stage(self, task: Task) -> tuple[float, Artifact]:
+    def time_stage(self, node: Node) -> tuple[float, Artifact]:
         """The whole stage, afresh: loading and publishing too, which its own seconds leave out."""
-        for parent in task.parents.values():
+        for parent in node.parents.values():
             self.finish(parent)
-        self.store.withdraw(task.key)
-        return self.time(lambda: self.finish(task))
+        self.store.withdraw(node.key)
+        return self.time(lambda: self.finish(node))
 
-    def encoder(self, cell: Cell, task: Task) -> Encoder:
+    def encoder(self, cell: Cell, node: Node) -> Encoder:
         """The one that a task gives, for a baseline to use."""
-        return Encoder.load(Architecture.of(cell.experiment), self.finish(task).folder, self.device)
+        return Encoder.load(Architecture.of(cell.experiment), self.finish(node).folder, self.device)
 
     def time(self, work: Callable[[], T]) -> tuple[float, T]:
         start = self._now()

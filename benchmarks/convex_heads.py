@@ -46,10 +46,10 @@ def run(bench: Bench) -> Iterator[Row]:
 @torch.no_grad()
 def _compare(bench: Bench, method: str, shots: int, peer: str, classify: Classify) -> Row:
     cell = bench.cell(FROZEN, {"method": method, "shots": shots})
-    assert isinstance(cell.task.stage, Evaluation)
-    predictor = cell.task.stage.predictor(bench.job(cell.task))
+    assert isinstance(cell.node.stage, Evaluation)
+    predictor = cell.node.stage.predictor(bench.job(cell.node))
     sample = EpisodeSample.of(bench, cell, 100 if method == "logistic" else len(predictor.episodes))
-    features, _ = load_features(bench.finish(cell.task.parents["features"]).folder, bench.device)
+    features, _ = load_features(bench.finish(cell.node.parents["features"]).folder, bench.device)
     features = F.normalize(features) if method == "logistic" else features
     support, query = map(torch.from_numpy, (sample.episodes.support, sample.episodes.query))
     labels = torch.from_numpy(sample.episodes.support_labels)

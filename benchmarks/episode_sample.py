@@ -65,7 +65,7 @@ class EpisodeSample:
 
     def check(self, logits: Tensor) -> Check:
         loop = self.episodes.accuracies(logits.argmax(dim=2).cpu().numpy())
-        own = read_accuracies(self.bench.finish(self.cell.task).folder)[: len(loop)]
+        own = read_accuracies(self.bench.finish(self.cell.node).folder)[: len(loop)]
         queries = self.episodes.query
         apart = round(np.abs(loop - own).sum() / 100 * queries.shape[1])
         return Check(

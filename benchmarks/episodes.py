@@ -28,7 +28,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
 
     def evaluate(shots: int) -> Cell:
         cell = bench.cell(settings, AS_THE_LOOP, {"shots": shots})
-        bench.finish(cell.task)
+        bench.finish(cell.node)
         return cell
 
     seconds, cells = bench.time(lambda: list(map(evaluate, SHOTS)))
@@ -49,7 +49,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
 
 def _papers_loop(bench: Bench, cell: Cell, sampled: int) -> tuple[float, Check]:
     sample, experiment = EpisodeSample.of(bench, cell, sampled), cell.experiment
-    encoder = bench.encoder(cell, cell.task.parents["features"].parents["encoder"])
+    encoder = bench.encoder(cell, cell.node.parents["features"].parents["encoder"])
     loading, images = bench.time(sample.load_images)
     computing, check = sample.time_loop(
         lambda n, labels, start: frozen_episode(encoder, images[n], labels, start, experiment.head),

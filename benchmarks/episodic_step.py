@@ -25,12 +25,12 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def compare(bench: Bench, settings: Settings, kind: type[Peer]) -> Row:
     cell = bench.cell(settings, _PROTONET)
-    task, experiment = cell.task.parents["head"], cell.experiment
+    node, experiment = cell.node.parents["head"], cell.experiment
     folder = image_folder(cell.datasets.sources[0].dataset, training_transform(experiment))
     routine = Routine.of(experiment, ProtoNet())
 
     def train(steps: int, workers: int) -> tuple[float, float]:
-        peer = kind(bench.encoder(cell, task.parents["encoder"]).train(), routine.sampler)
+        peer = kind(bench.encoder(cell, node.parents["encoder"]).train(), routine.sampler)
         optimiser = fused_adam(list(peer.encoder.parameters()), routine.lr)
         episodes = peer.episodes(folder, steps, workers)
         return bench.time(lambda: _train(peer, optimiser, episodes, bench.device))
@@ -38,12 +38,12 @@ def compare(bench: Bench, settings: Settings, kind: type[Peer]) -> Row:
     train(2, 0)  # to warm up
     manifests, theirs = [], {}
     for workers in worker_counts(bench.device):
-        manifests.append(bench.time_stage(task)[1].manifest)
+        manifests.append(bench.time_stage(node)[1].manifest)
         theirs[workers] = train(routine.steps, workers)
     workers = min(theirs, key=theirs.__getitem__)
 
-    trained = kind(bench.encoder(cell, task), routine.sampler)
-    learner = ProtoNet().model(bench.encoder(cell, task), experiment.image_size, experiment.seed)
+    trained = kind(bench.encoder(cell, node), routine.sampler)
+    learner = ProtoNet().model(bench.encoder(cell, node), experiment.image_size, experiment.seed)
     alike = []
     with torch.no_grad():
         for episode in trained.episodes(folder, _CHECKED_EPISODES, 0):

@@ -19,8 +19,8 @@ def run(bench: Bench) -> Iterator[Row]:
 def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Row:
     cell = bench.cell(settings, AS_THE_LOOP, {"method": "fine_affine"})
     experiment, sample = cell.experiment, EpisodeSample.of(bench, cell, sampled)
-    seconds, _ = bench.time_stage(cell.task)
-    encoder, images = bench.encoder(cell, cell.task.parents["encoder"]), sample.load_images()
+    seconds, _ = bench.time_stage(cell.node)
+    encoder, images = bench.encoder(cell, cell.node.parents["encoder"]), sample.load_images()
     step = method_of(experiment).head.step
     assert isinstance(step, FineAffine)
     recipe = experiment.head, step

@@ -74,7 +74,7 @@ def run(bench: Bench) -> Iterator[Row]:
 def _same_accuracy(bench: Bench, cell: Cell) -> Check:
     """Of the trial's episode loop, given fsray's weights and draws."""
     sample, experiment = EpisodeSample.of(bench, cell, _CHECKED_EPISODES), cell.experiment
-    encoder = bench.encoder(cell, cell.task.parents["features"].parents["encoder"])
+    encoder = bench.encoder(cell, cell.node.parents["features"].parents["encoder"])
     images = sample.load_images()
     return sample.time_loop(
         lambda n, labels, start: frozen_episode(encoder, images[n], labels, start, experiment.head),

@@ -22,7 +22,7 @@ def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Ro
     bench = bench.apart(FROZEN_STORE)
     cell = bench.cell(settings, AS_THE_LOOP)
     experiment, sample = cell.experiment, EpisodeSample.of(bench, cell, sampled)
-    features, _ = load_features(bench.finish(cell.task.parents["features"]).folder, bench.device)
+    features, _ = load_features(bench.finish(cell.node.parents["features"]).folder, bench.device)
     support, query = (
         features[torch.from_numpy(each)]
         for each in (sample.episodes.support, sample.episodes.query)
@@ -30,7 +30,7 @@ def compare(bench: Bench, settings: Settings, target: float, sampled: int) -> Ro
     rounds = 3 if int(experiment.shots) <= 5 else 1
     seconds, loops = [], []
     for _ in range(rounds):
-        seconds.append(bench.time_stage(cell.task)[0])
+        seconds.append(bench.time_stage(cell.node)[0])
         loop, check = sample.time_loop(
             lambda n, y, start: head_episode(support[n], y, query[n], start, experiment.head),
             features.shape[1],

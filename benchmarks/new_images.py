@@ -55,7 +55,7 @@ def result_of(
     cell: Cell, stages: list[Manifest], features: torch.Tensor, pool: EpisodePool
 ) -> CellResult:
     """What the cell's last stage would give on these images."""
-    stage = cell.task.stage
+    stage = cell.node.stage
     assert isinstance(stage, Evaluation)
     episodes, seed = stage.sampler.draw(pool), stage.sampler.seed
     scene = FeatureScene("", episodes, seed, features.device, 1, nullcontext, None, features)
@@ -64,7 +64,7 @@ def result_of(
     stages = [*stages[:-1], stages[-1].model_copy(update={"facts": facts})]
     accuracies = episodes.accuracies(logits.argmax(dim=2).numpy())
     return CellResult(
-        cell.axes, cell.experiment, cell.task.key, "finished", "", stages, (), accuracies
+        cell.axes, cell.experiment, cell.node.key, "finished", "", stages, (), accuracies
     )
 
 

@@ -39,7 +39,7 @@ def features_of(
     grid = Grid.of(settings, {"target": str(folder), "backbone": RESNET, "image_size": size})
     plan = make_plan(grid, {}, places.inputs(lambda *_: None, download=True), places.store)
     run_here(Schedule(plan.pending), places.store, "cpu", lambda: None)
-    stored = places.store.get(plan.cells[0].task.parents["features"].key)
+    stored = places.store.get(plan.cells[0].node.parents["features"].key)
     features, pool = load_features(stored.folder, torch.device("cpu"))
     return features.numpy(), pool.labels
 

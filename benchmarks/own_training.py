@@ -26,9 +26,9 @@ def run(bench: Bench) -> Iterator[Row]:
     seconds: dict[str, list[float]] = {own.key: [], built_in.key: []}
     contents = set()
     for number in range(_ROUNDS):
-        for task in (own, built_in)[:: -1 if number % 2 else 1]:  # neither always goes first
-            took, artifact = bench.time_stage(task)
-            seconds[task.key].append(took)
+        for node in (own, built_in)[:: -1 if number % 2 else 1]:  # neither always goes first
+            took, artifact = bench.time_stage(node)
+            seconds[node.key].append(took)
             contents.add(artifact.content)
     yield Row(
         "An own training that is plain cross-entropy, for an epoch of the `small` preset",

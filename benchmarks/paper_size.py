@@ -15,7 +15,7 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.plain_data import image_folder, shuffled_loader, training_transform
 from benchmarks.rows import Row
 from benchmarks.stock_steps import Step, Stock
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.settings import Precision
 from fsray.fewshot.stages.intake import image_count
@@ -29,20 +29,20 @@ _STOCK_STEPS = 3
 _BRIEF = {"episodic.epochs": 1, "episodic.validation_episodes": 0}
 
 
-def _batches(cell: Cell, task: Task) -> int:
-    return cell.experiment.train.epochs * (image_count(task) // cell.experiment.train.batch_size)
+def _batches(cell: Cell, node: Node) -> int:
+    return cell.experiment.train.epochs * (image_count(node) // cell.experiment.train.batch_size)
 
 
-def _head_steps(cell: Cell, _: Task) -> int:
+def _head_steps(cell: Cell, _: Node) -> int:
     experiment = cell.experiment
     support = int(experiment.ways) * int(experiment.shots)
     batches = math.ceil(support / experiment.head.batch_size)
     return experiment.episodes * experiment.head.epochs * batches
 
 
-def _student_steps(cell: Cell, task: Task) -> int:
+def _student_steps(cell: Cell, node: Node) -> int:
     """A tenth of the unlabelled fifth is held out."""
-    images, student = 0.9 * image_count(task) / 5, built_in()["startup"]
+    images, student = 0.9 * image_count(node) / 5, built_in()["startup"]
     recipe = student.settings_in(cell.experiment.of_parts)
     return int(recipe["epochs"]) * max(int(images) // int(recipe["batch_size"]), 1)
 
@@ -52,7 +52,7 @@ class Load:
     name: str
     kind: str  # of the stage that is timed: the last of that kind
     settings: Settings
-    steps: Callable[[Cell, Task], int]
+    steps: Callable[[Cell, Node], int]
     stock: Callable[[Stock], Step]
 
 
@@ -98,17 +98,17 @@ def compare(bench: Bench, load: Load, size: Settings, second_source: str) -> Ite
     if load.stock == Stock.lft:
         settings["source"] = f"{settings['source']}+{second_source}"
     cell = bench.cell(settings)
-    plain = [task for task in cell.lineage.values() if task.stage.kind == load.kind][-1]
+    plain = [node for node in cell.lineage.values() if node.stage.kind == load.kind][-1]
     for precision in get_args(Precision):
-        task = Task(plain.stage.model_copy(update={"precision": precision}), plain.parents)
+        node = Node(plain.stage.model_copy(update={"precision": precision}), plain.parents)
         with _busy_share(bench.device) as busy_share:
-            made = bench.time_stage(task)[1].manifest
+            made = bench.time_stage(node)[1].manifest
         release_memory()
         with products_in(precision):
             torch.backends.cudnn.deterministic = False  # as stock PyTorch has it
             stock_seconds, stock_peak = _stock(bench, load, cell, precision)
         release_memory()
-        busy, steps = busy_share(made.finished_at, made.seconds), load.steps(cell, task)
+        busy, steps = busy_share(made.finished_at, made.seconds), load.steps(cell, node)
         yield Row(
             f"{load.name} at {cell.experiment.image_size} px in {precision}, a step",
             made.seconds / steps,

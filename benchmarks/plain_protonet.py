@@ -45,9 +45,9 @@ class EasyFsl(Peer):
         shape, folder.get_labels = self.shape, folder.targets.copy
         # easyfsl 1.5 passes it an argument that torch no longer takes.
         with patch.object(Sampler, "__init__", return_value=None):
-            tasks = TaskSampler(folder, shape.ways, shape.shots, shape.queries, count)
+            nodes = TaskSampler(folder, shape.ways, shape.shots, shape.queries, count)
         loader = DataLoader(
-            folder, batch_sampler=tasks, num_workers=workers, collate_fn=tasks.episodic_collate_fn
+            folder, batch_sampler=nodes, num_workers=workers, collate_fn=nodes.episodic_collate_fn
         )
         return (episode[:4] for episode in loader)
 

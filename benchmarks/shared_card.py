@@ -44,10 +44,10 @@ def _train(job: tuple[Bench, Settings, int]) -> tuple[Manifest, Manifest]:
     """Alone when its turn comes, and then with all the others."""
     bench, settings, seed = job
     bench.time_stage(bench.base_training(bench.cell(settings, {"seed": seed, "train.epochs": 1})))
-    task = bench.base_training(bench.cell(settings, {"seed": seed}))
+    node = bench.base_training(bench.cell(settings, {"seed": seed}))
     for turn in range(bench.sharing):
         _barrier.wait()
         if turn == seed:
-            alone = bench.time_stage(task)[1].manifest
+            alone = bench.time_stage(node)[1].manifest
     _barrier.wait()
-    return alone, bench.time_stage(task)[1].manifest
+    return alone, bench.time_stage(node)[1].manifest

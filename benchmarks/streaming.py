@@ -22,14 +22,14 @@ _ROUNDS = 3
 def run(bench: Bench) -> Iterator[Row]:
     bench = replace(bench.apart("streaming"), data=bench.scratch / "streaming" / "data")
     write_images(bench.data / "photos", *_IMAGES, grain=_IMAGES[2] // 2)
-    task, cores = bench.base_training(bench.cell(_SETTINGS)), sorted(os.sched_getaffinity(0))
-    bench.finish(task)
+    node, cores = bench.base_training(bench.cell(_SETTINGS)), sorted(os.sched_getaffinity(0))
+    bench.finish(node)
     made: dict[int, list[Manifest]] = {1: [], 2: []}
     try:
         for count in [*made] * _ROUNDS:
             os.sched_setaffinity(0, cores[:count])  # the readers' threads inherit it
             with using_threads(1):
-                made[count].append(replace(bench, readers=count).time_stage(task)[1].manifest)
+                made[count].append(replace(bench, readers=count).time_stage(node)[1].manifest)
     finally:
         os.sched_setaffinity(0, cores)
     one, two = (min(each, key=lambda manifest: manifest.seconds) for each in made.values())

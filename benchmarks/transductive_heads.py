@@ -68,10 +68,10 @@ def run(bench: Bench) -> Iterator[Row]:
 @torch.no_grad()
 def _compare(bench: Bench, method: str, shots: int) -> Row:
     cell = bench.cell(FROZEN, {"method": method, "shots": shots})
-    assert isinstance(cell.task.stage, Evaluation)
-    predictor = cell.task.stage.predictor(bench.job(cell.task))
+    assert isinstance(cell.node.stage, Evaluation)
+    predictor = cell.node.stage.predictor(bench.job(cell.node))
     sample, peer = EpisodeSample.of(bench, cell, _SAMPLED[method]), _peer(method)
-    features, _ = load_features(bench.finish(cell.task.parents["features"]).folder, bench.device)
+    features, _ = load_features(bench.finish(cell.node.parents["features"]).folder, bench.device)
     labels = torch.from_numpy(sample.episodes.support_labels)
 
     def together() -> list[Tensor]:

@@ -37,8 +37,8 @@ file_mounts:
   ~/.fsray/checkout/pyproject.toml: pyproject.toml
   ~/.fsray/checkout/README.md: README.md
   ~/.fsray/sent/.git: .git  # for the commit in each manifest; leave it out if there is none
-# git's config file can hold a password; the + keeps the package fsray/config/.
-rsync_exclude: [__pycache__, fsray-out, + /config/, /config, /hooks]
+# git's config file can hold a password.
+rsync_exclude: [__pycache__, fsray-out, /config, /hooks]
 
 head_setup_commands:
   - bash ~/.fsray/checkout/clusters/install.sh head

@@ -47,5 +47,5 @@ def run_all(data, out):
     search = load_study("search_feature_wise").run(set=settings | SEARCH, **places)
     narrowed = study.run(set=NARROWED, **places)
     (cell,) = plan_for(data, out / "store", SIZE | FAILING).cells
-    (out / "store" / "artifacts" / cell.task.key).touch()  # a file, where the stage needs a folder
+    (out / "store" / "artifacts" / cell.node.key).touch()  # a file, where the stage needs a folder
     return SimpleNamespace(search=search, narrowed=narrowed, whole=study.run(**places), out=out)

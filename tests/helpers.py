@@ -148,7 +148,7 @@ def run_without_ray(data, store, settings=(), baseline=()):
 
 
 def accuracies(plan, store):
-    return [read_accuracies(Store(store).get(cell.task.key).folder).mean() for cell in plan.cells]
+    return [read_accuracies(Store(store).get(cell.node.key).folder).mean() for cell in plan.cells]
 
 
 def fsray_command(*words):
@@ -176,7 +176,7 @@ def along_a_direction(parameters, loss, step=1e-8):
 
 
 def of_kind(plan, kind):
-    return [task for task in plan.tasks.values() if task.stage.kind == kind]
+    return [node for node in plan.nodes.values() if node.stage.kind == kind]
 
 
 def stop_halfway(share):
@@ -185,8 +185,8 @@ def stop_halfway(share):
 
 
 def encoder_of(plan, store, kind):
-    (task,) = of_kind(plan, kind)
-    return Encoder.load(task.stage.architecture, Store(store).get(task.key).folder, CPU)
+    (node,) = of_kind(plan, kind)
+    return Encoder.load(node.stage.architecture, Store(store).get(node.key).folder, CPU)
 
 
 def hub_folder(cache, name):

@@ -13,7 +13,7 @@ from fsray.engine.job import Notice, Observation
 from fsray.engine.resources import Machine, Request
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import PRUNED, Schedule, Steering
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import DivergenceError, InputError, StageError, Stopped
 from fsray.host.allocation import allowed_cpus
 from fsray.host.device import using_threads
@@ -45,15 +45,15 @@ class InProcessRunner(Runner):
         if not faulthandler.is_enabled():  # so that a crash prints its signal and its line
             faulthandler.enable(_STDERR)
         with using_threads(self._chosen().cpus_per_trial):
-            while task := schedule.take():
-                self._run_task(task, schedule, tick, steering)
+            while node := schedule.take():
+                self._run_node(node, schedule, tick, steering)
                 if steering:
                     steering.refill()
 
-    def _run_task(
-        self, task: Task, schedule: Schedule, tick: Callable[[], None], steering: Steering | None
+    def _run_node(
+        self, node: Node, schedule: Schedule, tick: Callable[[], None], steering: Steering | None
     ) -> None:
-        key, resources = task.key, self._chosen()
+        key, resources = node.key, self._chosen()
 
         def advance(share: float) -> None:
             schedule.advance(key, share)
@@ -66,17 +66,17 @@ class InProcessRunner(Runner):
                 raise Stopped
 
         device = torch.device("cuda" if resources.gpus_per_trial else "cpu")
-        order = Order.of(task, self._id)
+        order = Order.of(node, self._id)
         how = 1, advance, observe, resources.alone, resources.readers(allowed_cpus(), 1)
         work = partial(execute, order, self._store, device, *how)
         watched = partial(attempt, work, self._store, key, is_watched=True)
         try:
-            is_adopted = self._turns.wait_and_take(order, watched, schedule, tick)
+            is_adopted = self._leases.wait_and_take(order, watched, schedule, tick)
         except Stopped:
             schedule.stopped.add(key)
-            schedule.fail(key, f"In {task.stage.kind}: {PRUNED}")
+            schedule.fail(key, f"In {node.stage.kind}: {PRUNED}")
         except StageError as error:
             schedule.diverged.update([key] if isinstance(error, DivergenceError) else [])
-            schedule.fail(key, f"In {task.stage.kind}: {error}")
+            schedule.fail(key, f"In {node.stage.kind}: {error}")
         else:
             schedule.finish(key, is_adopted)

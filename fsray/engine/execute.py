@@ -15,7 +15,7 @@ from torch import nn
 
 from fsray.engine.job import Job, Observer
 from fsray.engine.provenance import commit, provenance
-from fsray.engine.stage import Outcome, Stage, Task
+from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import CheckpointError, OutOfMemoryError, StageError
 from fsray.fewshot.data.feed import Feed
 from fsray.fewshot.methods.chunks import needing_memory_for
@@ -32,7 +32,7 @@ from fsray.store.store import Artifact, Store
 
 @dataclass(frozen=True)
 class Order:
-    """A task without its ancestors, small enough to send to a worker."""
+    """A node without its ancestors, small enough to send to a worker."""
 
     key: str
     stage: Stage
@@ -43,9 +43,9 @@ class Order:
     folder: str = ""  # where the command was typed, from which their relative paths start
 
     @classmethod
-    def of(cls, task: Task, run: str = "") -> Self:
-        run, parts = run or uuid.uuid4().hex, bundle_of(*task.stage.own_code)
-        return cls(task.key, task.stage, task.description, commit(), run, parts, str(Path.cwd()))
+    def of(cls, node: Node, run: str = "") -> Self:
+        run, parts = run or uuid.uuid4().hex, bundle_of(*node.stage.own_code)
+        return cls(node.key, node.stage, node.description, commit(), run, parts, str(Path.cwd()))
 
     def carry_out(self, job: Job) -> Outcome:
         if not self.parts:

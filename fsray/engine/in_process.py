@@ -6,33 +6,33 @@ from functools import partial
 import torch
 
 from fsray.engine.execute import Order, execute
-from fsray.engine.leases import Turns
+from fsray.engine.leases import Leases
 from fsray.engine.schedule import Schedule
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 
 
 def run_input_stages(schedule: Schedule, store: Store, tick: Callable[[], None]) -> None:
     """Decode before any trial: an unreadable image is refused, and workers need no data."""
-    while schedule.driver_goes_next and (task := schedule.take()):
-        _run_in_driver(task, schedule, store, "cpu", tick)
+    while schedule.driver_goes_next and (node := schedule.take()):
+        _run_in_driver(node, schedule, store, "cpu", tick)
 
 
 def run_here(schedule: Schedule, store: Store, device: str, tick: Callable[[], None]) -> None:
     """Run every stage, one after another."""
-    while task := schedule.take():
-        _run_in_driver(task, schedule, store, device, tick)
+    while node := schedule.take():
+        _run_in_driver(node, schedule, store, device, tick)
 
 
 def _run_in_driver(
-    task: Task, schedule: Schedule, store: Store, device: str, tick: Callable[[], None]
+    node: Node, schedule: Schedule, store: Store, device: str, tick: Callable[[], None]
 ) -> None:
     def advance(share: float) -> None:
-        schedule.advance(task.key, share)
+        schedule.advance(node.key, share)
         tick()
 
     if torch.get_num_threads() > allowed_cpus():
         torch.set_num_threads(allowed_cpus())
-    work = partial(execute, order := Order.of(task), store, torch.device(device), progress=advance)
-    schedule.finish(task.key, Turns(store).wait_and_take(order, work, schedule, tick))
+    work = partial(execute, order := Order.of(node), store, torch.device(device), progress=advance)
+    schedule.finish(node.key, Leases(store).wait_and_take(order, work, schedule, tick))

@@ -15,7 +15,7 @@ LOOK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Turns:
+class Leases:
     """The leases that one command takes, from its driver or its workers."""
 
     store: Store

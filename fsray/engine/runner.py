@@ -19,11 +19,11 @@ from fsray.engine.crashes import explain_loss, recording_a_crash
 from fsray.engine.execute import Order, execute
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.job import Observer
-from fsray.engine.leases import LOOK_SECONDS, Turns
+from fsray.engine.leases import LOOK_SECONDS, Leases
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.sentinel import ended_by_a_signal
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError, StageError
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
@@ -40,7 +40,7 @@ class Runner:
         self._address = address or _implied_address()
         self._resources = None if self._address else request.on_machine(Machine.here())
         self._id = uuid.uuid4().hex
-        self._turns = Turns(store, self._id)
+        self._leases = Leases(store, self._id)
         self._ray: ExitStack | None = None
         self._slots, self._counted_at = 1, -_RECOUNT_SECONDS
 
@@ -97,12 +97,12 @@ class Runner:
             tick()
             self._stop_if_ray_died()
             if schedule.held and time.monotonic() >= look_due:
-                self._turns.release_what_is_free(schedule)
+                self._leases.release_what_is_free(schedule)
                 look_due = time.monotonic() + LOOK_SECONDS
 
         def run_with(shape: Resources) -> None:
-            def work_for(task: Task) -> Work:
-                return partial(_execute_in_worker, Order.of(task, self._id), self._turns, shape)
+            def work_for(node: Node) -> Work:
+                return partial(_execute_in_worker, Order.of(node, self._id), self._leases, shape)
 
             def workers() -> int:
                 return min(self.workers(), shape.workers)
@@ -164,13 +164,13 @@ def _implied_address() -> str | None:
 
 def _execute_in_worker(
     order: Order,
-    turns: Turns,
+    leases: Leases,
     resources: Resources,
     device: str,
     progress: Callable[[float], None],
     observe: Observer,
 ) -> bool:
-    store, sharing = turns.store, resources.sharing
+    store, sharing = leases.store, resources.sharing
     cpus, gpus = _this_node() if resources.on_cluster else (allowed_cpus(), resources.gpus)
     if resources.on_cluster:
         sharing = min(sharing, cpus // resources.cpus_per_trial)
@@ -178,7 +178,7 @@ def _execute_in_worker(
 
     def work() -> None:
         try:
-            with recording_a_crash(turns.command, order.key):
+            with recording_a_crash(leases.command, order.key):
                 execute(order, store, torch.device(device), *how)
         except FileNotFoundError:
             if store.exists():
@@ -188,7 +188,7 @@ def _execute_in_worker(
                 "address or a folder that every node has."
             ) from None
 
-    return turns.take(order, partial(attempt, work, store, order.key, is_watched=False))
+    return leases.take(order, partial(attempt, work, store, order.key, is_watched=False))
 
 
 _this_node = cache(cpus_and_gpus_of_this_node)

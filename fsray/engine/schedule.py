@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fsray.engine.job import Notice, Observation
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.intake import image_count
 from fsray.host.secrets import redact
@@ -37,7 +37,7 @@ class Progress:
 
 
 class Steering(Protocol):
-    """What adds tasks to a schedule while it runs, and stops some."""
+    """What adds nodes to a schedule while it runs, and stops some."""
 
     def refill(self) -> None: ...
 
@@ -45,14 +45,14 @@ class Steering(Protocol):
 
 
 class Schedule:
-    """Releases a task when its parents are done, those with the longest way to go first."""
+    """Releases a node when its parents are done, those with the longest way to go first."""
 
-    def __init__(self, pending: Mapping[str, Task]) -> None:
-        self.tasks: dict[str, Task] = {}
+    def __init__(self, pending: Mapping[str, Node]) -> None:
+        self.nodes: dict[str, Node] = {}
         self.finished: set[str] = set()
         self.adopted: set[str] = set()  # among those: the ones that the store turned out to have
-        self.held: dict[str, str] = {}  # tasks that another command is computing, and its process
-        self.errors: dict[str, str] = {}  # a failure passes down to every task that waits on it
+        self.held: dict[str, str] = {}  # nodes that another command is computing, and its process
+        self.errors: dict[str, str] = {}  # a failure passes down to every node that waits on it
         # Among the failures: those whose numbers were not finite, and those that steering stopped.
         self.diverged: set[str] = set()
         self.stopped: set[str] = set()
@@ -70,13 +70,13 @@ class Schedule:
         self._hurried: Set[str] = set()
         self.add(pending)
 
-    def add(self, pending: Mapping[str, Task]) -> None:
-        """Parents come first. A task that the schedule has already stays as it is."""
-        new = {key: task for key, task in pending.items() if key not in self.tasks}
-        self.tasks |= new
-        for key, task in new.items():
-            parents = (parent.key for parent in task.parents.values())
-            self._waits_for[key] = {p for p in parents if p in self.tasks} - self.finished
+    def add(self, pending: Mapping[str, Node]) -> None:
+        """Parents come first. A node that the schedule has already stays as it is."""
+        new = {key: node for key, node in pending.items() if key not in self.nodes}
+        self.nodes |= new
+        for key, node in new.items():
+            parents = (parent.key for parent in node.parents.values())
+            self._waits_for[key] = {p for p in parents if p in self.nodes} - self.finished
             for parent in self._waits_for[key]:
                 self._children[parent].append(key)
         for key in reversed(new):
@@ -94,8 +94,8 @@ class Schedule:
 
     @property
     def trials(self) -> int:
-        """How many of its tasks are for workers."""
-        return sum(not task.stage.runs_in_driver for task in self.tasks.values())
+        """How many of its nodes are for workers."""
+        return sum(not node.stage.runs_in_driver for node in self.nodes.values())
 
     @property
     def settled(self) -> int:
@@ -110,10 +110,10 @@ class Schedule:
         return not self._crowded and len(self._ready) + self.under_way < workers
 
     def drop_waiting(self, keep: Container[str]) -> None:
-        """Forget the other tasks that have not begun. What is kept must have its parents kept."""
+        """Forget the other nodes that have not begun. What is kept must have its parents kept."""
         begun = self.finished, self.errors, self._running, self.held
-        dropped = {key for key in self.tasks if not any(key in e for e in (keep, *begun))}
-        self.tasks = {key: task for key, task in self.tasks.items() if key not in dropped}
+        dropped = {key for key in self.nodes if not any(key in e for e in (keep, *begun))}
+        self.nodes = {key: node for key, node in self.nodes.items() if key not in dropped}
         self._ready = sorted(each for each in self._ready if each[2] not in dropped)
         self._crowded = sorted(each for each in self._crowded if each[2] not in dropped)
         for key in dropped:
@@ -126,29 +126,29 @@ class Schedule:
         self._ready = sorted(self._place(key) for *_, key in self._ready)
 
     def is_due(self, key: str) -> bool:
-        return key in self.tasks and key not in self.finished
+        return key in self.nodes and key not in self.finished
 
     def is_unsettled(self, key: str) -> bool:
-        """Whether it may yet finish. A task that has failed stays due."""
+        """Whether it may yet finish. A node that has failed stays due."""
         return self.is_due(key) and key not in self.errors
 
     @property
     def driver_goes_next(self) -> bool:
-        return bool(self._ready) and self.tasks[self._ready[0][2]].stage.runs_in_driver
+        return bool(self._ready) and self.nodes[self._ready[0][2]].stage.runs_in_driver
 
-    def take(self) -> Task | None:
+    def take(self) -> Node | None:
         if not self._offered:
             return None
         *_, key = heapq.heappop(self._offered)
         self.begin(key)
-        return self.tasks[key]
+        return self.nodes[key]
 
     def begin(self, key: str) -> None:
         self.held.pop(key, None)
         self.advance(key, 0)
 
     def set_aside(self, key: str, holder: str) -> None:
-        """Leave a task that was taken to another command, which makes room for the next."""
+        """Leave a node that was taken to another command, which makes room for the next."""
         del self._running[key]
         self.held[key] = holder
 
@@ -163,7 +163,7 @@ class Schedule:
 
     @contextmanager
     def on_empty_devices(self) -> Iterator[None]:
-        """Gives out only the tasks that were kept for that, and is over when they are."""
+        """Gives out only the nodes that were kept for that, and is over when they are."""
         self._is_emptied = True
         try:
             yield
@@ -171,7 +171,7 @@ class Schedule:
             self._is_emptied = False
 
     def note(self, key: str, notice: Notice) -> None:
-        kind = self.tasks[key].stage.kind
+        kind = self.nodes[key].stage.kind
         self.notices.setdefault((kind, notice.topic), f"In {kind}: {notice.text}")
 
     def put_back(self, key: str) -> None:
@@ -179,7 +179,7 @@ class Schedule:
         self._release_if_ready(key)
 
     def advance(self, key: str, share: float) -> None:
-        """A share of 0 restarts the task's clock, which leaves out a worker's start-up."""
+        """A share of 0 restarts the node's clock, which leaves out a worker's start-up."""
         now = time.monotonic()
         last, longest = self._heard[key] if share else (now, 0)
         self._heard[key] = now, max(longest, now - last)
@@ -188,7 +188,7 @@ class Schedule:
         self._reached[key] = share, now - self._running[key]
 
     def silences(self) -> dict[str, tuple[float, float]]:
-        """Each running task's seconds without progress, and its longest pause before that.
+        """Each running node's seconds without progress, and its longest pause before that.
 
         Another thread may ask.
         """
@@ -217,9 +217,9 @@ class Schedule:
         shares = [self._reached[key][0] for key in self._running]
         return Progress(
             done=len(self.finished),
-            running=Counter(self.tasks[key].stage.kind for key in self._running),
+            running=Counter(self.nodes[key].stage.kind for key in self._running),
             lone_share=shares[0] if len(shares) == 1 else None,
-            waiting=len(self.tasks) - self.settled - self.under_way - len(self.held),
+            waiting=len(self.nodes) - self.settled - self.under_way - len(self.held),
             holders=list(self.held.values()),
             failed=sum(error not in pruned for error in self.errors.values()),
             share=spent / (spent + left) if spent else 0,
@@ -227,7 +227,7 @@ class Schedule:
         )
 
     def _longest_chain(self, seconds: Mapping[str, float]) -> float:
-        """Tasks that wait for each other take this long, however many workers there are."""
+        """Nodes that wait for each other take this long, however many workers there are."""
         ends: dict[str, float] = {}
         for key, own in seconds.items():
             ends[key] = own + max((ends.get(each, 0) for each in self._waits_for[key]), default=0)
@@ -238,11 +238,11 @@ class Schedule:
         seconds: dict[str, float] = defaultdict(float)
         done: dict[str, float] = defaultdict(float)
         left: dict[str, tuple[str, float]] = {}
-        for key, task in self.tasks.items():
-            if task.stage.runs_in_driver or key in self.errors or key in self.adopted:
+        for key, node in self.nodes.items():
+            if node.stage.runs_in_driver or key in self.errors or key in self.adopted:
                 continue
             share, took = self._reached.get(key, (0, 0))
-            group = task.stage.family
+            group = node.stage.family
             left[key] = group, self._effort[key] * (1 - share)
             if share:
                 done[group] += self._effort[key] * share
@@ -262,15 +262,15 @@ class Schedule:
 
     def _place(self, key: str) -> tuple[bool, float, str]:
         urgency = math.inf if key in self._hurried else self._way_to_go[key]
-        return not self.tasks[key].stage.runs_in_driver, -urgency, key
+        return not self.nodes[key].stage.runs_in_driver, -urgency, key
 
     @property
     def _offered(self) -> list[tuple[bool, float, str]]:
         return self._crowded if self._is_emptied and not self.driver_goes_next else self._ready
 
 
-def effort_of(task: Task) -> float:
+def effort_of(node: Node) -> float:
     """In forward passes of a 16 px image."""
-    stage = task.stage
+    stage = node.stage
     area = (stage.image_size / 16) ** 2 if isinstance(stage, EncoderStage) else 1
-    return stage.effort(image_count(task)) * area
+    return stage.effort(image_count(node)) * area

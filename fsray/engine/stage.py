@@ -112,11 +112,11 @@ class StepStage(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
-    """A stage and the tasks that it reads, by their role: one node of a study's graph."""
+class Node:
+    """A stage and the nodes that it reads, by their role: one node of a study's graph."""
 
     stage: Stage
-    parents: Mapping[str, "Task"] = field(default_factory=dict)
+    parents: Mapping[str, "Node"] = field(default_factory=dict)
     repeat: str = ""  # why the work is done again beside what the store has
 
     @cached_property
@@ -134,9 +134,9 @@ class Task:
         }
 
     @cached_property
-    def lineage(self) -> dict[str, "Task"]:
-        """This task and all that it depends on, by key, parents first."""
-        tasks: dict[str, Task] = {}
+    def lineage(self) -> dict[str, "Node"]:
+        """This node and all that it depends on, by key, parents first."""
+        nodes: dict[str, Node] = {}
         for parent in self.parents.values():
-            tasks |= parent.lineage
-        return tasks | {self.key: self}
+            nodes |= parent.lineage
+        return nodes | {self.key: self}

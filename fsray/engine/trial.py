@@ -25,14 +25,14 @@ _REPORT_INTERVAL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TrialPayload:
     """Work that stays packed until the trial runs, and that Tune does not look into."""
 
     resources: Resources
     packed: bytes = field(repr=False)
 
     @classmethod
-    def of(cls, work: Work, resources: Resources) -> "Parcel":
+    def of(cls, work: Work, resources: Resources) -> "TrialPayload":
         return cls(resources, cloudpickle.dumps(work))
 
 
@@ -42,8 +42,8 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
 
     from fsray.host.device import release_memory
 
-    parcel: Parcel = config["parcel"]
-    torch.set_num_threads(parcel.resources.cpus_per_trial)
+    payload: TrialPayload = config["payload"]
+    torch.set_num_threads(payload.resources.cpus_per_trial)
     last_report = -_REPORT_INTERVAL_SECONDS
 
     def report(share: float) -> None:
@@ -55,7 +55,7 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
     def observe(observation: Any) -> None:
         _report({type(observation).__name__: vars(observation)})
 
-    outcome = _attempt(parcel, report, observe)
+    outcome = _attempt(payload, report, observe)
     if torch.cuda.is_initialized():
         release_memory()
     if outcome is None:
@@ -71,13 +71,13 @@ def _report(result: dict[str, Any]) -> None:
 
 
 def _attempt(
-    parcel: Parcel, report: Callable[[float], None], observe: Callable[[Any], None]
+    payload: TrialPayload, report: Callable[[float], None], observe: Callable[[Any], None]
 ) -> dict[str, Any] | None:
     """None if Tune stopped the trial. Once this returns, no traceback holds the stage's tensors."""
     import torch
 
     try:
-        work: Work = cloudpickle.loads(parcel.packed)
+        work: Work = cloudpickle.loads(payload.packed)
         is_adopted = work("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
     except Stopped:
         return None
@@ -86,7 +86,7 @@ def _attempt(
     except torch.AcceleratorError:
         raise  # the CUDA context is lost, so this worker must be replaced
     except StageError as error:
-        is_crowded = isinstance(error, OutOfMemoryError) and parcel.resources.sharing > 1
+        is_crowded = isinstance(error, OutOfMemoryError) and payload.resources.sharing > 1
         has_diverged = isinstance(error, DivergenceError)
         return {"error": redact(str(error)), "diverged": has_diverged, "crowded": is_crowded}
     except Exception as error:

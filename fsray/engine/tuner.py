@@ -17,8 +17,8 @@ from ray.tune.search import Searcher
 from fsray.engine.job import Notice, Observation
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import PRUNED, Schedule, Steering
-from fsray.engine.stage import Task
-from fsray.engine.trial import Parcel, Work, run_trial
+from fsray.engine.stage import Node
+from fsray.engine.trial import TrialPayload, Work, run_trial
 
 _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner whatever the verbosity
@@ -38,7 +38,7 @@ class _Feeder:
     def __init__(
         self,
         schedule: Schedule,
-        pack: Callable[[Task], Parcel],
+        pack: Callable[[Node], TrialPayload],
         tick: Callable[[], None],
         steering: Steering | None,
         workers: Callable[[], int],
@@ -68,11 +68,11 @@ class _StageSearcher(Searcher):
         if self._feeder.schedule.is_over:
             return Searcher.FINISHED
         has_room = self._feeder.schedule.under_way < self._feeder.workers()
-        task = self._feeder.schedule.take() if has_room else None
-        if task is None:
+        node = self._feeder.schedule.take() if has_room else None
+        if node is None:
             return None
-        self._feeder.keys[trial_id] = task.key
-        return {"kind": task.stage.kind, "parcel": self._feeder.pack(task)}
+        self._feeder.keys[trial_id] = node.key
+        return {"kind": node.stage.kind, "payload": self._feeder.pack(node)}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -163,7 +163,7 @@ class _StageCallback(tune.Callback):
 def run_trials(
     schedule: Schedule,
     resources: Resources,
-    work_for: Callable[[Task], Work],
+    work_for: Callable[[Node], Work],
     tick: Callable[[], None],
     steering: Steering | None = None,
     workers: Callable[[], int] | None = None,
@@ -175,7 +175,7 @@ def run_trials(
     """
     feeder = _Feeder(
         schedule,
-        lambda task: Parcel.of(work_for(task), resources),
+        lambda node: TrialPayload.of(work_for(node), resources),
         tick,
         steering,
         workers or (lambda: resources.workers),

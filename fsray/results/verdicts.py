@@ -64,7 +64,7 @@ def check_claims(claims: Sequence[Claim]) -> list[Claim]:
     return [claim.checked() for claim in claims]
 
 
-class Hearing:
+class SequentialTest:
     """The claims from look to look. One that is closed keeps the seeds that closed it.
 
     A claim with a cell missing closes unresolved, since what fails may be what scores badly. Its
@@ -132,11 +132,11 @@ def judge(
     """A row for each claim. The looks are taken again, so it follows from the cells alone."""
     if not claims:
         return pd.DataFrame(columns=list(COLUMNS))
-    hearing = Hearing(claims, targets, rounds is not None)
+    sequential = SequentialTest(claims, targets, rounds is not None)
     for seeds in (rounds.seeds[:count] for count in rounds.looks) if rounds else [None]:
-        if hearing.open:
-            hearing.look(cells if seeds is None else with_seeds(cells, seeds))
-    return hearing.verdicts(trials)
+        if sequential.open:
+            sequential.look(cells if seeds is None else with_seeds(cells, seeds))
+    return sequential.verdicts(trials)
 
 
 def with_seeds(cells: Sequence[CellResult], seeds: Sequence[int]) -> list[CellResult]:

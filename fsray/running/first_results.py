@@ -22,7 +22,7 @@ def hurry_first_results(
     schedule.hurry({key for index in chosen for key in cells[index].lineage})
 
     def show_when_done() -> None:
-        keys = (cells[index].task.key for index in chosen)
+        keys = (cells[index].node.key for index in chosen)
         if not chosen or any(map(schedule.is_unsettled, keys)):
             return
         results = collector.some_cells(sorted(chosen))
@@ -48,11 +48,11 @@ def hurry_first_results(
 
 def _cheapest(cells: Sequence[Cell], schedule: Schedule) -> list[int]:
     """Of the first seed, as many as a small share of the work allows."""
-    efforts = {key: effort_of(task) for key, task in schedule.tasks.items()}
+    efforts = {key: effort_of(node) for key, node in schedule.nodes.items()}
     due = {
         index: cell.lineage.keys() & efforts.keys()
         for index, cell in enumerate(cells)
-        if cell.axes["seed"] == cells[0].axes["seed"] and cell.task.key in efforts
+        if cell.axes["seed"] == cells[0].axes["seed"] and cell.node.key in efforts
     }
 
     def cost(keys: set[str]) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from fsray.engine.stage import StepStage, Task
+from fsray.engine.stage import Node, StepStage
 from fsray.fewshot.methods.method import is_default_training
 from fsray.fewshot.planning.names_read import names_read
 from fsray.fewshot.results.image_sampling import TargetImages
@@ -23,60 +23,60 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
     names = ["backbone", "norm"] if len(plan.grid.values("backbone")) > 1 else ["norm"]
     stages: dict[str, OutlineStage] = {}
     targets: dict[str, TargetImages] = {}
-    given = {key for key, task in plan.tasks.items() if _gives_weights(task)}
+    given = {key for key, node in plan.nodes.items() if _gives_weights(node)}
     for cell in plan.cells:
         own, lineage = plan.grid.own_settings(cell.axes), cell.lineage
-        for key, task in lineage.items():
+        for key, node in lineage.items():
             if key not in stages:
-                stages[key] = OutlineStage(task.stage.kind, _identity(task, fixed | own, names))
+                stages[key] = OutlineStage(node.stage.kind, _identity(node, fixed | own, names))
         if cell.experiment.ways == ALL or not given.isdisjoint(lineage):
             targets |= _target_of(cell, known=targets)
         baseline = cell.baseline.lineage if cell.baseline else ()
-        untuned = cell.untuned.task.lineage if cell.untuned else {}
+        untuned = cell.untuned.node.lineage if cell.untuned else {}
         reads = names_read(cell)
         cells.append(OutlineCell(own, list(lineage), list(baseline), list(untuned), reads))
     for cell, outlined in zip(plan.cells, cells, strict=True):
-        for key, task in cell.untuned.task.lineage.items() if cell.untuned else ():
+        for key, node in cell.untuned.node.lineage.items() if cell.untuned else ():
             if key not in stages:
-                identity = _identity(task, fixed | outlined.settings, names) or cell.axes
-                stages[key] = OutlineStage(task.stage.kind, identity | {"tuned": False})
+                identity = _identity(node, fixed | outlined.settings, names) or cell.axes
+                stages[key] = OutlineStage(node.stage.kind, identity | {"tuned": False})
     words = plan.notes, plan.warnings
     return Outline(
         heading, plan.grid.axes, fixed, cells, stages, *words, list(searches), targets=targets
     )
 
 
-def _gives_weights(task: Task) -> bool:
-    return task.stage.kind == "weights" and "seed" not in task.stage.keyed_settings
+def _gives_weights(node: Node) -> bool:
+    return node.stage.kind == "weights" and "seed" not in node.stage.keyed_settings
 
 
 def _target_of(cell: Cell, known: Container[str]) -> dict[str, TargetImages]:
     target, lineage = cell.datasets.target.dataset, cell.lineage.items()
-    key = next((k for k, task in lineage if getattr(task.stage, "dataset", None) is target), "")
+    key = next((k for k, node in lineage if getattr(node.stage, "dataset", None) is target), "")
     if target is None or not key or key in known:
         return {}
     groups = None if target.groups is None else target.groups.tolist()
     return {key: TargetImages(target.labels.tolist(), groups, target.classes)}
 
 
-def _identity(task: Task, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:
-    kind = task.stage.kind
+def _identity(node: Node, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:
+    kind = node.stage.kind
     if kind == "evaluate":
         return {}
-    if isinstance(task.stage, Images) and task.stage.dataset:
-        return {"data": task.stage.dataset.name}
+    if isinstance(node.stage, Images) and node.stage.dataset:
+        return {"data": node.stage.dataset.name}
     if kind == "weights":
         return {"backbone": settings["backbone"]}
-    lineage = [each.stage for each in task.lineage.values()]
+    lineage = [each.stage for each in node.lineage.values()]
     is_episodic = any(isinstance(stage, EpisodicTraining) for stage in lineage)
     names = [*model, "method", *("feature_wise", "source", "shots") * is_episodic]
-    if ("images" in task.parents and kind != "pretrain") or isinstance(task.stage, HeadInput):
-        names += ["source" if getattr(task.stage, "domain", "") == "source" else "target"]
+    if ("images" in node.parents and kind != "pretrain") or isinstance(node.stage, HeadInput):
+        names += ["source" if getattr(node.stage, "domain", "") == "source" else "target"]
     # Methods share a stage, so it is named by the steps that have led to it.
     steps = (step for stage in lineage if isinstance(stage, StepStage) for step in stage.steps)
     method = "+".join(step.name for step in steps if not is_default_training(step))
     values = {**settings, "method": method}
     identity = {name: values[name] for name in (*names, "seed") if values[name] != ""}
     adapted = kind != "adapt" and any(isinstance(stage, Adapt) for stage in lineage)
-    content = {"gives": task.stage.gives} if isinstance(task.stage, HeadInput) else {}
+    content = {"gives": node.stage.gives} if isinstance(node.stage, HeadInput) else {}
     return identity | ({"adapted": True} if adapted else {}) | content

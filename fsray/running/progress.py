@@ -12,12 +12,12 @@ from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
 from fsray.errors import counted
 from fsray.running.console import duration
-from fsray.running.stall_warning import warning_of_silence
+from fsray.running.stall_warning import warning_of_stalls
 from fsray.store.logbook import Logbook
 
 _BAR_INTERVAL_SECONDS = 0.25
 _LINE_INTERVAL_SECONDS = 10.0
-_COUNTING_SHARE = 0.01  # of the time, since each count goes through every task
+_COUNTING_SHARE = 0.01  # of the time, since each count goes through every node
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def live_progress(
     schedule: Schedule, workers: Callable[[], int], console: Console, logbook: Logbook
 ) -> Iterator[Callable[[], None]]:
     """Gives a function to call often; it redraws when that is due."""
-    columns = SpinnerColumn(), BarColumn(12), TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), BarColumn(12), TextColumn("{node.description}", markup=False)
     bar = Bar(*columns, console=console, transient=True, disable=not console.is_interactive)
     row = bar.add_task("", total=1)
     start, due, line_due, told = time.monotonic(), 0.0, 0.0, 0
@@ -52,7 +52,7 @@ def live_progress(
     if console.is_interactive:
         bar.start()
     try:
-        with warning_of_silence(schedule, console):
+        with warning_of_stalls(schedule, console):
             yield tick
     finally:
         if console.is_interactive:

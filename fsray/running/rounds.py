@@ -11,7 +11,7 @@ from fsray.fewshot.models.architecture import has_fixed_weights
 from fsray.results.cells import is_score
 from fsray.results.contrasts import Contrast
 from fsray.results.outline import Outline
-from fsray.results.verdicts import Hearing
+from fsray.results.verdicts import SequentialTest
 from fsray.running.collect import Collector
 from fsray.settings import Value
 from fsray.store.store import Store
@@ -37,7 +37,7 @@ class SeedSteering:
         self._baseline = outline.heading.baseline
         self._sound: set[str] = set()  # pending only for cells that have not been added
         self.collector = Collector(outline, store, self.is_due, self.schedule.errors)
-        self._hearing = Hearing(outline.heading.claims, outline.targets, is_watched=True)
+        self._test = SequentialTest(outline.heading.claims, outline.targets, is_watched=True)
         self._index: dict[Value, dict[_Point, int]] = defaultdict(dict)
         for index, cell in enumerate(plan.cells):
             self._index[cell.axes["seed"]][_point(cell.axes)] = index
@@ -47,9 +47,9 @@ class SeedSteering:
             at for seed in seeds[: self._seeds] for at in self._index[seed].values()
         )
         self._unsettled = set(self._add(self.needed))
-        unheard = Hearing(outline.heading.claims, outline.targets, is_watched=True)
-        unheard.look(self.collector.some_cells(self.needed))
-        self._follow(list(unheard.contrasts.values()))  # at first, of every claim
+        first_look = SequentialTest(outline.heading.claims, outline.targets, is_watched=True)
+        first_look.look(self.collector.some_cells(self.needed))
+        self._follow(list(first_look.contrasts.values()))  # at first, of every claim
         while self._seeds not in self._rounds.looks:
             self._need_next_seed()
         self._look_at_what_is_done()
@@ -79,12 +79,12 @@ class SeedSteering:
 
     def should_stop(self, key: str, observation: Observation) -> bool:
         """Once every claim is closed, only a later seed's training can still be running."""
-        return not self._hearing.open
+        return not self._test.open
 
     def _look_at_what_is_done(self) -> None:
-        while self._hearing.open and self._seeds in self._rounds.looks and self._is_settled():
-            self._hearing.look(self.collector.some_cells(self.needed))
-            self._follow([self._hearing.contrasts[at] for at in self._hearing.open])
+        while self._test.open and self._seeds in self._rounds.looks and self._is_settled():
+            self._test.look(self.collector.some_cells(self.needed))
+            self._follow([self._test.contrasts[at] for at in self._test.open])
             self._need_next_seed()
             self._begun = min(self._seeds, len(self._rounds.seeds))
             self.schedule.drop_waiting(keep=self._unsettled)
@@ -108,9 +108,9 @@ class SeedSteering:
     def _add(self, indices: Iterable[int]) -> list[str]:
         part = self._plan.narrowed(indices, self._store)
         if self._workers:
-            fresh = [key for key in part.damaged if key not in self.schedule.tasks]
+            fresh = [key for key in part.damaged if key not in self.schedule.nodes]
             replace(part, damaged=fresh).prepare(self._store)
-        self._sound = (self._sound | part.tasks.keys()) - part.pending.keys()
+        self._sound = (self._sound | part.nodes.keys()) - part.pending.keys()
         self.schedule.add(part.pending)
         return list(part.pending)
 

@@ -25,7 +25,7 @@ from fsray.running.progress import live_progress
 from fsray.search.goals import goals_of
 from fsray.search.objectives import Objective
 from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point, spell_score
-from fsray.search.steering import Quest, SearchSteering
+from fsray.search.steering import SearchJob, SearchSteering
 from fsray.settings import Range
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
@@ -111,7 +111,7 @@ class Searches:
                 log_searches_soon(link, records, self.store)
 
             steering = SearchSteering(
-                self._quests(), schedule, self.store, runner.workers, on_settled
+                self._jobs(), schedule, self.store, runner.workers, on_settled
             )
             steering.refill()
             runner.run(schedule, tick, steering)
@@ -142,9 +142,9 @@ class Searches:
     def _trials(self, objective: Objective) -> list[TrialRecord]:
         return self._ledger.settled(_optuna_name(objective), objective.search)
 
-    def _quests(self) -> list[Quest]:
+    def _jobs(self) -> list[SearchJob]:
         return [
-            Quest(
+            SearchJob(
                 self._ledger.proposals(_optuna_name(each), each.search),
                 partial(each.plan, inputs=self.inputs, store=self.store),
                 _stages,

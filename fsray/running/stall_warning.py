@@ -15,7 +15,7 @@ _USUAL_PAUSES = 5  # a stage whose epochs are long is given that many of them
 
 
 @contextmanager
-def warning_of_silence(schedule: Schedule, console: Console) -> Iterator[None]:
+def warning_of_stalls(schedule: Schedule, console: Console) -> Iterator[None]:
     """From a thread, since the stage that hangs may be in this process."""
     patience, ended = patience_seconds(), threading.Event()
 
@@ -43,7 +43,7 @@ def warning_of_silence(schedule: Schedule, console: Console) -> Iterator[None]:
 
 
 def _warning(schedule: Schedule, key: str, seconds: float, others: int) -> str:
-    stage = schedule.tasks[key].stage
+    stage = schedule.nodes[key].stage
     step = f" ({stage.step.name})" if isinstance(stage, StepStage) else ""
     also = f", and {others:,} more are silent too" if others else ""
     return (

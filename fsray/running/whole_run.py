@@ -52,7 +52,7 @@ def run_study(
     with interruptible():
         planner = make_planner()
         plan = _prepared(planner)
-        heading = compared_with_published(heading, planner.grid, planner.inputs.shelf.sizes)
+        heading = compared_with_published(heading, planner.grid, planner.inputs.finder.sizes)
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()
@@ -81,7 +81,7 @@ def run_study(
 
         def record(interrupted: bool) -> StudyRecord:
             seconds = time.monotonic() - start
-            computed = schedule.tasks.keys() - schedule.adopted
+            computed = schedule.nodes.keys() - schedule.adopted
             reader = collector
             if seeding:
                 reader = Collector(note_outline()[0], store, seeding.is_due, schedule.errors)
@@ -92,7 +92,7 @@ def run_study(
             logbook.note(errors=dict(schedule.errors))
             write_progress(record(interrupted=True), folder)
 
-        receipt = None if schedule.tasks else read_receipt(folder, [digest, *collector.attempts()])
+        receipt = None if schedule.nodes else read_receipt(folder, [digest, *collector.attempts()])
         if receipt and _is_logged(receipt, link, collector):
             results = write_summary(record(interrupted=False), folder)
             write_receipt(folder, [digest, *collector.attempts()], link)
@@ -175,8 +175,8 @@ def _catch_up(link: Link, collector: Collector, pause: float) -> bool:
 
 
 def _announcement(heading: Heading, plan: Plan, runner: Runner, schedule: Schedule) -> str:
-    cached = len(plan.tasks) - len(plan.pending)
-    cells, stages = counted(len(plan.cells), "cell"), counted(len(plan.tasks), "stage")
+    cached = len(plan.nodes) - len(plan.pending)
+    cells, stages = counted(len(plan.cells), "cell"), counted(len(plan.nodes), "stage")
     text = f"{heading.title}: {cells} in {stages}"
     text += f", {cached:,} cached"
     if heading.rounds:

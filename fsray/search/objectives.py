@@ -93,10 +93,10 @@ def _by_their_steps(
     for trial, cells in _by_trial(search, arm, grid, inputs):
         with _in_trials_of(trial):
             _plan(trial, inputs, store)  # refuses what cannot run
-        usual = _task_key(trial, inputs)
+        usual = _node_key(trial, inputs)
 
         def is_read(key: str, value: Value, trial: Point = trial, usual: object = usual) -> bool:
-            return _task_key(trial | {key: value}, inputs) != usual
+            return _node_key(trial | {key: value}, inputs) != usual
 
         # What sets an arm apart from the others is not for a search to move.
         fixed = {*held, *grid.own_settings(cells[0])}
@@ -152,7 +152,7 @@ def with_best_points(
 
 def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
     experiment = experiment_from(settings)
-    domains, method = inputs.shelf.domains(experiment), method_of(experiment)
+    domains, method = inputs.finder.domains(experiment), method_of(experiment)
     scored_on = search.scored_on or (domains[-1] if domains else None)
     if scored_on is None or (scored_on in domains and method.adaptation):
         raise InputError(
@@ -183,8 +183,8 @@ def _objective(
     scored = cell.datasets.target.dataset
     for axes in cells:
         experiment = experiment_from(grid.settings(axes) | search.middle)
-        target = inputs.shelf.datasets(experiment).target.dataset
-        if scored and target and inputs.shelf.shared(scored, target, experiment):
+        target = inputs.finder.datasets(experiment).target.dataset
+        if scored and target and inputs.finder.shared(scored, target, experiment):
             raise InputError(
                 f"The search would score its trials on images of the target {target.name}, which "
                 "must stay unseen. Name another data set with --set search.scored_on=NAME, or "
@@ -192,7 +192,7 @@ def _objective(
             )
 
     def result_key(point: Point) -> str | None:
-        return _task_key(trial | point, inputs)
+        return _node_key(trial | point, inputs)
 
     results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
     design = search.dimensions, search.first, search.metrics, search.pruner != "none"
@@ -202,9 +202,9 @@ def _objective(
     return Objective(search, trial, cells, key, plan.problems, is_idle)
 
 
-def _task_key(settings: Point, inputs: Inputs) -> str | None:
+def _node_key(settings: Point, inputs: Inputs) -> str | None:
     with suppress(InputError):
-        return inputs.chain(experiment_from(settings), is_trial=True).task.key
+        return inputs.chain(experiment_from(settings), is_trial=True).node.key
     return None
 
 

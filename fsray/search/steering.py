@@ -25,7 +25,7 @@ _WARM_UP = 0.2  # of a training; a regulariser slows its start, and must not be 
 
 
 @dataclass(frozen=True)
-class Quest:
+class SearchJob:
     """One search: where its points come from, and the stages that a point needs."""
 
     proposals: "Proposals"
@@ -43,7 +43,7 @@ class _Trial:
     def watched(self) -> str | None:
         """The key of its last training stage, if that has a validation accuracy to go by."""
         trainings = [
-            t for t in self.cell.task.lineage.values() if t.stage.kind in ("pretrain", "adapt")
+            t for t in self.cell.node.lineage.values() if t.stage.kind in ("pretrain", "adapt")
         ]
         return trainings[-1].key if trainings and "validation" in trainings[-1].parents else None
 
@@ -53,13 +53,13 @@ class SearchSteering:
 
     def __init__(
         self,
-        quests: Sequence[Quest],
+        jobs: Sequence[SearchJob],
         schedule: Schedule,
         store: Store,
         workers: Callable[[], int],
         on_settled: Callable[[], None],
     ) -> None:
-        self._quests, self._schedule, self._store = list(quests), schedule, store
+        self._jobs, self._schedule, self._store = list(jobs), schedule, store
         self._workers, self._on_settled = workers, on_settled
         self._live: list[_Trial] = []
         self._observed: dict[str, Observation] = {}
@@ -70,12 +70,12 @@ class SearchSteering:
     def refill(self) -> None:
         while True:
             self._live = [trial for trial in self._live if not self._settle(trial)]
-            if self.faults or not self._quests or len(self._live) >= self._workers():
+            if self.faults or not self._jobs or len(self._live) >= self._workers():
                 return
-            quest = self._quests.pop(0)
-            if proposal := quest.proposals.next():
-                self._quests.append(quest)
-                self._begin(quest, *proposal)
+            job = self._jobs.pop(0)
+            if proposal := job.proposals.next():
+                self._jobs.append(job)
+                self._begin(job, *proposal)
 
     def should_stop(self, key: str, observation: Observation) -> bool:
         """A stage that another trial needs too is never stopped."""
@@ -84,23 +84,23 @@ class SearchSteering:
         lagging = [trial.proposals.lags(trial.number, observation.curve) for trial in watchers]
         return lagging == [True] and self._users[key] == 1 and _WARM_UP <= observation.share < 1
 
-    def _begin(self, quest: Quest, number: int, point: Point) -> None:
+    def _begin(self, job: SearchJob, number: int, point: Point) -> None:
         try:
-            plan = quest.plan(point)
+            plan = job.plan(point)
             plan.prepare(self._store)
         except InputError as error:
-            quest.proposals.settle(number, "failed", {}, None, str(error))
+            job.proposals.settle(number, "failed", {}, None, str(error))
             self._on_settled()
             return
-        quest.proposals.note_stages(number, quest.stages(plan), names_read(plan.cells[0]))
-        self._live.append(_Trial(quest.proposals, number, plan.cells[0]))
-        self._users.update(plan.tasks.keys())
+        job.proposals.note_stages(number, job.stages(plan), names_read(plan.cells[0]))
+        self._live.append(_Trial(job.proposals, number, plan.cells[0]))
+        self._users.update(plan.nodes.keys())
         self._schedule.add(plan.pending)
         run_input_stages(self._schedule, self._store, lambda: None)
 
     def _settle(self, trial: _Trial) -> bool:
         schedule, lineage = self._schedule, trial.cell.lineage.keys()
-        ends = [task.key for task in (trial.cell.task, *trial.cell.measures)]
+        ends = [node.key for node in (trial.cell.node, *trial.cell.measures)]
         if any(map(schedule.is_unsettled, ends)):
             return False
         state: State = "complete"
@@ -129,7 +129,7 @@ class SearchSteering:
         return True
 
     def _measures(self, cell: Cell) -> dict[str, float]:
-        key, store = cell.task.key, self._store
+        key, store = cell.node.key, self._store
         stages = [each.manifest for each in store.find_all(cell.lineage).values()]
         folder, target = store.fetch(store.get(key)), cell.datasets.target.dataset
         scores = with_class_names(read_scores(folder), target.classes if target else ())

@@ -129,11 +129,11 @@ def _moves(seeds: int) -> Floats:
     reach = np.arcsin(
         (_cosine(_EDGES, seeds + 1) * np.sqrt((seeds + 1) / (old**2 + 1))).clip(max=1)
     )
-    turns = np.linspace(-np.pi / 2, np.pi / 2, 8001)
-    chances = special.stdtr(seeds, -np.sqrt(seeds) * np.tan(turns))
+    leases = np.linspace(-np.pi / 2, np.pi / 2, 8001)
+    chances = special.stdtr(seeds, -np.sqrt(seeds) * np.tan(leases))
 
     def further(turn: Floats) -> Floats:
-        return np.asarray(np.interp(turn, turns, chances), np.float64)
+        return np.asarray(np.interp(turn, leases, chances), np.float64)
 
     tilts = np.arctan(old), -np.arctan(old)  # to end on its own side, and on the other
     outside = sum(further(reach - tilt) - further(np.pi - reach - tilt) for tilt in tilts)

@@ -14,7 +14,7 @@ _CONSEQUENCE = "Such cells share one result, and are not tested against each oth
 def idle_axis_warnings(cells: Sequence[Cell]) -> Iterator[str]:
     by_result: dict[Hashable, list[Point]] = defaultdict(list)
     for cell in cells:
-        by_result[cell.task.key, *(each.key for each in cell.measures)].append(cell.axes)
+        by_result[cell.node.key, *(each.key for each in cell.measures)].append(cell.axes)
     twins = [points for points in by_result.values() if len(points) > 1]
     if not twins:
         return

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.data.catalog import MissingDataError
 from fsray.fewshot.methods.steps.step import Situation
@@ -37,30 +37,30 @@ _INPUT_SETTINGS = {
 class Cell:
     axes: dict[str, Value]
     experiment: Experiment
-    task: Task
-    baseline: Task | None  # the same cell in the baseline arm, which need not be in the grid
-    measures: list[Task]
+    node: Node
+    baseline: Node | None  # the same cell in the baseline arm, which need not be in the grid
+    measures: list[Node]
     datasets: Datasets
     materials: Materials
     untuned: "Cell | None" = None  # the same without its search's point, where tables show both
 
     @property
-    def needs(self) -> dict[str, Task]:
-        return self.lineage | self.untuned.task.lineage if self.untuned else self.lineage
+    def needs(self) -> dict[str, Node]:
+        return self.lineage | self.untuned.node.lineage if self.untuned else self.lineage
 
     @cached_property
-    def lineage(self) -> dict[str, Task]:
-        """Every task that the cell needs, parents first and `evaluate` last."""
-        ends = (*self.measures, self.task)
-        return {key: task for end in ends for key, task in end.lineage.items()}
+    def lineage(self) -> dict[str, Node]:
+        """Every node that the cell needs, parents first and `evaluate` last."""
+        ends = (*self.measures, self.node)
+        return {key: node for end in ends for key, node in end.lineage.items()}
 
 
 @dataclass(frozen=True)
 class Plan:
     grid: Grid
     cells: list[Cell]
-    tasks: dict[str, Task]  # parents first
-    pending: dict[str, Task]
+    nodes: dict[str, Node]  # parents first
+    pending: dict[str, Node]
     damaged: list[str]
     notes: list[str]
     warnings: list[str]
@@ -68,8 +68,8 @@ class Plan:
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For each kind of stage, how many there are and how many the store has."""
-        total = Counter(task.stage.kind for task in self.tasks.values())
-        pending = Counter(task.stage.kind for task in self.pending.values())
+        total = Counter(node.stage.kind for node in self.nodes.values())
+        pending = Counter(node.stage.kind for node in self.pending.values())
         return {
             kind: {"total": total[kind], "cached": total[kind] - pending[kind]}
             for kind in KINDS
@@ -79,13 +79,13 @@ class Plan:
     def narrowed(self, indices: Iterable[int], store: Store | None = None) -> "Plan":
         """Given the store, it leaves alone what is damaged and only the other cells would read."""
         cells = [self.cells[index] for index in indices]
-        tasks = {key: task for cell in cells for key, task in cell.needs.items()}
-        pending = {key: task for key, task in tasks.items() if key in self.pending}
+        nodes = {key: node for cell in cells for key, node in cell.needs.items()}
+        pending = {key: node for key, node in nodes.items() if key in self.pending}
         damaged = self.damaged
         if damaged and store:
-            ends = {e.task.key for cell in cells for e in (cell, cell.untuned) if e}
-            pending, damaged = find_pending(tasks, ends, store)
-        return replace(self, cells=cells, tasks=tasks, pending=pending, damaged=damaged)
+            ends = {e.node.key for cell in cells for e in (cell, cell.untuned) if e}
+            pending, damaged = find_pending(nodes, ends, store)
+        return replace(self, cells=cells, nodes=nodes, pending=pending, damaged=damaged)
 
     def with_untuned(self, plain: "Plan", wanted: Container[Hashable]) -> "Plan":
         """`plain` is of this grid with nothing tuned. `wanted` has the items of cells' axes."""
@@ -105,8 +105,8 @@ class Plan:
         _refuse(self.problems)
         for key in self.damaged:
             store.withdraw(key)
-        for key, task in self.pending.items() if store.takeover.checkpoints else ():
-            store.takeover.resume_training(store.files, key, task.description)
+        for key, node in self.pending.items() if store.takeover.checkpoints else ():
+            store.takeover.resume_training(store.files, key, node.description)
 
 
 @contextmanager
@@ -146,7 +146,9 @@ def make_plan(
         # The seed bears on a check only where groups can keep an episode from being drawn.
         if kin not in checked or (target and target.groups is not None):
             checked.add(kin)
-            situation = Situation(experiment, chain.method, tuple(inputs.shelf.domains(experiment)))
+            situation = Situation(
+                experiment, chain.method, tuple(inputs.finder.domains(experiment))
+            )
             check_network(situation)
             notes |= dict.fromkeys(notes_on(experiment, chain.datasets, chain.materials.wording))
             warnings |= dict.fromkeys(warnings_on(chain.datasets))
@@ -158,12 +160,12 @@ def make_plan(
                 notes |= dict.fromkeys(notes_on_uneven_queries(experiment, target))
                 source = next((each.dataset for each in chain.datasets.sources), None)
                 check_steps_on_made_up_images(situation, len(source.classes) if source else None)
-        compared = chains.task_if_any({**axes, **baseline}) if has_baseline else None
+        compared = chains.node_if_any({**axes, **baseline}) if has_baseline else None
         cells.append(
             Cell(
                 axes,
                 experiment,
-                chain.task,
+                chain.node,
                 compared,
                 chain.measures,
                 chain.datasets,
@@ -180,9 +182,9 @@ def make_plan(
     if not any(isinstance(problem, MissingDataError) for problem in inputs.problems):
         _refuse(problems)
 
-    tasks = {key: task for cell in cells for key, task in cell.lineage.items()}
-    pending, damaged = find_pending(tasks, {cell.task.key for cell in cells}, store)
-    return Plan(grid, cells, tasks, pending, damaged, list(notes), list(warnings), problems)
+    nodes = {key: node for cell in cells for key, node in cell.lineage.items()}
+    pending, damaged = find_pending(nodes, {cell.node.key for cell in cells}, store)
+    return Plan(grid, cells, nodes, pending, damaged, list(notes), list(warnings), problems)
 
 
 class _Chains:
@@ -202,14 +204,14 @@ class _Chains:
             like = next((chain for _, chain in by_seed.values()), None)
             new = self._inputs.chain(experiment, self._is_trial, like)
             measures = list(map(resolve, new.measures))
-            chain = Chain(resolve(new.task), measures, new.datasets, new.materials, new.method)
+            chain = Chain(resolve(new.node), measures, new.datasets, new.materials, new.method)
             by_seed[own["seed"]] = experiment, chain
         return *by_seed[own["seed"]], kin
 
-    def task_if_any(self, point: Point) -> Task | None:
+    def node_if_any(self, point: Point) -> Node | None:
         """None where the baseline arm has no meaning among a cell's other settings."""
         try:
-            return self.at(point)[1].task
+            return self.at(point)[1].node
         except InputError:
             return None
 

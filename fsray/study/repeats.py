@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import counted, first_few
 from fsray.parts.reads import READS, changed_among, file_state
 from fsray.store.store import Store
@@ -17,19 +17,19 @@ from fsray.store.store import Store
 class Repeats:
     store: Store
     timed_alone: bool
-    _resolved: dict[Hashable, Task] = field(default_factory=dict)
+    _resolved: dict[Hashable, Node] = field(default_factory=dict)
     _state_of: Callable[[str], str] = field(default_factory=lambda: cache(file_state))
     _changed_files: set[str] = field(default_factory=set)
 
-    def resolve(self, task: Task) -> Task:
-        """The task, with a key of its own wherever the stored stage will not do.
+    def resolve(self, node: Node) -> Node:
+        """The node, with a key of its own wherever the stored stage will not do.
 
-        Equal tasks come back as one object, so that a key is computed once.
+        Equal nodes come back as one object, so that a key is computed once.
         """
-        parents = {role: self.resolve(each) for role, each in task.parents.items()}
-        request = task.stage, *parents.items()
+        parents = {role: self.resolve(each) for role, each in node.parents.items()}
+        request = node.stage, *parents.items()
         if (resolved := self._resolved.get(request)) is None:
-            resolved = Task(task.stage, parents)
+            resolved = Node(node.stage, parents)
             while reason := self._fault(resolved):
                 resolved = replace(resolved, repeat=f"{resolved.repeat} {reason}".strip())
             self._resolved[request] = resolved
@@ -39,7 +39,7 @@ class Repeats:
         notes = []
         if self.timed_alone:
             notes.append("Each stage had its device to itself while it was timed.")
-        if count := len({task.key for task in self._resolved.values() if "alone" in task.repeat}):
+        if count := len({node.key for node in self._resolved.values() if "alone" in node.repeat}):
             stages = counted(count, "stage")
             notes.append(f"Timed again: {stages} that had a shared device when stored.")
         if self._changed_files:
@@ -47,9 +47,9 @@ class Repeats:
             notes.append(f"Stored results are not used if they read another version of {files}.")
         return notes
 
-    def _fault(self, task: Task) -> str | None:
-        is_in_doubt = self.timed_alone or task.stage.own_code
-        if not (artifact := self.store.find(task.key) if is_in_doubt else None):
+    def _fault(self, node: Node) -> str | None:
+        is_in_doubt = self.timed_alone or node.stage.own_code
+        if not (artifact := self.store.find(node.key) if is_in_doubt else None):
             return None
         if changed := changed_among(artifact.manifest.facts.get(READS, {}), self._state_of):
             self._changed_files.update(changed)

@@ -17,7 +17,7 @@ from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Request, Resources
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
-from fsray.engine.stage import Outcome, Stage, Task
+from fsray.engine.stage import Node, Outcome, Stage
 from fsray.store.leases import leased
 from fsray.store.store import Store
 
@@ -59,14 +59,14 @@ def two_gpus():
             yield
 
 
-def run(tasks, resources, folder, together=1):
+def run(nodes, resources, folder, together=1):
     from fsray.engine.tuner import run_trials
 
-    schedule = Schedule({task.key: task for task in tasks})
+    schedule = Schedule({node.key: node for node in nodes})
     run_trials(
         schedule,
         resources,
-        lambda task: partial(probe, folder, task.stage.name, together),
+        lambda node: partial(probe, folder, node.stage.name, together),
         lambda: None,
     )
     return schedule, {path.name: json.loads(path.read_text()) for path in folder.iterdir()}
@@ -74,7 +74,7 @@ def run(tasks, resources, folder, together=1):
 
 def test_halves_run_two_to_a_gpu_on_workers_that_are_reused(tmp_path):
     schedule, seen = run(
-        [Task(Probe(name=str(n))) for n in range(12)], HALVES, tmp_path, together=4
+        [Node(Probe(name=str(n))) for n in range(12)], HALVES, tmp_path, together=4
     )
     assert len(schedule.finished) == 12
     assert {each["device"] for each in seen.values()} == {"cuda"}
@@ -83,18 +83,18 @@ def test_halves_run_two_to_a_gpu_on_workers_that_are_reused(tmp_path):
 
 
 def test_whole_gpus_are_not_shared(tmp_path):
-    tasks = [Task(Probe(name=name)) for name in "ab"]
-    _, seen = run(tasks, Resources(2, 1, 1, 2), tmp_path, together=2)
+    nodes = [Node(Probe(name=name)) for name in "ab"]
+    _, seen = run(nodes, Resources(2, 1, 1, 2), tmp_path, together=2)
     assert sorted(each["gpu"] for each in seen.values()) == ["6", "7"]
 
 
 def test_errors_and_lost_workers_stop_only_what_waits_on_them(tmp_path):
-    parents = [Task(Probe(name=name)) for name in ("fine", "raises", "dies once", "always dies")]
-    children = [Task(Probe(name=f"after {task.stage.name}"), {"parent": task}) for task in parents]
+    parents = [Node(Probe(name=name)) for name in ("fine", "raises", "dies once", "always dies")]
+    children = [Node(Probe(name=f"after {node.stage.name}"), {"parent": node}) for node in parents]
     schedule, seen = run(parents + children, Resources(2, 1, 0), tmp_path)
 
-    finished = {schedule.tasks[key].stage.name for key in schedule.finished}
-    errors = {schedule.tasks[key].stage.name: error for key, error in schedule.errors.items()}
+    finished = {schedule.nodes[key].stage.name for key in schedule.finished}
+    errors = {schedule.nodes[key].stage.name: error for key, error in schedule.errors.items()}
     assert finished == {"fine", "after fine", "dies once", "after dies once"}
     assert "ValueError: on purpose" in errors["after raises"]
     assert "worker was lost" in errors["after always dies"]
@@ -111,11 +111,11 @@ class Crashing(Probe):
 
 def test_a_crash_is_told_with_its_signal_its_line_and_its_log(tmp_path, monkeypatch):
     monkeypatch.setattr("fsray.engine.tuner._RETRIES_ON_A_CLUSTER", 0)  # each starts a worker
-    task = Task(Crashing(name="crashes"))
-    schedule = Schedule({task.key: task})
+    node = Node(Crashing(name="crashes"))
+    schedule = Schedule({node.key: node})
     with runner_for(Request(workers=1, gpus_per_trial=0), tmp_path, []) as runner:
         runner.run(schedule, lambda: None)
-    error, line = schedule.errors[task.key], Crashing.run.__code__.co_firstlineno + 2
+    error, line = schedule.errors[node.key], Crashing.run.__code__.co_firstlineno + 2
     assert f"Segmentation fault (test_engine.py, line {line})" in error
     log = Path(error.rpartition(" ")[2]).read_text()
     assert log.startswith("so far\nFatal Python error")
@@ -132,11 +132,11 @@ class Large(Probe):
 
 def test_a_stage_that_runs_out_of_memory_is_tried_again_alone_and_the_rest_goes_on(tmp_path):
     fine, large, too_large = (
-        Task(Probe(name="fine")),
-        *(Task(Large(name=name)) for name in ("large", "too large")),
+        Node(Probe(name="fine")),
+        *(Node(Large(name=name)) for name in ("large", "too large")),
     )
-    after = Task(Probe(name="after"), {"parent": large})
-    schedule = Schedule({task.key: task for task in (fine, large, too_large, after)})
+    after = Node(Probe(name="after"), {"parent": large})
+    schedule = Schedule({node.key: node for node in (fine, large, too_large, after)})
     with runner_for(Request(workers=2, gpus_per_trial=0), tmp_path, []) as runner:
         runner.run(schedule, lambda: None)
     sharing = [Store(tmp_path).get(each.key).manifest.provenance.sharing for each in (large, after)]
@@ -158,8 +158,8 @@ def test_a_connected_ray_gives_the_workers_and_the_device(tmp_path):
 
 
 def test_one_worker_goes_on_with_other_stages_while_another_study_holds_one(tmp_path):
-    tasks = sorted((Task(Probe(name=name)) for name in "abc"), key=lambda task: task.key)
-    schedule, held = Schedule({task.key: task for task in tasks}), tasks[0].key
+    nodes = sorted((Node(Probe(name=name)) for name in "abc"), key=lambda node: node.key)
+    schedule, held = Schedule({node.key: node for node in nodes}), nodes[0].key
     done_meanwhile = []
     request = Request(workers=1, gpus_per_trial=0)
     with ExitStack() as other, runner_for(request, tmp_path, []) as runner:
@@ -171,8 +171,8 @@ def test_one_worker_goes_on_with_other_stages_while_another_study_holds_one(tmp_
 
         other.enter_context(leased(Store(tmp_path), held, "another command"))
         runner.run(schedule, tick)
-    assert sorted(done_meanwhile) == [task.key for task in tasks[1:]]
-    assert (schedule.errors, Store(tmp_path).find_all().keys()) == ({}, schedule.tasks.keys())
+    assert sorted(done_meanwhile) == [node.key for node in nodes[1:]]
+    assert (schedule.errors, Store(tmp_path).find_all().keys()) == ({}, schedule.nodes.keys())
 
 
 def test_a_cluster_without_room_for_a_trial_is_refused(tmp_path):

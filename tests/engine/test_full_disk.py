@@ -38,14 +38,14 @@ def test_weights_that_the_driver_cannot_save_give_no_traceback(data, tmp_path):
 
 def test_no_stage_publishes_a_file_that_was_cut_short(data, tmp_path):
     plan, store = run_without_ray(data, tmp_path), Store(tmp_path)
-    for key, task in plan.tasks.items():
+    for key, node in plan.nodes.items():
         whole = store.get(key)
         store.withdraw(key)
         for file in whole.folder.iterdir():
             with files_of_at_most(file.stat().st_size - 1), pytest.raises(OSError) as refusal:  # noqa: PT011
-                execute(Order.of(task), store, CPU)
+                execute(Order.of(node), store, CPU)
             assert (refusal.value.errno, store.find(key)) == (errno.EFBIG, None), file.name
-        assert execute(Order.of(task), store, CPU).content == whole.content
+        assert execute(Order.of(node), store, CPU).content == whole.content
 
 
 def test_a_training_whose_weights_do_not_fit_is_not_repeated(data, tmp_path, monkeypatch):

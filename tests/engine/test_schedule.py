@@ -32,38 +32,38 @@ def test_each_task_is_released_once_and_after_its_parents(schedule):
     order = []
     while not schedule.is_over:
         wave = list(iter(schedule.take, None))
-        for task in wave:
-            assert {parent.key for parent in task.parents.values()} <= schedule.finished
-        for task in wave:
-            schedule.finish(task.key)
-        order += [task.key for task in wave]
-    assert sorted(order) == sorted(schedule.tasks)
+        for node in wave:
+            assert {parent.key for parent in node.parents.values()} <= schedule.finished
+        for node in wave:
+            schedule.finish(node.key)
+        order += [node.key for node in wave]
+    assert sorted(order) == sorted(schedule.nodes)
 
 
 def test_the_longest_goes_first(schedule):
     finish_inputs(schedule)
-    assert [task.stage.train.epochs for task in iter(schedule.take, None)] == [50, 1]
+    assert [node.stage.train.epochs for node in iter(schedule.take, None)] == [50, 1]
 
 
 def test_a_failure_reaches_its_descendants_and_nothing_else(schedule):
     finish_inputs(schedule)
     failed = schedule.take().key
     schedule.fail(failed, "cause")
-    while task := schedule.take():
-        schedule.finish(task.key)
-    below = {key for key, task in schedule.tasks.items() if failed in task.lineage}
+    while node := schedule.take():
+        schedule.finish(node.key)
+    below = {key for key, node in schedule.nodes.items() if failed in node.lineage}
     assert schedule.is_over
     assert schedule.errors == dict.fromkeys(below, "cause")
-    assert schedule.finished == schedule.tasks.keys() - below
+    assert schedule.finished == schedule.nodes.keys() - below
 
 
 def test_time_left_is_unknown_until_a_trial_has_made_progress(schedule):
     finish_inputs(schedule)
-    task = schedule.take()
+    node = schedule.take()
     progress = schedule.progress(workers=2)
     assert (progress.done, progress.running, progress.waiting) == (2, {"pretrain": 1}, 15)
     assert progress.seconds_left is None
-    schedule.advance(task.key, 0.5)
+    schedule.advance(node.key, 0.5)
     assert schedule.progress(workers=2).seconds_left > 0
     assert 0.3 < schedule.progress(workers=2).share < 0.5
 
@@ -73,15 +73,15 @@ def test_idle_workers_do_not_shorten_the_time_left(schedule):
     begun = schedule.take().key
     schedule.advance(begun, 0.5)
     left = {
-        key: effort_of(task) * (0.5 if key == begun else 1)
-        for key, task in schedule.tasks.items()
+        key: effort_of(node) * (0.5 if key == begun else 1)
+        for key, node in schedule.nodes.items()
         if key not in schedule.finished
     }
 
-    def chain(task):
-        return left.get(task.key, 0) + max(map(chain, task.parents.values()), default=0)
+    def chain(node):
+        return left.get(node.key, 0) + max(map(chain, node.parents.values()), default=0)
 
-    share = max(map(chain, schedule.tasks.values())) / sum(left.values())
+    share = max(map(chain, schedule.nodes.values())) / sum(left.values())
     with_one, with_many = (schedule.progress(workers).seconds_left for workers in (1, 1000))
     assert with_many / with_one == pytest.approx(share)
 
@@ -149,5 +149,5 @@ def test_the_driver_takes_its_own_stages_while_others_await_an_empty_device(
         schedule.add(plan_for(data, tmp_path, {"target": "parted", "pool": "all"}).pending)
         assert schedule.driver_goes_next
         finish_inputs(schedule)
-        assert [task.key for task in iter(schedule.take, None)] == [crowded.key]
-    assert {schedule.tasks[key].stage.kind for key in schedule.finished} == {"images"}
+        assert [node.key for node in iter(schedule.take, None)] == [crowded.key]
+    assert {schedule.nodes[key].stage.kind for key in schedule.finished} == {"images"}

@@ -162,7 +162,7 @@ def test_every_head_takes_classes_of_unequal_size(mine, tmp_path):
         mine, tmp_path, settings | {"episodes": 2, "head.epochs": 1, "nested": 2}
     )
     for cell in plan.cells:
-        scores = read_scores(Store(tmp_path).get(cell.task.key).folder)
+        scores = read_scores(Store(tmp_path).get(cell.node.key).folder)
         assert len(scores["macro_f1"]) == (5 if cell.axes["shots"] == "all" else 2)
         assert [name for name in scores if name.startswith("recall")] == [
             "recall:0",
@@ -340,7 +340,7 @@ def test_predict_is_scikit_learn_on_the_same_features_whatever_its_parts(
     def features(target):
         settings = EVERY_CLASS | {"target": target, "backbone": "conv4", "model.width": 16}
         (cell,) = run_without_ray(mine, tmp_path / "store", settings | {"episodes": 1}).cells
-        folder = Store(tmp_path / "store").get(cell.task.parents["features"].key).folder
+        folder = Store(tmp_path / "store").get(cell.node.parents["features"].key).folder
         values, pool = evaluate.load_features(folder, CPU)
         return F.normalize(values).numpy(), pool.labels
 

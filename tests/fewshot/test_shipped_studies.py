@@ -27,7 +27,7 @@ PAPER_CELLS = {
 def trainings(name, preset, folder):
     places = Places.of(folder, folder, None)
     plan = load_study(name)._planner(preset, (), places, print, for_run=False).plan()
-    return {key for key, task in plan.tasks.items() if task.stage.kind in ("pretrain", "adapt")}
+    return {key for key, node in plan.nodes.items() if node.stage.kind in ("pretrain", "adapt")}
 
 
 @pytest.mark.parametrize("name", shipped_studies())

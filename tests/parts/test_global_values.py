@@ -73,7 +73,7 @@ def contents(plan, store):
 def test_a_seed_gives_alone_what_it_gives_after_others(part, define, data, tmp_path):
     after = run_without_ray(data, tmp_path / "a", define(part)[1] | {"seed": [0, 1, 2]})
     alone = run_without_ray(data, tmp_path / "b", define(part)[1] | {"seed": 2})
-    assert after.cells[2].task.key == alone.cells[0].task.key
+    assert after.cells[2].node.key == alone.cells[0].node.key
     assert contents(after, tmp_path / "a")[2] == contents(alone, tmp_path / "b")[0]
 
 
@@ -153,7 +153,7 @@ def test_a_data_set_gives_alone_what_it_gives_after_another(data, tmp_path):
                 (random.integers(256, size=(side, 8), dtype=np.uint8), i % 4) for i in range(60)
             ]
 
-        return plan_for(data, tmp_path, {"target": "noise", "noise.side": sides}).cells[-1].task.key
+        return plan_for(data, tmp_path, {"target": "noise", "noise.side": sides}).cells[-1].node.key
 
     assert last_key([8, 9]) == last_key([9])
 
@@ -203,10 +203,10 @@ def test_a_data_set_that_changes_what_two_parts_share_is_refused(data, tmp_path)
 def test_a_kill_changes_no_result(name, kind, goes_on, define, data, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     plan = run_without_ray(data, tmp_path, define(CHANGING[name])[1] | {"episodes": 20})
-    store, (task,), shares = Store(tmp_path), of_kind(plan, kind), []
-    whole = store.get(task.key).content
-    store.withdraw(task.key)
+    store, (node,), shares = Store(tmp_path), of_kind(plan, kind), []
+    whole = store.get(node.key).content
+    store.withdraw(node.key)
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
-    assert execute(Order.of(task), store, CPU, progress=shares.append).content == whole
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
+    assert execute(Order.of(node), store, CPU, progress=shares.append).content == whole
     assert (0.5 not in shares) == goes_on

@@ -98,7 +98,7 @@ def define(tmp_path, monkeypatch):
 
 def keys(data, store):
     plan = plan_for(data, store, AXES | {"target": "noise"})
-    return {f"{cell.axes['norm']} {cell.axes['method']}": cell.task.key for cell in plan.cells}
+    return {f"{cell.axes['norm']} {cell.axes['method']}": cell.node.key for cell in plan.cells}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_an_edit_is_seen_however_the_code_is_reached(helper, use, define, data, 
     def key(helper):
         more = f"@register.head\ndef odd(s, y, q): return q[:, :3] * {use}"
         define("def unused():", f"{helper}\ndef unused():", more)
-        return plan_for(data, tmp_path, {"method": "odd"}).cells[0].task.key
+        return plan_for(data, tmp_path, {"method": "odd"}).cells[0].node.key
 
     assert key(helper) == key(helper) != key(helper.replace("1", "2"))
 
@@ -167,7 +167,7 @@ def test_registering_leaves_other_keys_alone(define, data, tmp_path):
     before = plan_for(data, tmp_path).cells[0]
     define()
     after = plan_for(data, tmp_path).cells[0]
-    assert after.task.key == before.task.key
+    assert after.node.key == before.node.key
 
 
 STUDY = f"""

@@ -36,7 +36,7 @@ def test_settings_are_typed_and_make_axes(data, tmp_path):
     plan = run_without_ray(
         data, tmp_path, {"method": "fixed", "fixed.way": ["0", "2"], "fixed.by": "2"}
     )
-    assert [dict(cell.task.stage.step.settings) for cell in plan.cells] == [
+    assert [dict(cell.node.stage.step.settings) for cell in plan.cells] == [
         {"by": 2, "way": 0},
         {"by": 2, "way": 2},
     ]
@@ -74,7 +74,7 @@ def test_own_methods_meet_the_same_episodes_and_cannot_read_the_querys_order(dat
     assert built_in == on_features == on_images
     assert 20 < guessed < 47
     marks = [
-        Store(tmp_path).get(cell.task.key).manifest.facts.get("transductive") for cell in plan.cells
+        Store(tmp_path).get(cell.node.key).manifest.facts.get("transductive") for cell in plan.cells
     ]
     assert marks == [None, None, None, True]
 
@@ -120,8 +120,8 @@ def test_an_own_norm_starts_from_the_same_convolutions(backbone, data, tmp_path)
     register.norm("mixing")(lambda channels: nn.Conv2d(channels, channels, 1))
     plan = plan_for(data, tmp_path, {"backbone": backbone, "norm": ["bn", "mixing"]})
     plain, own = (
-        initial_encoder(task.stage.architecture, 7).state_dict()
-        for task in of_kind(plan, "pretrain")
+        initial_encoder(node.stage.architecture, 7).state_dict()
+        for node in of_kind(plan, "pretrain")
     )
     assert all(torch.equal(own[name], each) for name, each in plain.items() if each.ndim == 4)
 
@@ -130,13 +130,13 @@ def test_dropout_is_seeded_and_a_resumed_training_is_the_same(data, tmp_path, mo
     register.backbone("aliased")(Aliased)
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     whole = run_without_ray(data, tmp_path / "a", {"backbone": "aliased"})
-    (task,), store = of_kind(whole, "pretrain"), Store(tmp_path / "b")
-    execute(Order.of(task.parents["images"]), store, CPU)
+    (node,), store = of_kind(whole, "pretrain"), Store(tmp_path / "b")
+    execute(Order.of(node.parents["images"]), store, CPU)
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     torch.manual_seed(1)
-    resumed = execute(Order.of(task), store, CPU).manifest
-    assert resumed.checksums == Store(tmp_path / "a").get(task.key).manifest.checksums
+    resumed = execute(Order.of(node), store, CPU).manifest
+    assert resumed.checksums == Store(tmp_path / "a").get(node.key).manifest.checksums
 
 
 def test_a_data_set_of_paths_equals_its_folder(data, tmp_path):
@@ -151,7 +151,7 @@ def test_a_data_set_of_paths_equals_its_folder(data, tmp_path):
     folder, same, grouped = plan_for(
         data, tmp_path, {"target": ["novel", "listed", "patients"]}
     ).cells
-    assert folder.task.key == same.task.key != grouped.task.key
+    assert folder.node.key == same.node.key != grouped.node.key
     assert grouped.datasets.target.dataset.groups.max() == 7
 
 

@@ -115,21 +115,21 @@ def test_a_checkpoint_made_from_another_version_of_a_file_is_not_resumed(
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     define(1, LATE)
     plan = run_without_ray(data, tmp_path, SETTINGS | {"episodes": 20})
-    store, (task,) = Store(tmp_path), of_kind(plan, "evaluate")
-    right = store.get(task.key).content
-    store.withdraw(task.key)
+    store, (node,) = Store(tmp_path), of_kind(plan, "evaluate")
+    right = store.get(node.key).content
+    store.withdraw(node.key)
     (tmp_path / "sign.json").write_text("-1")
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     (tmp_path / "sign.json").write_text("1")
-    assert execute(Order.of(task), store, CPU).content == right
+    assert execute(Order.of(node), store, CPU).content == right
 
 
 def test_a_relative_path_starts_where_the_command_was_typed(define, data, tmp_path, monkeypatch):
     define(1, LATE)
-    store, (task,) = Store(tmp_path), of_kind(run_without_ray(data, tmp_path, SETTINGS), "evaluate")
-    right, order = store.get(task.key).content, Order.of(task)
-    store.withdraw(task.key)
+    store, (node,) = Store(tmp_path), of_kind(run_without_ray(data, tmp_path, SETTINGS), "evaluate")
+    right, order = store.get(node.key).content, Order.of(node)
+    store.withdraw(node.key)
     monkeypatch.chdir(tmp_path / "signs")  # as a worker is in its trial's folder
     assert execute(order, store, CPU).content == right
 

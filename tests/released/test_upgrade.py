@@ -253,9 +253,9 @@ def test_an_unfinished_training_keeps_its_checkpoint(data, tmp_path):
         for preset in study.presets:
             options = recording.OPTIONS.get(preset, {})
             plan = study._planner(preset, (), places, print, False, **options).plan()
-            for key, task in plan.tasks.items():
-                if task.stage.kind in TRAININGS and not places.store.read_checkpoint(key):
-                    takeover.resume_training(places.store.files, key, task.description)
+            for key, node in plan.nodes.items():
+                if node.stage.kind in TRAININGS and not places.store.read_checkpoint(key):
+                    takeover.resume_training(places.store.files, key, node.description)
                     former = places.store.get(key).manifest.stored_under
                     assert places.store.read_checkpoint(key).endswith(former.encode())
                     seen += 1

@@ -85,7 +85,7 @@ def test_an_arm_with_a_failed_cell_is_named_and_not_ranked():
 
 def test_an_easier_task_is_not_a_better_arm():
     record = make_record(make_cells({"ways": [2, 5], **AXES}, lambda cell: 90 - cell["ways"]))
-    assert [list(each.task) for each in standings(record)] == [["target", "ways"]] * 4
+    assert [list(each.node) for each in standings(record)] == [["target", "ways"]] * 4
 
 
 def test_the_claims_are_counted():
@@ -157,4 +157,4 @@ def test_what_is_called_unread_changes_no_key_of_a_real_plan(arm, data, tmp_path
     idle = unread(settings, changes)
     assert 10 < len(idle) < len(changes)
     plans = (plan_for(data, tmp_path, arm | e) for e in ({}, {k: changes[k] for k in idle}))
-    assert len({plan.cells[0].task.key for plan in plans}) == 1
+    assert len({plan.cells[0].node.key for plan in plans}) == 1

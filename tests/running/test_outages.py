@@ -92,8 +92,8 @@ def test_an_outage_of_a_minute_in_every_stage_loses_none(data, bucket, outage, t
             disturbed[schedule.settled] = outage(60)
 
     run_here(schedule, store, "cpu", disturb)
-    assert disturbed[0].now >= 60 * len(plan.tasks)
-    assert store.fetch(store.get(plan.cells[0].task.key))
+    assert disturbed[0].now >= 60 * len(plan.nodes)
+    assert store.fetch(store.get(plan.cells[0].node.key))
     assert accuracies(plan, bucket) == expected
 
 

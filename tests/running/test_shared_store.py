@@ -100,7 +100,7 @@ def test_a_damaged_lease_gives_way(store, content):
 def test_stages_run_where_no_lease_can_be_written(data, tmp_path):
     (tmp_path / "leases").write_text("not a folder")
     plan = run_without_ray(data, tmp_path)
-    assert Store(tmp_path).find_all().keys() == plan.tasks.keys()
+    assert Store(tmp_path).find_all().keys() == plan.nodes.keys()
 
 
 def test_a_stage_is_left_to_its_holder_and_taken_over_when_that_is_killed(data, tmp_path):
@@ -119,7 +119,7 @@ def test_a_stage_is_left_to_its_holder_and_taken_over_when_that_is_killed(data, 
         run_here(schedule, Store(tmp_path), "cpu", tick)
     ((named, published),) = waits
     assert (named.split()[:2], published) == (["process", str(holder.pid)], None)
-    assert (schedule.finished, schedule.adopted) == (plan.tasks.keys(), set())
+    assert (schedule.finished, schedule.adopted) == (plan.nodes.keys(), set())
 
 
 def test_a_command_that_arrives_in_mid_training_does_not_train_too(data, tmp_path):
@@ -144,6 +144,6 @@ def test_a_command_that_arrives_in_mid_training_does_not_train_too(data, tmp_pat
         run_here(first, shared, "cpu", pause)
         later[0].result()
     assert (trained_too, training.key in second.adopted) == ([], True)
-    assert first.adopted ^ second.adopted == plans[0].tasks.keys()
+    assert first.adopted ^ second.adopted == plans[0].nodes.keys()
     alone = run_without_ray(data, tmp_path / "alone")
     assert accuracies(plans[1], tmp_path / "shared") == accuracies(alone, tmp_path / "alone")

@@ -32,7 +32,7 @@ def test_a_stage_that_hangs_is_named_and_may_still_finish(data, tmp_path, monkey
     with live_progress(schedule, lambda: 1, PlainConsole(file=said), Logbook(store)):
         run_here(schedule, store, "cpu", hang)
     assert warnings()[0].startswith("A stage of pretrain (supervised) has shown no progress for 0:")
-    assert schedule.finished == plan.tasks.keys()
+    assert schedule.finished == plan.nodes.keys()
 
 
 def test_progress_ends_a_silence_and_only_running_stages_have_one(data, tmp_path):

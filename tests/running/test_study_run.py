@@ -179,7 +179,7 @@ def test_a_failed_cell_stops_no_other_and_the_next_run_retries_it(folder, data):
     study = load_study("ablation_affines")
     store = folder / "fsray-out" / "store"
     (cell,) = plan_for(data, store, {**DEMO, **TINY, "shots": 3}).cells
-    obstacle = store / "artifacts" / cell.task.key
+    obstacle = store / "artifacts" / cell.node.key
     obstacle.touch()  # a file, where the stage needs a folder
 
     failing = run_study(folder, data, settings)

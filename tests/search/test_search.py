@@ -24,7 +24,7 @@ from fsray.results.record_files import read_record
 from fsray.running.places import Places
 from fsray.search.proposals import Ledger
 from fsray.search.records import Cost, SearchRecord, TrialRecord
-from fsray.search.steering import Quest, SearchSteering
+from fsray.search.steering import SearchJob, SearchSteering
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.tracking.addresses import default_uri
@@ -404,8 +404,8 @@ def test_a_full_disk_is_never_held_against_a_trial(data, tmp_path):
     plan, full = plan_for(data, tmp_path), partial(Path("/dev/full").write_bytes, b"weights")
     for _ in range(2):
         (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        quests = [Quest(proposals, lambda _: plan)]
-        steering = SearchSteering(quests, schedule, Store(tmp_path), lambda: 1, lambda: None)
+        jobs = [SearchJob(proposals, lambda _: plan)]
+        steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
         steering.refill()
         with pytest.raises(StageError, match="No space left on device") as failure:
             attempt(full, Store(tmp_path), key := schedule.take().key, is_watched=False)
@@ -418,8 +418,8 @@ def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_
     plan = plan_for(data, tmp_path)
     for outcome in ([], ["failed"]):
         (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        quests = [Quest(proposals, lambda _: plan)]
-        steering = SearchSteering(quests, schedule, Store(tmp_path), lambda: 1, lambda: None)
+        jobs = [SearchJob(proposals, lambda _: plan)]
+        steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
         steering.refill()
         schedule.fail(schedule.take().key, "Out of memory.")
         steering.refill()

@@ -13,7 +13,7 @@ from fsray.engine.in_process import run_here
 from fsray.engine.interrupts import interruptible
 from fsray.engine.job import Job
 from fsray.engine.schedule import Schedule
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError, counted, first_few, images_in_classes
 from fsray.fewshot.api.export import encoder_stage, export_encoder
 from fsray.fewshot.data.all_classes import FOLDS
@@ -125,18 +125,18 @@ class Labelling:
         inputs = self.places.inputs(step_reporter(self.console), download=True)
         experiment = self._experiment(inputs)
         chain, image_size = self._checked_chain(experiment, inputs), experiment.on_target.image_size
-        stage, images = chain.task.stage, chain.materials.target.stage
+        stage, images = chain.node.stage, chain.materials.target.stage
         assert isinstance(stage, Evaluation)
         assert isinstance(images, Images)
         assert images.dataset
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with interruptible(), Logbook(store) as logbook:
-            self._compute_inputs(chain.task, device, logbook)
-            parents = {role: store.get(each.key) for role, each in chain.task.parents.items()}
+            self._compute_inputs(chain.node, device, logbook)
+            parents = {role: store.get(each.key) for role, each in chain.node.parents.items()}
             weights = store.fetch(store.get(chain.materials.weights.key))
             for parent in parents.values():
                 store.fetch(parent)
-        job = Job(chain.task.key, store, parents, self.places.out, device, lambda _: None)
+        job = Job(chain.node.key, store, parents, self.places.out, device, lambda _: None)
         architecture, report, done = chain.materials.architecture, step_reporter(self.console), 0
 
         def advance(count: int) -> None:
@@ -183,14 +183,14 @@ class Labelling:
         # A file that the user's part reads may have changed since its results were stored.
         resolve = Repeats(self.places.store, timed_alone=False).resolve
         materials = replace(chain.materials, weights=resolve(chain.materials.weights))
-        return replace(chain, task=resolve(chain.task), materials=materials)
+        return replace(chain, node=resolve(chain.node), materials=materials)
 
     def _of_study(
         self, place: Path, inputs: Inputs, task: Mapping[str, object]
     ) -> dict[str, object]:
         grid, folder = Grid.of(task), best_cell.study_folder(place)
         plain = experiment_from(grid.settings(next(grid.points())))
-        support = inputs.shelf.datasets(plain).target.dataset
+        support = inputs.finder.datasets(plain).target.dataset
 
         def has_the_images(cell: CellResult) -> bool:
             contents = {each.settings.get("content") for each in cell.stages[-3:]}
@@ -222,9 +222,9 @@ class Labelling:
             export_encoder(folder, file, where=cell.axes, storage=self.storage)
         return settings | {"backbone": file}
 
-    def _compute_inputs(self, task: Task, device: torch.device, logbook: Logbook) -> None:
-        store, keys = self.places.store, [each.key for each in task.parents.values()]
-        before = {key: each for key, each in task.lineage.items() if each is not task}
+    def _compute_inputs(self, node: Node, device: torch.device, logbook: Logbook) -> None:
+        store, keys = self.places.store, [each.key for each in node.parents.values()]
+        before = {key: each for key, each in node.lineage.items() if each is not node}
         weights = [key for key, each in before.items() if each.stage.kind == "weights"]
         pending, damaged = find_pending(before, [*keys, *weights], store)
         for key in damaged:

@@ -15,21 +15,21 @@ from torch import Tensor
 
 from fsray.engine.execute import Order
 from fsray.engine.job import Job
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.contract.toy_cells import (
     CPU,
     Contents,
     Workshop,
+    nodes_by_key,
     orders_of,
     run_orders,
-    tasks_by_key,
 )
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.methods.loops.predicting import Predictor
 from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.evaluate import Evaluation
-from fsray.fewshot.stages.recipes import tasks_of
+from fsray.fewshot.stages.recipes import nodes_of
 from fsray.parts.declaration import Registered
 from fsray.parts.values import parse_value
 from fsray.settings import Value
@@ -48,20 +48,20 @@ class Subject:
     contents: Contents
     from_workers: list[Contents | str]
 
-    def job(self, task: Task, folder: Path) -> Job:
+    def job(self, node: Node, folder: Path) -> Job:
         store = self.workshop.store("plain")
-        parents = {role: store.get(parent.key) for role, parent in task.parents.items()}
-        return Job(task.key, store, parents, folder, CPU, lambda _: None)
+        parents = {role: store.get(parent.key) for role, parent in node.parents.items()}
+        return Job(node.key, store, parents, folder, CPU, lambda _: None)
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        stage = self.cells[0].task.stage
+        stage = self.cells[0].node.stage
         assert isinstance(stage, Evaluation)
         return stage
 
     @cached_property
     def predictor(self) -> Predictor:
-        return self.evaluation.predictor(self.job(self.cells[0].task, self.workshop.folder))
+        return self.evaluation.predictor(self.job(self.cells[0].node, self.workshop.folder))
 
     def logits(self, query: np.ndarray[Any, Any]) -> Tensor:
         """Of the first episode, with these queries. A head may shift each query's logits."""
@@ -69,10 +69,10 @@ class Subject:
         return logits - logits.mean(dim=1, keepdim=True)
 
     def differing(self, contents: Contents) -> str:
-        tasks = tasks_by_key(self.cells)
+        nodes = nodes_by_key(self.cells)
         keys = (key for key, content in contents.items() if content != self.contents[key])
         return next(
-            (f"The {tasks[key].stage.kind} stage gives another result." for key in keys), ""
+            (f"The {nodes[key].stage.kind} stage gives another result." for key in keys), ""
         )
 
 
@@ -83,7 +83,7 @@ def ignores_query_labels(subject: Subject) -> str:
     if not _agree(subject.logits(query[order]), subject.logits(query)[order]):
         return "A query's logits depend on its place among the queries."
     adaptations = (e for e in subject.cells[0].lineage.values() if isinstance(e.stage, Adapt))
-    if any(_reads_target_labels(subject, task) for task in adaptations):
+    if any(_reads_target_labels(subject, node) for node in adaptations):
         return "With other labels on the target, it gives another encoder."
     return ""
 
@@ -122,7 +122,7 @@ def keys_every_setting(subject: Subject) -> str:
         for other in _other_values(key, settings[key], field.annotation):
             with suppress(InputError):
                 changed = experiment_from(settings | {key: other})
-                if tasks_of(changed, cell.materials)[0].key == cell.task.key:
+                if nodes_of(changed, cell.materials)[0].key == cell.node.key:
                     return f"{key}={other} has the key of {key}={settings[key]}."
     return ""
 
@@ -142,18 +142,18 @@ def _agree(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, rtol=0, atol=1e-3 * largest + 1e-6)
 
 
-def _reads_target_labels(subject: Subject, task: Task) -> bool:
+def _reads_target_labels(subject: Subject, node: Node) -> bool:
     with tempfile.TemporaryDirectory(dir=subject.workshop.folder) as scratch:
         (folder := Path(scratch, "encoder")).mkdir()
-        job = subject.job(task, folder)
+        job = subject.job(node, folder)
         images = shutil.copytree(job.inputs["images"].folder, Path(scratch, "images"))
         np.save(
             images / "labels.npy", stream(0, "contract").permutation(np.load(images / "labels.npy"))
         )
         job.inputs = {**job.inputs, "images": replace(job.inputs["images"], folder=images)}
-        Order.of(task).carry_out(job)
+        Order.of(node).carry_out(job)
         checksums = {file.name: checksum(file) for file in folder.iterdir()}
-    return checksums != job.store.get(task.key).manifest.checksums
+    return checksums != job.store.get(node.key).manifest.checksums
 
 
 def _other_values(key: str, value: Value, annotation: Any) -> Iterator[Value]:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fsray.engine import job
 from fsray.engine.execute import Order, execute
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import Stopped
 from fsray.fewshot.contract.toy_towers import toy_towers
 from fsray.fewshot.data.workspace import Workspace
@@ -83,12 +83,12 @@ def with_toy_towers() -> AbstractContextManager[object]:
     return mock.patch.dict(REGISTRY, {_TOWERS.name: _TOWERS})
 
 
-def tasks_by_key(cells: Iterable[Cell]) -> dict[str, Task]:
-    return {key: task for cell in cells for key, task in cell.lineage.items()}
+def nodes_by_key(cells: Iterable[Cell]) -> dict[str, Node]:
+    return {key: node for cell in cells for key, node in cell.lineage.items()}
 
 
 def orders_of(cells: Iterable[Cell]) -> list[Order]:
-    return list(map(Order.of, tasks_by_key(cells).values()))
+    return list(map(Order.of, nodes_by_key(cells).values()))
 
 
 def run_orders(orders: Iterable[Order], store: Store, killed: bool = False) -> Contents:

@@ -1,10 +1,10 @@
-"""From an experiment to its tasks, by way of the data sets and fixed weights that it names."""
+"""From an experiment to its nodes, by way of the data sets and fixed weights that it names."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.data.catalog import MissingDataError
 from fsray.fewshot.data.class_names import class_names
@@ -23,13 +23,13 @@ from fsray.fewshot.models.architecture import (
 from fsray.fewshot.models.hubs import is_published, published
 from fsray.fewshot.models.traits import traits_of
 from fsray.fewshot.planning.combinations import check_combination
-from fsray.fewshot.planning.datasets import Datasets, Shelf, Wanted
+from fsray.fewshot.planning.datasets import DatasetFinder, Datasets, Wanted
 from fsray.fewshot.planning.head_candidates import head_candidates
 from fsray.fewshot.planning.limits import check_limits
 from fsray.fewshot.planning.own_checks import check_own_parts
 from fsray.fewshot.settings import ALL, Aspect, Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
-from fsray.fewshot.stages.recipes import Materials, tasks_of
+from fsray.fewshot.stages.recipes import Materials, nodes_of
 from fsray.parts.registry import forget_digests
 from fsray.store.keys import checksum
 from fsray.study.grid import Grid
@@ -37,10 +37,10 @@ from fsray.study.grid import Grid
 
 @dataclass(frozen=True)
 class Chain:
-    """An experiment's `evaluate` task, those that measure its encoder, and the data they read."""
+    """An experiment's `evaluate` node, those that measure its encoder, and the data they read."""
 
-    task: Task
-    measures: list[Task]
+    node: Node
+    measures: list[Node]
     datasets: Datasets
     materials: Materials
     method: Method
@@ -56,13 +56,13 @@ class Inputs:
         download: bool,
         bring: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self.shelf, self._download = Shelf(data, workspace, bring), download
-        self._weights_by_request: dict[Hashable, Task] = {}
+        self.finder, self._download = DatasetFinder(data, workspace, bring), download
+        self._weights_by_request: dict[Hashable, Node] = {}
         forget_digests()
 
     @property
     def problems(self) -> list[InputError]:
-        return self.shelf.problems
+        return self.finder.problems
 
     def completed(self, grid: Grid) -> Grid:
         """The grid with the size and preprocessing of each backbone's weights as defaults."""
@@ -86,16 +86,16 @@ class Inputs:
         else:
             check_limits(experiment)
             self._fetch_design(experiment.backbone)
-            check_combination(experiment, self.shelf.domains(experiment))
+            check_combination(experiment, self.finder.domains(experiment))
             check_own_parts(experiment)
-            datasets = self.shelf.datasets(experiment, is_trial)
+            datasets = self.finder.datasets(experiment, is_trial)
             materials = self._materials(experiment, datasets)
         target, fewest = datasets.target.dataset, experiment.min_class_size
         if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
         method = like.method if like and not like.method.reads_seed else method_of(experiment)
-        return Chain(*tasks_of(experiment, materials, method), datasets, materials, method)
+        return Chain(*nodes_of(experiment, materials, method), datasets, materials, method)
 
     def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
         target = datasets.target.dataset
@@ -128,12 +128,12 @@ class Inputs:
     def _note_missing_weights(self, backbone: str) -> None:
         self.problems.append(MissingDataError(f"The weights of {backbone} are yet to download."))
 
-    def _weights(self, experiment: Experiment) -> Task:
+    def _weights(self, experiment: Experiment) -> Node:
         is_given = starts_from_given_weights(experiment)
         name = experiment.backbone, experiment.model, experiment.norm, experiment.of_parts
         request = name, None if is_given else experiment.seed
         if request not in self._weights_by_request:
-            self._weights_by_request[request] = Task(
+            self._weights_by_request[request] = Node(
                 self._given_weights(experiment)
                 if is_given
                 else InitialWeights(architecture=Architecture.of(experiment), seed=experiment.seed)
@@ -173,20 +173,20 @@ def _wording(
     return Wording(names=names, prompts=prompts)
 
 
-def _target_images(experiment: Experiment, wanted: Wanted, architecture: Architecture) -> Task:
-    task, hub = _images(experiment, wanted, experiment.target_aspect), architecture.hub
+def _target_images(experiment: Experiment, wanted: Wanted, architecture: Architecture) -> Node:
+    node, hub = _images(experiment, wanted, experiment.target_aspect), architecture.hub
     if not hub or experiment.preprocessing == "protocol" or experiment.weights == "scratch":
-        return task
+        return node
     own, size = hub.preprocessing, experiment.image_size
     resizing = Resizing(interpolation=own.interpolation, crop=size)
     changes = {"side": own.resized_side(size), "aspect": own.aspect, "resizing": resizing}
-    return Task(task.stage.model_copy(update=changes))
+    return Node(node.stage.model_copy(update=changes))
 
 
 def _images(
     experiment: Experiment, wanted: Wanted, aspect: Aspect = "squash", packed: bool = False
-) -> Task:
+) -> Node:
     side, dataset = stored_side(experiment.image_size, experiment.zoom), wanted.dataset
     content = dataset.digest if dataset else f"missing {wanted.stand_in}"
     stage = PackedFiles if packed else Images
-    return Task(stage(content=content, side=side, aspect=aspect, dataset=dataset))
+    return Node(stage(content=content, side=side, aspect=aspect, dataset=dataset))

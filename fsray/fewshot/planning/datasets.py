@@ -68,7 +68,7 @@ def domain_names(source: str, data: Path) -> list[str]:
     return [source] if is_one else source.split("+")
 
 
-class Shelf:
+class DatasetFinder:
     """What cannot be opened is noted in `problems`, so that all of them are reported at once."""
 
     def __init__(self, data: Path, workspace: Workspace, bring: Callable[[str], None]) -> None:

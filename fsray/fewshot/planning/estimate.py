@@ -13,11 +13,11 @@ import torch
 
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import effort_of
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.planning.miniature import miniatures
 from fsray.fewshot.stages.intake import image_count
-from fsray.fewshot.stages.timing import Timing, time_tasks
+from fsray.fewshot.stages.timing import Timing, time_nodes
 from fsray.running.planning import Planner
 from fsray.settings import Range
 from fsray.store.keys import key_of
@@ -30,14 +30,14 @@ _FREE_SETTINGS = ("seed", "norm")  # they change no cost
 
 @dataclass(frozen=True)
 class _Due:
-    task: Task
+    node: Node
     cell: Cell  # one that needs it
     times: int
 
     @property
     def likeness(self) -> str:
         """Stages that are alike take the same time for the same effort."""
-        experiment, stage = self.cell.experiment, self.task.stage
+        experiment, stage = self.cell.experiment, self.node.stage
         settings = _without_free(stage.keyed_settings)
         return key_of([stage.family, settings, experiment.backbone, experiment.model.width])
 
@@ -48,27 +48,27 @@ def estimate_costs(
     if problems := plans[0].problems:
         raise InputError("\n".join(["An estimate needs the data.", *problems]))
     works = [[(due, due.likeness) for due in _work(planner, plan)] for plan in plans]
-    samples: dict[str, Task] = {}
+    samples: dict[str, Node] = {}
     for due, likeness in itertools.chain(*works):
         if likeness not in samples:
-            samples[likeness] = next(b for a, b in miniatures(due.cell) if a.key == due.task.key)
+            samples[likeness] = next(b for a, b in miniatures(due.cell) if a.key == due.node.key)
     timings = _time(samples, resources)
     return [_scaled(work, samples, timings, resources) for work in works]
 
 
 def _scaled(
     work: Sequence[tuple[_Due, str]],
-    samples: Mapping[str, Task],
+    samples: Mapping[str, Node],
     timings: Mapping[str, Sequence[Timing]],
     resources: Resources,
 ) -> dict[str, Any]:
     seconds, sizes = dict.fromkeys(KINDS, 0.0), Counter[str]()
     for due, likeness in work:
-        task, sample, kind = due.task, samples[likeness], due.task.stage.kind
-        scale = effort_of(task) / effort_of(sample)
+        node, sample, kind = due.node, samples[likeness], due.node.stage.kind
+        scale = effort_of(node) / effort_of(sample)
         took = fmean(each.fixed_seconds + scale * each.seconds for each in timings[likeness])
         seconds[kind] += due.times * took
-        growth = image_count(task) / image_count(sample) if kind in ("images", "features") else 1
+        growth = image_count(node) / image_count(sample) if kind in ("images", "features") else 1
         sizes[kind] += round(due.times * growth * timings[likeness][0].bytes)
 
     in_driver = seconds["images"] + seconds["weights"]
@@ -92,14 +92,14 @@ def _work(planner: Planner, plan: Plan) -> Iterator[_Due]:
     """A search's trials count as if none were pruned, and those that they share count once."""
     seen: set[str] = set()
 
-    def pending(plan: Plan) -> Iterator[tuple[Task, Cell]]:
+    def pending(plan: Plan) -> Iterator[tuple[Node, Cell]]:
         for cell in filter(None, (e for each in plan.cells for e in (each, each.untuned))):
-            for key, task in cell.lineage.items():
+            for key, node in cell.lineage.items():
                 if key in plan.pending and key not in seen:
                     seen.add(key)
-                    yield task, cell
+                    yield node, cell
 
-    yield from (_Due(task, cell, 1) for task, cell in pending(plan))
+    yield from (_Due(node, cell, 1) for node, cell in pending(plan))
     searches, where = planner.searches, (planner.inputs, planner.places.store)
     for objective, record in zip(searches.objectives, searches.records(), strict=True):
         search, shared = objective.search, set[str]()
@@ -110,17 +110,17 @@ def _work(planner: Planner, plan: Plan) -> Iterator[_Due]:
             }
             with suppress(InputError):
                 shared.update(
-                    objective.plan(corner, *where).tasks if corner != search.middle else ()
+                    objective.plan(corner, *where).nodes if corner != search.middle else ()
                 )
-            for task, cell in pending(objective.plan(search.middle, *where)):
-                yield _Due(task, cell, 1 if task.key in shared or not task.parents else left)
+            for node, cell in pending(objective.plan(search.middle, *where)):
+                yield _Due(node, cell, 1 if node.key in shared or not node.parents else left)
 
 
-def _time(samples: Mapping[str, Task], resources: Resources) -> dict[str, Sequence[Timing]]:
+def _time(samples: Mapping[str, Node], resources: Resources) -> dict[str, Sequence[Timing]]:
     """As many at once as will share the device, since they slow each other down."""
     copies = min(resources.sharing, _MOST_COPIES) if samples else 1
     how = "cuda" if resources.gpus_per_trial else "cpu", resources.cpus_per_trial, resources.sharing
-    jobs = [joblib.delayed(time_tasks)(samples, *how)] * copies
+    jobs = [joblib.delayed(time_nodes)(samples, *how)] * copies
     results = joblib.Parallel(copies, idle_worker_timeout=1)(jobs)
     return {name: [each[name] for each in results] for name in samples}
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.data.dataset import Dataset
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.methods.loops.on_episodes import Routine
 from fsray.fewshot.methods.method import method_of
 from fsray.fewshot.settings import ALL, Experiment
 from fsray.fewshot.stages.intake import Images
-from fsray.fewshot.stages.recipes import Materials, tasks_of
+from fsray.fewshot.stages.recipes import Materials, nodes_of
 from fsray.settings import Value
 from fsray.study.plan import Cell
 
@@ -22,15 +22,15 @@ _FEWEST_IMAGES = 256
 _SHOTS_OF_A_VARIABLE_EPISODE = 20
 
 
-def miniatures(cell: Cell) -> Iterator[tuple[Task, Task]]:
-    """Each of the cell's tasks and its miniature, parents first. A step costs the same in both."""
+def miniatures(cell: Cell) -> Iterator[tuple[Node, Node]]:
+    """Each of the cell's nodes and its miniature, parents first. A step costs the same in both."""
     brief = _with_few_steps(cell.experiment)
-    evaluation, measures = tasks_of(brief, _with_few_images(cell.materials, brief))
-    for real, small in zip((*cell.measures, cell.task), (*measures, evaluation), strict=True):
+    evaluation, measures = nodes_of(brief, _with_few_images(cell.materials, brief))
+    for real, small in zip((*cell.measures, cell.node), (*measures, evaluation), strict=True):
         yield from _pairs(real, small)
 
 
-def _pairs(real: Task, small: Task) -> Iterator[tuple[Task, Task]]:
+def _pairs(real: Node, small: Node) -> Iterator[tuple[Node, Node]]:
     for role, parent in real.parents.items():
         yield from _pairs(parent, small.parents[role])
     yield real, small
@@ -65,8 +65,8 @@ def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
         sampler = Routine.of(experiment, method.learner.step).sampler
         on_source = sampler.ways, sampler.shots + sampler.queries
 
-    def of_source(task: Task) -> Task:
-        return _fewer(task, *on_source, _STEPS * batch, 1 if method.learner else batch)
+    def of_source(node: Node) -> Node:
+        return _fewer(node, *on_source, _STEPS * batch, 1 if method.learner else batch)
 
     return replace(
         materials,
@@ -79,14 +79,14 @@ def _with_few_images(materials: Materials, experiment: Experiment) -> Materials:
     )
 
 
-def _fewer(task: Task, classes: int, each: int, total: int, multiple: int = 1) -> Task:
+def _fewer(node: Node, classes: int, each: int, total: int, multiple: int = 1) -> Node:
     """At least `classes` of the largest classes with `each` images, and `total` in all."""
-    assert isinstance(task.stage, Images)
-    assert task.stage.dataset, "a plan without its data cannot be timed"
-    dataset = _part(task.stage.dataset, classes, max(each, math.ceil(total / classes)), total)
+    assert isinstance(node.stage, Images)
+    assert node.stage.dataset, "a plan without its data cannot be timed"
+    dataset = _part(node.stage.dataset, classes, max(each, math.ceil(total / classes)), total)
     if len(dataset.items) > multiple:  # training drops the rest
         dataset = dataset.subset(np.arange(len(dataset.items) // multiple * multiple))
-    return Task(task.stage.model_copy(update={"dataset": dataset, "content": dataset.digest}))
+    return Node(node.stage.model_copy(update={"dataset": dataset, "content": dataset.digest}))
 
 
 def _part(dataset: Dataset, classes: int, each: int, total: int) -> Dataset:

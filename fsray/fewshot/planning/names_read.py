@@ -15,7 +15,7 @@ from fsray.study.plan import Cell
 def names_read(cell: Cell) -> list[str]:
     """The groups, such as `train`, and the single settings that only some cells read."""
     experiment, materials = cell.experiment, cell.materials
-    names = {name for task in cell.lineage.values() for name in _of_stage(task.stage)}
+    names = {name for node in cell.lineage.values() for name in _of_stage(node.stage)}
     parts = [experiment.backbone.partition("@")[0], experiment.norm, experiment.target]
     if materials.sources:
         names.add("train.stream")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.models.architecture import Architecture
@@ -11,7 +11,7 @@ from fsray.fewshot.planning.datasets import trains_on_source
 from fsray.fewshot.planning.head_candidates import head_candidates
 from fsray.fewshot.settings import Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights
-from fsray.fewshot.stages.recipes import Materials, tasks_of
+from fsray.fewshot.stages.recipes import Materials, nodes_of
 from fsray.parts.registry import built_in
 from fsray.settings import Value
 
@@ -54,13 +54,13 @@ def _is_of_steps(key: str) -> bool:
 
 def _result_key(settings: Mapping[str, Value]) -> str | None:
     architecture = Architecture.of(Experiment())
-    images = Task(Images(content="any", side=8, aspect="squash", dataset=None))
-    weights = Task(InitialWeights(architecture=architecture, seed=0))
+    images = Node(Images(content="any", side=8, aspect="squash", dataset=None))
+    weights = Node(InitialWeights(architecture=architecture, seed=0))
     try:
         experiment = experiment_from(settings)
         sources = [images] * trains_on_source(experiment)
         materials = Materials(architecture, weights, sources, None, None, images, ())
         materials = replace(materials, head_candidates=head_candidates(experiment))
-        return tasks_of(experiment, materials)[0].key
+        return nodes_of(experiment, materials)[0].key
     except (InputError, ValueError):  # planning says what is wrong with it
         return None

@@ -11,7 +11,7 @@ from pydantic import Field, InstanceOf
 from torch import Tensor
 
 from fsray.engine.job import Job
-from fsray.engine.stage import Outcome, Stage, Task
+from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import InputError
 from fsray.fewshot.data.bank import write_index
 from fsray.fewshot.data.dataset import PIXELS_FILE, Dataset
@@ -118,9 +118,9 @@ class PackedFiles(Images):
         return findings
 
 
-def image_count(task: Task) -> int:
-    """Of the data set that a task decodes, or reads as its `images`; 1 if there is none."""
-    stage = task.parents.get("images", task).stage
+def image_count(node: Node) -> int:
+    """Of the data set that a node decodes, or reads as its `images`; 1 if there is none."""
+    stage = node.parents.get("images", node).stage
     return len(stage.dataset.items) if isinstance(stage, Images) and stage.dataset else 1
 
 

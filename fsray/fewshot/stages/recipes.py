@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.fewshot.data.all_classes import FOLDS, AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.data.variable_episodes import VariableSampler
@@ -36,32 +36,32 @@ S = TypeVar("S", bound=Settings)
 
 @dataclass(frozen=True)
 class Materials:
-    """The tasks that bring an experiment's images and fixed weights into the store."""
+    """The nodes that bring an experiment's images and fixed weights into the store."""
 
     architecture: Architecture
-    weights: Task  # published, or as training would start
-    sources: Sequence[Task]  # none if the weights are to stay as they are
-    validation: Task | None  # other images of the first source's classes
-    validation_classes: Task | None
-    target: Task
+    weights: Node  # published, or as training would start
+    sources: Sequence[Node]  # none if the weights are to stay as they are
+    validation: Node | None  # other images of the first source's classes
+    validation_classes: Node | None
+    target: Node
     alphabets: tuple[int, ...]
     wording: Wording | None = None  # for a head that asks for class names
     class_sizes: tuple[int, ...] = ()  # in the target's pool, for `ways=all`
     head_candidates: tuple[tuple[tuple[str, Value], ...], ...] = ()  # for `nested`
 
     @property
-    def sources_by_role(self) -> dict[str, Task]:
-        return {source_role(position): task for position, task in enumerate(self.sources)}
+    def sources_by_role(self) -> dict[str, Node]:
+        return {source_role(position): node for position, node in enumerate(self.sources)}
 
     def stage(self, model: type[S], experiment: Experiment, **given: object) -> S:
         """One that puts images through the encoder."""
         return settings_for(model, experiment, architecture=self.architecture, **given)
 
 
-def tasks_of(
+def nodes_of(
     experiment: Experiment, materials: Materials, method: Method | None = None
-) -> tuple[Task, list[Task]]:
-    """The `evaluate` task, and those that measure the encoder that it meets."""
+) -> tuple[Node, list[Node]]:
+    """The `evaluate` node, and those that measure the encoder that it meets."""
     method, on_target = method or method_of(experiment), experiment.on_target
     if not materials.sources:
         trained = materials.weights
@@ -94,11 +94,11 @@ def _derived(model: type[Settings]) -> list[str]:
 
 def _on_batches(
     experiment: Experiment, materials: Materials, step: Choice[Step], cosine: bool = False
-) -> Task:
+) -> Node:
     validation = {"validation": materials.validation} if materials.validation else {}
     start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
     stage = materials.stage(Pretrain, experiment, step=step, cosine=cosine)
-    return Task(stage, {"images": materials.sources[0], **validation, **start})
+    return Node(stage, {"images": materials.sources[0], **validation, **start})
 
 
 def _on_episodes(
@@ -106,7 +106,7 @@ def _on_episodes(
     materials: Materials,
     learner: Choice[Learner],
     wrapper: Choice[Step] | None,
-) -> Task:
+) -> Node:
     start = materials.weights
     if starts_pretrained(experiment, learner.step):
         base = default_training(experiment)
@@ -124,12 +124,12 @@ def _on_episodes(
     )
     classes = materials.validation_classes
     validation = {"validation": classes} if classes else {}
-    return Task(stage, {"encoder": start, **materials.sources_by_role, **validation})
+    return Node(stage, {"encoder": start, **materials.sources_by_role, **validation})
 
 
 def _adapted(
-    experiment: Experiment, materials: Materials, adaptation: Choice[Adaptation], encoder: Task
-) -> Task:
+    experiment: Experiment, materials: Materials, adaptation: Choice[Adaptation], encoder: Node
+) -> Node:
     step = adaptation.step
     stage = materials.stage(
         Adapt,
@@ -141,12 +141,12 @@ def _adapted(
         source_images=image_count(materials.sources[0]) if step.sees_source else 0,
     )
     source = {"source": materials.sources[0]} if step.sees_source else {}
-    return Task(stage, {"encoder": encoder, **source, "images": materials.target})
+    return Node(stage, {"encoder": encoder, **source, "images": materials.target})
 
 
 def _evaluated(
-    experiment: Experiment, materials: Materials, method: Method, encoder: Task, trained: Task
-) -> Task:
+    experiment: Experiment, materials: Materials, method: Method, encoder: Node, trained: Node
+) -> Node:
     sampler = sampler_of(experiment, materials.alphabets, materials.class_sizes)
     candidates = tuple(
         method_of(experiment_from(flatten(experiment) | dict(point))).head
@@ -164,39 +164,39 @@ def _evaluated(
     head |= _head_inputs(experiment, materials, method.head.step, encoder)
     on_target = {"encoder": encoder, "images": materials.target}
     if method.head.step.sees_images:
-        return Task(materials.stage(ImageEvaluation, experiment, **given), on_target | head)
-    features = Task(materials.stage(Features, experiment), on_target)
-    return Task(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
+        return Node(materials.stage(ImageEvaluation, experiment, **given), on_target | head)
+    features = Node(materials.stage(Features, experiment), on_target)
+    return Node(settings_for(FeatureEvaluation, experiment, **given), {"features": features} | head)
 
 
 def _head_inputs(
-    experiment: Experiment, materials: Materials, head: Head, encoder: Task
-) -> dict[str, Task]:
-    tasks, given = {}, {"encoder": encoder}
+    experiment: Experiment, materials: Materials, head: Head, encoder: Node
+) -> dict[str, Node]:
+    nodes, given = {}, {"encoder": encoder}
     if materials.wording and materials.wording.prompts:
         texts = materials.stage(TextFeatures, experiment, wording=materials.wording)
-        tasks[texts.gives] = Task(texts, given)
+        nodes[texts.gives] = Node(texts, given)
     if views := head.support_views():
         viewed = materials.stage(ViewFeatures, experiment, views=views)
-        tasks[viewed.gives] = Task(viewed, given | {"images": materials.target})
+        nodes[viewed.gives] = Node(viewed, given | {"images": materials.target})
     if head.sees_source_mean and materials.sources:
         mean = materials.stage(SourceMean, experiment)
         (_, first), *others = materials.sources_by_role.items()
-        tasks[mean.gives] = Task(mean, given | {"images": first, **dict(others)})
-    return tasks
+        nodes[mean.gives] = Node(mean, given | {"images": first, **dict(others)})
+    return nodes
 
 
-def _measures(experiment: Experiment, encoder: Task, materials: Materials) -> list[Task]:
+def _measures(experiment: Experiment, encoder: Node, materials: Materials) -> list[Node]:
     on_target = {"encoder": encoder, "images": materials.target}
     if experiment.measure == "domains":
         stage = materials.stage(MeasureDomains, experiment, domains=len(materials.sources))
-        return [Task(stage, on_target | materials.sources_by_role)]
+        return [Node(stage, on_target | materials.sources_by_role)]
     if experiment.measure == "none":
         return []
     of_source = materials.stage(MeasureActivations, experiment, domain="source", pool="all")
     return [
-        *(Task(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
-        Task(materials.stage(MeasureActivations, experiment.on_target, domain="target"), on_target),
+        *(Node(of_source, {"encoder": encoder, "images": each}) for each in materials.sources[:1]),
+        Node(materials.stage(MeasureActivations, experiment.on_target, domain="target"), on_target),
     ]
 
 

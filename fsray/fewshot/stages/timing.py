@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fsray.engine.execute import Order, execute
-from fsray.engine.stage import Task
+from fsray.engine.stage import Node
 from fsray.host.device import using_threads
 from fsray.host.output import silenced
 from fsray.store.store import Store
@@ -31,23 +31,23 @@ class _EnoughError(Exception):
         self.seconds = seconds
 
 
-def time_tasks(
-    tasks: Mapping[str, Task], device: str, threads: int, sharing: int
+def time_nodes(
+    nodes: Mapping[str, Node], device: str, threads: int, sharing: int
 ) -> dict[str, Timing]:
     timings = {}
     scratch = tempfile.TemporaryDirectory(prefix="fsray-estimate-")
     with scratch as folder, using_threads(threads), silenced():
         store = Store(Path(folder), cached=False)
-        for name, task in tasks.items():
-            for parent in list(task.lineage.values())[:-1]:
+        for name, node in nodes.items():
+            for parent in list(node.lineage.values())[:-1]:
                 execute(Order.of(parent), store, _device_of(parent, device), sharing)
-            timings[name] = timing = _time(task, store, device, sharing)
+            timings[name] = timing = _time(node, store, device, sharing)
             if timing.fixed_seconds + timing.seconds < _LONG_SECONDS:
-                timings[name] = _time(task, store, device, sharing)
+                timings[name] = _time(node, store, device, sharing)
     return timings
 
 
-def _time(task: Task, store: Store, device: str, sharing: int) -> Timing:
+def _time(node: Node, store: Store, device: str, sharing: int) -> Timing:
     """An evaluation has no children, so it is stopped once its pace is known."""
     marks: list[tuple[float, float]] = []
 
@@ -55,13 +55,13 @@ def _time(task: Task, store: Store, device: str, sharing: int) -> Timing:
         marks.append((share, time.perf_counter()))
         (first_share, first), now = marks[min(len(marks) - 2, 1)], marks[-1][1]
         is_known = now - first > (_ENOUGH_SECONDS if first_share else _LONG_SECONDS)
-        if task.stage.kind == "evaluate" and is_known and share < 1:
+        if node.stage.kind == "evaluate" and is_known and share < 1:
             left = (now - first) / (share - first_share) * (1 - share)
             raise _EnoughError(now - marks[0][1] + left)
 
-    store.withdraw(task.key)
+    store.withdraw(node.key)
     try:
-        artifact = execute(Order.of(task), store, _device_of(task, device), sharing, watch)
+        artifact = execute(Order.of(node), store, _device_of(node, device), sharing, watch)
     except _EnoughError as stopped:
         return Timing(0, stopped.seconds, 4 * _MANIFEST_BYTES)
     seconds, whole = artifact.manifest.seconds, time.perf_counter() - marks[0][1]
@@ -69,5 +69,5 @@ def _time(task: Task, store: Store, device: str, sharing: int) -> Timing:
     return Timing(whole - seconds, seconds, size + _MANIFEST_BYTES)
 
 
-def _device_of(task: Task, device: str) -> torch.device:
-    return torch.device("cpu" if task.stage.runs_in_driver else device)
+def _device_of(node: Node, device: str) -> torch.device:
+    return torch.device("cpu" if node.stage.runs_in_driver else device)

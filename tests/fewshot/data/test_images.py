@@ -108,7 +108,7 @@ def test_an_image_that_changes_after_planning_is_not_stored_under_the_old_key(pe
 
 def test_skipping_an_unreadable_image_is_explicit_and_equals_removing_it(data, tmp_path):
     target = write_classes(tmp_path / "torn", classes=4, images=12, seed=7)
-    whole = plan_for(data, tmp_path, {"target": target}).cells[0].task.key
+    whole = plan_for(data, tmp_path, {"target": target}).cells[0].node.key
     torn = target / "class1" / "03.png"
     torn.write_bytes(torn.read_bytes()[:200])
     with pytest.raises(InputError, match=r"class1/03.png .*skip_unreadable=true"):
@@ -119,15 +119,15 @@ def test_skipping_an_unreadable_image_is_explicit_and_equals_removing_it(data, t
     torn.unlink()
     assert (
         whole
-        != skipping.cells[0].task.key
-        == plan_for(data, tmp_path, {"target": target}).cells[0].task.key
+        != skipping.cells[0].node.key
+        == plan_for(data, tmp_path, {"target": target}).cells[0].node.key
     )
 
 
 def test_decoding_resumes_and_processes_give_what_threads_give(data, tmp_path, monkeypatch):
-    task = next(iter(plan_for(data, tmp_path).tasks.values()))
+    node = next(iter(plan_for(data, tmp_path).nodes.values()))
     whole, store = (
-        execute(Order.of(task), Store(tmp_path / "whole"), CPU),
+        execute(Order.of(node), Store(tmp_path / "whole"), CPU),
         Store(tmp_path / "broken"),
     )
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
@@ -138,10 +138,10 @@ def test_decoding_resumes_and_processes_give_what_threads_give(data, tmp_path, m
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     monkeypatch.setattr(parallel, "_BLOCKS_WORTH_PROCESSES", 1)
     shares = []
-    resumed = execute(Order.of(task), store, CPU, progress=shares.append)
+    resumed = execute(Order.of(node), store, CPU, progress=shares.append)
     assert shares == [0, 0.75, 1]
     assert (resumed.content, resumed.manifest.facts) == (whole.content, whole.manifest.facts)
     assert len(ImageBank.open(resumed.folder, CPU)) == 72

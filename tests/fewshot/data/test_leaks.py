@@ -117,9 +117,9 @@ def test_a_target_with_training_images_is_refused_until_they_are_left_out(data, 
         in_study(data, tmp_path, target=mixed, published_leaks=True)
     clean = in_study(data, tmp_path, target=mixed, target_without="base").target.dataset
     assert clean.digest == in_study(data, tmp_path).target.dataset.digest
-    shelf = Inputs(data, Workspace(tmp_path / "cache"), download=False).shelf
+    finder = Inputs(data, Workspace(tmp_path / "cache"), download=False).finder
     experiment = plan_for(data, tmp_path).cells[0].experiment
-    assert shelf.shared(read(mixed), in_study(data, tmp_path).sources[0].dataset, experiment) == 2
+    assert finder.shared(read(mixed), in_study(data, tmp_path).sources[0].dataset, experiment) == 2
 
 
 def test_only_the_source_images_of_a_size_that_the_target_has_are_decoded(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ def test_omniglots_alphabets_reach_the_sampler(data, tmp_path):
         folder = tmp_path / "omniglot" / "images_background" / "AB"[number // 10]
         write_image(folder / f"character{number // 2:02}" / f"{number}.png", (number, 0, 0))
     settings = VARIABLE | {"target": tmp_path / "omniglot", "pool": "all"}
-    sampler = plan_for(data, tmp_path, settings).cells[0].task.stage.sampler
+    sampler = plan_for(data, tmp_path, settings).cells[0].node.stage.sampler
     assert sampler.alphabets == (0,) * 5 + (1,) * 5
 
 
@@ -130,13 +130,13 @@ def test_the_adam_head_matches_an_episode_at_a_time(variable):
 
 def test_a_cell_reports_each_episodes_accuracy_under_its_own_number(data, tmp_path, monkeypatch):
     monkeypatch.setattr(adam_head, "CACHED_FLOATS", 4000)
-    task, store = run_without_ray(data, tmp_path, VARIABLE).cells[0].task, Store(tmp_path)
-    features, pool = load_features(store.get(task.parents["features"].key).folder, "cpu")
-    episodes = task.stage.sampler.draw(pool)
+    node, store = run_without_ray(data, tmp_path, VARIABLE).cells[0].node, Store(tmp_path)
+    features, pool = load_features(store.get(node.parents["features"].key).folder, "cpu")
+    episodes = node.stage.sampler.draw(pool)
     weights = initial_weights(episodes, 32, 0)[np.argsort(episodes.numbers)]
     expected = []
     for own, (support, labels, query, truth) in zip(weights, unpadded(episodes), strict=True):
-        logits = plain_logits(features[support], labels, features[query], own, task.stage.step.step)
+        logits = plain_logits(features[support], labels, features[query], own, node.stage.step.step)
         expected.append(100 * (logits.argmax(1).numpy() == truth).mean())
     assert episodes.numbers.tolist() != list(range(6))
-    np.testing.assert_allclose(read_accuracies(store.get(task.key).folder), expected)
+    np.testing.assert_allclose(read_accuracies(store.get(node.key).folder), expected)

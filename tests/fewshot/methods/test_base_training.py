@@ -44,8 +44,8 @@ def trainer_for(**settings):
     )
 
 
-def bank_of(task, root):
-    return ImageBank.open(execute(Order.of(task), Store(root), CPU).folder, CPU)
+def bank_of(node, root):
+    return ImageBank.open(execute(Order.of(node), Store(root), CPU).folder, CPU)
 
 
 @pytest.fixture
@@ -95,8 +95,8 @@ def test_the_cosine_classifier_worked_out_on_paper():
 def test_streamed_images_are_the_decoded_ones(source, photos, data, tmp_path):
     settings = {"source": photos if source == "photos" else source, "train.stream": [False, True]}
     decoded, streamed = (
-        bank_of(task.parents["images"], tmp_path)
-        for task in of_kind(plan_for(data, tmp_path, settings), "pretrain")
+        bank_of(node.parents["images"], tmp_path)
+        for node in of_kind(plan_for(data, tmp_path, settings), "pretrain")
     )
     indices = np.array([23, 0, 7, 7])
     assert torch.equal(streamed.take(indices), decoded.take(indices))
@@ -134,12 +134,12 @@ def test_streaming_holds_a_batch_in_memory_and_not_the_data(data, tmp_path):
 def test_interrupted_packing_goes_on_to_the_same_file(photos, data, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     monkeypatch.setattr(packed, "_IMAGES_IN_A_BLOCK", 6)
-    task = of_kind(plan_for(data, tmp_path, {"source": photos, "train.stream": True}), "images")[0]
+    node = of_kind(plan_for(data, tmp_path, {"source": photos, "train.stream": True}), "images")[0]
     store, shares = Store(tmp_path), []
 
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
-    folder = execute(Order.of(task), store, CPU, progress=shares.append).folder
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
+    folder = execute(Order.of(node), store, CPU, progress=shares.append).folder
     assert shares == [0, 0.75, 1]
     files = b"".join(file.read_bytes() for file in sorted(photos.glob("*/*")))
     assert (folder / packed.PACKED_FILE).read_bytes() == files
@@ -157,7 +157,7 @@ def test_a_target_at_its_own_size_and_aspect_is_torchvisions_and_shares_the_trai
     }
     plan = plan_for(data, tmp_path, settings)
     assert plan.counts()["pretrain"]["total"] == 1
-    features = plan.cells[1].task.parents["features"]
+    features = plan.cells[1].node.parents["features"]
     crops = bank_of(features.parents["images"], tmp_path).centre_crops(np.arange(24), 24)
     steps = transforms.Compose(
         [transforms.Resize(27), transforms.CenterCrop(27), transforms.CenterCrop(24), to_tensor]
@@ -171,14 +171,14 @@ def test_a_target_at_its_own_size_and_aspect_is_torchvisions_and_shares_the_trai
 def test_the_best_epoch_on_held_out_images_is_stored_with_its_classifier(data, tmp_path):
     settings = {"source": "novel", "target": "base", "queries": 2, "validation": "holdout"}
     plan = run_without_ray(data, tmp_path, settings | {"train.epochs": 6, "train.lr": 0.05})
-    (task,), store = of_kind(plan, "pretrain"), Store(tmp_path)
+    (node,), store = of_kind(plan, "pretrain"), Store(tmp_path)
     train, held_out = (
-        set(task.parents[role].stage.dataset.items) for role in ("images", "validation")
+        set(node.parents[role].stage.dataset.items) for role in ("images", "validation")
     )
     assert (len(train), len(held_out), train & held_out) == (72, 18, set())
 
-    stored, bank = store.get(task.key), bank_of(task.parents["validation"], tmp_path)
-    features = Encoder.load(task.stage.architecture, stored.folder, CPU)(
+    stored, bank = store.get(node.key), bank_of(node.parents["validation"], tmp_path)
+    features = Encoder.load(node.stage.architecture, stored.folder, CPU)(
         bank.centre_crops(np.arange(18), 16)
     )
     logits = F.linear(features, **load_file(stored.folder / CLASSIFIER_FILE))

@@ -135,7 +135,7 @@ def test_the_heads_share_features_and_beat_chance(data, tmp_path):
     settings = {"method": methods, "model.width": 8, "image_size": 20, "head.epochs": 20}
     plan = run_without_ray(data, tmp_path, settings | {"head.lr": 0.1, "head.batch_size": 6})
     assert plan.counts()["features"]["total"] == 1
-    assert len({cell.task.key for cell in plan.cells}) == 4
+    assert len({cell.node.key for cell in plan.cells}) == 4
     assert min(accuracies(plan, tmp_path)) > 50
 
 

@@ -71,14 +71,14 @@ def land(tmp_path):
 
 
 def predictor_of(cell, store):
-    parents = {role: store.get(parent.key) for role, parent in cell.task.parents.items()}
-    return cell.task.stage.predictor(Job(cell.task.key, store, parents, store.root, CPU, print))
+    parents = {role: store.get(parent.key) for role, parent in cell.node.parents.items()}
+    return cell.node.stage.predictor(Job(cell.node.key, store, parents, store.root, CPU, print))
 
 
 def test_zero_shot_is_open_clips_own_from_the_files(published, land, tmp_path):
     settings = CLIP | {"prompts": "a {}|the {} here|a {}|the {} here", "shots": [1, 2]}
     plan = run_without_ray(land, tmp_path / "store", settings)
-    assert len({cell.task.parents["texts"].key for cell in plan.cells}) == 1
+    assert len({cell.node.parents["texts"].key for cell in plan.cells}) == 1
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{published}")
     files = sorted(land.glob("land/*/*.png"))
     images = model.eval().encode_image(torch.stack([transform(Image.open(e)) for e in files]))
@@ -99,7 +99,7 @@ def test_every_head_runs_on_it_and_says_what_it_saw(published, land, tmp_path):
     methods = ["cosine", "zero_shot", "tip_adapter", "lora", "tim"]
     settings = CLIP | {"method": methods, "tip_adapter.views": 2, "episodes": 2}
     plan, store = run_without_ray(land, tmp_path, settings), Store(tmp_path)
-    saw = [set(store.get(e.task.key).manifest.facts) - {"episodes_digest"} for e in plan.cells]
+    saw = [set(store.get(e.node.key).manifest.facts) - {"episodes_digest"} for e in plan.cells]
     assert saw == [set(), *[{"class_names"}] * 3, {"transductive", "count_prior"}]
     assert len(of_kind(plan, "features")) == 3  # the images, their views and the texts
     assert any("'annual crop', 'forest', 'sea lake'" in note for note in plan.notes)
@@ -108,7 +108,7 @@ def test_every_head_runs_on_it_and_says_what_it_saw(published, land, tmp_path):
 def test_names_and_prompts_reach_the_keys_of_the_heads_that_read_them(published, land, tmp_path):
     def keys(**settings):
         plan = plan_for(land, tmp_path, CLIP | {"method": ["cosine", "zero_shot"]} | settings)
-        return [cell.task.key for cell in plan.cells]
+        return [cell.node.key for cell in plan.cells]
 
     (file := tmp_path / "names.csv").write_text(
         "AnnualCrop,annual crop\nforest,forest\nsea_lake,sea lake"

@@ -20,7 +20,7 @@ from fsray.store.store import Store
 
 
 def key_of(data, store, **settings):
-    return plan_for(data, store, settings).cells[0].task.key
+    return plan_for(data, store, settings).cells[0].node.key
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_a_learners_head_comes_from_its_training_and_its_encoder_from_the_adapta
 ):
     plan = run_without_ray(data, tmp_path, {"method": "relationnet+adabn"})
     trained, adapted = of_kind(plan, "adapt")
-    parents = plan.cells[0].task.parents
+    parents = plan.cells[0].node.parents
     assert (parents["head"].key, parents["encoder"].key) == (trained.key, adapted.key)
-    assert Store(tmp_path).find(plan.cells[0].task.key)
+    assert Store(tmp_path).find(plan.cells[0].node.key)
 
 
 def test_every_combination_of_built_in_steps_is_planned_or_refused(data, tmp_path):
@@ -131,7 +131,7 @@ def test_a_users_step_wins_its_name_and_leaves_the_defaults_alone(name, data, tm
         return query[:, :3] * epochs
 
     (cell,) = plan_for(data, tmp_path, {"method": name, f"{name}.epochs": 0.25}).cells
-    assert cell.task.description["settings"]["own_method"]["settings"] == {"epochs": 0.25}
+    assert cell.node.description["settings"]["own_method"]["settings"] == {"epochs": 0.25}
     assert key_of(data, tmp_path, method="baseline" if name != "baseline" else "linear") == before
 
 
@@ -157,7 +157,7 @@ def test_a_setting_that_a_step_gains_leaves_its_key_while_it_is_off(data, tmp_pa
     Later.__module__ = Logistic.__module__
     monkeypatch.setitem(built_in(), "logistic", Registered("head", "logistic", Later))
     plan = plan_for(data, tmp_path, {"method": "logistic", "logistic.scaled": [False, True]})
-    assert [cell.task.key == before for cell in plan.cells] == [True, False]
+    assert [cell.node.key == before for cell in plan.cells] == [True, False]
 
 
 def test_no_code_but_a_steps_own_file_holds_its_name():

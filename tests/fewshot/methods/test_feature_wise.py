@@ -198,7 +198,7 @@ def test_the_auxiliary_loss_is_no_part_of_thetas_gradient():
 def test_the_arms_that_get_the_auxiliary_loss(auxiliary, arms, data, tmp_path):
     grid = {"method": "protonet", "source": "base+other", "feature_wise": ["none", "ft", "lft"]}
     plan = run_without_ray(data, tmp_path, grid | {"episodic.auxiliary": auxiliary})
-    curves = [Store(tmp_path).get(task.key).manifest.curves for task in of_kind(plan, "adapt")]
+    curves = [Store(tmp_path).get(node.key).manifest.curves for node in of_kind(plan, "adapt")]
     by_arm = zip(grid["feature_wise"], curves, strict=True)
     assert [arm for arm, own in by_arm if "auxiliary_loss" in own] == arms
 

@@ -42,9 +42,9 @@ def store(tmp_path_factory):
     return Store(tmp_path_factory.mktemp("store"))
 
 
-def predictor_of(task, store):
-    parents = {role: store.get(parent.key) for role, parent in task.parents.items()}
-    return task.stage.predictor(Job(task.key, store, parents, store.root, CPU, print))
+def predictor_of(node, store):
+    parents = {role: store.get(parent.key) for role, parent in node.parents.items()}
+    return node.stage.predictor(Job(node.key, store, parents, store.root, CPU, print))
 
 
 @pytest.mark.parametrize(
@@ -59,27 +59,27 @@ def predictor_of(task, store):
 def test_a_query_depends_on_no_other_query_unless_declared_nor_on_another_episode(
     settings, data, store
 ):
-    task = run_without_ray(data, store.root, settings).cells[0].task
-    predictor = predictor_of(task, store)
+    node = run_without_ray(data, store.root, settings).cells[0].node
+    predictor = predictor_of(node, store)
     episodes = predictor.episodes[:2]
     logits = predictor.logits(episodes)
     others = np.hstack([episodes.query[:, :1], predictor.episodes.query[2:4, 1:]])
     changed = predictor.logits(dataclasses.replace(episodes, query=others))
 
-    declared = store.get(task.key).manifest.facts.get("transductive", False)
+    declared = store.get(node.key).manifest.facts.get("transductive", False)
     has_the_form = settings.get("method") in ("maml", "relationnet", "gnn")
     always = settings.get("method") in ("tim", "alpha_tim", "laplacianshot", "pt_map")
     assert declared == (always or (has_the_form and settings["transductive"]))
     assert torch.allclose(changed[:, 0], logits[:, 0], atol=1e-5) != declared
     assert not torch.allclose(changed[:, 1:], logits[:, 1:], atol=1e-5)
-    torch.testing.assert_close(predictor_of(task, store).logits(episodes[1:]), logits[1:])
+    torch.testing.assert_close(predictor_of(node, store).logits(episodes[1:]), logits[1:])
 
 
 def test_all_methods_meet_the_same_episodes_and_share_base_trainings(data, store):
     plan = run_without_ray(data, store.root, {"method": list(METHODS)})
-    digests = {store.get(cell.task.key).manifest.facts["episodes_digest"] for cell in plan.cells}
+    digests = {store.get(cell.node.key).manifest.facts["episodes_digest"] for cell in plan.cells}
     assert len(digests) == 1
-    trainings = [task.stage for task in of_kind(plan, "pretrain")]
+    trainings = [node.stage for node in of_kind(plan, "pretrain")]
     assert sorted(each.cosine for each in trainings if each.step.name == "supervised") == [
         False,
         True,
@@ -91,12 +91,12 @@ def test_the_student_reads_only_the_unlabelled_fifth_of_the_target(data, tmp_pat
     plan, seen, request = plan_for(data, tmp_path, {"method": "startup"}), set(), ImageBank.request
 
     def recording_request(bank, indices):
-        seen.update(indices.tolist() if len(bank) == 90 and task.stage.kind == "adapt" else [])
+        seen.update(indices.tolist() if len(bank) == 90 and node.stage.kind == "adapt" else [])
         return request(bank, indices)
 
     monkeypatch.setattr(ImageBank, "request", recording_request)
-    for task in plan.tasks.values():
-        execute(Order.of(task), Store(tmp_path), CPU)
+    for node in plan.nodes.values():
+        execute(Order.of(node), Store(tmp_path), CPU)
     assert seen == set(split_20_80(90, None)[0])
 
 
@@ -133,14 +133,14 @@ def test_episodic_training_is_shared_by_targets_and_by_the_ways_of_the_test(data
 )
 def test_interrupted_training_ends_as_if_undisturbed(settings, kind, data, store, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
-    (task,) = of_kind(run_without_ray(data, store.root, settings), kind)
-    whole = store.get(task.key).manifest
-    store.withdraw(task.key)
+    (node,) = of_kind(run_without_ray(data, store.root, settings), kind)
+    whole = store.get(node.key).manifest
+    store.withdraw(node.key)
 
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     shares = []
-    resumed = execute(Order.of(task), store, CPU, progress=shares.append).manifest
+    resumed = execute(Order.of(node), store, CPU, progress=shares.append).manifest
     assert shares == [0, 0.75, 1]
     assert (resumed.checksums, resumed.curves, resumed.facts, resumed.work) == (
         whole.checksums,
@@ -152,15 +152,15 @@ def test_interrupted_training_ends_as_if_undisturbed(settings, kind, data, store
 
 def test_the_stored_learner_is_the_best_on_the_validation_classes(data, store):
     settings = VALIDATED | {"method": "relationnet", "episodic.epochs": 6, "episodic.lr": 0.03}
-    (task,) = of_kind(run_without_ray(data, store.root, settings), "adapt")
-    stage, stored = task.stage, store.get(task.key)
+    (node,) = of_kind(run_without_ray(data, store.root, settings), "adapt")
+    stage, stored = node.stage, store.get(node.key)
     curve, kept = stored.manifest.curves["val_accuracy"], stored.manifest.facts["kept_epoch"]
     assert kept == np.argmax(curve) + 1 < 6
-    assert task.parents["validation"].stage.dataset.classes == ["class4", "class5", "class6"]
+    assert node.parents["validation"].stage.dataset.classes == ["class4", "class5", "class6"]
 
     learner = stage.step.step.model(Encoder.load(stage.architecture, stored.folder, CPU), 16, 1)
     learner.head.load_state_dict(load_file(stored.folder / HEAD_FILE))
-    domain = Domain.of(ImageBank.open(store.get(task.parents["validation"].key).folder, CPU))
+    domain = Domain.of(ImageBank.open(store.get(node.parents["validation"].key).folder, CPU))
     assert validate(learner, domain, stage.validation_sampler, 16, kept - 1) == max(curve)
 
 
@@ -279,17 +279,17 @@ def test_a_target_is_among_the_seen_domains_under_any_name(data, tmp_path):
 def test_timing_alone_redoes_only_what_shared_its_device_and_keeps_the_rest(data, tmp_path):
     store, settings = Store(tmp_path), {"method": ["baseline", "protonet"]}
     shared = plan_for(data, tmp_path, settings)
-    for task in shared.tasks.values():
-        execute(Order.of(task), store, CPU, sharing=2 if task.stage.kind == "pretrain" else 1)
+    for node in shared.nodes.values():
+        execute(Order.of(node), store, CPU, sharing=2 if node.stage.kind == "pretrain" else 1)
 
     alone = plan_for(data, tmp_path, settings, timed_alone=True)
-    assert [task.stage.kind for task in alone.pending.values()] == [
+    assert [node.stage.kind for node in alone.pending.values()] == [
         "pretrain",
         "features",
         "evaluate",
     ]
-    for task in alone.pending.values():
-        execute(Order.of(task), store, CPU)
+    for node in alone.pending.values():
+        execute(Order.of(node), store, CPU)
     assert not plan_for(data, tmp_path, settings, timed_alone=True).pending
     assert not plan_for(data, tmp_path, settings).pending
     assert accuracies(alone, tmp_path) == accuracies(shared, tmp_path)
@@ -300,9 +300,9 @@ def test_seconds_from_a_shared_device_do_not_pass_for_ones_timed_alone(
     alone, data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
-    (task,), store, shares = of_kind(plan_for(data, tmp_path), "pretrain"), Store(tmp_path), []
-    execute(Order.of(task.parents["images"]), store, CPU)
+    (node,), store, shares = of_kind(plan_for(data, tmp_path), "pretrain"), Store(tmp_path), []
+    execute(Order.of(node.parents["images"]), store, CPU)
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, 4, stop_halfway)
-    made = execute(Order.of(task), store, CPU, 1, shares.append, alone=alone).manifest.provenance
+        execute(Order.of(node), store, CPU, 4, stop_halfway)
+    made = execute(Order.of(node), store, CPU, 1, shares.append, alone=alone).manifest.provenance
     assert (shares, made.sharing) == (([0, 0.5, 1], 1) if alone else ([0, 1], 4))

@@ -31,7 +31,7 @@ from fsray.store.store import Store
 
 
 def manifests(plan, store, kind):
-    return [Store(store).get(task.key).manifest for task in of_kind(plan, kind)]
+    return [Store(store).get(node.key).manifest for node in of_kind(plan, kind)]
 
 
 def plain(model, images, labels):
@@ -217,13 +217,13 @@ def test_a_class_resumes_with_all_its_state(
     decorator("mine")(step)
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     settings = {"method": "mine", "train.epochs": 4, "episodic.epochs": 4}
-    (task,), store = of_kind(run_without_ray(data, tmp_path, settings), kind), Store(tmp_path)
-    whole = store.get(task.key).manifest
-    store.withdraw(task.key)
+    (node,), store = of_kind(run_without_ray(data, tmp_path, settings), kind), Store(tmp_path)
+    whole = store.get(node.key).manifest
+    store.withdraw(node.key)
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     shares = []
-    resumed = execute(Order.of(task), store, CPU, progress=shares.append).manifest
+    resumed = execute(Order.of(node), store, CPU, progress=shares.append).manifest
     assert shares == ([0, 0.25, 0.5, 0.75, 1] if step is Late else [0, 0.75, 1])
     assert (resumed.checksums, resumed.curves, resumed.work) == (
         whole.checksums,
@@ -285,7 +285,7 @@ def test_a_borrowed_setting_follows_each_cell_into_its_key(data, tmp_path):
         shots: int
 
     plan = plan_for(data, tmp_path, {"method": "Seeded", "seed": [3, 4], "shots": [1, 2]})
-    steps = [task.stage.step.step for task in of_kind(plan, "pretrain")]
+    steps = [node.stage.step.step for node in of_kind(plan, "pretrain")]
     assert [(each.shots, each.seed) for each in steps] == [(1, 3), (1, 4), (2, 3), (2, 4)]
 
 
@@ -340,7 +340,7 @@ def test_a_subclass_can_change_a_default_and_be_a_dataclass(data, tmp_path):
         seen: list = field(default_factory=list, init=False)
 
     plan = plan_for(data, tmp_path, {"method": ["Gentler", "Listing"]})
-    gentler, listing = (cell.task.parents["features"].parents["encoder"] for cell in plan.cells)
+    gentler, listing = (cell.node.parents["features"].parents["encoder"] for cell in plan.cells)
     assert gentler.stage.step.step.smoothing == 0.5
     assert (listing.stage.step.settings, listing.stage.step.step.seen) == ((("rate", 2.0),), [])
 

@@ -11,8 +11,8 @@ TOY = {**FT_PAPER, **AS_PUBLISHED, **TINY, "pool": "all", "episodic.epochs": 1, 
 
 
 def stored(kind, data, store, **settings):
-    (task,) = of_kind(run_without_ray(data, store, TOY | settings), kind)
-    return Store(store).get(task.key)
+    (node,) = of_kind(run_without_ray(data, store, TOY | settings), kind)
+    return Store(store).get(node.key)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,6 @@ def test_the_authors_gnn_is_marked_for_using_the_queries_labels(data, tmp_path):
     marked = [
         (cell.experiment.method, cell.experiment.transductive)
         for cell in plan.cells
-        if Store(tmp_path).get(cell.task.key).manifest.facts.get("query_classes")
+        if Store(tmp_path).get(cell.node.key).manifest.facts.get("query_classes")
     ]
     assert marked == [("gnn", True)]

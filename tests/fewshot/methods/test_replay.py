@@ -66,7 +66,7 @@ def test_a_graph_that_fails_or_differs_gives_way_to_the_plain_loop(capture, monk
 def test_replayed_stages_give_the_very_same(settings, data, tmp_path, monkeypatch):
     def contents(store):
         plan = run_without_ray(data, store, settings)
-        manifests = (Store(store).get(key).manifest for key in plan.tasks)
+        manifests = (Store(store).get(key).manifest for key in plan.nodes)
         return [(each.checksums, each.curves, each.work) for each in manifests]
 
     plain, captured = contents(tmp_path / "plain"), []

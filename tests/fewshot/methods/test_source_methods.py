@@ -78,8 +78,8 @@ def test_flor_is_a_norm_of_every_layer_that_enters_keys_by_its_version(data, tmp
     )
     norms = (each for each in wide.build().modules() if isinstance(each, Flor))
     assert sum(weight.numel() for each in norms for weight in each.parameters()) == 11_520
-    (task,) = of_kind(plan, "pretrain")
-    assert task.description["settings"]["architecture"]["own_norm"] == {
+    (node,) = of_kind(plan, "pretrain")
+    assert node.description["settings"]["architecture"]["own_norm"] == {
         "name": "flor",
         "settings": {"a": 0.01, "b": 0.026},
         "code": "built in 1",

@@ -106,10 +106,10 @@ def test_the_distillation_weight_rises_to_one():
 
 
 def test_hue_and_blur_are_torchvisions_an_image_at_a_time():
-    turns, deviations = torch.linspace(-0.1, 0.1, 5), torch.linspace(0.1, 2, 5)
+    leases, deviations = torch.linspace(-0.1, 0.1, 5), torch.linspace(0.1, 2, 5)
     images = torch.cat([IMAGES[:4], IMAGES[4:, :1].expand(1, 3, -1, -1)])  # one is grey
-    turned = [vision.adjust_hue(e, turn.item()) for e, turn in zip(images, turns, strict=True)]
-    torch.testing.assert_close(hue_turned(images, turns), torch.stack(turned))
+    turned = [vision.adjust_hue(e, turn.item()) for e, turn in zip(images, leases, strict=True)]
+    torch.testing.assert_close(hue_turned(images, leases), torch.stack(turned))
     pairs = zip(images, deviations.tolist(), strict=True)
     soft = [vision.gaussian_blur(each, [7, 7], [deviation] * 2) for each, deviation in pairs]
     torch.testing.assert_close(blurred(images, deviations, 3), torch.stack(soft))
@@ -125,7 +125,7 @@ def test_strong_views_are_grey_and_unchanged_as_often_as_their_chances_say():
 
 def test_its_effort_follows_the_source_and_it_needs_a_teacher(data, tmp_path):
     (cell,) = plan_for(data, tmp_path, {"method": "dynamic_distillation"}).cells
-    stage = cell.task.parents["features"].parents["encoder"].stage
+    stage = cell.node.parents["features"].parents["encoder"].stage
     assert stage.effort(10) == stage.effort(10_000) == 7 * 72 * 2
     for settings in ({"source": "none"}, {"training": "protonet"}):
         with pytest.raises(InputError, match="needs a teacher"):

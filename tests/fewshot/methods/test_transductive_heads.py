@@ -139,15 +139,15 @@ def test_the_source_mean_is_computed_once_and_only_where_it_is_asked_for(data, t
     authors = {"method": "laplacianshot", "laplacianshot.centre": "source"}
     settings = authors | {"shots": [1, 2], "target": ["novel", "digits"]}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
-    (task,) = {cell.task.parents["source_mean"].key: cell for cell in plan.cells}.values()
-    task = task.task.parents["source_mean"]
+    (node,) = {cell.node.parents["source_mean"].key: cell for cell in plan.cells}.values()
+    node = node.node.parents["source_mean"]
     (base,) = of_kind(plan, "pretrain")
     bank = ImageBank.open(store.get(base.parents["images"].key).folder, CPU)
     encoder = Encoder.load(base.stage.architecture, store.get(base.key).folder, CPU)
     expected = encoder(bank.centre_crops(np.arange(len(bank)), 16)).mean(0)
-    torch.testing.assert_close(load_values(store.get(task.key).folder, CPU), expected)
+    torch.testing.assert_close(load_values(store.get(node.key).folder, CPU), expected)
     for without in (authors | {"source": "none"}, {"method": "laplacianshot"}):
-        assert list(plan_for(data, tmp_path, without).cells[0].task.parents) == ["features"]
+        assert list(plan_for(data, tmp_path, without).cells[0].node.parents) == ["features"]
 
 
 def plain_pt_map(support, labels, query):
@@ -200,7 +200,7 @@ def test_the_centred_head_follows_its_equations():
 
 @pytest.mark.parametrize("method", ["tim", "laplacianshot", "pt_map"])
 def test_the_repeats_that_fill_a_short_row_of_queries_are_no_queries(method, data, tmp_path):
-    stage = plan_for(data, tmp_path, {"method": method}).cells[0].task.stage
+    stage = plan_for(data, tmp_path, {"method": method}).cells[0].node.stage
     members = [np.flatnonzero(each == LABELS) for each in range(3)]
     short, long = (([e[:2] for e in members], [e[2:end] for e in members]) for end in (4, 9))
 

@@ -282,7 +282,7 @@ def test_a_file_that_is_no_checkpoint_is_refused(write, message, network, data, 
 
 def test_weights_are_known_by_their_content(network, data, tmp_path):
     def key(file):
-        return plan_for(data, tmp_path, {"backbone": str(file)}).cells[0].task.key
+        return plan_for(data, tmp_path, {"backbone": str(file)}).cells[0].node.key
 
     save_file(network.state_dict(), file := tmp_path / "model.safetensors")
     first = key(file)
@@ -363,7 +363,7 @@ def test_an_exported_encoder_is_plain_and_gives_the_same_accuracy(data, tmp_path
 
     from_scratch = {"backbone": own, "weights": "scratch", "norm": ["bn", "grouped"]}
     trainings = of_kind(plan_for(data, tmp_path, from_scratch), "pretrain")
-    assert [bool(task.stage.architecture.own_norm) for task in trainings] == [False, True]
+    assert [bool(node.stage.architecture.own_norm) for node in trainings] == [False, True]
     with pytest.raises(InputError, match="has the norm 'grouped'"):
         plan_for(data, tmp_path, {"backbone": own, "weights": "tuned"})
 

@@ -83,12 +83,12 @@ def test_only_tf32_allows_tf32_and_only_in_stages_with_a_backbone(precision, dat
     assert seen == {aten.convolution: {precision == "tf32"}, aten.bmm: {False}}
     assert not torch.backends.cuda.matmul.allow_tf32
     plain = plan_for(data, tmp_path)
-    assert (plan.cells[0].task.key == plain.cells[0].task.key) == (precision == "fp32")
+    assert (plan.cells[0].node.key == plain.cells[0].node.key) == (precision == "fp32")
 
 
 def test_bf16_gives_the_same_twice(data, tmp_path):
     def content(store):
-        task = run_without_ray(data, store, {"precision": "bf16"}).cells[0].task
-        return Store(store).get(task.parents["features"].key).content
+        node = run_without_ray(data, store, {"precision": "bf16"}).cells[0].node
+        return Store(store).get(node.parents["features"].key).content
 
     assert content(tmp_path / "first") == content(tmp_path / "second")

@@ -52,7 +52,7 @@ def test_every_method_runs_on_the_published_weights_without_training(publish, da
     assert "pretrain" not in plan.counts()
     assert any("seeds measure episode noise only" in note for note in plan.notes)
 
-    (weights,) = (task for task in plan.tasks.values() if task.stage.kind == "weights")
+    (weights,) = (node for node in plan.nodes.values() if node.stage.kind == "weights")
     encoder = Encoder.load(weights.stage.architecture, Store(tmp_path).get(weights.key).folder, CPU)
     images = torch.rand(2, 3, 32, 32)
     mean, std = (torch.tensor(model.pretrained_cfg[name]).view(3, 1, 1) for name in ("mean", "std"))
@@ -64,7 +64,7 @@ def test_other_weights_under_the_same_name_get_other_keys(publish, data, tmp_pat
     keys = set()
     for seed in (0, 1):
         publish(RESNET, seed)
-        keys.add(plan_for(data, tmp_path, SETTINGS).cells[0].task.key)
+        keys.add(plan_for(data, tmp_path, SETTINGS).cells[0].node.key)
     assert len(keys) == 2
 
 
@@ -163,7 +163,7 @@ def test_fine_affine_and_fine_tuning_run_on_a_transformer_at_any_size(publish, d
     publish("test_vit.r160_in1k")
     settings = {"backbone": "timm:test_vit", "image_size": 32, "episodes": 2}
     plan = run_without_ray(data, tmp_path, settings | {"method": ["fine_affine", "finetune"]})
-    affine, whole = (Store(tmp_path).get(cell.task.key).manifest.work for cell in plan.cells)
+    affine, whole = (Store(tmp_path).get(cell.node.key).manifest.work for cell in plan.cells)
     assert 0 < affine.flops < whole.flops
 
 

@@ -21,10 +21,10 @@ def estimate_of(settings, data, out, search=None):
 
 @pytest.fixture
 def a_second_for_each_unit_of_effort(monkeypatch):
-    def time_tasks(tasks, *_):
-        return {name: Timing(0, effort_of(task), 1) for name, task in tasks.items()}
+    def time_nodes(nodes, *_):
+        return {name: Timing(0, effort_of(node), 1) for name, node in nodes.items()}
 
-    monkeypatch.setattr(estimate, "time_tasks", time_tasks)
+    monkeypatch.setattr(estimate, "time_nodes", time_nodes)
 
 
 @pytest.mark.slow
@@ -53,17 +53,17 @@ def test_a_student_scales_from_its_miniature_as_its_counted_work_does(data, tmp_
     settings = {"method": "startup", "target": "digits", "startup.batch_size": 32}
     (cell,) = run_without_ray(data, tmp_path, settings | {"startup.probe_steps": 12}).cells
     (pair,) = {a.key: (a, b) for a, b in miniatures(cell) if a.stage.kind == "adapt"}.values()
-    for task in pair:
-        for each in task.lineage.values():
+    for node in pair:
+        for each in node.lineage.values():
             work = execute(Order.of(each), Store(tmp_path), CPU).manifest.work
-        assert effort_of(task) == pytest.approx(3 * work.images_backward)
+        assert effort_of(node) == pytest.approx(3 * work.images_backward)
 
 
 @pytest.mark.usefixtures("a_second_for_each_unit_of_effort")
 def test_each_pending_stage_counts_once_at_its_full_size(data, tmp_path):
     settings = {"method": ["baseline", "adabn"], "seed": [0, 1], "shots": [1, 2], "train.epochs": 9}
-    tasks = plan_for(data, tmp_path, settings).tasks.values()
-    expected = sum(effort_of(task) for task in tasks if task.parents)
+    nodes = plan_for(data, tmp_path, settings).nodes.values()
+    expected = sum(effort_of(node) for node in nodes if node.parents)
     assert estimate_of(settings, data, tmp_path)["device_hours"] * 3600 == pytest.approx(expected)
 
 

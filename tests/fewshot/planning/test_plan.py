@@ -26,8 +26,8 @@ def fsray_run(*options):
 
 def keys_by_kind(*plans):
     keys = {}
-    for key, task in (pair for plan in plans for pair in plan.tasks.items()):
-        keys.setdefault(task.stage.kind, set()).add(key)
+    for key, node in (pair for plan in plans for pair in plan.nodes.items()):
+        keys.setdefault(node.stage.kind, set()).add(key)
     return keys
 
 
@@ -53,7 +53,7 @@ def test_only_what_is_new_is_pending(data, tmp_path):
 
     def pending(settings):
         plan = plan_for(data, tmp_path, {"method": "adabn"} | settings)
-        return [task.stage.kind for task in plan.pending.values()]
+        return [node.stage.kind for node in plan.pending.values()]
 
     assert pending({}) == []
     assert pending({"shots": [2, 3]}) == ["evaluate"]
@@ -180,13 +180,13 @@ def test_leaving_out_small_classes_is_noted_and_recomputes_only_where_it_bites(d
 
 
 def test_keys_follow_content_and_code_but_not_names_or_places(data, tmp_path, monkeypatch):
-    key = plan_for(data, tmp_path).cells[0].task.key
+    key = plan_for(data, tmp_path).cells[0].node.key
     copy = shutil.copytree(data / "novel", tmp_path / "renamed")
-    assert plan_for(data, tmp_path, {"target": copy}).cells[0].task.key == key
+    assert plan_for(data, tmp_path, {"target": copy}).cells[0].node.key == key
     monkeypatch.setitem(stage.CODE_VERSIONS, "learners", 2)
-    assert plan_for(data, tmp_path).cells[0].task.key == key
+    assert plan_for(data, tmp_path).cells[0].node.key == key
     monkeypatch.setitem(stage.CODE_VERSIONS, "augment", 2)
-    assert plan_for(data, tmp_path).cells[0].task.key != key
+    assert plan_for(data, tmp_path).cells[0].node.key != key
 
 
 def test_the_source_is_its_training_classes_and_a_leak_is_refused(data, tmp_path):
@@ -195,7 +195,7 @@ def test_the_source_is_its_training_classes_and_a_leak_is_refused(data, tmp_path
     (root / "splits" / "train.txt").write_text("class0\nclass1")
     (root / "splits" / "test.txt").write_text("class3\nclass4\nclass5")
     plan = plan_for(data, tmp_path, {"source": root, "target": root, "pool": "test_classes"})
-    source, target = (task.stage.dataset for task in plan.tasks.values() if not task.parents)
+    source, target = (node.stage.dataset for node in plan.nodes.values() if not node.parents)
     assert (source.classes, target.classes) == (
         ["class0", "class1"],
         ["class3", "class4", "class5"],

@@ -107,10 +107,10 @@ def draw(chance):
 def run_in_any_order(study, overrides, places, chance):
     plan = study._planner("demo", overrides, places, lambda *_: None, for_run=True).plan()
     cells = chance.sample(plan.cells, len(plan.cells))
-    order = {key: task for cell in cells for key, task in cell.lineage.items()}
-    for key, task in order.items():
+    order = {key: node for cell in cells for key, node in cell.lineage.items()}
+    for key, node in order.items():
         if key in plan.pending:
-            run_here(Schedule({key: task}), places.store, "cpu", lambda: None)
+            run_here(Schedule({key: node}), places.store, "cpu", lambda: None)
     outline = outline_of(plan, study._heading("demo", plan.grid))
     return Collector(outline, places.store, lambda _: False, {}).record({}, (), False, 0)
 
@@ -119,7 +119,7 @@ def check(drawn, cells, episodes, record, data, folder):
     assert len(cells) == len(record.cells) == len(drawn.rows)
     for number, (labels, settings) in enumerate(drawn.rows):
         alone = run_without_ray(data, store := folder / f"alone{number}", settings).cells[0]
-        expected = read_accuracies(Store(store).get(alone.task.key).folder)
+        expected = read_accuracies(Store(store).get(alone.node.key).folder)
 
         def labelled(frame, labels=labels):
             return frame[(frame[list(labels)] == pd.Series(labels)).all(axis="columns")]

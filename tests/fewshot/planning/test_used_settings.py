@@ -5,13 +5,13 @@ from helpers import METHODS, TINY, plan_for
 
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.planning.names_read import names_read
-from fsray.fewshot.stages.recipes import tasks_of
+from fsray.fewshot.stages.recipes import nodes_of
 from fsray.results.cells import CellResult
 from fsray.tracking.run_records import cell_record
 
 
 def params_of(cell):
-    result = CellResult(cell.axes, cell.experiment, cell.task.key, "failed")
+    result = CellResult(cell.axes, cell.experiment, cell.node.key, "failed")
     return cell_record(result, names_read(cell)).params
 
 
@@ -48,8 +48,8 @@ def test_a_group_is_logged_exactly_if_the_result_depends_on_it(source, data, tmp
             changes = {
                 key: old + 1 if type(old := settings[key]) is int else old * 0.99 for key in keys
             }
-            task, _ = tasks_of(experiment_from(settings | changes), cell.materials)
-            return task.key != cell.task.key
+            node, _ = nodes_of(experiment_from(settings | changes), cell.materials)
+            return node.key != cell.node.key
 
         assert not changes_the_key(numbers.keys() - params.keys()), cell.axes
         logged = numbers.keys() & params.keys()

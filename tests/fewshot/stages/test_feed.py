@@ -42,8 +42,8 @@ def test_the_gpu_slots_share_out_the_cores_to_read_images(asked, cpus, gpus, rea
 
 
 def test_the_next_batch_is_decoded_during_a_step_and_no_result_changes(data, tmp_path, monkeypatch):
-    (task,) = of_kind(run_without_ray(data, tmp_path, STREAMED), "pretrain")
-    before, decoded, threads, steps = (store := Store(tmp_path)).get(task.key), [], set(), []
+    (node,) = of_kind(run_without_ray(data, tmp_path, STREAMED), "pretrain")
+    before, decoded, threads, steps = (store := Store(tmp_path)).get(node.key), [], set(), []
     counted = threading.Condition()
 
     def crop(*given, original=PackedImages.crop):
@@ -61,8 +61,8 @@ def test_the_next_batch_is_decoded_during_a_step_and_no_result_changes(data, tmp
 
     monkeypatch.setattr(PackedImages, "crop", crop)
     monkeypatch.setattr(BatchTrainer, "_update", update)
-    store.withdraw(task.key)
-    after = execute(Order.of(task), store, CPU, readers=3)
+    store.withdraw(node.key)
+    after = execute(Order.of(node), store, CPU, readers=3)
     assert after.manifest.checksums == before.manifest.checksums
     assert (len(decoded), threading.main_thread() in threads) == (sum(steps), False)
 

@@ -10,7 +10,7 @@ from helpers import CPU, of_kind, random_bank, run_without_ray
 from fsray import StageError
 from fsray.engine import job
 from fsray.engine.execute import Order, execute
-from fsray.engine.stage import Outcome, Stage, Task
+from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import OutOfMemoryError
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.methods.chunks import in_chunks
@@ -47,11 +47,11 @@ def failures(monkeypatch):
     return failures
 
 
-def again(task, store):
+def again(node, store):
     """The stored artifact, and the one that the stage gives now."""
-    before = store.get(task.key)
-    store.withdraw(task.key)
-    return before, execute(Order.of(task), store, CPU)
+    before = store.get(node.key)
+    store.withdraw(node.key)
+    return before, execute(Order.of(node), store, CPU)
 
 
 def assert_same_results(one, other):
@@ -66,8 +66,8 @@ def assert_same_results(one, other):
         )
 
 
-def limit_episodes(monkeypatch, task, most, run_out):
-    original = type(task.stage).predictor_on
+def limit_episodes(monkeypatch, node, most, run_out):
+    original = type(node.stage).predictor_on
 
     def predictor(stage, *inputs):
         whole = original(stage, *inputs)
@@ -78,7 +78,7 @@ def limit_episodes(monkeypatch, task, most, run_out):
 
         return Predictor(whole.episodes, logits, whole.chunk_size, whole.work)
 
-    monkeypatch.setattr(type(task.stage), "predictor_on", predictor)
+    monkeypatch.setattr(type(node.stage), "predictor_on", predictor)
 
 
 @pytest.mark.parametrize("run_out", [on_a_cpu, on_a_gpu, in_numpy])
@@ -117,9 +117,9 @@ def test_other_errors_are_not_tried_again():
 def test_an_evaluation_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
     settings, data, tmp_path, monkeypatch, failures
 ):
-    task = run_without_ray(data, tmp_path, settings).cells[0].task
-    limit_episodes(monkeypatch, task, 2, lambda: failures.append(1) or on_a_cpu())
-    before, after = again(task, Store(tmp_path))
+    node = run_without_ray(data, tmp_path, settings).cells[0].node
+    limit_episodes(monkeypatch, node, 2, lambda: failures.append(1) or on_a_cpu())
+    before, after = again(node, Store(tmp_path))
     assert len(failures) == 2  # of 6 episodes, and of 3
     assert_same_results(after, before)
     assert after.manifest.facts == before.manifest.facts
@@ -136,9 +136,9 @@ def test_encoding_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
         result = original(encoder, layers, images)
         return (failures.append(1) or on_a_gpu()) if len(images) > 20 else result
 
-    (task,) = of_kind(run_without_ray(data, tmp_path, {"method": method}), kind)
+    (node,) = of_kind(run_without_ray(data, tmp_path, {"method": method}), kind)
     monkeypatch.setattr(Encoder, "_through", through)
-    before, after = again(task, Store(tmp_path))
+    before, after = again(node, Store(tmp_path))
     assert failures
     assert_same_results(after, before)
     assert after.manifest.work == before.manifest.work
@@ -146,16 +146,16 @@ def test_encoding_short_of_memory_gives_the_same_and_is_not_charged_for_failing(
 
 
 def test_an_episode_that_does_not_fit_fails_and_is_not_stored(data, tmp_path, monkeypatch):
-    task = run_without_ray(data, tmp_path).cells[0].task
-    limit_episodes(monkeypatch, task, 0, on_a_gpu)
+    node = run_without_ray(data, tmp_path).cells[0].node
+    limit_episodes(monkeypatch, node, 0, on_a_gpu)
     with pytest.raises(StageError, match=r"Out of memory for a single episode\. Use a device"):
-        again(task, Store(tmp_path))
-    assert Store(tmp_path).find(task.key) is None
+        again(node, Store(tmp_path))
+    assert Store(tmp_path).find(node.key) is None
 
 
 def training_that_runs_out(times, data, store, monkeypatch):
     """In its second epoch. Gives the task, and what each of its tries did."""
-    (task,) = of_kind(run_without_ray(data, store), "pretrain")
+    (node,) = of_kind(run_without_ray(data, store), "pretrain")
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     done, left = [], [on_a_gpu] * times
 
@@ -165,12 +165,12 @@ def training_that_runs_out(times, data, store, monkeypatch):
 
     monkeypatch.setattr(BatchTrainer, "run_epoch", run_epoch)
     monkeypatch.setattr(ImageBank, "resident_if_it_fits", lambda e: done.append("resident") or e)
-    return task, done
+    return node, done
 
 
 def test_a_training_short_of_memory_goes_on_without_resident_images(data, tmp_path, monkeypatch):
-    task, done = training_that_runs_out(1, data, tmp_path, monkeypatch)
-    before, after = again(task, Store(tmp_path))
+    node, done = training_that_runs_out(1, data, tmp_path, monkeypatch)
+    before, after = again(node, Store(tmp_path))
     assert done == ["resident", (0, 16), (1, 16), (1, 16)]
     assert after.manifest.checksums == before.manifest.checksums
 
@@ -178,11 +178,11 @@ def test_a_training_short_of_memory_goes_on_without_resident_images(data, tmp_pa
 def test_a_training_that_does_not_fit_fails_with_advice_and_keeps_its_checkpoint(
     data, tmp_path, monkeypatch
 ):
-    task, done = training_that_runs_out(2, data, tmp_path, monkeypatch)
+    node, done = training_that_runs_out(2, data, tmp_path, monkeypatch)
     with pytest.raises(OutOfMemoryError, match=r"a smaller batch.*changes none of them itself"):
-        again(task, store := Store(tmp_path))
+        again(node, store := Store(tmp_path))
     assert done == ["resident", (0, 16), (1, 16), (1, 16)]
-    assert (store.find(task.key), bool(store.read_checkpoint(task.key))) == (None, True)
+    assert (store.find(node.key), bool(store.read_checkpoint(node.key))) == (None, True)
 
 
 def test_a_stage_records_its_own_peak_and_not_an_earlier_ones(tmp_path):
@@ -195,7 +195,7 @@ def test_a_stage_records_its_own_peak_and_not_an_earlier_ones(tmp_path):
             torch.ones(self.megabytes * 10**6, dtype=torch.uint8)
             return Outcome()
 
-    orders = [Order.of(Task(Holding(megabytes=each))) for each in (300, 0)]
+    orders = [Order.of(Node(Holding(megabytes=each))) for each in (300, 0)]
     large, small = (execute(each, Store(tmp_path), CPU).manifest.peak_bytes for each in orders)
     assert large - small == pytest.approx(300e6, rel=0.2)
 

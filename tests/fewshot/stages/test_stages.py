@@ -40,7 +40,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
     monkeypatch.setattr("fsray.fewshot.methods.features.images_per_pass", lambda *_: 2)
     settings = {"method": method, "head.lr": 0.1, "fine_affine.lr": 0.05, "feature_length": "same"}
     plan, store = run_without_ray(data, tmp_path, settings), Store(tmp_path)
-    task, experiment = plan.cells[0].task, plan.cells[0].experiment
+    node, experiment = plan.cells[0].node, plan.cells[0].experiment
     weights = (of_kind(plan, "adapt") or of_kind(plan, "pretrain"))[0]
     encoder = Encoder.load(weights.stage.architecture, store.get(weights.key).folder, CPU)
 
@@ -49,7 +49,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
     images = torch.stack([transforms.Compose(steps)(Image.open(file)) for file in files])
     episodes = draw_episodes(np.array([file.parent.name for file in files]), episodes=6)
     draws, head = HeadDraws.of(episodes, 32, 3, 0, CPU), experiment.head
-    fine_affine = task.stage.step.step if "fine_affine" in method else None
+    fine_affine = node.stage.step.step if "fine_affine" in method else None
     expected = []
     for i in range(6):
         support, query = images[episodes.support[i]], images[episodes.query[i]]
@@ -58,7 +58,7 @@ def test_a_cell_matches_the_papers_loop_from_the_image_files(method, data, tmp_p
         expected.append(100 * (logits.argmax(1) == torch.arange(12) // 4).sum().item() / 12)
 
     assert len(set(expected)) > 1
-    np.testing.assert_allclose(read_accuracies(store.get(task.key).folder), expected)
+    np.testing.assert_allclose(read_accuracies(store.get(node.key).folder), expected)
 
 
 def test_the_default_head_does_not_depend_on_the_length_of_a_backbones_features(data, tmp_path):
@@ -85,16 +85,16 @@ def test_adaptation_sees_the_unlabelled_fifth_and_evaluation_the_rest(data, tmp_
     seen, request = {}, ImageBank.request
 
     def recording_request(bank, indices):
-        seen.setdefault(task.stage.kind, set()).update(indices.tolist())
+        seen.setdefault(node.stage.kind, set()).update(indices.tolist())
         return request(bank, indices)
 
     monkeypatch.setattr(ImageBank, "request", recording_request)
-    for task in plan.tasks.values():
-        execute(Order.of(task), store, CPU)
+    for node in plan.nodes.values():
+        execute(Order.of(node), store, CPU)
     unlabelled, labelled = map(set, split_20_80(90, None))
     assert seen["adapt"] == unlabelled
     assert seen["evaluate"] <= seen["features"] == labelled
-    digests = {store.get(cell.task.key).manifest.facts["episodes_digest"] for cell in plan.cells}
+    digests = {store.get(cell.node.key).manifest.facts["episodes_digest"] for cell in plan.cells}
     assert len(digests) == 1
 
 
@@ -135,16 +135,16 @@ def test_a_diverged_stage_fails_and_is_not_stored(data, tmp_path, settings, kind
 def test_interrupted_episodes_go_on_where_they_were(data, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "CHECKPOINT_INTERVAL_SECONDS", 0)
     monkeypatch.setattr(finetune, "images_per_pass", lambda *_: 4)
-    task, store = (
-        run_without_ray(data, tmp_path, {"method": "fine_affine"}).cells[0].task,
+    node, store = (
+        run_without_ray(data, tmp_path, {"method": "fine_affine"}).cells[0].node,
         Store(tmp_path),
     )
-    whole = store.get(task.key)
-    store.withdraw(task.key)
+    whole = store.get(node.key)
+    store.withdraw(node.key)
     with pytest.raises(KeyboardInterrupt):
-        execute(Order.of(task), store, CPU, progress=stop_halfway)
+        execute(Order.of(node), store, CPU, progress=stop_halfway)
     shares = []
-    assert execute(Order.of(task), store, CPU, progress=shares.append).content == whole.content
+    assert execute(Order.of(node), store, CPU, progress=shares.append).content == whole.content
     assert shares == [0, 4 / 6, 5 / 6, 1]
 
 
@@ -153,7 +153,7 @@ def test_what_follows_a_damaged_artifact_is_kept_only_if_that_comes_out_the_same
     data, tmp_path, monkeypatch, comes_out_the_same
 ):
     plan, store = run_without_ray(data, tmp_path), Store(tmp_path)
-    before = {task.stage.kind: store.get(key) for key, task in plan.tasks.items()}
+    before = {node.stage.kind: store.get(key) for key, node in plan.nodes.items()}
     (before["pretrain"].folder / "encoder.safetensors").write_bytes(b"")
     if not comes_out_the_same:  # as on other hardware
         monkeypatch.setattr(
@@ -162,7 +162,7 @@ def test_what_follows_a_damaged_artifact_is_kept_only_if_that_comes_out_the_same
 
     assert len(run_without_ray(data, tmp_path, {"method": "adabn"}).damaged) == 1
     assert len(run_without_ray(data, tmp_path).pending) == (0 if comes_out_the_same else 2)
-    kept = store.get(plan.cells[0].task.key) == before["evaluate"]
+    kept = store.get(plan.cells[0].node.key) == before["evaluate"]
     assert kept == comes_out_the_same
     assert not plan_for(data, tmp_path).pending
 
@@ -179,7 +179,7 @@ def test_flops_match_a_count_by_hand():
 def test_the_manifest_records_the_work_done(data, tmp_path):
     plan = run_without_ray(data, tmp_path, {"method": "adabn_fine_affine"})
     manifests = {
-        task.stage.kind: Store(tmp_path).get(key).manifest for key, task in plan.tasks.items()
+        node.stage.kind: Store(tmp_path).get(key).manifest for key, node in plan.nodes.items()
     }
     assert manifests["pretrain"].work.images_backward == 2 * 64  # 4 full batches of 72 images
     assert manifests["adapt"].work.images_forward == 2 * 2 * 18
