@@ -1,6 +1,5 @@
-"""Results are replaced whole or not at all, and those that are replaced are kept."""
+"""A kill while results are replaced loses nothing, and those that are replaced are kept."""
 
-import errno
 import itertools
 import os
 import shutil
@@ -8,7 +7,6 @@ import signal
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -18,7 +16,7 @@ from synthetic import AXES, make_cells, make_record
 from fsray import Claim, Study, register
 from fsray.report import page as report
 from fsray.report.exhibits import costs, lineup
-from fsray.results.folder import write_progress, write_results
+from fsray.results.folder import latest_record, write_progress, write_results
 from fsray.results.replacement import holding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -26,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 OLD = {"both": b"old", "sub/both": b"old", "sub/gone": b"old"}
 NEW = {"both": b"new", "sub/both": b"new", "other/added": b"new"}
 MINE = {"sub/mine": b"mine"}
-CHANGES = ("os.rename", "os.symlink", "os.remove")
+CHANGES = ("os.rename", "os.remove")
 WHOLE, NARROW = make_record(), make_record(make_cells(AXES | {"seed": [0]}))
 
 
@@ -74,40 +72,47 @@ def put(folder, files, remove=()):
         held.replace(files, remove)
 
 
-@pytest.mark.parametrize("has_links", [True, False])
-def test_a_kill_at_any_step_leaves_one_version(tmp_path, monkeypatch, has_links):
-    def refuse(*_):
-        raise PermissionError(errno.EPERM, "Operation not permitted")
-
-    if not has_links:
-        monkeypatch.setattr(Path, "symlink_to", refuse)
+def test_the_next_holder_makes_one_version_of_what_a_kill_left(tmp_path):
     versions, seen = [OLD | MINE, NEW | MINE], []
     for step in itertools.count():
         put(folder := tmp_path / str(step), OLD | MINE)
         if not is_killed_at(step, partial(put, folder, NEW, OLD)):
             break
-        at_once = visible(folder)
         with holding(folder):
             seen.append(versions.index(visible(folder)))
-        assert at_once == visible(folder) or not has_links
-        assert not any(path.is_symlink() for path in folder.rglob("*"))
         assert {path.name for path in folder.rglob(".*")} <= {".lock"}
     assert (seen, set(seen)) == (sorted(seen), {0, 1})
     assert visible(folder) == NEW | MINE
 
 
+@pytest.mark.parametrize("version", ["old", "new"])
+def test_the_links_that_an_earlier_release_left_become_plain_files(tmp_path, version):
+    work, versions = tmp_path / ".replacing", {"old": OLD, "new": NEW}
+    for name, files in versions.items():
+        put(work / name, files)
+    (work / "names").write_text("\n".join(OLD | NEW))
+    (work / "current").symlink_to(version)
+    for name in OLD | NEW:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(work / "current" / name)
+    with holding(tmp_path):
+        assert visible(tmp_path) == versions[version]
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
+
+
 def test_a_kill_while_results_are_written_loses_neither_run(tmp_path):
     old, new = (visible(write_results(r, tmp_path / str(id(r))).folder) for r in (WHOLE, NARROW))
     seen = []
-    for step in itertools.count(12, 14):
+    for step in itertools.count(12, 9):
         folder = shutil.copytree(tmp_path / str(id(WHOLE)), tmp_path / f"at {step}")
         if not is_killed_at(step, partial(write_results, NARROW, folder), ["os.rename"]):
             break
-        seen.append([old, new].index(visible(folder)))
+        seen.append(visible(folder) == old)
+        assert len(latest_record(folder).cells) == len(NARROW.cells)
         assert old in [visible(folder), *kept(folder)]
         assert fsray_command("report", folder).exit_code == 0
         assert (visible(folder), kept(folder)) == (new, [old])
-    assert set(seen) == {0, 1}
+    assert set(seen) == {True, False}
 
 
 def test_a_crash_while_the_report_is_drawn_changes_no_file(tmp_path, monkeypatch):
