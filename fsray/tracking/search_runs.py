@@ -56,7 +56,7 @@ def _trial_record(search: SearchRecord, trial: TrialRecord, search_run_id: str) 
     scored = {} if trial.score is None else {"score": trial.score}
     scored |= {} if trial.second_score is None else {"second_score": trial.second_score}
     tags = {KIND_TAG: "trial", "fsray.state": trial.state, _PARENT_TAG: search_run_id}
-    tags |= {"fsray.fewshot.stages": " ".join(trial.stages)} if trial.stages else {}
+    tags |= {"fsray.stages": " ".join(trial.stages)} if trial.stages else {}
     tags |= {SEARCHED_TAG: "true", SEARCH_TAG: search.name}
     used = used_settings(search.settings | trial.point, trial.reads)
     if any(key.startswith("ft.") for key in trial.point):
