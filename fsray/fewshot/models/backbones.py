@@ -5,11 +5,14 @@ As in timm, `forward_features` stops at the maps of the last ReLU.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.fewshot.settings import Shape
+
+BLOCKS = 4  # of a convolutional backbone; its papers call them stages
 
 
 class ResidualBlock(nn.Module):
@@ -100,3 +103,16 @@ BACKBONES: dict[str, Callable[[Shape], nn.Module]] = {
     "resnet18": partial(ResNet, blocks_per_stage=2),
     "conv4": Conv4,
 }
+
+
+def block_ends(network: Any) -> list[nn.Module]:
+    """The modules that give each block's maps [batch, channels, h, w]; none if that is unknown."""
+    if hasattr(network, "block_ends"):
+        return list(network.block_ends())
+    resnet_stages = [getattr(network, f"layer{number + 1}", None) for number in range(BLOCKS)]
+    if all(isinstance(each, nn.Module) for each in resnet_stages):
+        return resnet_stages  # type: ignore[return-value]
+    if hasattr(network, "patch_embed") or getattr(network, "output_fmt", "NCHW") != "NCHW":
+        return []  # a transformer's blocks give tokens
+    listed_by_timm = list(getattr(network, "feature_info", ()))[-BLOCKS:]
+    return [network.get_submodule(each["module"]) for each in listed_by_timm]

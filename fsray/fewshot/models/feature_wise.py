@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsray.fewshot.models.backbones import BLOCKS
 from fsray.fewshot.models.norms import BatchNorm, OwnNorm, norm_layers
 from fsray.fewshot.models.scaling import scaled_and_shifted
 from fsray.host.device import upload
 
-BLOCKS = 4
 _SHARPNESS = 100  # so that θ is all but the standard deviation itself
 _SHORTCUT = re.compile("shortcut|downsample")
 

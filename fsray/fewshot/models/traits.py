@@ -8,7 +8,7 @@ import torch
 
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.attention import projections
-from fsray.fewshot.models.blocks import block_ends
+from fsray.fewshot.models.backbones import block_ends
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.feature_wise import transformed_layers
 from fsray.fewshot.models.norms import (

@@ -12,9 +12,8 @@ from fsray.engine.stage import Outcome, StepStage
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.choice import Choice
-from fsray.fewshot.methods.episodic.lft import Noise
+from fsray.fewshot.methods.episodic.lft import AUXILIARY_BATCH_SIZE, Noise
 from fsray.fewshot.methods.flops import WorkCounter
-from fsray.fewshot.methods.loops import auxiliary
 from fsray.fewshot.methods.loops.learner_episodes import validate
 from fsray.fewshot.methods.loops.on_episodes import Domain, EpisodicTrainer, Routine
 from fsray.fewshot.methods.loops.trainer import Curves, Validation
@@ -68,7 +67,8 @@ class EpisodicTraining(StepStage, EncoderStage):
         sampler = self.routine.sampler
         twice = self.step.step.reads == "images" or (self.noise and self.noise.lft)
         step = sampler.episodes * sampler.ways * (sampler.shots + sampler.queries)
-        passes = (15 if twice else 4) * step + 4 * auxiliary.BATCH_SIZE * self.routine.auxiliary
+        auxiliary = AUXILIARY_BATCH_SIZE if self.routine.auxiliary else 0
+        passes = (15 if twice else 4) * step + 4 * auxiliary
         slowdown: float = self.wrapper.step.slowdown if self.wrapper else 1
         return passes * slowdown * self.routine.steps * self.epochs
 

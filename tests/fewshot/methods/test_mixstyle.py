@@ -14,7 +14,7 @@ from fsray import InputError
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.methods.loops.on_batches import BatchTrainer
 from fsray.fewshot.methods.training.mixstyle import MixStyle, mixed
-from fsray.fewshot.models.blocks import block_ends
+from fsray.fewshot.models.backbones import block_ends
 from fsray.fewshot.settings import Augment, Train
 from fsray.store.store import Store
 from fsray.streams import seeding_globals, stream

@@ -12,8 +12,7 @@ import torchvision.transforms.v2.functional as vision
 from helpers import plan_for, random_bank, small_encoder
 
 from fsray import InputError
-from fsray.fewshot.data.augment import Augmenter
-from fsray.fewshot.data.colours import blurred, hue_turned
+from fsray.fewshot.data.augment import Augmenter, blurred, hue_turned
 from fsray.fewshot.data.sampling import full_batches
 from fsray.fewshot.methods.adaptation.dynamic_distillation import (
     DynamicDistillation,

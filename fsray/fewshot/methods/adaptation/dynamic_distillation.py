@@ -19,7 +19,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fsray import register
-from fsray.fewshot.data.colours import blurred, grey, hue_turned, jittered
+from fsray.fewshot.data.augment import blurred, grey, hue_turned, jittered
 from fsray.fewshot.methods.loops.batches import Batches, SourceBatches
 from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.steps.adaptation import Adaptation

@@ -19,13 +19,13 @@ from fsray.fewshot.data.feed import Request, one_ahead
 from fsray.fewshot.data.sampling import full_batches
 from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
+from fsray.fewshot.methods.loops.batches import EndlessBatches
 from fsray.fewshot.methods.loops.contrastive import (
     ContrastiveTrainer,
     Part,
     new_projector,
     updates_and_batch,
 )
-from fsray.fewshot.methods.loops.endless import EndlessBatches
 from fsray.fewshot.methods.loops.on_target import TargetScene
 from fsray.fewshot.methods.loops.trainer import Adapter, Curves, Steps, descend, stack_steps
 from fsray.fewshot.methods.steps.adaptation import Adaptation

@@ -4,19 +4,30 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from fsray.fewshot.data.augment import Augmenter
+from fsray.fewshot.data.bank import ImageBank
+from fsray.fewshot.data.feed import Request
+from fsray.fewshot.methods.loops.batches import EndlessBatches
 from fsray.fewshot.methods.steps.learner import Classify
 from fsray.fewshot.methods.steps.step import Situation
-from fsray.fewshot.models.feature_wise import BLOCKS
-from fsray.fewshot.models.weights import call_with, learned_parameters
+from fsray.fewshot.models.backbones import BLOCKS
+from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.models.weights import call_with, draw_weights, learned_parameters
 from fsray.fewshot.settings import Experiment
+from fsray.host.device import upload
 from fsray.parts.declaration import Registered
 from fsray.parts.registry import add_part
 from fsray.settings import Settings
+from fsray.streams import stream
 
+AUXILIARY_BATCH_SIZE = 16
+_DECAY, _DECAYS = 0.9, 20
 BlockTheta = NonNegativeFloat | Literal["same"]
 _FT_STAR = (1.0,) * BLOCKS
 
@@ -126,3 +137,34 @@ def look_ahead(
     moving = [each for each in zip(gradients, slopes, strict=True) if each[0].requires_grad]
     of_theta = torch.autograd.grad([e[0] for e in moving], theta, [e[1] for e in moving])
     return loss.detach(), [each.detach() for each in (*gradients, *of_theta)]
+
+
+def auxiliary_weight(epoch: int, epochs: int) -> float:
+    return _DECAY ** (_DECAYS * epoch // epochs)
+
+
+class AuxiliaryLoss:
+    """The cross-entropy of a three-layer classifier of one domain's classes.
+
+    The code of Tseng et al. (2020) has it for LFT, and their paper has not.
+    """
+
+    def __init__(self, encoder: Encoder, bank: ImageBank, augment: Augmenter, seed: int) -> None:
+        self.encoder, self.bank, self.augment, self.seed = encoder, bank, augment, seed
+        self.batches = EndlessBatches(
+            np.arange(len(bank)), AUXILIARY_BATCH_SIZE, seed, "auxiliary order"
+        )
+        d, classes = encoder.eval().feature_size(augment.size), bank.class_count
+        layers = nn.Linear(d, d), nn.ReLU(), nn.Linear(d, d), nn.ReLU(), nn.Linear(d, classes)
+        self.classifier = draw_weights(nn.Sequential(*layers), stream(seed, "auxiliary classifier"))
+        self.classifier.to(encoder.mean)
+
+    def request(self, step: int) -> tuple[Request, Tensor]:
+        """For a batch's images, with their labels."""
+        batch = self.batches.at(step)
+        images = self.augment.request(self.bank, batch, stream(self.seed, "auxiliary views", step))
+        return images, upload(self.bank.labels[batch], self.bank.device)
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        """In evaluation mode, so that it leaves the running statistics alone."""
+        return F.cross_entropy(self.classifier(self.encoder.eval()(images)), labels)

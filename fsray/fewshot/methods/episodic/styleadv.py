@@ -20,7 +20,7 @@ from fsray.fewshot.methods.steps.learner import EpisodeModel
 from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.methods.steps.wrapper import TrainingEpisode, Wrapper
 from fsray.fewshot.models.architecture import Architecture
-from fsray.fewshot.models.blocks import block_ends
+from fsray.fewshot.models.backbones import block_ends
 from fsray.fewshot.models.precision import unrounded
 from fsray.fewshot.models.traits import Traits, block_shapes
 from fsray.settings import Range

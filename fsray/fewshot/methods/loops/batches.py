@@ -1,7 +1,8 @@
-"""The images that an adaptation goes through. Each pass has a new order and new views."""
+"""Shuffled passes over images, for adaptations and other losses. Each pass has a new order."""
 
 import copy
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -113,3 +114,17 @@ class SourceBatches(_Passes):
     @property
     def learned(self) -> nn.Module | None:
         return self._classifier
+
+
+class EndlessBatches:
+    """A batch depends on its step alone, so a checkpoint need not hold a position."""
+
+    def __init__(self, indices: Indices, batch_size: int, seed: int, name: str) -> None:
+        self._steps = max(len(indices) // batch_size, 1)
+        self._pass = lru_cache(maxsize=1)(
+            lambda number: full_batches(indices, batch_size, stream(seed, name, number))
+        )
+
+    def at(self, step: int) -> Indices:
+        batch: Indices = self._pass(step // self._steps)[step % self._steps]
+        return batch

@@ -16,8 +16,13 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import Request, one_ahead
 from fsray.fewshot.data.sampling import EpisodePool, EpisodeSampler
-from fsray.fewshot.methods.episodic.lft import Lft, Noise, look_ahead
-from fsray.fewshot.methods.loops.auxiliary import AuxiliaryLoss, auxiliary_weight
+from fsray.fewshot.methods.episodic.lft import (
+    AuxiliaryLoss,
+    Lft,
+    Noise,
+    auxiliary_weight,
+    look_ahead,
+)
 from fsray.fewshot.methods.loops.own_state import OwnState
 from fsray.fewshot.methods.loops.trainer import (
     Steps,

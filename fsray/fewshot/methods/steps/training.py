@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsray.errors import StageError
 from fsray.fewshot.methods.steps.step import Step
-from fsray.fewshot.models.blocks import block_ends
+from fsray.fewshot.models.backbones import block_ends
 from fsray.fewshot.models.encoder import Encoder
 from fsray.settings import Dimension, Range
 
