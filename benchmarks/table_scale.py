@@ -16,7 +16,7 @@ REFUSED = 2
 LIST = """
 import sys
 from pathlib import Path
-from fsray.data.layouts.detect import list_file
+from fsray.fewshot.data.layouts.detect import list_file
 list_file(Path(sys.argv[1]), None)
 """
 

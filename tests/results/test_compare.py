@@ -10,9 +10,8 @@ from scipy import stats
 from synthetic import fn_gains, make_cells, make_record
 from typer.testing import CliRunner
 
-from fsray import InputError
+from fsray import InputError, table_reading
 from fsray.cli.app import app
-from fsray.fewshot.data import delimited
 from fsray.results.compare.comparison import compare_file
 from fsray.results.folder import as_csv
 
@@ -254,7 +253,7 @@ def test_an_axis_without_a_heading_is_kept(rows):
     ],
 )
 def test_a_table_past_a_limit_is_refused(compare, monkeypatch, limit, value, words):
-    monkeypatch.setattr(delimited, limit, value)
+    monkeypatch.setattr(table_reading, limit, value)
     for content in (PLAIN, pd.read_csv(io.StringIO(PLAIN)).to_parquet()):
         result = compare(content)
         assert (result.exit_code, words in result.stderr) == (2, True)
@@ -262,7 +261,7 @@ def test_a_table_past_a_limit_is_refused(compare, monkeypatch, limit, value, wor
 
 def test_a_text_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(delimited.MAX_TEXT_BYTES + 1)
+        file.truncate(table_reading.MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="limit of 1 GB"):
         compare_file(tmp_path / "huge.csv", ["norm"], ["bn"])
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fsray.errors import InputError, first_few
-from fsray.fewshot.data.delimited import (
+from fsray.host.paths import absolute
+from fsray.table_reading import (
     SEPARATORS,
     count_lines,
     read_text,
     require_size,
     split_lines,
 )
-from fsray.host.paths import absolute
 
 FROM_LABELS = "labels"
 _PUBLISHED = {

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from fsray.errors import InputError, did_you_mean, first_few
 from fsray.fewshot.data.dataset import Splits
-from fsray.fewshot.data.delimited import read_text
 from fsray.fewshot.data.layouts.listing import PARTS
 from fsray.fewshot.data.layouts.tree import text
+from fsray.table_reading import read_text
 
 
 def index_rule(classes: Sequence[str]) -> Splits:

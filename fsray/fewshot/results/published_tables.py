@@ -12,15 +12,15 @@ import csv
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 from pathlib import Path
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.data.delimited import SEPARATORS, read_text, split_lines
 from fsray.host.paths import Location, absolute
 from fsray.parts.values import built_in_settings, parse_value
 from fsray.results.cells import MEASURES
 from fsray.settings import Value
+from fsray.table_reading import SEPARATORS, Top, read_sheet, read_text
 
 _SHIPPED = Path(__file__).parents[1] / "published"
 _FIGURE = re.compile(r"(\d+(?:\.\d+)?)(?:\s*(?:±|\+-)\s*(\d+(?:\.\d+)?))?")
@@ -94,14 +94,13 @@ def read_published(name_or_file: Location) -> PublishedTable:
         raise unknown("published table", str(name_or_file), shipped)
     lines = read_text(path).splitlines()
     top = list(takewhile(lambda line: line.lstrip(f' "{SEPARATORS}')[:1] in "#", lines))
-    body = lines[len(top) :]
-    separator = max(SEPARATORS, key="".join(body[:1]).count)
-    comments = list(filter(None, (_comment(line, separator) for line in top)))
-    split = list(split_lines(path, "\n".join([""] * len(top) + body), separator))
-    if not comments or len(split) < 2:
+    comments = list(filter(None, map(_comment, top)))
+    body = "\n".join([""] * len(top) + lines[len(top) :])
+    sheet = read_sheet(path, body, lambda first: Top(first[0]) if first else None)
+    if not comments or not sheet:
         raise InputError(f"{path} needs a first line `# CITATION`, a header and rows.")
-    header, rows = _header(split[0][1], path), []
-    for number, fields in split[1:]:
+    header, rows = _header(sheet.header, path), []
+    for number, fields in zip(sheet.numbers, sheet.rows(), strict=True):
         try:
             rows.append(_row(header, fields))
         except InputError as error:
@@ -123,10 +122,10 @@ def meaning(column: str) -> tuple[str | None, str]:
     return (target or None, metric) if metric in MEASURES else (column, "accuracy")
 
 
-def _comment(line: str, separator: str) -> str:
+def _comment(line: str) -> str:
     """Its text, without the quotes and the empty cells that a spreadsheet adds."""
     if line.lstrip().startswith('"'):
-        line = separator.join(next(csv.reader([line.lstrip()], delimiter=separator)))
+        line = ",".join(next(csv.reader([line.lstrip()])))
     return line.strip(f"# {SEPARATORS}")
 
 
@@ -171,7 +170,7 @@ def _header(names: list[str], path: Path) -> list[str]:
 
 def _row(header: list[str], fields: list[str]) -> PublishedRow:
     known, settings, figures = built_in_settings(), {}, {}
-    for column, text in zip_longest(header, fields, fillvalue=""):
+    for column, text in zip(header, fields, strict=True):
         if column in known:
             settings[column] = parse_value(column, text)
         elif column:

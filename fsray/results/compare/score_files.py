@@ -12,10 +12,9 @@ import pyarrow
 import pyarrow.parquet
 
 from fsray.errors import InputError, first_few
-from fsray.fewshot.data.delimited import (
+from fsray.table_reading import (
     MOST_TITLE_ROWS,
     SEPARATORS,
-    Line,
     count_lines,
     read_text,
     require_size,
@@ -28,6 +27,7 @@ NAMING_ADVICE = "--seed COLUMN and --accuracy COLUMN name others."
 _EXPORT_PREFIX = re.compile(r"^(metrics\.|params[._]|values_|user_attrs_|config/)")
 
 # Takes a sentence on what was left out, or could have been meant otherwise.
+Line = tuple[int, list[str]]
 Tell = Callable[[str], None]
 
 

@@ -6,8 +6,7 @@ import pyarrow.parquet
 import pytest
 from helpers import plan_for, read, run_without_ray, write_classes, write_image
 
-from fsray import InputError
-from fsray.fewshot.data import delimited
+from fsray import InputError, table_reading
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.sampling import EpisodeSampler
 
@@ -108,7 +107,7 @@ def test_a_log_whose_numbers_are_also_image_names_is_no_second_label_table(tmp_p
 
 
 def test_a_table_past_a_limit_is_refused_unless_it_only_lies_beside_classes(pets, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROWS", 2)
+    monkeypatch.setattr(table_reading, "MAX_ROWS", 2)
     with_table(pets, "path,label\n" + "class0/00.png,x\n" * 3)
     with pytest.raises(InputError, match="rows, more than the limit of 2"):
         read(pets / "labels.csv")
@@ -283,8 +282,8 @@ def test_hugging_face_parquet(pets, tmp_path):
 
 @pytest.mark.parametrize("name", ["base.json", "train.parquet"])
 def test_a_list_past_a_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(delimited, "MAX_ROWS", 2)
-    monkeypatch.setattr(delimited, "MAX_TEXT_BYTES", 2)
+    monkeypatch.setattr(table_reading, "MAX_ROWS", 2)
+    monkeypatch.setattr(table_reading, "MAX_TEXT_BYTES", 2)
     columns = {"image": [b"x"] * 3, "label": [0] * 3}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "train.parquet")
     (tmp_path / "base.json").write_text('{"image_names": []}')

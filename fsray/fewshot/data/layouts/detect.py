@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fsray.errors import InputError, first_few
 from fsray.fewshot.data.archives import is_archive
-from fsray.fewshot.data.delimited import TooLargeError, require_bytes
 from fsray.fewshot.data.layouts import arrays, known_layouts
 from fsray.fewshot.data.layouts.column_roles import NoLabelsError
 from fsray.fewshot.data.layouts.folders import are_parts, class_folders, labelled_by_path
@@ -22,6 +21,7 @@ from fsray.fewshot.data.layouts.shards import class_files
 from fsray.fewshot.data.layouts.tree import FEW, Tree
 from fsray.fewshot.data.options import Options
 from fsray.fewshot.data.workspace import Workspace
+from fsray.table_reading import TooLargeError, require_bytes
 
 LAYOUTS = (
     "one folder of images for each class, a table or JSON list of paths and labels, "

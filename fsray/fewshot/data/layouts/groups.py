@@ -8,9 +8,9 @@ from itertools import dropwhile
 
 from fsray.errors import InputError, first_few
 from fsray.fewshot.data.layouts.column_roles import IMAGE, UNITS, matching, may_group
+from fsray.fewshot.data.layouts.label_sheet import column_with_images, read_label_sheet
 from fsray.fewshot.data.layouts.listing import Entry, Listing, divides_classes, part_named
 from fsray.fewshot.data.layouts.locator import Locator
-from fsray.fewshot.data.layouts.sheet import read_sheet
 from fsray.fewshot.data.layouts.tree import Tree, stem_of, text
 
 ISIC_LESIONS = "ISIC2018_Task3_Training_LesionGroupings.csv"
@@ -55,7 +55,7 @@ def _isic_lesions(tree: Tree) -> dict[str, str]:
     path = tree.first(rf"{re.escape(ISIC_LESIONS)}|HAM10000_metadata(\.csv|\.tab)?")
     if path is None:
         return {}
-    sheet = read_sheet(path, Locator(tree, path.parent), ["lesion_id"])
+    sheet = read_label_sheet(path, Locator(tree, path.parent), ["lesion_id"])
     columns = matching(sheet.header, IMAGE)[:1] + matching(sheet.header, ["lesionid"])[:1]
     return dict(zip(*map(sheet.column, columns), strict=True)) if columns[1:] else {}
 
@@ -78,10 +78,12 @@ def table_doubts(tree: Tree) -> Iterator[str]:
     """Ask about each table that gave no labels, and whose rows of images may name groups."""
     for path in tree.named(r".*\.[ct]sv"):
         with suppress(InputError):
-            sheet = read_sheet(path, Locator(tree, path.parent), [])
-            has_images = sheet.images is not None or matching(sheet.header, IMAGE)
+            locator = Locator(tree, path.parent)
+            sheet = read_label_sheet(path, locator)
+            named = matching(sheet.header, IMAGE)
+            has_images = named or column_with_images(sheet, locator) is not None
             for at, heading in enumerate(sheet.header if has_images else ()):
-                if may_group(heading) and 1 < len(set(sheet.column(at))) < len(sheet.rows):
+                if may_group(heading) and 1 < len(set(sheet.column(at))) < len(sheet):
                     yield (
                         f"{heading!r} in {path.name} may say which images belong together. Add "
                         "a column 'label' to that table, so that it is read."

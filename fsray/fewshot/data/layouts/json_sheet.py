@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fsray.fewshot.data.delimited import read_text, require_size
 from fsray.fewshot.data.layouts import column_roles
 from fsray.fewshot.data.layouts.column_roles import NoLabelsError
+from fsray.fewshot.data.layouts.label_sheet import is_file_name
 from fsray.fewshot.data.layouts.listing import PARTS
-from fsray.fewshot.data.layouts.sheet import Sheet
-from fsray.fewshot.data.layouts.sheet_top import is_file_name
+from fsray.table_reading import Sheet, read_text, require_size
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _HEADERS = {2: ("path", "label"), 3: ("path", "label_id", "label")}  # the second is CoOp's
@@ -28,7 +27,8 @@ def read_json_sheet(path: Path, names_images: bool) -> Sheet:
             f"{path} lists no images. Expected a record or a [path, label] for each image, alone "
             "or under train, val and test; or labels by file name."
         )
-    return Sheet(path, header, rows, [number for number, _ in numbered], None, unit)
+    entries = [entry for row in rows for entry in row]
+    return Sheet(path, header, entries, [number for number, _ in numbered], unit)
 
 
 def _parsed(path: Path) -> tuple[list[tuple[int, Any]], str]:

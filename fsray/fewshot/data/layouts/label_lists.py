@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsray.errors import InputError, first_few
-from fsray.fewshot.data.delimited import require_bytes
 from fsray.fewshot.data.layouts.groups import folder_doubts
 from fsray.fewshot.data.layouts.label_table import LabelTable
 from fsray.fewshot.data.layouts.listing import Entry, Listing, by_class, part_of, reading
 from fsray.fewshot.data.layouts.locator import Locator
 from fsray.fewshot.data.layouts.tree import Tree, text
+from fsray.table_reading import require_bytes
 
 
 def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:

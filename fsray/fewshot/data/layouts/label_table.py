@@ -8,12 +8,17 @@ from fsray.errors import InputError, first_few
 from fsray.fewshot.data.layouts import column_roles, json_sheet
 from fsray.fewshot.data.layouts.column_roles import NoLabelsError
 from fsray.fewshot.data.layouts.label_checks import plain_spelling
+from fsray.fewshot.data.layouts.label_sheet import (
+    GIVE_A_HEADER,
+    column_with_images,
+    is_file_name,
+    read_label_sheet,
+)
 from fsray.fewshot.data.layouts.listing import part_named, part_of
 from fsray.fewshot.data.layouts.locator import Locator
-from fsray.fewshot.data.layouts.sheet import GIVE_A_HEADER, Sheet, read_sheet
-from fsray.fewshot.data.layouts.sheet_top import is_file_name
 from fsray.fewshot.data.layouts.tree import Tree, text
 from fsray.fewshot.data.options import NONE, Options
+from fsray.table_reading import Sheet
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,14 @@ class LabelTable:
 
 
 def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable:
-    options, sheet = tree.options, _sheet(tree, path)
-    header, blank = sheet.header, [""] * len(sheet.rows)
+    options, locator = tree.options, Locator(tree, path.parent, part_of(path))
+    sheet = _sheet(path, options, locator)
+    header, blank = sheet.header, [""] * len(sheet)
 
     def columns(role: str) -> list[int]:
         return column_roles.for_role(header, role, options, path)
 
-    image = _image_column(sheet, columns("image"), options)
+    image = _image_column(sheet, columns("image"), options, locator)
     groups = columns("group") if grouped or options.group else []
     group = groups[0] if groups and (not options.group or "group" in options.columns) else None
     parts = (i for i in columns("part") if options.part or any(map(part_named, sheet.column(i))))
@@ -77,12 +83,12 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
     )
 
 
-def _sheet(tree: Tree, path: Path) -> Sheet:
+def _sheet(path: Path, options: Options, locator: Locator) -> Sheet:
     if path.suffix.lower() in json_sheet.SUFFIXES:
-        return json_sheet.read_json_sheet(path, bool(tree.options.image))
-    named = (name for name in tree.options.columns.values() if name != NONE)
+        return json_sheet.read_json_sheet(path, bool(options.image))
+    named = (name for name in options.columns.values() if name != NONE)
     headings = [name for name in named if not name.isdecimal()]
-    return read_sheet(path, Locator(tree, path.parent, part_of(path)), headings)
+    return read_label_sheet(path, locator, headings)
 
 
 def _is_row_number(sheet: Sheet, index: int) -> bool:
@@ -96,13 +102,14 @@ def _is_row_number(sheet: Sheet, index: int) -> bool:
     )
 
 
-def _image_column(sheet: Sheet, named: list[int], options: Options) -> int:
+def _image_column(sheet: Sheet, named: list[int], options: Options, locator: Locator) -> int:
     if options.image:
         return named[0]
-    with_files = [index for index, field in enumerate(sheet.rows[0]) if is_file_name(field)]
-    seen = [] if sheet.images is None else [sheet.images]
-    if found := [index for index in named if index in with_files] or with_files or named or seen:
+    with_files = [index for index, field in enumerate(next(sheet.rows())) if is_file_name(field)]
+    if found := [index for index in named if index in with_files] or with_files or named:
         return found[0]
+    if (seen := column_with_images(sheet, locator)) is not None:
+        return seen
     raise NoLabelsError(f"{sheet.path} has no column of images. Name it with #image=COLUMN.")
 
 
@@ -110,19 +117,21 @@ def _parts(sheet: Sheet, index: int) -> list[str]:
     parts = list(map(part_named, sheet.column(index)))
     if "" in parts:
         row = parts.index("")
-        raise sheet.error(row, f"has {sheet.rows[row][index]!r} where train, val or test belongs.")
+        raise sheet.error(
+            row, f"has {sheet.column(index)[row]!r} where train, val or test belongs."
+        )
     return parts
 
 
 def _one_hot_labels(sheet: Sheet, others: list[int]) -> list[str]:
     """A column of nearly all 0 and 1 counts, so a stray value is named and hides no class."""
-    strays_allowed = max(len(sheet.rows) // 100, 1) if len(sheet.rows) > 3 else 0
+    strays_allowed = max(len(sheet) // 100, 1) if len(sheet) > 3 else 0
     bits = {index: list(map(_bit, sheet.column(index))) for index in others if sheet.header[index]}
     bits = {index: column for index, column in bits.items() if column.count(None) <= strays_allowed}
     if len(bits) < 2:
         raise NoLabelsError(f"{sheet.path} has no column of labels. {_choice(sheet, others)}")
     labels = []
-    for row, fields in enumerate(sheet.rows):
+    for row, fields in enumerate(sheet.rows()):
         for index, column in bits.items():
             if column[row] is None:
                 raise sheet.error(

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from fsray.errors import InputError, counted, first_few
 from fsray.fewshot.data import archives
-from fsray.fewshot.data.delimited import require_size
 from fsray.fewshot.data.layouts.column_roles import UNITS
 from fsray.fewshot.data.layouts.listing import Entry, Listing, part_named, reading
 from fsray.fewshot.data.options import NONE, Options
 from fsray.fewshot.data.workspace import Workspace
+from fsray.table_reading import require_size
 
 _WORDS = {
     "image": "images?|imgs?|x|data",

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fsray.errors import InputError, agreeing, counted, first_few
-from fsray.fewshot.data.delimited import require_size
 from fsray.fewshot.data.layouts import column_roles
 from fsray.fewshot.data.layouts.listing import Entry, Listing, part_named, part_of, reading
 from fsray.fewshot.data.options import Options
 from fsray.fewshot.data.workspace import Workspace
+from fsray.table_reading import require_size
 
 _ROWS_AT_A_TIME = 64
 _INDEX, _INDEX_VERSION = "index.json", 2
