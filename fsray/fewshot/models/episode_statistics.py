@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsray.fewshot.models.norms import BatchNorm, replace_batch_norms
-from fsray.fewshot.models.precision import unrounded
-from fsray.fewshot.models.scaling import scaled_and_shifted
-from fsray.fewshot.models.second_order import norm_factors
+from fsray.fewshot.models.precision import scaled_and_shifted, unrounded
 
 
 class BatchOnlyNorm(nn.BatchNorm2d):
@@ -38,7 +37,10 @@ class SharedStatistics:
         """The scale and the shift."""
         if layer not in self._known:
             first = unrounded(batch if self._rows is None else batch[: self._rows])
-            self._known[layer] = norm_factors(first, layer.weight, layer.bias, layer.eps)
+            others = 0, *range(2, first.ndim)
+            variance, mean = torch.var_mean(first, others, correction=0, keepdim=True)
+            scale = layer.weight.view_as(mean) * (variance + layer.eps).rsqrt()
+            self._known[layer] = scale, layer.bias.view_as(mean) - mean * scale
         return self._known[layer]
 
     @contextmanager

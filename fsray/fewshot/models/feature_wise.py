@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fsray.fewshot.models.backbones import BLOCKS
 from fsray.fewshot.models.norms import BatchNorm, OwnNorm, norm_layers
-from fsray.fewshot.models.scaling import scaled_and_shifted
+from fsray.fewshot.models.precision import scaled_and_shifted
 from fsray.host.device import upload
 
 _SHARPNESS = 100  # so that θ is all but the standard deviation itself

@@ -31,3 +31,8 @@ def computing_in(precision: Precision, device: torch.device) -> AbstractContextM
 def unrounded(values: Tensor) -> Tensor:
     """In float32, or in float64 if that is what they are in."""
     return values.float() if getattr(values, "dtype", None) == torch.bfloat16 else values
+
+
+def scaled_and_shifted(maps: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """maps × scale + shift in the maps' precision. Float32 factors would promote what follows."""
+    return torch.addcmul(shift.to(maps.dtype), maps, scale.to(maps.dtype))

@@ -1,4 +1,4 @@
-"""The derivatives that are written out, against finite differences and torch's own."""
+"""Two derivatives of fsray's batch norms, against finite differences."""
 
 import pytest
 import torch
@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 from fsray import StageError
-from fsray.fewshot.models.lstm import run_lstm
-from fsray.fewshot.models.scaling import scaled_and_shifted
-from fsray.fewshot.models.second_order import ForSecondDerivatives, norm_factors
+from fsray.fewshot.models.episode_statistics import BatchOnlyNorm, SharedStatistics
+from fsray.fewshot.models.second_order import ForSecondDerivatives
 
 
 def drawn(*shapes):
@@ -27,7 +26,9 @@ def norm(batch, weight, bias, running=(None, None)):
 
 
 def by_factors(batch, weight, bias):
-    return scaled_and_shifted(batch, *norm_factors(batch, weight, bias, 1e-5))
+    layer = BatchOnlyNorm(len(weight))
+    with SharedStatistics().within(layer):
+        return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, batch)
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (3, 3, 2, 2)])
@@ -40,10 +41,6 @@ def test_batch_norm(function, shape):
     assert_two_derivatives(function, inputs)
 
 
-def test_the_factors_by_themselves():
-    assert_two_derivatives(lambda *each: norm_factors(*each, 0.1), drawn((4, 2, 3), 2, 2))
-
-
 def test_running_statistics_move_as_torchs():
     (batch, weight, bias), statistics = drawn((5, 3), 3, 3), torch.ones(2, 2, 3).double()
     norm(batch, weight, bias, statistics[0])
@@ -51,26 +48,8 @@ def test_running_statistics_move_as_torchs():
     assert torch.equal(*statistics)
 
 
-@pytest.mark.parametrize("function", [norm, by_factors])
-def test_a_third_derivative_is_refused_and_not_left_out(function):
+def test_a_third_derivative_is_refused_and_not_left_out():
     inputs = drawn((5, 3), 3, 3)
-    (first,) = torch.autograd.grad(function(*inputs)[0].sum(), inputs[0], create_graph=True)
+    (first,) = torch.autograd.grad(norm(*inputs)[0].sum(), inputs[0], create_graph=True)
     with pytest.raises(StageError, match="third derivative"):
         torch.autograd.grad(first[0].sum(), inputs[0], create_graph=True)
-
-
-def test_lstms_side_by_side():
-    assert_two_derivatives(run_lstm, drawn((3, 2, 1, 8), (2, 8, 2)))
-
-
-def test_an_lstm_that_attends():
-    def last(inputs, recurrent, start, keys, values):
-        return run_lstm(inputs, recurrent, start, (keys, values))[-1]
-
-    assert_two_derivatives(last, drawn((3, 1, 2, 8), (1, 8, 2), (1, 2, 2), (1, 3, 2), (1, 3, 8)))
-
-
-def test_a_users_function_transform_passes_through_the_scaling():
-    maps, scale, shift = drawn((2, 3), 3, 3)
-    slope = torch.func.grad(lambda each: scaled_and_shifted(maps, each, shift).sum())(scale)
-    torch.testing.assert_close(slope, maps.sum(dim=0))

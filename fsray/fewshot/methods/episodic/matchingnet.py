@@ -12,7 +12,6 @@ from fsray.fewshot.methods.steps.learner import PublishedLearner
 from fsray.fewshot.models.backbones import ResNet
 from fsray.fewshot.models.classifiers import unit_length
 from fsray.fewshot.models.encoder import Encoder
-from fsray.fewshot.models.lstm import run_lstm
 
 _SCALE = 100
 _ATTENTION_FLOOR = 1e-6
@@ -41,8 +40,13 @@ class Matching(nn.Module):
             F.linear(sequence, lstm.weight_ih, lstm.bias_ih + lstm.bias_hh)
             for lstm, sequence in zip(lstms, orders, strict=True)
         ]
-        recurrent = torch.stack([lstm.weight_hh for lstm in lstms])
-        there, back = run_lstm(torch.stack(gates, dim=1)[:, :, None], recurrent)[:, :, 0].unbind(1)
+        recurrent = torch.stack([lstm.weight_hh.T for lstm in lstms])
+        hidden = cell = features.new_zeros(2, 1, features.shape[1])
+        outputs = []
+        for fixed in torch.stack(gates, dim=1)[:, :, None]:  # both directions at once
+            hidden, cell = _lstm_step(fixed.baddbmm(hidden, recurrent), cell)
+            outputs.append(hidden)
+        there, back = torch.cat(outputs, dim=1)
         return there + (back if is_shared else back.flip(0))
 
     def _read(self, query: Tensor, memory: Tensor) -> Tensor:
@@ -50,9 +54,21 @@ class Matching(nn.Module):
         reader = self.reader
         of_query, of_memory = reader.weight_ih.chunk(2, dim=1)
         fixed = F.linear(query, of_query, reader.bias_ih + reader.bias_hh)
-        attended = memory[None], F.linear(memory, of_memory)[None]
-        gates = fixed.expand(len(memory), 1, -1, -1)
-        return run_lstm(gates, reader.weight_hh[None], query[None], attended)[-1, 0] + query
+        values = F.linear(memory, of_memory)
+        hidden, cell = query, torch.zeros_like(query)
+        for _ in range(len(memory)):
+            attention = (hidden @ memory.T).softmax(dim=1)
+            gates = fixed.addmm(hidden, reader.weight_hh.T).addmm(attention, values)
+            output, cell = _lstm_step(gates, cell)
+            hidden = output + query
+        return hidden
+
+
+def _lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """An LSTM's output and next cell. `nn.LSTMCell` would project the inputs again each step."""
+    enter, keep, candidate, show = gates.chunk(4, dim=-1)
+    cell = keep.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell
 
 
 @register.training("matchingnet")

@@ -24,8 +24,7 @@ from fsray.fewshot.models.norms import (
     norm_layers,
     replace_batch_norms,
 )
-from fsray.fewshot.models.precision import unrounded
-from fsray.fewshot.models.scaling import scaled_and_shifted
+from fsray.fewshot.models.precision import scaled_and_shifted, unrounded
 from fsray.fewshot.models.stems import Stem
 from fsray.fewshot.models.traits import Traits
 
