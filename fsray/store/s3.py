@@ -115,7 +115,10 @@ class S3Files(Files):
         return self.patiently(call, name)
 
     def patiently(self, call: Callable[[], R], name: str) -> R:
-        """Waits out an outage. A server that has never answered is more likely a wrong address."""
+        """Repeats a call during an outage, unless the server has never answered at all.
+
+        boto3's own retries draw on one quota for all threads, and do not cover a response's body.
+        """
         deadline, pause = None, _FIRST_PAUSE_SECONDS
         with self._plain_errors(name):
             while True:

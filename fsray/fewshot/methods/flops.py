@@ -72,7 +72,8 @@ class WorkCounter:
 
         def count_images(_: nn.Module, inputs: tuple[Tensor], maps: Tensor) -> None:
             totals["images_forward"] += repeats * len(inputs[0])
-            totals["images_backward"] += repeats * len(inputs[0]) * maps.requires_grad
+            if maps.requires_grad:
+                totals["images_backward"] += repeats * len(inputs[0])
 
         with ExitStack() as stack, Flops() as counted:  # type: ignore[no-untyped-call]
             if self._watched is not None:

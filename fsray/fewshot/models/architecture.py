@@ -219,7 +219,7 @@ def _fitting(file: WeightsFile, _state: object, options: tuple[Architecture, ...
             break
     closest = min(matches, key=lambda option: matches[option].faults - matches[option].found)
     advice = f", the closest that fsray knows. Name its own as in timm:NAME@{file.path.name}"
-    matches[closest].require_fit(closest.backbone + advice * (len(options) > 1))
+    matches[closest].require_fit(closest.backbone + (advice if len(options) > 1 else ""))
     return _with_stride(
         closest, file, f"{matches[closest].prefix}stem.0.weight" in checkpoint.tensors
     )

@@ -236,7 +236,8 @@ class _Clip(_OnHuggingFace):
         self._model, pixels = whole["model_cfg"], _CLIP_PIXELS | whole.get("preprocess_cfg", {})
         unusual = [key for key in self._model.get("text_cfg", {}) if _OTHER_TEXT.match(key)]
         unusual += self._model.keys() - _CLIP_PARTS
-        unusual += ["resize_mode"] * (pixels["resize_mode"] not in ("shortest", "squash"))
+        if pixels["resize_mode"] not in ("shortest", "squash"):
+            unusual.append("resize_mode")
         if unusual:
             raise InputError(
                 f"{self.full_name} is not a plain CLIP with CLIP's own tokenizer, which is what "

@@ -1,4 +1,4 @@
-"""Batch norm with its second derivative written out, which torch composes of many operations."""
+"""Batch norm with its second derivative written out, which makes a step of LFT faster."""
 
 from collections.abc import Callable
 from typing import Any

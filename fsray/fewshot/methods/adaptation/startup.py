@@ -152,7 +152,8 @@ class StartupTrainer(ContrastiveTrainer):
         plain = extract_features(self.encoder, target.bank, target.held_out, size)
         kl = teacher_divergence(self.classifier(plain), self._soft(target.held_out))
 
-        views = stream(self.seed, "startup validation", *[occasion] * self._as_authors)
+        occasions = [occasion] if self._as_authors else []
+        views = stream(self.seed, "startup validation", *occasions)
         contrastive = self._held_out_apart(plain, views, by_batch=self._as_authors)
         terms = {"val_cross_entropy": cross_entropy, "val_kl": kl, "val_contrastive": contrastive}
         losses = {name: term.item() for name, term in terms.items()}

@@ -85,7 +85,8 @@ class Lora(TunedHead):
             with torch.no_grad():
                 fixed, scale = episode.class_means(encoder(episode.support)), COSINE_SCALE
         texts = names.texts_of(episode.drawn) if names and self.towers == "both" else []
-        towers += [partial(encoder.texts, texts[:1])] * bool(texts)
+        if texts:
+            towers.append(partial(encoder.texts, texts[:1]))
         adapted = [each for run in towers for each in self._projections(encoder, run)]
         changes = nn.ModuleList(LowRank(each, self, episode.random) for each in adapted)
         optimiser = torch.optim.AdamW(changes.parameters(), self.lr, foreach=True)

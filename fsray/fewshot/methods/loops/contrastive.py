@@ -49,8 +49,10 @@ def updates_and_batch(recipe: Recipe, images: int, batch_size: int) -> tuple[flo
     """Roughly, for a target of so many images. The updates include the probes'."""
     unlabelled = images / 5 * (1 - recipe.target_holdout)
     steps = max(unlabelled // batch_size, 1)  # an epoch drops the rest
-    probing = len(PROBED_RATES) * math.ceil(recipe.probe_steps / steps)
-    return (recipe.epochs + probing * (recipe.lr == "probe")) * steps, min(batch_size, unlabelled)
+    epochs = recipe.epochs
+    if recipe.lr == "probe":
+        epochs += len(PROBED_RATES) * math.ceil(recipe.probe_steps / steps)
+    return epochs * steps, min(batch_size, unlabelled)
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class ContrastiveTrainer(Adapter):
 
     @property
     def probes(self) -> int:
-        return len(PROBED_RATES) * (self.recipe.lr == "probe")
+        return len(PROBED_RATES) if self.recipe.lr == "probe" else 0
 
     @property
     def updates(self) -> int:

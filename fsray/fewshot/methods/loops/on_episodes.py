@@ -243,7 +243,8 @@ class EpisodicTrainer(Trainer):
 
         def noting(support: Tensor, query: Tensor) -> Scored:
             loss, logits = score(support, query)
-            noted.extend([logits] * self.learner.training)
+            if self.learner.training:
+                noted.append(logits)
             return loss, logits
 
         loss = wrapper.loss(TrainingEpisode.of(self.learner, *episode, classes, noting))

@@ -64,4 +64,5 @@ class Adaptation(Step):
             yield from cell.objections_to_two_sizes()
 
     def sees(self) -> list[str]:
-        return ["unlabelled target images", *["the labelled source"] * self.sees_source]
+        source = ["the labelled source"] if self.sees_source else []
+        return ["unlabelled target images", *source]

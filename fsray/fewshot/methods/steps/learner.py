@@ -94,7 +94,7 @@ class Learner(Step):
             yield network.lacks(need)
 
     def sees(self) -> list[str]:
-        queries = ["the other queries"] * self.is_transductive
+        queries = ["the other queries"] if self.is_transductive else []
         return ["episodes of the labelled source", *queries]
 
 
