@@ -46,7 +46,7 @@ class Matching(nn.Module):
         for fixed in torch.stack(gates, dim=1)[:, :, None]:  # both directions at once
             hidden, cell = _lstm_step(fixed.baddbmm(hidden, recurrent), cell)
             outputs.append(hidden)
-        there, back = torch.cat(outputs, dim=1)
+        there, back = torch.cat(outputs, dim=1).unbind()
         return there + (back if is_shared else back.flip(0))
 
     def _read(self, query: Tensor, memory: Tensor) -> Tensor:
