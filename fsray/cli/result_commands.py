@@ -23,7 +23,7 @@ Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this pres
 
 
 def compare(
-    file: Annotated[Path, typer.Argument(help="CSV or Parquet with seed, accuracy and axes.")],
+    file: Annotated[Path, typer.Argument(help="CSV or Parquet with axes, seeds and a metric.")],
     by: Annotated[str, typer.Option(metavar="AXIS[,AXIS...]", help="The column of the arms.")],
     baseline: Annotated[
         str, typer.Option(metavar="V[,V...]", help="The arm to compare the others with.")
@@ -31,6 +31,19 @@ def compare(
     axes: Annotated[
         str | None,
         typer.Option(metavar="AXIS[,AXIS...]", help="The other axes. Default: found in the file."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            "--metric",
+            "--accuracy",
+            metavar="[min:|max:]COLUMN",
+            help="What to compare. Default: the study's own metric, or accuracy.",
+        ),
+    ] = None,
+    status: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The column of statuses, or '' if there is none."),
     ] = None,
     finished: Annotated[
         str | None,
@@ -44,9 +57,6 @@ def compare(
         float | None,
         typer.Option(metavar="MARGIN", help="Also stop once the interval lies within this."),
     ] = None,
-    accuracy: Annotated[
-        str, typer.Option(metavar="COLUMN", help="The column of accuracies.")
-    ] = "accuracy",
     seed: Annotated[str, typer.Option(metavar="COLUMN", help="The column of seeds.")] = "seed",
     ignore_missing: Annotated[
         bool,
@@ -57,18 +67,19 @@ def compare(
     """Test each arm of a table against a baseline, paired by seed."""
     with plain_errors():
         from fsray.results.compare.comparison import compare_file
+        from fsray.results.compare.runs import Columns
 
+        columns = Columns(
+            by=by.split(","),
+            axes=None if axes is None else [axis for axis in axes.split(",") if axis],
+            metric=metric,
+            seed=seed,
+            status=status,
+            finished=() if finished is None else finished.split(","),
+        )
+        arm = baseline.split(",") if "," in by else [baseline]
         comparison = compare_file(
-            absolute(file),
-            by.split(","),
-            baseline.split(",") if "," in by else [baseline],
-            None if axes is None else [axis for axis in axes.split(",") if axis],
-            () if finished is None else finished.split(","),
-            until_resolved,
-            negligible,
-            accuracy,
-            seed,
-            ignore_missing,
+            absolute(file), columns, arm, until_resolved, negligible, ignore_missing
         )
     if not as_json:
         display.show_blocks(comparison.table(baseline))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 from fsray import InputError, table_reading
 from fsray.cli.app import app
 from fsray.results.compare.comparison import compare_file
+from fsray.results.compare.runs import Columns
 from fsray.results.folder import as_csv
 
 PLAIN = """norm,task,seed,accuracy
@@ -118,14 +120,12 @@ def with_status(heading, good, bad):
         *(("status", "done", bad) for bad in ("terminated", "disk was full", "")),
         ("Status", "FINISHED", "KILLED"),
         ("status", "TERMINATED", "ERROR"),
-        ("status", "", "lost"),
+        ("status", "", "OOM"),
         ("State", "finished", "crashed"),
         ("state", "TrialState.COMPLETE", "TrialState.PRUNED"),
         ("Job State", "COMPLETED", "CANCELLED by 1001"),
         ("run_status", "ok", "nan loss"),
         ("outcome", "success", "early exit"),
-        ("Lauf", "ok", "Timed out"),
-        ("note", "", "OOM"),
         ("is_finished", True, False),
         ("diverged", 0, 1),
         ("exit_code", 0, 137),
@@ -170,6 +170,29 @@ def test_a_status_in_other_words_is_refused_until_it_is_named(rows, compare):
     assert refusal.exit_code == 2
     assert all(words in refusal.stderr for words in ("no finished run", "'fertig'", "--finished"))
     assert rows(content, "--finished", "fertig") == rows(PLAIN.replace("64.0", ""))
+
+
+@pytest.mark.parametrize(
+    ("heading", "good", "bad"),
+    [
+        ("Lauf", "ok", "Timed out"),
+        ("note", "", "OOM"),
+        ("success", True, False),
+        ("status", "", "lost"),
+    ],
+)
+def test_a_column_that_may_hold_statuses_is_asked_about(rows, compare, heading, good, bad):
+    content = with_status(heading, good, bad)
+    refusal = compare(content)
+    assert (refusal.exit_code, "--status COLUMN" in refusal.stderr) == (2, True)
+    assert rows(content, "--status", "") == rows(PLAIN)
+    without = rows(PLAIN.replace("64.0", ""))
+    assert rows(content, "--status", heading, "--finished", str(good)) == without
+
+
+def test_a_remark_on_a_run_without_a_result_needs_no_option(rows):
+    content = with_status("note", "", "OOM").replace("64.0", "diverged")
+    assert rows(content) == rows(PLAIN.replace("64.0", ""))
 
 
 def test_a_column_that_is_named_as_an_axis_holds_no_statuses(rows):
@@ -263,7 +286,7 @@ def test_a_text_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(table_reading.MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="limit of 1 GB"):
-        compare_file(tmp_path / "huge.csv", ["norm"], ["bn"])
+        compare_file(tmp_path / "huge.csv", Columns(["norm"]), ["bn"])
 
 
 def test_fsrays_own_files_give_the_runs_own_differences(rows):
@@ -282,6 +305,99 @@ def test_arms_can_be_numbers_or_several_columns(rows):
     assert [row["arm"] for row in rows(by_rate, baseline="0.001")] == [0.01, 0.01]
     both = rows(PLAIN, by="norm,task", baseline="bn,café")
     assert [row["arm"] for row in both] == ["fn/café", "bn/none", "fn/none"]
+
+
+def test_two_ways_to_pair_the_rows_are_refused(rows, compare):
+    content = with_columns(gpu=list("AAABBBBBBAAA"))
+    assert "--axes task or --axes gpu" in compare(content).stderr
+    assert rows(content, "--axes", "task") == rows(PLAIN)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        with_columns(day=["Mon"] * 12) + "\nfn,café,1,70,Tue",
+        with_columns(gpu=list("ABA") * 4) + "\nfn,café,0,70,B",
+        with_columns(minutes=[3, 4, 3, 4, 4, 3] * 2) + "\nfn,café,1,70,3\nbn,none,0,40,4",
+        with_columns(took=[9, 8, 7, 9, 6, 5, 4, 3, 2, 1, 3, 1])
+        .replace("café", "x")
+        .replace("none", "x"),
+    ],
+    ids=["a day", "a device by seed", "a coarse timing", "everything twice"],
+)
+def test_what_only_tells_a_repeated_run_from_its_twin_is_no_axis(compare, content):
+    refusal = compare(content)
+    assert refusal.exit_code == 2
+    assert re.search("repeats line.*--axes", refusal.stderr)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "seeds"),
+    [("fn,café,1", [2, 3]), ("none,2", [3, 2]), ("fn,none", [3]), ("none,[12]", [3, 1])],
+)
+def test_a_grid_that_lacks_rows_needs_no_option(rows, lacking, seeds):
+    content = "\n".join(line for line in PLAIN.splitlines() if not re.search(lacking, line))
+    assert [row["seeds"] for row in rows(content)] == seeds
+
+
+def test_data_sets_with_seeds_of_their_own_are_not_pooled(rows):
+    content = PLAIN.replace("task", "dataset").replace("none,", "none,1")
+    assert [(row["dataset"], row["seeds"]) for row in rows(content)] == [("café", 3), ("none", 3)]
+
+
+def losses(scale=1.0, shift=0.0, gains=(0.11, 0.12, 0.13, 0.14, 0.15, 0.16)):
+    """Six seeds, in each of which fn has the lower loss."""
+    lines = [
+        f"{norm},{seed},{(seed + shift - (gain if norm == 'fn' else 0)) * scale!r}"
+        for seed, gain in enumerate(gains)
+        for norm in ("bn", "fn")
+    ]
+    return "\n".join(["norm,seed,loss", *lines])
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, -3), (1e-12, 1), (1e9, 1), (1, 5000.0001)])
+def test_a_metric_may_have_any_scale(rows, scale, shift):
+    (row,) = rows(losses(scale, shift), "--metric", "min:loss")
+    low, high = stats.ttest_1samp(-np.arange(11, 17) / 100, 0).confidence_interval()
+    found = [row[name] / scale for name in ("difference", "low", "high")]
+    assert [*found, row["p"]] == pytest.approx([-0.135, low, high, 1 / 64])
+
+
+@pytest.mark.parametrize(
+    ("metric", "verdict"), [("min:loss", "better"), ("max:loss", "worse"), ("loss", "lower")]
+)
+def test_the_verdict_follows_the_metrics_direction(compare, metric, verdict):
+    words = compare(losses(1e-4), "--metric", metric).stdout.splitlines()[2].split()
+    assert (words[1], words[-1]) == ("−0.0000135", verdict)
+
+
+def test_an_infinite_loss_is_a_failed_run(rows):
+    (row,) = rows(losses() + "\nbn,9,1\nfn,9,inf", "--metric", "min:loss")
+    assert (row["p"], row["missing"]) == (None, 1)
+
+
+def test_a_separator_of_thousands_is_not_taken_for_a_decimal_mark(rows, compare):
+    content = "norm;seed;steps\nbn;0;1,250\nfn;0;{}"
+    for unclear in (content.format("980"), content.format("980,5").replace("1,", "1.")):
+        assert "line 2: the steps" in compare(unclear, "--metric", "steps").stderr
+    assert rows(content.format("1,5"), "--metric", "steps")[0]["difference"] == 0.25
+
+
+@pytest.mark.parametrize("others", [{}, {"accuracy": 1, "run_id": "", "preset": "demo"}])
+def test_the_cells_of_a_function_need_only_the_arms(rows, others):
+    cells = pd.DataFrame(
+        {"act": act, "p": p, "seed": seed, "status": "finished"}
+        | {"rmse": 900 + seed + (p * (1 + seed) if act == "gelu" else 0), "size": 2 * p, **others}
+        for act in ("relu", "gelu")
+        for p in (1, 2)
+        for seed in range(5)
+    )
+    cells.loc[19, ["status", "rmse", "size"]] = "failed", None, None
+    found = rows(cells.to_csv(index=False), by="act", baseline="relu")
+    assert [(row["p (axis)"], row["difference"], row["p"]) for row in found] == [
+        (1, 3, pytest.approx(1 / 32)),
+        (2, 5, None),
+    ]
 
 
 def test_axes_can_be_named(rows):
@@ -303,13 +419,15 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "needs a header with `seed` and `accuracy`"),
-        (PLAIN.replace("accuracy", "score"), "It starts: 'norm,task,seed,score'"),
+        ("", "needs a header with `seed` and the column of --by"),
+        (PLAIN.replace("seed", "fold"), "It starts: 'norm,task,fold,accuracy'"),
+        (PLAIN.replace("accuracy", "score"), "--metric COLUMN, one of: norm, task, seed, score"),
+        (PLAIN.replace("64.0", '"64.0'), "line 6, has a quote that is not closed"),
         (HEADER, "a header and no rows"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
         (with_columns(finished=[False] * 12), "no finished run"),
         (b"PAR1 cut short", "damaged Parquet"),
-        (PLAIN.replace("norm", "layer"), "Unknown axis 'norm'"),
+        (PLAIN.replace("norm", "layer"), "no column 'norm', only layer, task"),
         (PLAIN.replace("bn,", "batch,"), "Unknown norm 'bn'"),
         (PLAIN.replace("64.0", "64 ± 1"), "line 6: the accuracy '64 ± 1' is not a number"),
         (PLAIN.replace("64.0", "-1"), "not between 0 and 100"),
@@ -345,7 +463,7 @@ def test_seed_and_accuracy_under_the_headings_of_exports(compare, header, option
     content = "\n".join([header, *ROWS, header])
     assert compare(content, "--json", *options).stdout == compare(PLAIN, "--json").stdout
     if options:
-        assert "--accuracy COLUMN" in compare(content).stderr
+        assert re.search("--(metric|seed) COLUMN", compare(content).stderr)
 
 
 def test_a_named_column_wins_over_the_one_called_accuracy(compare):
@@ -353,6 +471,6 @@ def test_a_named_column_wins_over_the_one_called_accuracy(compare):
     assert (
         compare(content, "--json", "--accuracy", "test").stdout == compare(PLAIN, "--json").stdout
     )
-    assert "`tset`" in compare(content, "--accuracy", "tset").stderr
+    assert "'tset'" in compare(content, "--accuracy", "tset").stderr
     twice = content.replace("test,accuracy", "metrics.accuracy,params.accuracy")
-    assert "choose with --accuracy" in compare(twice).stderr
+    assert "Choose with --metric" in compare(twice).stderr
