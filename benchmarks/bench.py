@@ -10,12 +10,12 @@ from typing import Self, TypeVar
 import torch
 
 from fsray.engine.execute import Order, execute
-from fsray.engine.job import Job
 from fsray.engine.stage import Node
 from fsray.fewshot.data.workspace import Workspace
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.planning.chains import Inputs
+from fsray.fewshot.stages.job import Job
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import Grid
 from fsray.study.plan import Cell, make_plan

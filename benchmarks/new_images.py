@@ -25,9 +25,9 @@ from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.features import load_features
 from fsray.results.cells import CellResult
 from fsray.results.record import Heading, StudyRecord
-from fsray.running.places import Places
 from fsray.store.manifest import Manifest
 from fsray.study.grid import Grid
+from fsray.study.places import Places
 from fsray.study.plan import Cell, make_plan
 
 HEADING = Heading("parts", "", "", "", baseline={"method": "baseline"})

@@ -21,8 +21,8 @@ from benchmarks.data_scale import measure, write_images
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
 from fsray.fewshot.stages.features import load_features
-from fsray.running.places import Places
 from fsray.study.grid import Grid
+from fsray.study.places import Places
 from fsray.study.plan import make_plan
 
 RESNET = "timm:resnet18.a1_in1k"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from benchmarks.base_training import ONE_EPOCH
 from benchmarks.bench import Bench
 from benchmarks.rows import Check, Row, Target
-from fsray import register
+from fsray.fewshot import register
 
 _ROUNDS = 4
 

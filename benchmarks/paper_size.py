@@ -16,13 +16,13 @@ from benchmarks.plain_data import image_folder, shuffled_loader, training_transf
 from benchmarks.rows import Row
 from benchmarks.stock_steps import Step, Stock
 from fsray.engine.stage import Node
+from fsray.fewshot.device import release_memory
 from fsray.fewshot.models.precision import products_in
+from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.settings import Precision
 from fsray.fewshot.stages.intake import image_count
 from fsray.host.allocation import allowed_cpus
-from fsray.host.device import release_memory
 from fsray.host.memory import forget_peak, peak_bytes
-from fsray.parts.registry import built_in
 from fsray.study.plan import Cell
 
 _STOCK_STEPS = 3

@@ -20,10 +20,10 @@ from fsray.fewshot.methods.adaptation.adabn import VIEWS
 from fsray.fewshot.methods.loops.trainer import fused_adam
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import initial_encoder
+from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.settings import Experiment
 from fsray.fewshot.stages.recipes import sampler_of
 from fsray.host.paths import sqlite_url
-from fsray.parts.registry import built_in
 from fsray.study.plan import Cell
 
 _STEPS, _EPISODES = 40, 10

@@ -7,7 +7,7 @@ from dataclasses import replace
 from benchmarks.bench import Bench
 from benchmarks.made_images import write_images
 from benchmarks.rows import Check, Row, Target
-from fsray.host.device import using_threads
+from fsray.fewshot.device import using_threads
 from fsray.store.manifest import Manifest
 
 _IMAGES = 8, 128, 448  # as many pixels as ImageNet's usual 500 × 400

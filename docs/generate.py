@@ -13,9 +13,9 @@ from fsray.fewshot.api.meanings import summary_of
 from fsray.fewshot.api.steps import describe_steps
 from fsray.fewshot.dotted import GROUPS
 from fsray.fewshot.methods.choice import choose
+from fsray.fewshot.parts.registry import built_in
+from fsray.fewshot.parts.values import default_settings, field_of
 from fsray.fewshot.settings import STEP_AXES, Experiment
-from fsray.parts.registry import built_in
-from fsray.parts.values import default_settings, field_of
 from fsray.settings import Dimension, Range
 
 DOCS = Path(__file__).parent

@@ -6,8 +6,8 @@ The public interface is what this module exports, and `fsray.presets`.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fsray import register
 from fsray.errors import InputError, StageError
+from fsray.fewshot import register
 
 if TYPE_CHECKING:
     from fsray.fewshot.api.check import check_steps

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import S3_LOGIN, write_classes
 
-from fsray.parts.registry import REGISTRY
+from fsray.fewshot.parts.registry import REGISTRY
 
 GUARD = Path(__file__).parent / "guard"
 

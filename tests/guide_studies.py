@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import torch
 from helpers import BRIEF, TINY, plan_for
 
-from fsray import Claim, Study, register
+from fsray import Claim, Study
 from fsray.cli.study_files import load_study
+from fsray.fewshot import register
 
 SIZE = TINY | {"queries": 3}  # a class of `parted` has five labelled images
 GRID = {

@@ -29,7 +29,7 @@ from safetensors.torch import save_file
 
 from fsray import InputError, Study
 from fsray.cli.app import app
-from fsray.parts.values import default_settings, parse_value
+from fsray.fewshot.parts.values import default_settings, parse_value
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])

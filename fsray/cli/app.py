@@ -30,7 +30,7 @@ from fsray.cli.run_command import run_as_script
 from fsray.cli.study_files import load_study
 from fsray.errors import InputError
 from fsray.running.console import echo
-from fsray.running.places import DEFAULT_OUT
+from fsray.study.places import DEFAULT_OUT
 
 app = new_app()
 app.add_typer(data_app, name="data")

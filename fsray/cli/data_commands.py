@@ -11,7 +11,7 @@ from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
 from fsray.errors import InputError, counted, images_in_classes
 from fsray.host.paths import path_or_name
 from fsray.running.console import echo, stderr_console, step_reporter
-from fsray.running.places import DEFAULT_OUT, Places
+from fsray.study.places import DEFAULT_OUT, Places
 
 data_app = new_app()
 

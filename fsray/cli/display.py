@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from fsray.errors import counted
 from fsray.host.secrets import redact
 from fsray.running.console import PlainConsole, duration, echo, print_rows
-from fsray.running.places import DEFAULT_OUT
+from fsray.study.places import DEFAULT_OUT
 from fsray.tracking.addresses import experiment_name
 
 if TYPE_CHECKING:

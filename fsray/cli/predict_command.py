@@ -22,7 +22,7 @@ from fsray.cli.options import (
 from fsray.errors import InputError
 from fsray.printable import on_one_line
 from fsray.running.console import echo, stderr_console
-from fsray.running.places import DEFAULT_OUT, Places
+from fsray.study.places import DEFAULT_OUT, Places
 
 if TYPE_CHECKING:
     from fsray.fewshot.labelling.labeller import Label

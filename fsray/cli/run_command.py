@@ -20,8 +20,8 @@ from fsray.cli.options import (
     plain_errors,
 )
 from fsray.running.console import echo
-from fsray.running.places import DEFAULT_OUT, given_tracking_uri
 from fsray.running.study import Study
+from fsray.study.places import DEFAULT_OUT, given_tracking_uri
 
 
 def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = None) -> NoReturn:

@@ -9,7 +9,7 @@ from fsray.cli.options import Storage, plain_errors
 from fsray.errors import InputError
 from fsray.host.secrets import redact
 from fsray.running.console import echo
-from fsray.running.places import DEFAULT_OUT, Places, refusing
+from fsray.study.places import DEFAULT_OUT, Places, refusing
 from fsray.tracking.ui import require_free
 
 

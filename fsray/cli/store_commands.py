@@ -14,7 +14,7 @@ from fsray.cli.options import Json, Out, Storage, TrackingUri, plain_errors
 from fsray.cli.study_files import study_name
 from fsray.errors import counted
 from fsray.running.console import duration, echo
-from fsray.running.places import DEFAULT_OUT, Places
+from fsray.study.places import DEFAULT_OUT, Places
 
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: every study.")]
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset.")]

@@ -9,8 +9,8 @@ from typing import Any
 
 from fsray.errors import InputError, unknown
 from fsray.parts.reads import listen
-from fsray.running.places import refusing
 from fsray.running.study import Study
+from fsray.study.places import refusing
 
 
 def shipped_studies() -> dict[str, Path]:

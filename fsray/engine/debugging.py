@@ -9,14 +9,14 @@ import torch
 
 from fsray.engine.attempts import attempt
 from fsray.engine.execute import Order, execute
-from fsray.engine.job import Notice, Observation
 from fsray.engine.resources import Machine, Request
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import PRUNED, Schedule, Steering
 from fsray.engine.stage import Node
 from fsray.errors import DivergenceError, InputError, StageError, Stopped
+from fsray.fewshot.device import using_threads
+from fsray.fewshot.stages.job import Notice, Observation
 from fsray.host.allocation import allowed_cpus
-from fsray.host.device import using_threads
 from fsray.store.store import Store
 
 _STDERR = 2  # a notebook's `sys.stderr` is no file

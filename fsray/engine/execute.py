@@ -13,15 +13,15 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fsray.engine.job import Job, Observer
 from fsray.engine.provenance import commit, provenance
 from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import CheckpointError, OutOfMemoryError, StageError
 from fsray.fewshot.data.feed import Feed
+from fsray.fewshot.device import release_memory
 from fsray.fewshot.methods.chunks import needing_memory_for
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.stages.encoding import precision_of
-from fsray.host.device import release_memory
+from fsray.fewshot.stages.job import Job, Observer
 from fsray.host.memory import forget_peak, peak_bytes
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import Bundle, copies_of

@@ -18,13 +18,13 @@ from fsray.engine.cluster import dead_servers, joined, ray_for
 from fsray.engine.crashes import explain_loss, recording_a_crash
 from fsray.engine.execute import Order, execute
 from fsray.engine.interrupts import raise_if_asked
-from fsray.engine.job import Observer
 from fsray.engine.leases import LOOK_SECONDS, Leases
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.sentinel import ended_by_a_signal
 from fsray.engine.stage import Node
 from fsray.errors import InputError, StageError
+from fsray.fewshot.stages.job import Observer
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from fsray.engine.job import Notice, Observation
 from fsray.engine.stage import Node
 from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.intake import image_count
+from fsray.fewshot.stages.job import Notice, Observation
 from fsray.host.secrets import redact
 from fsray.printable import printable
 

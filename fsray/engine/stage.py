@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field, InstanceOf
 
-from fsray.engine.job import Job
 from fsray.fewshot.methods.choice import Choice
+from fsray.fewshot.stages.job import Job
 from fsray.parts.code import Code
 from fsray.settings import Settings
 from fsray.store.keys import stage_key

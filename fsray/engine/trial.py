@@ -40,7 +40,7 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
     """An error comes back as a result, so the worker lives on for the next trial."""
     import torch
 
-    from fsray.host.device import release_memory
+    from fsray.fewshot.device import release_memory
 
     payload: TrialPayload = config["payload"]
     torch.set_num_threads(payload.resources.cpus_per_trial)

@@ -1,1 +1,1 @@
-"""The one registry of parts: their kinds, their settings and the digests of their source."""
+"""A user's code: its digest, the copies of it that stages run, and the files that it reads."""

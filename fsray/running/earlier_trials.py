@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from fsray.errors import InputError
+from fsray.fewshot.parts.registry import REGISTRY
 from fsray.host.paths import absolute
 from fsray.parts.reads import READS, changed_among, file_state
-from fsray.parts.registry import REGISTRY
 from fsray.results.record_files import read_record
 from fsray.search.objectives import Objective
 from fsray.search.records import SearchRecord, TrialRecord

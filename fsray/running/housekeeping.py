@@ -8,11 +8,11 @@ from fsray.results.folder import Results, write_results
 from fsray.results.outline import Outline, load_outline
 from fsray.running.collect import Collector, done_stages
 from fsray.running.mirror import log_runs, log_summary
-from fsray.running.places import Places
 from fsray.store.garbage import Garbage, delete_garbage, find_garbage
 from fsray.store.logbook import Run, read_runs
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
+from fsray.study.places import Places
 from fsray.tracking.link import Link
 
 _CLEARABLE = [kind for kind in KINDS if kind != "evaluate"]

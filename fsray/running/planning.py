@@ -7,7 +7,6 @@ from functools import cached_property
 from fsray.fewshot.planning.chains import Inputs
 from fsray.fewshot.planning.metric_checks import check_claimed_metrics, check_metric
 from fsray.results.verdicts import Rounds
-from fsray.running.places import Places
 from fsray.running.search_phase import Searches
 from fsray.search.goals import goals_of
 from fsray.search.objectives import objectives_of, with_best_points
@@ -17,6 +16,7 @@ from fsray.settings import Value
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
+from fsray.study.places import Places
 from fsray.study.plan import Plan, make_plan
 
 

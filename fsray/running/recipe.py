@@ -13,11 +13,11 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from fsray.fewshot.parts.registry import registered
 from fsray.host.secrets import redact_code
 from fsray.parts.origins import full_path, is_installed
 from fsray.parts.packages import COMMON
 from fsray.parts.reads import READ_ON_IMPORT, file_state
-from fsray.parts.registry import registered
 from fsray.results.recipe import Recipe
 
 _LIBRARIES = (

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fsray.engine.in_process import run_input_stages
-from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
 from fsray.fewshot.models.architecture import has_fixed_weights
+from fsray.fewshot.stages.job import Observation
 from fsray.results.cells import is_score
 from fsray.results.contrasts import Contrast
 from fsray.results.outline import Outline

@@ -20,7 +20,6 @@ from fsray.results.record import Heading
 from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
 from fsray.running.outlining import outline_of
-from fsray.running.places import OPTUNA_FILE
 from fsray.running.progress import live_progress
 from fsray.search.goals import goals_of
 from fsray.search.objectives import Objective
@@ -30,6 +29,7 @@ from fsray.settings import Range
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
 from fsray.study.grid import Point
+from fsray.study.places import OPTUNA_FILE
 from fsray.study.plan import Plan
 from fsray.tracking.link import Link
 

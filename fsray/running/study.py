@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.errors import InputError, unknown
 from fsray.fewshot.data.workspace import Reporter
+from fsray.fewshot.parts.values import parse_value
 from fsray.fewshot.settings import ALL
 from fsray.host.paths import Location
-from fsray.parts.values import parse_value
 from fsray.running.console import stderr_console, step_reporter
-from fsray.running.places import DEFAULT_OUT, Places
 from fsray.search.space import Declared, choose_searches, is_search_key
 from fsray.settings import Overrides, Value, settings_from
 from fsray.study.claims import Claim
 from fsray.study.grid import STANDING_AXES, Grid
+from fsray.study.places import DEFAULT_OUT, Places
 
 if TYPE_CHECKING:
     from fsray.results.folder import Results

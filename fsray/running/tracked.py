@@ -3,7 +3,7 @@
 import pandas as pd
 
 from fsray.host.paths import Location, absolute
-from fsray.running.places import DEFAULT_OUT, given_tracking_uri
+from fsray.study.places import DEFAULT_OUT, given_tracking_uri
 from fsray.tracking.addresses import existing_uri
 from fsray.tracking.reading import cell_runs, find_experiment
 

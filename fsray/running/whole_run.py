@@ -23,13 +23,13 @@ from fsray.running.console import stderr_console
 from fsray.running.first_results import hurry_first_results
 from fsray.running.mirror import briefly, log_runs, log_summary, mirroring
 from fsray.running.outlining import outline_of
-from fsray.running.places import Places
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
 from fsray.running.rounds import SeedSteering
 from fsray.store import logs
 from fsray.store.logbook import Logbook
+from fsray.study.places import Places
 from fsray.study.plan import Plan
 from fsray.tracking.link import Link
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from fsray.errors import InputError, unknown
+from fsray.fewshot.parts.registry import REGISTRY
+from fsray.fewshot.parts.values import MOST_VALUES, parse_value, parse_values
 from fsray.fewshot.settings import AUTO
-from fsray.parts.registry import REGISTRY
-from fsray.parts.values import MOST_VALUES, parse_value, parse_values
 from fsray.settings import Dimension, Range, Value
 from fsray.study.grid import Point
 

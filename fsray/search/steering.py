@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
-from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
 from fsray.fewshot.planning.names_read import names_read
 from fsray.fewshot.results.accuracies import read_accuracies, read_scores
+from fsray.fewshot.stages.job import Observation
 from fsray.results.cells import CellResult, with_class_names
 from fsray.search.records import Cost, Stages, State
 from fsray.store.store import Store

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from fsray.errors import InputError
-from fsray.parts.values import parse_value, parse_values
+from fsray.fewshot.parts.values import parse_value, parse_values
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Self
 
 from fsray.errors import InputError
 from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.parts.values import default_settings, parse_values
 from fsray.fewshot.settings import Experiment
-from fsray.parts.values import default_settings, parse_values
 from fsray.settings import Value
 
 # Every table needs these, so they are axes even with one value. They come last, in this order.

@@ -8,8 +8,8 @@ import pandas as pd
 from mlflow.entities import Experiment, Run
 
 from fsray.errors import InputError, unknown
+from fsray.fewshot.parts.values import parse_value
 from fsray.host.secrets import redact
-from fsray.parts.values import parse_value
 from fsray.settings import Value
 from fsray.tracking.addresses import PREFIX_TAG, experiment_prefix
 from fsray.tracking.run_records import CURRENT_CELLS

@@ -38,11 +38,11 @@ from fsray.fewshot.methods.heads.centroid import Centroid
 from fsray.fewshot.methods.heads.logistic import Logistic
 from fsray.fewshot.methods.loops.nested import each_with_its_best, inner_scores
 from fsray.fewshot.methods.loops.predicting import FeatureScene, all_logits
+from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.results.accuracies import read_scores
 from fsray.fewshot.results.image_sampling import _of_folds
 from fsray.fewshot.results.own_classes import standings
 from fsray.fewshot.stages import evaluate
-from fsray.parts.registry import built_in
 from fsray.results.cells import CellResult
 from fsray.results.record import Heading
 from fsray.results.record_files import read_record

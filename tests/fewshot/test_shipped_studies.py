@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fsray.cli.study_files import load_study, shipped_studies
-from fsray.running.places import Places
+from fsray.study.places import Places
 
 PAPER_CELLS = {
     "ablation_affines": 1600,

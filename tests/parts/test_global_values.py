@@ -11,9 +11,10 @@ import torch
 from helpers import CPU, of_kind, plan_for, run_without_ray, stop_halfway
 from torch import nn
 
-from fsray import InputError, register
-from fsray.engine import job
+from fsray import InputError
 from fsray.engine.execute import Order, execute
+from fsray.fewshot import register
+from fsray.fewshot.stages import job
 from fsray.parts.code import Code
 from fsray.store.store import Store
 

@@ -21,7 +21,7 @@ from helpers import (
 )
 
 from fsray import load_runs
-from fsray.parts.registry import REGISTRY
+from fsray.fewshot.parts.registry import REGISTRY
 
 HELPERS = """
 from torch import nn

@@ -19,11 +19,12 @@ from helpers import (
 from pydantic import Field
 from torch import nn
 
-from fsray import InputError, StageError, register
-from fsray.engine import job
+from fsray import InputError, StageError
 from fsray.engine.execute import Order, execute
+from fsray.fewshot import register
 from fsray.fewshot.models.encoder import initial_encoder
 from fsray.fewshot.models.norms import batch_norms
+from fsray.fewshot.stages import job
 from fsray.parts import guards
 from fsray.store.store import Store
 

@@ -11,10 +11,10 @@ from helpers import CPU, accuracies, of_kind, plan_for, run_without_ray, stop_ha
 from safetensors.torch import save_file
 
 from fsray import InputError, predict
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
+from fsray.fewshot.parts.registry import REGISTRY
+from fsray.fewshot.stages import job
 from fsray.parts.code import Code
-from fsray.parts.registry import REGISTRY
 from fsray.store.store import Store
 
 HEAD = """

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fsray import Claim, InputError, Range, Search, Study, register
+from fsray import Claim, InputError, Range, Search, Study
+from fsray.fewshot import register
 
 
 @register.backbone

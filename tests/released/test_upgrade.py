@@ -238,7 +238,7 @@ def test_the_one_spelling_finds_the_results_of_a_second(data, tmp_path):
 
 def test_an_unfinished_training_keeps_its_checkpoint(data, tmp_path):
     """Here each training is taken out in turn, and a checkpoint put in its place."""
-    from fsray.running.places import Places
+    from fsray.study.places import Places
 
     out = unpacked("3567bcd", tmp_path)
     old = [json.loads(each.read_text()) for each in out.glob("store/manifests/*.json")]

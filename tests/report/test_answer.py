@@ -8,8 +8,8 @@ from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_
 
 from fsray import Claim, Study
 from fsray.fewshot.api.meanings import meanings_of
+from fsray.fewshot.parts.values import default_settings
 from fsray.fewshot.planning.read_settings import unread
-from fsray.parts.values import default_settings
 from fsray.report import answer, glossary
 from fsray.report.exhibits.evidence import verdict_line
 from fsray.results.standings import standings

@@ -8,8 +8,9 @@ import pytest
 from helpers import BRIEF, TINY
 from synthetic import make_cells, make_record
 
-from fsray import Claim, InputError, Study, register
-from fsray.parts.values import default_settings, field_of, parse_value
+from fsray import Claim, InputError, Study
+from fsray.fewshot import register
+from fsray.fewshot.parts.values import default_settings, field_of, parse_value
 from fsray.report.exhibits.evidence import verdict_line
 from fsray.report.exhibits.main_table import accuracy_table
 from fsray.results.folder import as_csv

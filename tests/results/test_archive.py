@@ -15,8 +15,8 @@ import pytest
 from helpers import TINY, fsray_command, write_image
 from synthetic import make_record
 
+from fsray.fewshot.parts.registry import REGISTRY
 from fsray.host.secrets import redact_code
-from fsray.parts.registry import REGISTRY
 from fsray.report.exhibits import lineup
 from fsray.results.anonymity import Anonymiser
 from fsray.results.folder import write_results

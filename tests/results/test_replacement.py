@@ -13,7 +13,8 @@ import pytest
 from helpers import TINY, fsray_command
 from synthetic import AXES, make_cells, make_record
 
-from fsray import Claim, Study, register
+from fsray import Claim, Study
+from fsray.fewshot import register
 from fsray.report import page as report
 from fsray.report.exhibits import costs, lineup
 from fsray.results.folder import latest_record, write_progress, write_results

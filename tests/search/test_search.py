@@ -15,18 +15,19 @@ import pytest
 from helpers import BRIEF, TINY, fsray_command, plan_for, write_classes
 from optuna.trial import TrialState
 
-from fsray import InputError, Range, Search, StageError, Study, register
+from fsray import InputError, Range, Search, StageError, Study
 from fsray.engine.attempts import attempt
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
+from fsray.fewshot import register
 from fsray.results.record_files import read_record
-from fsray.running.places import Places
 from fsray.search.proposals import Ledger
 from fsray.search.records import Cost, SearchRecord, TrialRecord
 from fsray.search.steering import SearchJob, SearchSteering
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
+from fsray.study.places import Places
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 

@@ -7,10 +7,11 @@ import pytest
 import torch.nn.functional as F
 from helpers import BRIEF, METHODS, TINY
 
-from fsray import Claim, InputError, Range, Search, Study, load_runs, register
+from fsray import Claim, InputError, Range, Search, Study, load_runs
+from fsray.fewshot import register
 from fsray.results.record_files import read_record
-from fsray.running.places import Places
 from fsray.search.records import spell_point
+from fsray.study.places import Places
 
 PLAIN, MIXED = {"method": "baseline"}, {"method": "mixstyle"}
 SEARCHES = {

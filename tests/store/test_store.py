@@ -13,7 +13,7 @@ from helpers import S3_LOGIN
 from synthetic import KEY, REPORT
 
 from fsray import InputError, StageError
-from fsray.parts.values import default_settings, parse_value
+from fsray.fewshot.parts.values import default_settings, parse_value
 from fsray.store.cache import make_room
 from fsray.store.garbage import delete_garbage, find_garbage
 from fsray.store.keys import OFF, key_of, stage_key

@@ -17,10 +17,10 @@ from fsray.fewshot.contract.toy_cells import (
     run_orders,
     with_toy_towers,
 )
+from fsray.fewshot.device import using_threads
 from fsray.fewshot.methods.method import available_steps
-from fsray.host.device import using_threads
+from fsray.fewshot.parts.declaration import Registered
 from fsray.host.output import silenced
-from fsray.parts.declaration import Registered
 from fsray.parts.origins import described
 from fsray.settings import settings_from
 from fsray.study.plan import Cell

@@ -17,11 +17,11 @@ from fsray.results.record import Heading
 from fsray.running.collect import Collector
 from fsray.running.console import stderr_console, step_reporter
 from fsray.running.outlining import outline_of
-from fsray.running.places import DEFAULT_OUT, Places
 from fsray.running.progress import live_progress
 from fsray.settings import settings_from
 from fsray.store.logbook import Logbook
 from fsray.study.grid import Grid
+from fsray.study.places import DEFAULT_OUT, Places
 from fsray.study.plan import make_plan
 
 

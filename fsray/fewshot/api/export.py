@@ -7,15 +7,15 @@ from pathlib import Path
 from fsray.errors import InputError, unknown
 from fsray.fewshot.models.architecture import ARCHITECTURE_KEY, INPUT_SETTINGS
 from fsray.fewshot.models.encoder import ENCODER_FILE
+from fsray.fewshot.parts.registry import built_in
 from fsray.host.paths import Location, absolute
-from fsray.parts.registry import built_in
 from fsray.results.cells import CellResult
 from fsray.results.earlier import default_place
 from fsray.results.record_files import read_record
-from fsray.running.places import Places, refusing
 from fsray.settings import settings_from
 from fsray.store.disk import replacing
 from fsray.store.manifest import Manifest
+from fsray.study.places import Places, refusing
 
 _NETWORK = "network."
 

@@ -16,9 +16,9 @@ from fsray.fewshot.data.known import KNOWN
 from fsray.fewshot.data.layouts.imagenet import WholeImageNetError
 from fsray.fewshot.data.sampling import class_sizes
 from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.parts.registry import registered
 from fsray.fewshot.settings import Experiment
 from fsray.host.paths import split_options
-from fsray.parts.registry import registered
 from fsray.study.grid import Grid
 
 

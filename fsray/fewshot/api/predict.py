@@ -11,7 +11,6 @@ from rich.console import Console
 
 from fsray.engine.in_process import run_here
 from fsray.engine.interrupts import interruptible
-from fsray.engine.job import Job
 from fsray.engine.schedule import Schedule
 from fsray.engine.stage import Node
 from fsray.errors import InputError, counted, first_few, images_in_classes
@@ -33,17 +32,18 @@ from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.settings import ALL, NO_SOURCE, Experiment
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.intake import Images
+from fsray.fewshot.stages.job import Job
 from fsray.host.paths import Location, absolute, path_or_name
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import copies_of
 from fsray.results.cells import CellResult
 from fsray.running.console import stderr_console, step_reporter
-from fsray.running.places import DEFAULT_OUT, Places
 from fsray.running.progress import live_progress
 from fsray.settings import Overrides, settings_from
 from fsray.store.logbook import Logbook
 from fsray.study.grid import Grid
 from fsray.study.pending import find_pending
+from fsray.study.places import DEFAULT_OUT, Places
 from fsray.study.repeats import Repeats
 
 _PENALTIES_TRIED = 5

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from fsray.engine.execute import Order
-from fsray.engine.job import Job
 from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.contract.toy_cells import (
@@ -27,11 +26,12 @@ from fsray.fewshot.contract.toy_cells import (
 )
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.methods.loops.predicting import Predictor
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.values import parse_value
 from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.job import Job
 from fsray.fewshot.stages.recipes import nodes_of
-from fsray.parts.declaration import Registered
-from fsray.parts.values import parse_value
 from fsray.settings import Value
 from fsray.store.keys import checksum
 from fsray.streams import stream

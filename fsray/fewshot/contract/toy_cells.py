@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
 from fsray.engine.stage import Node
 from fsray.errors import Stopped
 from fsray.fewshot.contract.toy_towers import toy_towers
 from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.device import using_threads
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.methods.method import least_method, method_of
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.registry import REGISTRY
 from fsray.fewshot.planning.chains import Inputs
-from fsray.host.device import using_threads
+from fsray.fewshot.stages import job
 from fsray.host.output import silenced
-from fsray.parts.declaration import Registered
 from fsray.parts.origins import described
-from fsray.parts.registry import REGISTRY
 from fsray.store.store import Store
 from fsray.streams import stream
 from fsray.study.grid import Grid

@@ -17,8 +17,8 @@ from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import Request
 from fsray.fewshot.data.images import centre_offset
 from fsray.fewshot.data.packed import PackedImages
+from fsray.fewshot.device import upload
 from fsray.fewshot.settings import Augment
-from fsray.host.device import upload
 
 _ASPECT_LIMIT = 4 / 3
 _CROP_ATTEMPTS = 10

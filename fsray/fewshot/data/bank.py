@@ -14,7 +14,7 @@ from fsray.fewshot.data.dataset import PIXELS_FILE, Dataset, Indices
 from fsray.fewshot.data.feed import Feed, Request
 from fsray.fewshot.data.images import centre_offset
 from fsray.fewshot.data.packed import PACKED_FILE, PackedImages
-from fsray.host.device import spare_bytes, upload
+from fsray.fewshot.device import spare_bytes, upload
 
 # A trial needs much of its memory for activations, and may open several data sets.
 _RESIDENT_SHARE_OF_SPARE_MEMORY = 0.4

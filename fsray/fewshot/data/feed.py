@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fsray.host.device import upload, wait_for
+from fsray.fewshot.device import upload, wait_for
 
 T = TypeVar("T")
 Request = Callable[[], Tensor]  # gives what has been under way since the request was made

@@ -8,9 +8,9 @@ from pathlib import Path
 from fsray.errors import InputError, agreeing, counted, first_few
 from fsray.fewshot.methods.built_in import SHORT_NAMES
 from fsray.fewshot.methods.method import available_steps
+from fsray.fewshot.parts.values import default_settings
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.results.own_classes import ranked_arms, shots_of, standings
-from fsray.parts.values import default_settings
 from fsray.results.cells import CellResult, groups, has_fixed_weights, spell_all
 from fsray.results.folder import result_folders
 from fsray.results.record_files import read_record

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.fewshot.data.all_classes import FOLDS, UnevenEpisodes, folds
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
@@ -31,6 +30,7 @@ from fsray.fewshot.models.encoder import Encoder, at_length
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.stages.encoding import require_finite
 from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.job import Job
 from fsray.streams import stream
 
 # The new images that share one fit of the head. Features are small, and images are not.

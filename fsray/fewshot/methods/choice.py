@@ -16,11 +16,11 @@ from fsray.fewshot.methods.steps.learner import Learner
 from fsray.fewshot.methods.steps.step import Step
 from fsray.fewshot.methods.steps.training import Training
 from fsray.fewshot.methods.steps.wrapper import Wrapper
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.registry import REGISTRY, built_in, code_of
 from fsray.fewshot.settings import Experiment
 from fsray.parts.code import Code
 from fsray.parts.copies import copies_of
-from fsray.parts.declaration import Registered
-from fsray.parts.registry import REGISTRY, built_in, code_of
 from fsray.settings import Value
 from fsray.streams import seeding_globals, stream
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from fsray.errors import OutOfMemoryError
-from fsray.host.device import release_memory
+from fsray.fewshot.device import release_memory
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import Request
+from fsray.fewshot.device import spare_bytes
 from fsray.fewshot.methods.chunks import in_chunks, needing_memory_for
 from fsray.fewshot.models.encoder import Encoder
-from fsray.host.device import spare_bytes
 
 # Charges the block within it to a stage, unless the block raises.
 Charge = Callable[[], AbstractContextManager[object]]

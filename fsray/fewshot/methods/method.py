@@ -20,9 +20,9 @@ from fsray.fewshot.methods.steps.learner import Learner
 from fsray.fewshot.methods.steps.step import Step
 from fsray.fewshot.methods.steps.training import Training
 from fsray.fewshot.methods.steps.wrapper import Wrapper
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.registry import REGISTRY, built_in
 from fsray.fewshot.settings import AUTO, NO_ADAPTATION, STEP_AXES, Experiment
-from fsray.parts.declaration import Registered
-from fsray.parts.registry import REGISTRY, built_in
 
 
 @dataclass(frozen=True)

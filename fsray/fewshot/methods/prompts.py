@@ -8,7 +8,7 @@ from torch import Tensor
 from fsray.errors import InputError
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import Episodes
-from fsray.host.device import upload
+from fsray.fewshot.device import upload
 from fsray.settings import Settings
 
 TEXT_SCALE = 100  # of a cosine with a text, as CLIP learned it

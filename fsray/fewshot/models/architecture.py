@@ -16,12 +16,12 @@ from fsray.fewshot.models.backbones import BACKBONES
 from fsray.fewshot.models.checkpoints import SUFFIXES, Checkpoint
 from fsray.fewshot.models.norms import install_own_norm, reset_affines, reset_momentum
 from fsray.fewshot.models.weights import draw_weights
+from fsray.fewshot.parts.declaration import Kind
+from fsray.fewshot.parts.registry import REGISTRY, available, part_of, part_with, registered
+from fsray.fewshot.parts.values import parse_value
 from fsray.fewshot.settings import Experiment, Shape
 from fsray.host.paths import absolute
 from fsray.parts.code import Code, Part
-from fsray.parts.declaration import Kind
-from fsray.parts.registry import REGISTRY, available, part_of, part_with, registered
-from fsray.parts.values import parse_value
 from fsray.settings import Settings, Value
 from fsray.streams import seeding_globals, stream
 

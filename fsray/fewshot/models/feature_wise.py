@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsray.fewshot.device import upload
 from fsray.fewshot.models.backbones import BLOCKS
 from fsray.fewshot.models.norms import BatchNorm, OwnNorm, norm_layers
 from fsray.fewshot.models.precision import scaled_and_shifted
-from fsray.host.device import upload
 
 _SHARPNESS = 100  # so that θ is all but the standard deviation itself
 _SHORTCUT = re.compile("shortcut|downsample")

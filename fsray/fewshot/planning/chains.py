@@ -22,6 +22,7 @@ from fsray.fewshot.models.architecture import (
 )
 from fsray.fewshot.models.hubs import is_published, published
 from fsray.fewshot.models.traits import traits_of
+from fsray.fewshot.parts.registry import forget_digests
 from fsray.fewshot.planning.combinations import check_combination
 from fsray.fewshot.planning.datasets import DatasetFinder, Datasets, Wanted
 from fsray.fewshot.planning.head_candidates import head_candidates
@@ -30,7 +31,6 @@ from fsray.fewshot.planning.own_checks import check_own_parts
 from fsray.fewshot.settings import ALL, Aspect, Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
 from fsray.fewshot.stages.recipes import Materials, nodes_of
-from fsray.parts.registry import forget_digests
 from fsray.store.keys import checksum
 from fsray.study.grid import Grid
 

@@ -11,8 +11,8 @@ from fsray.fewshot.models.architecture import (
     has_fixed_weights,
     starts_from_given_weights,
 )
+from fsray.fewshot.parts.registry import available
 from fsray.fewshot.settings import ALL, NORMS, VARIABLE, Experiment
-from fsray.parts.registry import available
 
 
 def check_combination(experiment: Experiment, domains: Sequence[str]) -> None:

@@ -15,10 +15,10 @@ from fsray.fewshot.data.sampling import split_20_80
 from fsray.fewshot.data.workspace import Workspace
 from fsray.fewshot.methods.method import method_of
 from fsray.fewshot.models.architecture import has_fixed_weights
+from fsray.fewshot.parts.registry import registered
 from fsray.fewshot.settings import NO_SOURCE, Experiment
 from fsray.fewshot.stages.recipes import starts_pretrained
 from fsray.host.paths import split_options
-from fsray.parts.registry import registered
 
 HOLDOUT = "holdout"
 _PARTS = {"train_classes": "train", "val_classes": "val", "test_classes": "test"}

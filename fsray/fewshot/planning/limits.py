@@ -11,8 +11,8 @@ import torch
 from fsray.errors import InputError
 from fsray.fewshot.dotted import flatten
 from fsray.fewshot.models.backbones import BACKBONES
+from fsray.fewshot.parts.registry import REGISTRY
 from fsray.fewshot.settings import Experiment, Shape
-from fsray.parts.registry import REGISTRY
 
 MOST_OF_ANYTHING = 1_000_000
 MOST_EPISODES = 100_000

@@ -9,10 +9,10 @@ from fsray.errors import InputError
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.norms import batch_norms
+from fsray.fewshot.parts.registry import REGISTRY, available
 from fsray.fewshot.settings import Experiment
 from fsray.parts.code import Part, bundle_of
 from fsray.parts.copies import copies_of
-from fsray.parts.registry import REGISTRY, available
 from fsray.streams import seeding_globals, stream
 
 

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from fsray.fewshot.models.architecture import is_pretrained
+from fsray.fewshot.parts.registry import REGISTRY, built_in
+from fsray.fewshot.parts.values import built_in_settings, default_settings
 from fsray.fewshot.planning.read_settings import unread
 from fsray.fewshot.results.published_tables import PublishedTable, authors_defaults_notes, meaning
 from fsray.fewshot.settings import STEP_AXES
-from fsray.parts.registry import REGISTRY, built_in
-from fsray.parts.values import built_in_settings, default_settings
 from fsray.results.record import Heading
 from fsray.settings import Value
 from fsray.study.grid import Grid, Point

@@ -7,12 +7,12 @@ from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.planning.datasets import trains_on_source
 from fsray.fewshot.planning.head_candidates import head_candidates
 from fsray.fewshot.settings import Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights
 from fsray.fewshot.stages.recipes import Materials, nodes_of
-from fsray.parts.registry import built_in
 from fsray.settings import Value
 
 _GROUPS = ("augment", "train", "head", "episodic")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.methods.method import method_of
-from fsray.parts.registry import available
+from fsray.fewshot.parts.registry import available
 from fsray.search.space import Search
 from fsray.settings import Dimension, Range, Value
 from fsray.study.grid import Point

@@ -16,8 +16,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from fsray.errors import InputError, unknown
+from fsray.fewshot.parts.values import built_in_settings, parse_value
 from fsray.host.paths import Location, absolute
-from fsray.parts.values import built_in_settings, parse_value
 from fsray.results.cells import MEASURES
 from fsray.settings import Value
 from fsray.table_reading import SEPARATORS, Top, read_sheet, read_text

@@ -7,7 +7,6 @@ from pydantic import Field
 from safetensors.torch import load_file
 from torch import nn
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome, StepStage
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import split_20_80
@@ -16,6 +15,7 @@ from fsray.fewshot.methods.loops.on_target import TargetScene
 from fsray.fewshot.settings import Augment
 from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
+from fsray.fewshot.stages.job import Job
 from fsray.fewshot.stages.pretrain import CLASSIFIER_FILE
 
 

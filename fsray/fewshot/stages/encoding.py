@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Stage
 from fsray.errors import DivergenceError, StageError
 from fsray.fewshot.data.bank import ImageBank
@@ -13,6 +12,7 @@ from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.norms import has_learned_disabled_affines
 from fsray.fewshot.settings import Precision
+from fsray.fewshot.stages.job import Job
 
 _OF_THE_ENCODER = (
     "The encoder overflows or divides by zero on these images. If it was trained here, a lower "

@@ -11,7 +11,6 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import CODE_VERSIONS, Outcome, StepStage
 from fsray.fewshot.data.all_classes import AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodePool, Episodes, EpisodeSampler
@@ -40,6 +39,7 @@ from fsray.fewshot.stages.head_inputs import (
     ViewFeatures,
     load_values,
 )
+from fsray.fewshot.stages.job import Job
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 
 Draw = Callable[[EpisodePool], Episodes]

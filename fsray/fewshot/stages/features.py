@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome
 from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.methods.features import extract_features
@@ -15,6 +14,7 @@ from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
+from fsray.fewshot.stages.job import Job
 
 _FILE = "features.safetensors"
 

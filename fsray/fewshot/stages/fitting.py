@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from fsray.engine.job import Job, Observation
 from fsray.errors import CheckpointError, DivergenceError
 from fsray.fewshot.methods.loops.trainer import Curves, Steps, Trainer, Validation, losses_among
 from fsray.fewshot.stages.encoding import require_finite
+from fsray.fewshot.stages.job import Job, Observation
 from fsray.parts.origins import described
 from fsray.streams import seeding_globals, stream
 

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodePool
@@ -20,6 +19,7 @@ from fsray.fewshot.methods.steps.head import Views
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
+from fsray.fewshot.stages.job import Job
 from fsray.streams import stream
 
 _FILE, _NAME = "values.safetensors", "values"

@@ -10,7 +10,6 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import InputError
 from fsray.fewshot.data.bank import write_index
@@ -23,6 +22,7 @@ from fsray.fewshot.models.checkpoints import load_checkpoint
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.hubs import published
 from fsray.fewshot.settings import Aspect
+from fsray.fewshot.stages.job import Job
 from fsray.store.disk import flush
 from fsray.store.keys import checksum
 

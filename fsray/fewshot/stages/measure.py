@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
@@ -17,6 +16,7 @@ from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
+from fsray.fewshot.stages.job import Job
 from fsray.fewshot.stages.train_episodes import source_role
 from fsray.streams import stream
 

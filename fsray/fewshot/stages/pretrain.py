@@ -1,6 +1,5 @@
 """A training on batches of the source."""
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome, StepStage
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.bank import ImageBank
@@ -12,6 +11,7 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment, Train
 from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
+from fsray.fewshot.stages.job import Job
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 

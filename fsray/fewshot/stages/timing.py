@@ -10,7 +10,7 @@ import torch
 
 from fsray.engine.execute import Order, execute
 from fsray.engine.stage import Node
-from fsray.host.device import using_threads
+from fsray.fewshot.device import using_threads
 from fsray.host.output import silenced
 from fsray.store.store import Store
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from pydantic import Field, InstanceOf
 
-from fsray.engine.job import Job
 from fsray.engine.stage import Outcome, StepStage
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodeSampler
@@ -24,6 +23,7 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment
 from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.fitting import fit, kept_epoch
+from fsray.fewshot.stages.job import Job
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 

@@ -19,13 +19,13 @@ from PIL import Image
 from torchvision import transforms
 
 from fsray import InputError
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
 from fsray.fewshot.data import decode, images, parallel
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.health import inspect, scan
 from fsray.fewshot.data.own_dataset import own_items
 from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.stages import job
 from fsray.results.record import Heading
 from fsray.running.collect import Collector
 from fsray.running.outlining import outline_of

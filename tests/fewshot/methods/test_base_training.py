@@ -22,7 +22,6 @@ from torchvision import transforms
 from torchvision.transforms.functional import to_tensor
 
 from fsray import Training
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
 from fsray.fewshot.data import packed
 from fsray.fewshot.data.augment import Augmenter
@@ -31,6 +30,7 @@ from fsray.fewshot.methods.loops.on_batches import BatchTrainer
 from fsray.fewshot.models.classifiers import CosineClassifier
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.settings import Augment, Train
+from fsray.fewshot.stages import job
 from fsray.fewshot.stages.pretrain import CLASSIFIER_FILE
 from fsray.store.store import Store
 from fsray.streams import stream

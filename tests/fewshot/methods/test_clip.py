@@ -23,14 +23,15 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import save_file
 
-from fsray import InputError, register
-from fsray.engine.job import Job
+from fsray import InputError
+from fsray.fewshot import register
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.class_names import class_names
 from fsray.fewshot.methods.heads.tip_adapter import TipAdapter
 from fsray.fewshot.methods.loops.predicting import FeatureScene
 from fsray.fewshot.methods.prompts import ClassNames, Wording
 from fsray.fewshot.models import hubs
+from fsray.fewshot.stages.job import Job
 from fsray.store.store import Store
 
 MODEL = {

@@ -10,12 +10,13 @@ from helpers import accuracies, encoder_of, of_kind, plan_for, run_without_ray
 from torch import nn
 
 import fsray
-from fsray import InputError, register
+from fsray import InputError
+from fsray.fewshot import register
 from fsray.fewshot.methods.built_in import SHORT_NAMES
 from fsray.fewshot.methods.heads.logistic import Logistic
 from fsray.fewshot.methods.method import available_steps
-from fsray.parts.declaration import Registered
-from fsray.parts.registry import built_in
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.registry import built_in
 from fsray.store.store import Store
 
 

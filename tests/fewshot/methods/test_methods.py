@@ -20,9 +20,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 from fsray import InputError, Learner, StageError
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
-from fsray.engine.job import Job
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.sampling import split_20_80
 from fsray.fewshot.methods.adaptation.startup import StartupTrainer
@@ -30,6 +28,8 @@ from fsray.fewshot.methods.episodic.matchingnet import MatchingNet
 from fsray.fewshot.methods.loops.learner_episodes import validate
 from fsray.fewshot.methods.loops.on_episodes import Domain
 from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.stages import job
+from fsray.fewshot.stages.job import Job
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 from fsray.presets import AUTHORS_FORMS
 from fsray.store.store import Store

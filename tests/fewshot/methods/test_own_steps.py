@@ -23,10 +23,11 @@ from helpers import (
 from torch import nn
 
 import fsray
-from fsray import InputError, StageError, Study, register
-from fsray.engine import job
+from fsray import InputError, StageError, Study
 from fsray.engine.execute import Order, execute
+from fsray.fewshot import register
 from fsray.fewshot.methods.flops import count_work
+from fsray.fewshot.stages import job
 from fsray.store.store import Store
 
 

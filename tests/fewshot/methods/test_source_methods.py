@@ -19,7 +19,8 @@ from helpers import (
 )
 
 import fsray
-from fsray import InputError, register
+from fsray import InputError
+from fsray.fewshot import register
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.episodic.ata import Ata

@@ -26,14 +26,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from fsray import InputError, Study, evaluate, export_encoder, register
+from fsray import InputError, Study, evaluate, export_encoder
+from fsray.fewshot import register
 from fsray.fewshot.models import hubs
 from fsray.fewshot.models.architecture import ARCHITECTURE_KEY, Architecture
 from fsray.fewshot.models.checkpoints import load_checkpoint
 from fsray.fewshot.models.dinov2 import Dinov2
 from fsray.fewshot.models.hubs import published
+from fsray.fewshot.parts.registry import REGISTRY
 from fsray.fewshot.settings import Experiment
-from fsray.parts.registry import REGISTRY
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from fsray import InputError
 from fsray.cli.app import app
 from fsray.engine import stage
-from fsray.parts.values import default_settings
+from fsray.fewshot.parts.values import default_settings
 
 
 def fsray_run(*options):

@@ -11,15 +11,16 @@ import torch
 from helpers import BRIEF, TINY, run_without_ray
 from torch import nn
 
-from fsray import Study, register
+from fsray import Study
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
+from fsray.fewshot import register
 from fsray.fewshot.results.accuracies import read_accuracies
 from fsray.results.record_files import read_record
 from fsray.running.collect import Collector
 from fsray.running.outlining import outline_of
-from fsray.running.places import Places
 from fsray.store.store import Store
+from fsray.study.places import Places
 
 SIZE = TINY | BRIEF | {"train.epochs": 1, "episodic.epochs": 1, "episodes": 4, "queries": 2}
 VALUES = {

@@ -8,7 +8,7 @@ from helpers import STUDY
 
 from fsray import InputError, Study
 from fsray.fewshot.dotted import experiment_from, flatten
-from fsray.parts.values import default_settings
+from fsray.fewshot.parts.values import default_settings
 from fsray.settings import parse_assignments, settings_from
 from fsray.streams import stream
 from fsray.study.grid import Grid

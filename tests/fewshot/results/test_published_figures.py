@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
-from fsray import InputError, Study, register
+from fsray import InputError, Study
 from fsray.cli.study_files import load_study, shipped_studies
+from fsray.fewshot import register
 from fsray.fewshot.data.known import KNOWN
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.exhibits.beside_published import protocol_notes, published_tables

@@ -10,7 +10,7 @@ from bare_machine import ROOT, rehearse
 from benchmarks import agreement
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.methods.method import STEP_AXES, method_of
-from fsray.parts.registry import built_in
+from fsray.fewshot.parts.registry import built_in
 
 # It gives the device so little memory that images stay on the host, and work goes in chunks.
 TRIALS = """

@@ -10,12 +10,12 @@ from helpers import CPU, TINY, of_kind, run_without_ray
 from synthetic import AXES, ORIGIN, make_cells, make_record, stage
 
 from fsray import Claim, Study, load_runs
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
 from fsray.engine.resources import Machine, Request
 from fsray.fewshot.data import feed
 from fsray.fewshot.data.packed import PackedImages
 from fsray.fewshot.methods.loops.on_batches import BatchTrainer
+from fsray.fewshot.stages import job
 from fsray.report.exhibits.main_table import accuracy_table
 from fsray.report.latex import latex
 from fsray.store.store import Store

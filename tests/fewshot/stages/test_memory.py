@@ -8,18 +8,18 @@ import torch
 from helpers import CPU, of_kind, random_bank, run_without_ray
 
 from fsray import StageError
-from fsray.engine import job
 from fsray.engine.execute import Order, execute
 from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import OutOfMemoryError
 from fsray.fewshot.data.bank import ImageBank
+from fsray.fewshot.device import spare_bytes
 from fsray.fewshot.methods.chunks import in_chunks
 from fsray.fewshot.methods.features import images_per_pass
 from fsray.fewshot.methods.loops.on_batches import BatchTrainer
 from fsray.fewshot.methods.loops.predicting import Predictor
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.results.accuracies import SCORES_FILE, read_scores
-from fsray.host.device import spare_bytes
+from fsray.fewshot.stages import job
 from fsray.store.store import Store
 
 GIB = 2**30

@@ -19,9 +19,9 @@ from PIL import Image
 from plain_loops import fit_episode
 from torchvision import transforms
 
-from fsray import StageError, register
-from fsray.engine import job
+from fsray import StageError
 from fsray.engine.execute import Order, execute
+from fsray.fewshot import register
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.sampling import split_20_80
 from fsray.fewshot.methods.flops import count_work
@@ -30,6 +30,7 @@ from fsray.fewshot.methods.heads.linear import HeadDraws
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.norms import affines
 from fsray.fewshot.results.accuracies import read_accuracies
+from fsray.fewshot.stages import job
 from fsray.store.store import Store
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 from pydantic import PositiveInt
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.loops.batches import Batches
 from fsray.fewshot.methods.steps.adaptation import Adaptation
 from fsray.fewshot.methods.steps.step import Situation

@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.augment import blurred, grey, hue_turned, jittered
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.batches import Batches, SourceBatches
 from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.steps.adaptation import Adaptation
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.weights import learned_parameters
 from fsray.fewshot.settings import NormBatch
-from fsray.host.device import upload
 from fsray.settings import Range
 
 _WEAK = {"min_area": 0.2, "jitter": 0.0}

@@ -8,7 +8,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import full_batches
 from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work

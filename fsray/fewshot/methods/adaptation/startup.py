@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import Request, one_ahead
 from fsray.fewshot.data.sampling import full_batches
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.methods.loops.batches import EndlessBatches
@@ -33,7 +34,6 @@ from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.norms import freeze_disabled_affines
 from fsray.fewshot.models.weights import draw_weights
 from fsray.fewshot.settings import NormBatch, Share
-from fsray.host.device import upload
 from fsray.settings import Range, Value
 from fsray.store.manifest import Work
 from fsray.streams import stream

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.steps.wrapper import TrainingEpisode, Wrapper
-from fsray.host.device import upload
 from fsray.settings import Range
 
 KERNEL_SIDES = (1, 3, 5, 7, 11, 15)

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import PublishedLearner, class_labels
 from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.models.episode_statistics import BatchOnlyNorm, SharedStatistics

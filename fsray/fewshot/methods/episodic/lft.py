@@ -19,10 +19,10 @@ from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.models.backbones import BLOCKS
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.weights import call_with, draw_weights, learned_parameters
+from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.parts.registry import add_part
 from fsray.fewshot.settings import Experiment
-from fsray.host.device import upload
-from fsray.parts.declaration import Registered
-from fsray.parts.registry import add_part
+from fsray.fewshot.device import upload
 from fsray.settings import Settings
 from fsray.streams import stream
 

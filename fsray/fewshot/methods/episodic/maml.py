@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.func import grad
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import EpisodeModel, PublishedLearner, class_labels
 from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.models.encoder import Encoder

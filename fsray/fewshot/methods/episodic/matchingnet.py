@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import PublishedLearner
 from fsray.fewshot.models.backbones import ResNet
 from fsray.fewshot.models.classifiers import unit_length

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import PublishedLearner
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import PublishedLearner
 from fsray.fewshot.models.episode_statistics import BatchOnlyNorm, SharedStatistics
 

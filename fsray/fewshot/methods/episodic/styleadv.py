@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fsray import register
 from fsray.errors import StageError
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.learner import EpisodeModel
 from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.methods.steps.wrapper import TrainingEpisode, Wrapper

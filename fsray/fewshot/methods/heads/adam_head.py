@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import PADDING, Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.heads.linear import with_bias
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,
@@ -25,7 +26,6 @@ from fsray.fewshot.methods.loops.predicting import (
 from fsray.fewshot.methods.loops.trainer import fused_adam
 from fsray.fewshot.methods.steps.head import Head
 from fsray.fewshot.models.weights import default_uniform
-from fsray.host.device import upload
 from fsray.settings import Range
 from fsray.store.manifest import Work
 from fsray.streams import stream

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.heads.tim import Tim
 from fsray.settings import Dimension, Range
 

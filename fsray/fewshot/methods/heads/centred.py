@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,
     FeatureScene,
@@ -13,7 +14,6 @@ from fsray.fewshot.methods.loops.predicting import (
     feature_look_up,
 )
 from fsray.fewshot.methods.steps.head import Head
-from fsray.host.device import upload
 
 
 @register.head("centroid")

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.heads.finetune import Statistics, TunedWithHead, fit_with_heads
 from fsray.fewshot.methods.heads.linear import HeadDraws
 from fsray.fewshot.methods.steps.step import Situation

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
 from fsray.fewshot.methods.features import images_per_pass
 from fsray.fewshot.methods.flops import count_work

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,

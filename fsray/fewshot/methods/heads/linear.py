@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,
     CHUNK_FLOATS,
@@ -31,7 +32,6 @@ from fsray.fewshot.methods.replay import Replayed, Tensors, uses_graphs
 from fsray.fewshot.methods.steps.head import Head
 from fsray.fewshot.models.weights import default_uniform
 from fsray.fewshot.settings import HeadSgd
-from fsray.host.device import upload
 from fsray.settings import Dimension, Range
 from fsray.store.manifest import Work
 from fsray.streams import stream

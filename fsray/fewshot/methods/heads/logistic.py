@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fsray import register
 from fsray.errors import StageError
+from fsray.fewshot import register
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
 from fsray.fewshot.data.scoring import Floats

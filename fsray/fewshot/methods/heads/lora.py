@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fsray import register
 from fsray.errors import StageError
+from fsray.fewshot import register
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodeSampler, full_batches
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.prompts import TEXT_SCALE, class_vectors
 from fsray.fewshot.methods.steps.tuned_head import (
@@ -34,7 +35,6 @@ from fsray.fewshot.models.fixed_layers import repeated_passes
 from fsray.fewshot.models.traits import Traits
 from fsray.fewshot.models.weights import default_uniform
 from fsray.fewshot.settings import Augment, Fraction, NormBatch
-from fsray.host.device import upload
 from fsray.settings import Range, Value
 
 _LAST_RATE = 1e-6

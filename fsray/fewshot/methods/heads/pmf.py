@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.steps.tuned_head import TestEpisode, TunedHead, cosine_logits
-from fsray.host.device import upload
 from fsray.settings import Range, Value
 
 _CHANCE_OF_AUGMENTING = 0.9

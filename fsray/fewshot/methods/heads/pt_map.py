@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fsray import register
 from fsray.errors import StageError
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.loops.predicting import (
     CHUNK_FLOATS,

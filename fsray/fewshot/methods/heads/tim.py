@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import EpisodeSampler, ImbalancedEpisodes
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,

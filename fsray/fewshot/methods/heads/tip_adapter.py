@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,
     FeatureScene,
@@ -26,7 +27,6 @@ from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.prompts import TEXT_SCALE
 from fsray.fewshot.methods.steps.head import Head, Views
 from fsray.fewshot.settings import Augment
-from fsray.host.device import upload
 from fsray.settings import Range
 
 _VIEWS = Augment(min_area=0.5, jitter=0)

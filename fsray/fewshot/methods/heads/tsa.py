@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.loops.trainer import descend
 from fsray.fewshot.methods.steps.step import Situation
 from fsray.fewshot.methods.steps.tuned_head import TestEpisode, TunedHead, cosine_logits

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
 from fsray.fewshot.methods.loops.predicting import (
     CACHED_FLOATS,

@@ -14,8 +14,8 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import one_ahead
 from fsray.fewshot.data.sampling import full_batches
+from fsray.fewshot.device import upload
 from fsray.fewshot.settings import Augment
-from fsray.host.device import upload
 from fsray.settings import Value
 from fsray.streams import stream
 

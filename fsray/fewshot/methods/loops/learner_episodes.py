@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.features import Charge, extract_features
 from fsray.fewshot.methods.loops.on_episodes import Domain
 from fsray.fewshot.methods.loops.predicting import LookUp
 from fsray.fewshot.methods.steps.learner import EpisodeModel
-from fsray.host.device import upload
 
 
 def episode_logits(classify: nn.Module, look_up: LookUp, episodes: Episodes) -> Tensor:

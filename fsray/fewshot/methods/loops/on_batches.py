@@ -9,6 +9,7 @@ from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.feed import one_ahead
 from fsray.fewshot.data.sampling import full_batches
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.loops.own_state import OwnState
 from fsray.fewshot.methods.loops.trainer import (
@@ -26,7 +27,6 @@ from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.models.norms import freeze_disabled_affines
 from fsray.fewshot.models.weights import learned_parameters
 from fsray.fewshot.settings import Train
-from fsray.host.device import upload
 from fsray.streams import seeding_globals, stream
 
 _MOMENTUM = 0.9

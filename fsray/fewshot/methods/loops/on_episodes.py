@@ -16,6 +16,7 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.feed import Request, one_ahead
 from fsray.fewshot.data.sampling import EpisodePool, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.episodic.lft import (
     AuxiliaryLoss,
     Lft,
@@ -39,7 +40,6 @@ from fsray.fewshot.models.feature_wise import FeatureWise
 from fsray.fewshot.models.second_order import ForSecondDerivatives
 from fsray.fewshot.models.weights import learned_parameters
 from fsray.fewshot.settings import Experiment, Pool
-from fsray.host.device import upload
 from fsray.settings import Settings
 from fsray.streams import seeding_globals, stream
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fsray.errors import StageError
 from fsray.fewshot.data.sampling import Episodes
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.flops import WorkCounter
 from fsray.fewshot.methods.loops.predicting import EPISODES_PER_REPORT, LookUp, Predictor, Scene
 from fsray.fewshot.models.encoder import Encoder
-from fsray.host.device import upload
 from fsray.streams import seeding_globals, stream
 
 

@@ -14,12 +14,12 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import PADDING, EpisodePool, Episodes
 from fsray.fewshot.data.scoring import Floats
+from fsray.fewshot.device import spare_bytes, upload
 from fsray.fewshot.methods.chunks import in_chunks
 from fsray.fewshot.methods.features import Charge
 from fsray.fewshot.methods.flops import WorkCounter
 from fsray.fewshot.methods.prompts import ClassNames
 from fsray.fewshot.models.encoder import Encoder
-from fsray.host.device import spare_bytes, upload
 from fsray.store.manifest import Work
 
 # From positions in a pool, in any shape, to the features or images at those positions.

@@ -12,9 +12,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from fsray import register
+from fsray.fewshot import register
+from fsray.fewshot.device import upload
 from fsray.fewshot.models.precision import unrounded
-from fsray.host.device import upload
 from fsray.settings import Range
 from fsray.streams import NUMPY_GLOBAL
 

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsray.fewshot.data.sampling import Episodes, EpisodeSampler
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.features import images_per_pass
 from fsray.fewshot.methods.flops import WorkCounter
 from fsray.fewshot.methods.loops.predicting import ImageScene, Predictor
 from fsray.fewshot.methods.steps.head import Head
-from fsray.host.device import upload
 from fsray.streams import seeding_globals, stream
 
 COSINE_SCALE = 10

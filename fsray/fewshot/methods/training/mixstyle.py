@@ -10,11 +10,11 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fsray import register
 from fsray.errors import StageError
+from fsray.fewshot import register
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.steps.training import Model, Training
 from fsray.fewshot.models.precision import unrounded
-from fsray.host.device import upload
 from fsray.settings import Range
 
 _VARIANCE_FLOOR = 1e-6

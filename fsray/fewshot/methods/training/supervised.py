@@ -1,6 +1,6 @@
 """Base training as both papers have it."""
 
-from fsray import register
+from fsray.fewshot import register
 from fsray.fewshot.methods.steps.training import Training
 
 

@@ -8,8 +8,8 @@ annotation.
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from fsray.parts.declaration import Kind, Registered
-from fsray.parts.registry import add_part
+from fsray.fewshot.parts.declaration import Kind, Registered
+from fsray.fewshot.parts.registry import add_part
 
 __all__ = ["adaptation", "backbone", "dataset", "head", "norm", "training"]
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fsray.errors import CheckpointError
 from fsray.fewshot.data.feed import Feed
+from fsray.fewshot.device import wait_for
 from fsray.fewshot.models.weights import savable
-from fsray.host.device import wait_for
 from fsray.parts.copies import changed_values
 from fsray.parts.reads import READS, changed_among, file_state, inputs_among
 from fsray.store.keys import key_of

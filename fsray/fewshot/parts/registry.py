@@ -5,9 +5,9 @@ from functools import cache
 from importlib import import_module
 
 from fsray.errors import InputError
+from fsray.fewshot.parts.declaration import Kind, Registered
 from fsray.fewshot.settings import Experiment
 from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
-from fsray.parts.declaration import Kind, Registered
 from fsray.parts.origins import is_installed
 from fsray.parts.reads import listen
 from fsray.settings import Value

@@ -11,8 +11,8 @@ from pydantic.fields import FieldInfo
 
 from fsray.errors import InputError, unknown
 from fsray.fewshot.dotted import flatten, general_field
+from fsray.fewshot.parts.registry import REGISTRY, available, built_in
 from fsray.fewshot.settings import NORMS, Experiment
-from fsray.parts.registry import REGISTRY, available, built_in
 from fsray.settings import Value
 
 MOST_VALUES = 10_000
