@@ -23,7 +23,7 @@ from fsray.fewshot.models.norms import use_batch_statistics
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.settings import Precision
-from fsray.fewshot.stages.encoding import EncoderStage, precision_of
+from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.features import load_features
 from fsray.fewshot.stages.head_inputs import HeadInput, load_values
@@ -184,7 +184,7 @@ def _logits(bench: Bench, node: Node) -> Tensor:
     """As differences from the first class's: accuracies could agree by both being at chance."""
     assert isinstance(node.stage, Evaluation)
     job = bench.job(node)
-    with products_in(precision_of(node.stage)):
+    with products_in(node.stage.precision if isinstance(node.stage, EncoderStage) else "fp32"):
         predictor = node.stage.predictor(job)
         logits = predictor.logits(predictor.episodes).cpu()
     is_absent = logits <= torch.finfo(logits.dtype).min / 2  # a padded class

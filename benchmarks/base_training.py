@@ -15,8 +15,8 @@ from fsray.fewshot.methods.loops.trainer import fused_adam
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.classifiers import initial_classifier
 from fsray.fewshot.models.encoder import initial_encoder
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.presets import SMALL
-from fsray.study.plan import Cell
 
 ONE_EPOCH = SMALL | {"train.epochs": 1}
 _ROUNDS = 2
@@ -79,7 +79,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     )
 
 
-def _train(bench: Bench, cell: Cell, classes: int, batches: Batches) -> tuple[float, float]:
+def _train(bench: Bench, cell: FewShotCell, classes: int, batches: Batches) -> tuple[float, float]:
     """Seconds and mean loss, with fsray's initial weights, memory layout and optimiser."""
     experiment = cell.experiment
     encoder = initial_encoder(Architecture.of(experiment), experiment.seed)

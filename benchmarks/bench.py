@@ -14,11 +14,12 @@ from fsray.engine.stage import Node
 from fsray.fewshot.data.workspace import Workspace
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder
-from fsray.fewshot.planning.chains import Inputs
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.planning.cell import FewShotCell, cells_of
+from fsray.fewshot.planning.planner import FewShotPlanner
+from fsray.fewshot.stages.job import TorchJob
 from fsray.store.store import Artifact, Store
 from fsray.study.grid import Grid
-from fsray.study.plan import Cell, make_plan
+from fsray.study.plan import make_plan
 
 T = TypeVar("T")
 Settings = Mapping[str, object]
@@ -37,21 +38,21 @@ class Bench:
         return Store(self.scratch / "store")
 
     @cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.data, Workspace(self.scratch / "cache"), download=True)
+    def inputs(self) -> FewShotPlanner:
+        return FewShotPlanner(self.data, Workspace(self.scratch / "cache"), download=True)
 
     def apart(self, name: str) -> Self:
         """With a store and a cache of its own."""
         return replace(self, scratch=self.scratch / name)
 
-    def cell(self, *settings: Settings) -> Cell:
+    def cell(self, *settings: Settings) -> FewShotCell:
         plan = make_plan(Grid.of(*settings), {}, self.inputs, self.store)
         plan.prepare(self.store)
-        (cell,) = plan.cells
+        (cell,) = cells_of(plan)
         return cell
 
     @staticmethod
-    def base_training(cell: Cell) -> Node:
+    def base_training(cell: FewShotCell) -> Node:
         return next(node for node in cell.lineage.values() if node.stage.kind == "pretrain")
 
     def finish(self, node: Node) -> Artifact:
@@ -63,9 +64,11 @@ class Bench:
             )
         return artifact
 
-    def job(self, node: Node) -> Job:
+    def job(self, node: Node) -> TorchJob:
         parents = {role: self.finish(parent) for role, parent in node.parents.items()}
-        return Job(node.key, self.store, parents, self.scratch, self.device, lambda _: None)
+        return TorchJob(
+            node.key, self.store, parents, self.scratch, self.device.type, lambda _: None
+        )
 
     def time_stage(self, node: Node) -> tuple[float, Artifact]:
         """The whole stage, afresh: loading and publishing too, which its own seconds leave out."""
@@ -74,7 +77,7 @@ class Bench:
         self.store.withdraw(node.key)
         return self.time(lambda: self.finish(node))
 
-    def encoder(self, cell: Cell, node: Node) -> Encoder:
+    def encoder(self, cell: FewShotCell, node: Node) -> Encoder:
         """The one that a task gives, for a baseline to use."""
         return Encoder.load(Architecture.of(cell.experiment), self.finish(node).folder, self.device)
 

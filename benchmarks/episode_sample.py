@@ -14,9 +14,9 @@ from benchmarks.plain_loops import Start
 from benchmarks.rows import Check
 from fsray.fewshot.data.sampling import EpisodePool, Episodes
 from fsray.fewshot.methods.heads.linear import HeadDraws
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.results.accuracies import read_accuracies
 from fsray.fewshot.stages.recipes import sampler_of
-from fsray.study.plan import Cell
 
 _QUERIES_PER_NEAR_TIE = 500  # rounding may tip one of so many
 
@@ -24,12 +24,12 @@ _QUERIES_PER_NEAR_TIE = 500  # rounding may tip one of so many
 @dataclass(frozen=True)
 class EpisodeSample:
     bench: Bench
-    cell: Cell
+    cell: FewShotCell
     pool: EpisodePool
     episodes: Episodes
 
     @classmethod
-    def of(cls, bench: Bench, cell: Cell, count: int) -> Self:
+    def of(cls, bench: Bench, cell: FewShotCell, count: int) -> Self:
         target = cell.datasets.target.dataset
         assert target is not None
         pool = EpisodePool.of(target.labels, target.groups, cell.experiment.pool)

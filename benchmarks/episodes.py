@@ -9,7 +9,7 @@ from benchmarks.bench import Bench, Settings
 from benchmarks.episode_sample import EpisodeSample
 from benchmarks.plain_loops import frozen_episode
 from benchmarks.rows import Check, Row, Target
-from fsray.study.plan import Cell
+from fsray.fewshot.planning.cell import FewShotCell
 
 FROZEN = {"source": "none", "target": "eurosat", "backbone": "timm:resnet18.a1_in1k"}
 AS_THE_LOOP: Settings = {"feature_length": "same", "preprocessing": "protocol"}
@@ -26,7 +26,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
     bench = bench.apart(FROZEN_STORE)
     shutil.rmtree(bench.scratch, ignore_errors=True)
 
-    def evaluate(shots: int) -> Cell:
+    def evaluate(shots: int) -> FewShotCell:
         cell = bench.cell(settings, AS_THE_LOOP, {"shots": shots})
         bench.finish(cell.node)
         return cell
@@ -47,7 +47,7 @@ def compare(bench: Bench, settings: Settings, sampled: int) -> Row:
     )
 
 
-def _papers_loop(bench: Bench, cell: Cell, sampled: int) -> tuple[float, Check]:
+def _papers_loop(bench: Bench, cell: FewShotCell, sampled: int) -> tuple[float, Check]:
     sample, experiment = EpisodeSample.of(bench, cell, sampled), cell.experiment
     encoder = bench.encoder(cell, cell.node.parents["features"].parents["encoder"])
     loading, images = bench.time(sample.load_images)

@@ -9,8 +9,8 @@ from benchmarks.episode_sample import EpisodeSample
 from benchmarks.episodes import AS_THE_LOOP
 from benchmarks.plain_loops import frozen_episode
 from benchmarks.rows import Check, Row, Target
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.presets import SMALL
-from fsray.study.plan import Cell
 
 # With the small preset, a study of about 10 minutes on 2 cores.
 METHODS, TARGETS, SHOTS = ["baseline", "adabn"], ["eurosat", "crop_diseases"], [1, 5, 20]
@@ -71,7 +71,7 @@ def run(bench: Bench) -> Iterator[Row]:
     )
 
 
-def _same_accuracy(bench: Bench, cell: Cell) -> Check:
+def _same_accuracy(bench: Bench, cell: FewShotCell) -> Check:
     """Of the trial's episode loop, given fsray's weights and draws."""
     sample, experiment = EpisodeSample.of(bench, cell, _CHECKED_EPISODES), cell.experiment
     encoder = bench.encoder(cell, cell.node.parents["features"].parents["encoder"])

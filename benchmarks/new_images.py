@@ -20,6 +20,8 @@ from fsray.engine.schedule import Schedule
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.methods.loops.predicting import FeatureScene
+from fsray.fewshot.planning.cell import FewShotCell, cells_of
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.results.image_sampling import TargetImages
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.features import load_features
@@ -28,7 +30,7 @@ from fsray.results.record import Heading, StudyRecord
 from fsray.store.manifest import Manifest
 from fsray.study.grid import Grid
 from fsray.study.places import Places
-from fsray.study.plan import Cell, make_plan
+from fsray.study.plan import make_plan
 
 HEADING = Heading("parts", "", "", "", baseline={"method": "baseline"})
 GRID = {
@@ -52,7 +54,7 @@ def parts_of(pool: EpisodePool, count: int, random: np.random.RandomState) -> It
 
 
 def result_of(
-    cell: Cell, stages: list[Manifest], features: torch.Tensor, pool: EpisodePool
+    cell: FewShotCell, stages: list[Manifest], features: torch.Tensor, pool: EpisodePool
 ) -> CellResult:
     """What the cell's last stage would give on these images."""
     stage = cell.node.stage
@@ -73,10 +75,10 @@ def measure(options: argparse.Namespace, out: Path) -> Iterator[pd.DataFrame]:
     places = Places.of(options.data, out, None)
     places.create()
     settings = {key: vars(options)[key] for key in ("target", "backbone", "image_size", "episodes")}
-    inputs, store = places.inputs(lambda *_: None, download=True), places.store
+    inputs, store = FewShotPlanner.at(places, lambda *_: None, download=True), places.store
     plan = make_plan(Grid.of(GRID, settings), {}, inputs, store)
     run_here(Schedule(plan.pending), store, "cpu", lambda: None)
-    lineages = [[store.get(key).manifest for key in cell.lineage] for cell in plan.cells]
+    lineages = [[store.get(key).manifest for key in cell.lineage] for cell in cells_of(plan)]
     keys = {stage.kind: stage.key for stage in lineages[0]}
     features, whole = load_features(store.get(keys["features"]).folder, torch.device("cpu"))
 
@@ -85,7 +87,7 @@ def measure(options: argparse.Namespace, out: Path) -> Iterator[pd.DataFrame]:
         pool = EpisodePool.of(whole.labels[part], groups, "all")
         cells = [
             result_of(cell, stages, features[part], pool)
-            for cell, stages in zip(plan.cells, lineages, strict=True)
+            for cell, stages in zip(cells_of(plan), lineages, strict=True)
         ]
         images = TargetImages(pool.labels.tolist(), None if groups is None else groups.tolist())
         return replace(StudyRecord(HEADING, cells), targets={keys["images"]: images}).differences

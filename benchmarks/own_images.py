@@ -20,6 +20,8 @@ import fsray
 from benchmarks.data_scale import measure, write_images
 from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
+from fsray.fewshot.planning.cell import cells_of
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.stages.features import load_features
 from fsray.study.grid import Grid
 from fsray.study.places import Places
@@ -37,9 +39,11 @@ def features_of(
     places.create()
     settings = {"source": "none", "pool": "all", "method": "centroid", "episodes": 1, "queries": 1}
     grid = Grid.of(settings, {"target": str(folder), "backbone": RESNET, "image_size": size})
-    plan = make_plan(grid, {}, places.inputs(lambda *_: None, download=True), places.store)
+    plan = make_plan(
+        grid, {}, FewShotPlanner.at(places, lambda *_: None, download=True), places.store
+    )
     run_here(Schedule(plan.pending), places.store, "cpu", lambda: None)
-    stored = places.store.get(plan.cells[0].node.parents["features"].key)
+    stored = places.store.get(cells_of(plan)[0].node.parents["features"].key)
     features, pool = load_features(stored.folder, torch.device("cpu"))
     return features.numpy(), pool.labels
 

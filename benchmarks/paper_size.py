@@ -16,31 +16,30 @@ from benchmarks.plain_data import image_folder, shuffled_loader, training_transf
 from benchmarks.rows import Row
 from benchmarks.stock_steps import Step, Stock
 from fsray.engine.stage import Node
-from fsray.fewshot.device import release_memory
+from fsray.fewshot.device import forget_peak, peak_bytes, release_memory
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.parts.registry import built_in
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.settings import Precision
-from fsray.fewshot.stages.intake import image_count
+from fsray.fewshot.stages.stage import image_count
 from fsray.host.allocation import allowed_cpus
-from fsray.host.memory import forget_peak, peak_bytes
-from fsray.study.plan import Cell
 
 _STOCK_STEPS = 3
 _BRIEF = {"episodic.epochs": 1, "episodic.validation_episodes": 0}
 
 
-def _batches(cell: Cell, node: Node) -> int:
+def _batches(cell: FewShotCell, node: Node) -> int:
     return cell.experiment.train.epochs * (image_count(node) // cell.experiment.train.batch_size)
 
 
-def _head_steps(cell: Cell, _: Node) -> int:
+def _head_steps(cell: FewShotCell, _: Node) -> int:
     experiment = cell.experiment
     support = int(experiment.ways) * int(experiment.shots)
     batches = math.ceil(support / experiment.head.batch_size)
     return experiment.episodes * experiment.head.epochs * batches
 
 
-def _student_steps(cell: Cell, node: Node) -> int:
+def _student_steps(cell: FewShotCell, node: Node) -> int:
     """A tenth of the unlabelled fifth is held out."""
     images, student = 0.9 * image_count(node) / 5, built_in()["startup"]
     recipe = student.settings_in(cell.experiment.of_parts)
@@ -52,7 +51,7 @@ class Load:
     name: str
     kind: str  # of the stage that is timed: the last of that kind
     settings: Settings
-    steps: Callable[[Cell, Node], int]
+    steps: Callable[[FewShotCell, Node], int]
     stock: Callable[[Stock], Step]
 
 
@@ -120,7 +119,9 @@ def compare(bench: Bench, load: Load, size: Settings, second_source: str) -> Ite
         )
 
 
-def _stock(bench: Bench, load: Load, cell: Cell, precision: Precision) -> tuple[float, int | None]:
+def _stock(
+    bench: Bench, load: Load, cell: FewShotCell, precision: Precision
+) -> tuple[float, int | None]:
     """With streaming, a step takes at least what torchvision's loader needs on all cores."""
     experiment = cell.experiment.model_copy(update={"precision": precision})
     forget_peak(bench.device)

@@ -21,16 +21,16 @@ from fsray.fewshot.methods.loops.trainer import fused_adam
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import initial_encoder
 from fsray.fewshot.parts.registry import built_in
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.settings import Experiment
 from fsray.fewshot.stages.recipes import sampler_of
 from fsray.host.paths import sqlite_url
-from fsray.study.plan import Cell
 
 _STEPS, _EPISODES = 40, 10
 SAMPLE = f"{_STEPS} training steps, one pass of AdaBN and {_EPISODES} episodes each"
 
 
-def seconds_for(cells: Sequence[Cell], workers: int, folder: Path) -> float:
+def seconds_for(cells: Sequence[FewShotCell], workers: int, folder: Path) -> float:
     """The measured time of the sampled trials, and that of the steps and episodes they left out."""
     import fsray.tracking  # noqa: F401 (turns MLflow's telemetry off)
 
@@ -58,7 +58,7 @@ def seconds_for(cells: Sequence[Cell], workers: int, folder: Path) -> float:
     return seconds + float(results.get_dataframe()["seconds_left_out"].sum()) / workers
 
 
-def _inputs(cell: Cell) -> tuple[Experiment, Any, Any, Any]:
+def _inputs(cell: FewShotCell) -> tuple[Experiment, Any, Any, Any]:
     experiment, target = cell.experiment, cell.datasets.target.dataset
     augment = plain_data.training_transform(experiment)
     return (

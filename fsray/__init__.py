@@ -1,4 +1,4 @@
-"""Ablation studies for cross-domain few-shot learning.
+"""Ablations and searches, on few-shot learning or on your own function or command.
 
 The public interface is what this module exports, and `fsray.presets`.
 """
@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fsray.errors import InputError, StageError
-from fsray.fewshot import register
+from fsray.parts import reads
 
 if TYPE_CHECKING:
+    from fsray.fewshot import register
     from fsray.fewshot.api.check import check_steps
     from fsray.fewshot.api.evaluate import evaluate
     from fsray.fewshot.api.export import export_encoder
@@ -66,8 +67,12 @@ _HOMES = {
     "predict": "fewshot.api.predict",
 }
 
+reads.listen_in_a_script()
+
 
 def __getattr__(name: str) -> Any:
+    if name == "register":
+        return import_module("fsray.fewshot.register")
     if name not in _HOMES:
         raise AttributeError(f"module 'fsray' has no attribute {name!r}")
     return getattr(import_module(f"fsray.{_HOMES[name]}"), name)

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
-from fsray.errors import InputError
+from fsray.errors import InputError, unknown
+
+MOST_VALUES = 10_000  # of one setting
 
 Value = str | int | float | bool
 # A mapping such as {"lr": [0.1, 0.01]}, or texts as on the command line, such as ["lr=0.1,0.01"].
@@ -27,6 +32,28 @@ class Range:
 
 
 Dimension = Range | list[Value]
+
+
+def parse_as(field: FieldInfo, key: str, value: object, choices: Sequence[Value] = ()) -> Value:
+    """Checks a setting's value against its field and any choices, and gives it the field's type."""
+    if get_origin(field.annotation) is Literal:
+        choices = get_args(field.annotation)
+    if choices:
+        by_text = {str(choice): choice for choice in choices}
+        if str(value) not in by_text:
+            raise unknown(key, str(value), by_text)
+        value = by_text[str(value)]
+    try:
+        parsed: Value = _adapter(field).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}={value}: {error.errors()[0]['msg']}.") from None
+    return parsed
+
+
+@cache
+def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
+    constrained: Any = Annotated[field.annotation, None, *field.metadata]
+    return TypeAdapter(constrained, config={"allow_inf_nan": False})
 
 
 def settings_from(overrides: Overrides) -> Mapping[str, object]:

@@ -18,7 +18,7 @@ from fsray.fewshot.methods.method import distinct_methods
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.norms import batch_norms
-from fsray.fewshot.planning.chains import Inputs
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.results.accuracies import read_accuracies
 from fsray.fewshot.settings import Shape
 from fsray.store.store import Store
@@ -136,7 +136,7 @@ def adapter_for(step, encoder, bank, unlabelled, augment):
 
 def plan_for(data, store, settings=(), baseline=(), timed_alone=False):
     grid = Grid.of(TINY, BRIEF, dict(settings))
-    inputs = Inputs(data, Workspace(store / "cache"), download=False)
+    inputs = FewShotPlanner(data, Workspace(store / "cache"), download=False)
     return make_plan(grid, dict(baseline), inputs, Store(store), timed_alone)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from fsray.fewshot.dotted import experiment_from
 from fsray.results.cells import CellResult
 from fsray.results.record import Heading, StudyRecord
-from fsray.results.verdicts import check_claims
 from fsray.store.manifest import Manifest, Provenance, Report, Work
+from fsray.study.claims import check_claims
+from fsray.study.task import default_task
 
 KEY = "d" * 64
 REPORT = Report(
@@ -70,7 +71,13 @@ def make_record(cells=None, claims=(), baseline=None, preset="demo", **heading):
     heading = {"question": "Does it help?", "protocol_note": "A note."} | heading
     cells = cells or make_cells(mean=fn_gains, baseline=baseline)
     return StudyRecord(
-        Heading("study", preset, baseline=baseline, claims=check_claims(claims), **heading),
+        Heading(
+            "study",
+            preset,
+            baseline=baseline,
+            claims=check_claims(claims, default_task()),
+            **heading,
+        ),
         cells,
         summary={"cells": {"finished": sum(cell.status == "finished" for cell in cells)}},
     )

@@ -9,6 +9,7 @@ import typer
 from fsray.cli import display
 from fsray.cli.options import INCOMPLETE, Data, Json, Out, new_app, plain_errors
 from fsray.errors import InputError, counted, images_in_classes
+from fsray.fewshot.data.location import DataLocation
 from fsray.host.paths import path_or_name
 from fsray.running.console import echo, stderr_console, step_reporter
 from fsray.study.places import DEFAULT_OUT, Places
@@ -32,7 +33,8 @@ def list_datasets(data: Data = None, as_json: Json = False) -> None:
     from fsray.fewshot.data.transfer import in_words
 
     with plain_errors():
-        folder = Places.of(data, DEFAULT_OUT, None).data_folder("`fsray data list`")
+        location = DataLocation(Places.of(data, DEFAULT_OUT, None), lambda *_: None)
+        folder = location.own_folder("`fsray data list`")
     rows: list[dict[str, Any]] = [
         {
             "name": name,
@@ -78,8 +80,9 @@ def get(name: str, data: Data = None, out: Out = Path(DEFAULT_OUT)) -> None:
 
     with plain_errors():
         places = Places.of(data, out, None)
-        folder = places.data_folder("`fsray data get`")
-        dataset = get_dataset(name, folder, places.workspace(step_reporter(stderr_console())))
+        location = DataLocation(places, step_reporter(stderr_console()))
+        folder = location.own_folder("`fsray data get`")
+        dataset = get_dataset(name, folder, location.workspace)
     known, images, classes = KNOWN[name], len(dataset.items), len(dataset.classes)
     size = images_in_classes(images, classes)
     echo(f"{name}: {size} at {dataset.location}. Terms: {known.terms}.")
@@ -108,10 +111,10 @@ def check(
         places = Places.of(data, out, None)
         places.create(with_store=False)
         name = path_or_name(path)
-        workspace = places.workspace(step_reporter(stderr_console()))
-        if places.remote_data:
-            places.remote_data.bring(name, workspace.report, download=True)
-        found = check_dataset(name, places.data, workspace, places.out / "contact-sheets")
+        location = DataLocation(places, step_reporter(stderr_console()))
+        location.bring(name)
+        sheets = places.out / "contact-sheets"
+        found = check_dataset(name, location.folder, location.workspace, sheets)
     if as_json:
         echo(json.dumps(found, indent=2))
     else:

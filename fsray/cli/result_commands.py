@@ -15,8 +15,8 @@ from fsray.cli.study_files import study_name
 from fsray.errors import InputError, first_few
 from fsray.host.paths import absolute
 from fsray.running.console import echo
-from fsray.study.places import DEFAULT_OUT, given_tracking_uri
-from fsray.tracking.addresses import existing_uri
+from fsray.study.places import DEFAULT_OUT
+from fsray.tracking.addresses import existing_uri, given_tracking_uri
 from fsray.tracking.ui import open_when_served, require_free, serve, server_link
 
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="Only this preset's results.")]

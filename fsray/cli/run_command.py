@@ -21,7 +21,8 @@ from fsray.cli.options import (
 )
 from fsray.running.console import echo
 from fsray.running.study import Study
-from fsray.study.places import DEFAULT_OUT, given_tracking_uri
+from fsray.study.places import DEFAULT_OUT
+from fsray.tracking.addresses import given_tracking_uri
 
 
 def run_as_script(study: Study, args: Sequence[str] | None, name: str | None = None) -> NoReturn:

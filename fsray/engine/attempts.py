@@ -6,9 +6,8 @@ import traceback
 from bdb import BdbQuit
 from collections.abc import Callable
 
-import torch
-
 from fsray.errors import DivergenceError, OutOfMemoryError, StageError
+from fsray.host.loaded_torch import is_device_lost
 from fsray.host.output import diverted_to
 from fsray.host.secrets import redact
 from fsray.parts.guards import exit_as_error
@@ -40,8 +39,8 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
             if is_watched:
                 print(printable(redact(trace)), file=sys.stderr)
         where = log.end()
-        if isinstance(error, torch.AcceleratorError):
-            raise  # the CUDA context is lost, so the process must be replaced
+        if is_device_lost(error):
+            raise
         text = described(error) + f" Its output and traceback: {where}" * bool(where)
         is_telling = isinstance(error, DivergenceError | OutOfMemoryError)
         raise (type(error) if is_telling else StageError)(text) from error

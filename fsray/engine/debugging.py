@@ -5,17 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from fsray.engine.attempts import attempt
 from fsray.engine.execute import Order, execute
+from fsray.engine.job import Notice, Observation
 from fsray.engine.resources import Machine, Request
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import PRUNED, Schedule, Steering
 from fsray.engine.stage import Node
 from fsray.errors import DivergenceError, InputError, StageError, Stopped
-from fsray.fewshot.device import using_threads
-from fsray.fewshot.stages.job import Notice, Observation
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 
@@ -44,11 +41,10 @@ class InProcessRunner(Runner):
     ) -> None:
         if not faulthandler.is_enabled():  # so that a crash prints its signal and its line
             faulthandler.enable(_STDERR)
-        with using_threads(self._chosen().cpus_per_trial):
-            while node := schedule.take():
-                self._run_node(node, schedule, tick, steering)
-                if steering:
-                    steering.refill()
+        while node := schedule.take():
+            self._run_node(node, schedule, tick, steering)
+            if steering:
+                steering.refill()
 
     def _run_node(
         self, node: Node, schedule: Schedule, tick: Callable[[], None], steering: Steering | None
@@ -65,10 +61,10 @@ class InProcessRunner(Runner):
             elif steering and steering.should_stop(key, observation):
                 raise Stopped
 
-        device = torch.device("cuda" if resources.gpus_per_trial else "cpu")
+        device = "cuda" if resources.gpus_per_trial else "cpu"
         order = Order.of(node, self._id)
         how = 1, advance, observe, resources.alone, resources.readers(allowed_cpus(), 1)
-        work = partial(execute, order, self._store, device, *how)
+        work = partial(execute, order, self._store, device, *how, resources.cpus_per_trial)
         watched = partial(attempt, work, self._store, key, is_watched=True)
         try:
             is_adopted = self._leases.wait_and_take(order, watched, schedule, tick)

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from fsray.engine.execute import Order, execute
 from fsray.engine.leases import Leases
 from fsray.engine.schedule import Schedule
 from fsray.engine.stage import Node
-from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 
 
@@ -32,7 +29,5 @@ def _run_in_driver(
         schedule.advance(node.key, share)
         tick()
 
-    if torch.get_num_threads() > allowed_cpus():
-        torch.set_num_threads(allowed_cpus())
-    work = partial(execute, order := Order.of(node), store, torch.device(device), progress=advance)
+    work = partial(execute, order := Order.of(node), store, device, progress=advance)
     schedule.finish(node.key, Leases(store).wait_and_take(order, work, schedule, tick))

@@ -7,25 +7,22 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import torch
-
+from fsray.engine.job import Job
 from fsray.store.manifest import Provenance
 
 _LIBRARIES = ("fsray", "torch", "numpy", "pillow", "timm")
 
 
-def provenance(
-    device: torch.device, sharing: int, commit: str, run: str, alone: bool
-) -> Provenance:
+def provenance(job: Job, commit: str, run: str) -> Provenance:
     return Provenance(
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        threads=torch.get_num_threads(),
-        sharing=sharing,
+        device=job.device_name,
+        threads=job.threads,
+        sharing=job.sharing,
         libraries=_library_versions(),
         commit=commit,
         host=platform.node(),
         run=run,
-        alone=alone,
+        alone=job.alone,
     )
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fsray.errors import InputError
-from fsray.host.allocation import allowed_cpus, allowed_memory
+from fsray.host.allocation import allowed_cpus, allowed_gpus, allowed_memory
 
 _BYTES_PER_WORKER = 1.5 * 2**30
 _MOST_WORKERS = 4096  # on a cluster; its nodes set the real limit
@@ -18,9 +18,7 @@ class Machine:
 
     @classmethod
     def here(cls) -> "Machine":
-        import torch  # kept out of the module, which workers import before their first trial
-
-        return cls(allowed_cpus(), torch.cuda.device_count(), allowed_memory())
+        return cls(allowed_cpus(), allowed_gpus(), allowed_memory())
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class Request:
             )
         if gpus and not machine.gpus:
             raise InputError(
-                f"--gpus-per-trial {gpus:g} asks for a GPU, and torch finds 0 GPUs on this "
+                f"--gpus-per-trial {gpus:g} asks for a GPU, and there are 0 GPUs on this "
                 "machine. Leave the option out to run on the CPU."
             )
         if gpus:

@@ -10,21 +10,19 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Self
 
-import torch
-
 from fsray.engine.attempts import attempt
 from fsray.engine.capacity import Capacity, cpus_and_gpus_of_this_node
 from fsray.engine.cluster import dead_servers, joined, ray_for
 from fsray.engine.crashes import explain_loss, recording_a_crash
 from fsray.engine.execute import Order, execute
 from fsray.engine.interrupts import raise_if_asked
+from fsray.engine.job import Notice, Observation, Observer
 from fsray.engine.leases import LOOK_SECONDS, Leases
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.sentinel import ended_by_a_signal
 from fsray.engine.stage import Node
 from fsray.errors import InputError, StageError
-from fsray.fewshot.stages.job import Observer
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 
@@ -102,7 +100,13 @@ class Runner:
 
         def run_with(shape: Resources) -> None:
             def work_for(node: Node) -> Work:
-                return partial(_execute_in_worker, Order.of(node, self._id), self._leases, shape)
+                return partial(
+                    _execute_in_worker,
+                    Order.of(node, self._id),
+                    self._leases,
+                    shape,
+                    bool(steering),
+                )
 
             def workers() -> int:
                 return min(self.workers(), shape.workers)
@@ -166,6 +170,7 @@ def _execute_in_worker(
     order: Order,
     leases: Leases,
     resources: Resources,
+    is_steered: bool,
     device: str,
     progress: Callable[[float], None],
     observe: Observer,
@@ -174,12 +179,17 @@ def _execute_in_worker(
     cpus, gpus = _this_node() if resources.on_cluster else (allowed_cpus(), resources.gpus)
     if resources.on_cluster:
         sharing = min(sharing, cpus // resources.cpus_per_trial)
-    how = sharing, progress, observe, resources.alone, resources.readers(cpus, gpus)
+
+    def tell(news: Observation | Notice) -> None:
+        if is_steered or isinstance(news, Notice):  # each costs a round trip to the driver
+            observe(news)
+
+    how = sharing, progress, tell, resources.alone, resources.readers(cpus, gpus)
 
     def work() -> None:
         try:
             with recording_a_crash(leases.command, order.key):
-                execute(order, store, torch.device(device), *how)
+                execute(order, store, device, *how, resources.cpus_per_trial)
         except FileNotFoundError:
             if store.exists():
                 raise

@@ -9,10 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from fsray.engine.job import Notice, Observation
 from fsray.engine.stage import Node
-from fsray.fewshot.stages.encoding import EncoderStage
-from fsray.fewshot.stages.intake import image_count
-from fsray.fewshot.stages.job import Notice, Observation
 from fsray.host.secrets import redact
 from fsray.printable import printable
 
@@ -80,7 +78,7 @@ class Schedule:
             for parent in self._waits_for[key]:
                 self._children[parent].append(key)
         for key in reversed(new):
-            self._effort[key] = effort_of(new[key])
+            self._effort[key] = new[key].effort
             after = (self._way_to_go[child] for child in self._children[key])
             self._way_to_go[key] = self._effort[key] + max(after, default=0)
         for key in new:
@@ -267,10 +265,3 @@ class Schedule:
     @property
     def _offered(self) -> list[tuple[bool, float, str]]:
         return self._crowded if self._is_emptied and not self.driver_goes_next else self._ready
-
-
-def effort_of(node: Node) -> float:
-    """In forward passes of a 16 px image."""
-    stage = node.stage
-    area = (stage.image_size / 16) ** 2 if isinstance(stage, EncoderStage) else 1
-    return stage.effort(image_count(node)) * area

@@ -1,45 +1,16 @@
 """What a stage is, and how it gets its key."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
-from pydantic import Field, InstanceOf
-
-from fsray.fewshot.methods.choice import Choice
-from fsray.fewshot.stages.job import Job
+from fsray.engine.job import Job
 from fsray.parts.code import Code
 from fsray.settings import Settings
 from fsray.store.keys import stage_key
 from fsray.store.manifest import Work
-
-# Of the code that steps share; a step's own is its `version`. Raise a number when a change alters
-# what that code computes. The stages that use it, and those after them, get new keys; all other
-# stored work stays valid.
-CODE_VERSIONS = {
-    "decode": 1,
-    "pack": 1,
-    "encoder": 1,
-    "augment": 1,
-    "sampling": 1,
-    "variable_episodes": 1,
-    "features": 1,
-    "measure": 1,
-    "on_batches": 1,
-    "episodic": 1,
-    "learners": 1,
-    "linear_head": 1,
-    "convex_heads": 1,
-    "entropy_heads": 2,
-    "tuned_heads": 1,
-    "contrastive": 1,
-    "prompts": 1,
-    "all_classes": 2,
-    "cross_validation": 1,
-    "nested": 3,
-}
 
 
 @dataclass(frozen=True)
@@ -55,21 +26,26 @@ class Stage(Settings):
     """A stage's fields are hashed into its key, and are all that it knows of the study."""
 
     kind: ClassVar[str]
-    uses: ClassVar[tuple[str, ...]]
     # A stage that reads the user's files or a model cache runs where the command was typed.
     runs_in_driver: ClassVar[bool] = False
 
     @abstractmethod
-    def run(self, job: Job) -> Outcome:
-        """Write the artifact's files into `job.folder`."""
+    def run(self, job: Any) -> Outcome:
+        """Writes the artifact's files into the folder of the job that `supervise` gives."""
 
-    def effort(self, images: int) -> float:
-        """A rough cost in forward passes, given the parent's image count. It orders the work."""
-        return images
+    def supervise(self, job: Job, run: Callable[[Job], Outcome]) -> tuple[Job, Outcome]:
+        """Sets up the process around `run`, and gives back the job with what it used."""
+        job.progress(0)
+        return job, run(job)
+
+    def effort(self, node: "Node") -> float:
+        """A rough cost, by which the work is ordered and the time left is estimated."""
+        return 1
 
     @property
     def code(self) -> dict[str, int]:
-        return {name: CODE_VERSIONS[name] for name in self.uses}
+        """The versions of fsray's code that it runs."""
+        return {}
 
     @property
     def keyed_settings(self) -> dict[str, Any]:
@@ -85,30 +61,15 @@ class Stage(Settings):
         """Stages of one family go at about one pace for their effort."""
         return type(self).__name__
 
-
-class StepStage(Stage):
-    """Runs one step of a method, which brings its own settings and code to the key."""
-
-    step: InstanceOf[Choice[Any]] = Field(exclude=True)
+    @property
+    def label(self) -> str:
+        """What a message calls it."""
+        return self.kind
 
     @property
-    def steps(self) -> list[Choice[Any]]:
-        """With any that goes around it."""
-        return [self.step]
-
-    @property
-    def code(self) -> dict[str, int]:
-        own = {name: number for each in self.steps for name, number in each.versions.items()}
-        shared = {name: CODE_VERSIONS[name] for each in self.steps for name in each.step.uses}
-        return own | super().code | shared
-
-    @property
-    def keyed_settings(self) -> dict[str, Any]:
-        return self.step.keyed_settings | super().keyed_settings
-
-    @property
-    def family(self) -> str:
-        return " ".join([super().family, *(each.name for each in self.steps)])
+    def reads_user_files(self) -> bool:
+        """Whether a stored result holds only while the files that it opened are unchanged."""
+        return bool(self.own_code)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +83,10 @@ class Node:
     @cached_property
     def key(self) -> str:
         return stage_key(self.description)
+
+    @property
+    def effort(self) -> float:
+        return self.stage.effort(self)
 
     @property
     def description(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """One stage as a Tune trial: the worker's side.
 
-Importing torch waits for the first trial. Tune cancels a worker that is still starting when
+Heavy imports wait for the first trial. Tune cancels a worker that is still starting when
 another falls free, so with slow starts and short trials only one worker would ever come up.
 """
 
@@ -15,6 +15,7 @@ from ray import cloudpickle, tune
 
 from fsray.engine.resources import Resources
 from fsray.errors import DivergenceError, HeldError, OutOfMemoryError, StageError, Stopped
+from fsray.host.loaded_torch import is_device_lost, release_gpu_memory
 from fsray.host.secrets import redact
 
 # Takes a device name, a function to report the share done to, and one for observations.
@@ -38,12 +39,7 @@ class TrialPayload:
 
 def run_trial(config: dict[str, Any]) -> dict[str, Any]:
     """An error comes back as a result, so the worker lives on for the next trial."""
-    import torch
-
-    from fsray.fewshot.device import release_memory
-
     payload: TrialPayload = config["payload"]
-    torch.set_num_threads(payload.resources.cpus_per_trial)
     last_report = -_REPORT_INTERVAL_SECONDS
 
     def report(share: float) -> None:
@@ -56,8 +52,7 @@ def run_trial(config: dict[str, Any]) -> dict[str, Any]:
         _report({type(observation).__name__: vars(observation)})
 
     outcome = _attempt(payload, report, observe)
-    if torch.cuda.is_initialized():
-        release_memory()
+    release_gpu_memory()
     if outcome is None:
         raise SystemExit
     return outcome
@@ -74,8 +69,6 @@ def _attempt(
     payload: TrialPayload, report: Callable[[float], None], observe: Callable[[Any], None]
 ) -> dict[str, Any] | None:
     """None if Tune stopped the trial. Once this returns, no traceback holds the stage's tensors."""
-    import torch
-
     try:
         work: Work = cloudpickle.loads(payload.packed)
         is_adopted = work("cuda" if ray.get_gpu_ids() else "cpu", report, observe)
@@ -83,13 +76,13 @@ def _attempt(
         return None
     except HeldError as holder:
         return {"error": "", "holder": str(holder)}
-    except torch.AcceleratorError:
-        raise  # the CUDA context is lost, so this worker must be replaced
     except StageError as error:
         is_crowded = isinstance(error, OutOfMemoryError) and payload.resources.sharing > 1
         has_diverged = isinstance(error, DivergenceError)
         return {"error": redact(str(error)), "diverged": has_diverged, "crowded": is_crowded}
     except Exception as error:
+        if is_device_lost(error):
+            raise
         where = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"
         return {"error": redact(text)}  # here, since this machine has credentials of its own

@@ -14,11 +14,11 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from fsray.engine.job import Notice, Observation
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import PRUNED, Schedule, Steering
 from fsray.engine.stage import Node
 from fsray.engine.trial import TrialPayload, Work, run_trial
-from fsray.fewshot.stages.job import Notice, Observation
 
 _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner whatever the verbosity

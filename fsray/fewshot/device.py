@@ -1,8 +1,10 @@
 """Copies to a device, and the memory and threads that a trial may use."""
 
 import gc
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,3 +52,21 @@ def spare_bytes(device: torch.device, sharing: int) -> int:
     held = torch.cuda.memory_allocated(device)
     spare = min(free + torch.cuda.memory_reserved(device), total // sharing) - held
     return 1 << (spare.bit_length() - 1) if spare > 0 else 0
+
+
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """Since `forget_peak`: a GPU's tensors, or else the whole process, which only Linux tells."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    return None

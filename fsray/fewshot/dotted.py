@@ -1,11 +1,12 @@
 """Settings by their dotted names, such as `train.epochs`: how users write and read them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from fsray.fewshot.settings import Experiment
+from fsray.fewshot.settings import STANDING_AXES, Experiment
 from fsray.settings import Settings, Value
 
 GROUPS = {name: type(value) for name, value in Experiment() if isinstance(value, Settings)}
@@ -50,3 +51,17 @@ def general_field(key: str) -> FieldInfo | None:
         return None
     group, name = _PLACES[key]
     return GROUPS.get(group, Experiment).model_fields[name]
+
+
+def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:
+    """Gives a cell's experiment from its own settings, which include its axes."""
+
+    @cache  # validating takes most of the time, and an arm's cells share nearly all settings
+    def arm(*settings: tuple[str, Value]) -> Experiment:
+        return experiment_from({**common, **dict(settings)})
+
+    def read(own: Mapping[str, Value]) -> Experiment:
+        task = {axis: own[axis] for axis in STANDING_AXES}
+        return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
+
+    return read

@@ -32,6 +32,8 @@ NO_ADAPTATION = "none"
 _NO_STEPS = "baseline"
 AUTO = "auto"  # of a step's axis: as `method` has it
 STEP_AXES = ("training", "adaptation", "head")
+TEST_AXES = ("target", "shots")
+STANDING_AXES = (*TEST_AXES, "seed")
 VARIABLE: Final = "variable"
 ALL: Final = "all"
 

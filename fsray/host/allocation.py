@@ -1,6 +1,10 @@
 """How much of this machine fsray may use."""
 
 import os
+import re
+import shutil
+import subprocess
+import sys
 
 
 def allowed_cpus() -> int:
@@ -23,3 +27,15 @@ def _numbers(*variables: str) -> list[int]:
     """To Slurm, 0 means all that there is."""
     texts = (os.environ.get(name, "") for name in variables)
     return [int(text) for text in texts if text.isdecimal() and int(text)]
+
+
+def allowed_gpus() -> int:
+    """The GPUs that torch can use, or without torch those that NVIDIA's driver shows."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.cuda.device_count())
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    count = len(re.findall(r"^GPU \d+:", listed, re.MULTILINE))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return count if visible is None else min(count, len(re.findall(r"(?:^|,) *\w", visible)))

@@ -2,10 +2,13 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 from unittest import mock
+
+# Takes what is being done, and the share of it that is done. With no share, it is said at once.
+Reporter = Callable[[str, float | None], None]
 
 
 @contextmanager

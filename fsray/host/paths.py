@@ -1,5 +1,6 @@
 """Paths as users give them."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -37,3 +38,10 @@ def sqlite_file(url: str) -> Path | None:
     if not url.startswith("sqlite:///"):
         return None
     return absolute(unquote(url.removeprefix("sqlite:///").partition("?")[0]))
+
+
+def fingerprint(path: str) -> str:
+    """Changes whenever the file does. Its ctime catches tools that restore the mtime."""
+    status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+    facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return hashlib.sha256(os.fsencode(f"{path}{facts}")).hexdigest()[:32]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from fsray.host.torch_settings import keeping_torch_settings
+from fsray.host.loaded_torch import keeping_torch_settings
 from fsray.parts.packing import Function, unpack
 
 

@@ -97,6 +97,12 @@ def listen() -> None:
     sys.addaudithook(hear)
 
 
+def listen_in_a_script() -> None:
+    """A study that is run as a script has just imported fsray. Its archive needs what it reads."""
+    if sys.argv[0].endswith(".py") and not is_installed(sys.argv[0]):
+        listen()
+
+
 def _note(path: Any, flags: int, frame: FrameType | None) -> None:
     if not isinstance(path, str | bytes | os.PathLike | None):  # a file that is open already
         return

@@ -39,7 +39,10 @@ class Contrast:
     targets: Targets
 
     @classmethod
-    def of(cls, claim: Claim, cells: Sequence[CellResult], targets: Targets) -> Self:
+    def of(
+        cls, claim: Claim, cells: Sequence[CellResult], targets: Targets, as_planned: bool = False
+    ) -> Self:
+        """With `as_planned`, no result has a part in which pairs it has."""
         others = [axis for axis in cells[0].axes if axis not in claim.arm]
         eligible = [cell for cell in cells if cell.has(claim.where)]
         arm, versus = (
@@ -49,10 +52,12 @@ class Contrast:
         found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
         axes = [axis for axis in others if axis != "seed"]
         # Equal predictions can come with other confidences.
-        in_cost = claim.metric == "calibration_error" or not (
-            is_score(claim.metric) or claim.metric == "ci95"
+        in_cost = claim.column == "calibration_error" or not (
+            is_score(claim.column) or claim.column == "ci95"
         )
-        differing = {one.at(axes) for one, other in found if not one.repeats(other, in_cost)}
+        differing = {
+            one.at(axes) for one, other in found if not one.repeats(other, in_cost or as_planned)
+        }
         pairs = [pair for pair in found if pair[0].at(axes) in differing]
         unpaired = len(arm) + len(versus) - 2 * len(found)
         return cls(claim, others, pairs, len(found) - len(pairs), unpaired, targets)
@@ -67,7 +72,7 @@ class Contrast:
         differences = pd.Series(self._values[:, 0] - self._values[:, 1]).mask(self._is_unlike)
         seeds = [cell.axes["seed"] for cell, _ in self.pairs]
         means = of_complete(differences.groupby(seeds), "mean")
-        if is_timed_once(self.pairs, self.claim.metric):
+        if is_timed_once(self.pairs, self.claim.column):
             means = pd.Series([means.mean()])
         return np.asarray(means.dropna(), np.float64)
 
@@ -78,11 +83,11 @@ class Contrast:
     @cached_property
     def is_of_fixed_weights(self) -> bool:
         done = [cell for cell in self.cells if cell.status == "finished"]
-        return is_score(self.claim.metric) and bool(done) and all(map(has_fixed_weights, done))
+        return is_score(self.claim.column) and bool(done) and all(map(has_fixed_weights, done))
 
     @property
     def gains_from_seeds(self) -> bool:
-        is_one_timing = is_timed_once(self.pairs, self.claim.metric)
+        is_one_timing = is_timed_once(self.pairs, self.claim.column)
         return bool(self.pairs) and not self.is_of_fixed_weights and not is_one_timing
 
     @cached_property
@@ -93,9 +98,9 @@ class Contrast:
             "missing": self.missing,
             "margin": self.claim.margin or 0,
             "negligible": self.claim.negligible or 0,
-            "exact": "flops" in self.claim.metric,
+            "exact": "flops" in self.claim.column,
             **image_noise(
-                self.pairs if self.is_of_fixed_weights else (), self.targets, self.claim.metric
+                self.pairs if self.is_of_fixed_weights else (), self.targets, self.claim.column
             ),
         }
 
@@ -109,7 +114,7 @@ class Contrast:
         return f"{arms}, over {wording.scope(values, 10)}" if values else arms
 
     def remarks(self, trials: Trials) -> Iterator[str]:
-        pairs, cells, metric = self.pairs, self.cells, self.claim.metric
+        pairs, cells, metric = self.pairs, self.cells, self.claim.column
         if not pairs:
             same = (
                 "the two arms are one computation or always score alike, so comparing them is no "
@@ -159,10 +164,10 @@ class Contrast:
 
     @cached_property
     def _values(self) -> Floats:
-        values = [cell.measures.get(self.claim.metric, np.nan) for cell in self.cells]
+        values = [cell.measures.get(self.claim.column, np.nan) for cell in self.cells]
         return np.array(values, float).reshape(-1, 2)
 
     @cached_property
     def _is_unlike(self) -> Any:
-        is_unlike = np.array(timed_unlike(self.pairs, self.claim.metric), bool)
+        is_unlike = np.array(timed_unlike(self.pairs, self.claim.column), bool)
         return is_unlike & ~np.isnan(self._values).any(axis=1)

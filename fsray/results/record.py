@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fsray.fewshot.results.image_sampling import Targets, image_noise
 from fsray.fewshot.results.published_tables import PublishedTable
-from fsray.fewshot.settings import ALL
+from fsray.fewshot.settings import ALL, STANDING_AXES
 from fsray.report.paper import PaperForm
 from fsray.results.cells import (
     CellResult,
@@ -32,7 +32,6 @@ from fsray.stats.paired import for_these_images, paired_tests
 from fsray.stats.power import seeds_needed
 from fsray.store.manifest import Manifest
 from fsray.study.claims import Claim
-from fsray.study.grid import STANDING_AXES
 
 
 @dataclass(frozen=True)

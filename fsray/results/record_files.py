@@ -13,6 +13,7 @@ import pyarrow.parquet
 from pydantic import TypeAdapter, ValidationError
 
 from fsray.errors import InputError
+from fsray.fewshot.dotted import experiment_reader
 from fsray.fewshot.results.image_sampling import TargetImages
 from fsray.results.cells import CellResult, Status, is_score
 from fsray.results.record import Heading, StudyRecord
@@ -20,7 +21,6 @@ from fsray.search.records import SearchRecord
 from fsray.settings import Value
 from fsray.store.manifest import Manifest
 from fsray.store.migrations.format_1 import upgraded_record
-from fsray.study.grid import experiment_reader
 
 RECORD = "record.json"
 EPISODES = "episodes.parquet"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fsray.errors import InputError, unknown
+from fsray.errors import InputError
 from fsray.fewshot.results.image_sampling import Targets
-from fsray.results.cells import MEASURES, CellResult, is_measure
+from fsray.results.cells import CellResult
 from fsray.results.contrasts import Contrast, Trials
 from fsray.stats.paired import ALPHA, for_these_images, paired_tests, why_untested
 from fsray.stats.power import seeds_needed
@@ -16,7 +16,6 @@ from fsray.stats.sequential import FIRST_ROUND, check_most_seeds
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 
-MOST_CLAIMS = 500
 COLUMNS = (
     *("claim", "verdict", "difference", "low", "high", "p", "p_holm", "margin"),
     *("worst", "seeds", "agreeing", "missing", "seeds_needed", "metric", "contrast", "remarks"),
@@ -36,7 +35,7 @@ class Rounds:
         first = sorted(map(int, grid.axes["seed"]))
         if not claims:
             raise InputError("--until-resolved adds seeds for claims, and the study has none.")
-        if any("seed" in claim.where for claim in check_claims(claims)):
+        if any("seed" in claim.where for claim in claims):
             raise InputError("--until-resolved cannot add seeds to a claim that names its seeds.")
         if most < len(first):
             raise InputError(
@@ -48,20 +47,6 @@ class Rounds:
     @property
     def looks(self) -> range:
         return range(max(self.first, FIRST_ROUND), len(self.seeds) + 1)
-
-
-def check_claims(claims: Sequence[Claim]) -> list[Claim]:
-    if len(claims) > MOST_CLAIMS:
-        raise InputError(
-            f"A study has at most {MOST_CLAIMS} claims, and this has {len(claims):,}. "
-            "`differences.csv` compares every arm with the baseline."
-        )
-    for claim in claims:
-        if not isinstance(claim, Claim):
-            raise InputError(f"A study's claims are fsray.Claim objects, and {claim!r} is not.")
-        if not is_measure(claim.metric):
-            raise unknown("metric", claim.metric, [*MEASURES, "recall:CLASS"])
-    return [claim.checked() for claim in claims]
 
 
 class SequentialTest:
@@ -90,8 +75,9 @@ class SequentialTest:
         frame = frame.join(these := for_these_images(frame))
         is_decided = frame["p_holm"] < ALPHA
         size, margin = frame["difference"], frame["margin"]
-        holds = (size.abs() < margin).where(margin > 0, size > 0)
         contrasts = self.contrasts.values()
+        signs = [each.claim.sign for each in contrasts]
+        holds = (size.abs() < margin).where(margin > 0, size * signs > 0)
 
         def remarks(at: int) -> Iterator[str]:
             contrast, row = self.contrasts[at], frame.loc[at].to_dict()
@@ -109,7 +95,7 @@ class SequentialTest:
                 "contradicted",
             ),
             margin=margin.where(margin > 0),
-            metric=[each.claim.metric for each in contrasts],
+            metric=[each.claim.column for each in contrasts],
             contrast=[each.text for each in contrasts],
             remarks=["; ".join(remarks(at)) for at in self.contrasts],
         )[[*COLUMNS, *these.columns]]

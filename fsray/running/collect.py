@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fsray.engine.schedule import PRUNED
 from fsray.errors import DamageError, counted
 from fsray.fewshot.data.dataset import PIXELS_FILE
+from fsray.fewshot.dotted import experiment_reader
 from fsray.fewshot.results.accuracies import read_accuracies, read_scores
 from fsray.fewshot.results.own_classes import standings
 from fsray.results.cells import CellResult, spell_all, with_class_names
@@ -19,7 +20,6 @@ from fsray.results.record import StudyRecord
 from fsray.settings import Value
 from fsray.store.manifest import KINDS, Manifest
 from fsray.store.store import Artifact, Store
-from fsray.study.grid import experiment_reader
 
 _UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
 _ODD_IMAGES = {

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fsray.fewshot.data.workspace import Reporter
+from fsray.host.output import Reporter
 from fsray.printable import on_one_line, printable
 
 _QUIET_SECONDS = 3.0

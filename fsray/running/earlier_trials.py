@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 
 from fsray.errors import InputError
-from fsray.fewshot.parts.registry import REGISTRY
 from fsray.host.paths import absolute
 from fsray.parts.reads import READS, changed_among, file_state
 from fsray.results.record_files import read_record
@@ -20,7 +19,7 @@ def current_key(
 ) -> str:
     """The search's key, or a new one if its trials read a file that has changed since."""
     state_of = cache(file_state)
-    while REGISTRY:
+    while True:
         stages = store.find_all({key for trial in trials_of(objective) for key in trial.stages})
         reads = (each.manifest.facts.get(READS, {}) for each in stages.values())
         if not any(changed_among(each, state_of) for each in reads):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rich.console import Console
 
-from fsray.engine.schedule import Schedule, effort_of
+from fsray.engine.schedule import Schedule
 from fsray.results.cells import groups
 from fsray.running.collect import Collector
 from fsray.running.console import print_rows
@@ -48,7 +48,7 @@ def hurry_first_results(
 
 def _cheapest(cells: Sequence[Cell], schedule: Schedule) -> list[int]:
     """Of the first seed, as many as a small share of the work allows."""
-    efforts = {key: effort_of(node) for key, node in schedule.nodes.items()}
+    efforts = {key: node.effort for key, node in schedule.nodes.items()}
     due = {
         index: cell.lineage.keys() & efforts.keys()
         for index, cell in enumerate(cells)

@@ -13,6 +13,7 @@ from fsray.store.logbook import Run, read_runs
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study.places import Places
+from fsray.tracking.addresses import default_uri, given_tracking_uri
 from fsray.tracking.link import Link
 
 _CLEARABLE = [kind for kind in KINDS if kind != "evaluate"]
@@ -60,7 +61,12 @@ def rebuild(
     for runs in studies:
         last = runs[-1]
         where = places.out, last.study, last.preset
-        link = Link(places.tracking_uri(tracking_uri), *where, lambda _: None, places.store)
+        link = Link(
+            given_tracking_uri(tracking_uri) or default_uri(places.out),
+            *where,
+            lambda _: None,
+            places.store,
+        )
         link.open()
         for run in runs:
             collector = _collector(run, places.store)

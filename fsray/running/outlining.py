@@ -2,20 +2,22 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from fsray.engine.stage import Node, StepStage
+from fsray.engine.stage import Node
 from fsray.fewshot.methods.method import is_default_training
+from fsray.fewshot.planning.cell import FewShotCell, cells_of
 from fsray.fewshot.planning.names_read import names_read
 from fsray.fewshot.results.image_sampling import TargetImages
 from fsray.fewshot.settings import ALL
 from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.head_inputs import HeadInput
 from fsray.fewshot.stages.intake import Images
+from fsray.fewshot.stages.stage import StepStage
 from fsray.fewshot.stages.train_episodes import EpisodicTraining
 from fsray.results.outline import Outline, OutlineCell, OutlineStage
 from fsray.results.record import Heading
 from fsray.search.records import SearchRecord
 from fsray.settings import Value
-from fsray.study.plan import Cell, Plan
+from fsray.study.plan import Plan
 
 
 def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = ()) -> Outline:
@@ -24,7 +26,7 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
     stages: dict[str, OutlineStage] = {}
     targets: dict[str, TargetImages] = {}
     given = {key for key, node in plan.nodes.items() if _gives_weights(node)}
-    for cell in plan.cells:
+    for cell in cells_of(plan):
         own, lineage = plan.grid.own_settings(cell.axes), cell.lineage
         for key, node in lineage.items():
             if key not in stages:
@@ -35,7 +37,7 @@ def outline_of(plan: Plan, heading: Heading, searches: Sequence[SearchRecord] = 
         untuned = cell.untuned.node.lineage if cell.untuned else {}
         reads = names_read(cell)
         cells.append(OutlineCell(own, list(lineage), list(baseline), list(untuned), reads))
-    for cell, outlined in zip(plan.cells, cells, strict=True):
+    for cell, outlined in zip(cells_of(plan), cells, strict=True):
         for key, node in cell.untuned.node.lineage.items() if cell.untuned else ():
             if key not in stages:
                 identity = _identity(node, fixed | outlined.settings, names) or cell.axes
@@ -50,7 +52,7 @@ def _gives_weights(node: Node) -> bool:
     return node.stage.kind == "weights" and "seed" not in node.stage.keyed_settings
 
 
-def _target_of(cell: Cell, known: Container[str]) -> dict[str, TargetImages]:
+def _target_of(cell: FewShotCell, known: Container[str]) -> dict[str, TargetImages]:
     target, lineage = cell.datasets.target.dataset, cell.lineage.items()
     key = next((k for k, node in lineage if getattr(node.stage, "dataset", None) is target), "")
     if target is None or not key or key in known:

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fsray.fewshot.planning.chains import Inputs
-from fsray.fewshot.planning.metric_checks import check_claimed_metrics, check_metric
+from fsray.errors import InputError
 from fsray.results.verdicts import Rounds
 from fsray.running.search_phase import Searches
-from fsray.search.goals import goals_of
 from fsray.search.objectives import objectives_of, with_best_points
 from fsray.search.space import Searching
 from fsray.search.tuning_notes import tuning_warnings
@@ -17,7 +15,7 @@ from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
 from fsray.study.places import Places
-from fsray.study.plan import Plan, make_plan
+from fsray.study.plan import Plan, TaskPlanner, make_plan
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Planner:
     baseline: Mapping[str, Value]
     searching: Searching
     timed_alone: bool
-    inputs: Inputs
+    of_task: TaskPlanner
     places: Places
     rounds: Rounds | None = None
     claims: Sequence[Claim] = ()
@@ -35,22 +33,22 @@ class Planner:
     def searches(self) -> Searches:
         store = self.places.store
         for search in self.searching.chosen:
-            goals_of(search.metrics)  # refuses an unknown one
-        objectives = objectives_of(self.searching, self.grid, self.inputs, store)
-        for objective in objectives:
-            search = objective.search
-            for metric in (e.metric for e in goals_of(search.metrics) if e.metric != "accuracy"):
-                trial = objective.plan(search.middle, self.inputs, store).cells[0]
-                check_metric(metric, trial, "A search")
-        return Searches(objectives, self.inputs, store, self.places.out)
+            if (seen := search.sees(self.grid.task, self.claims)) and not search.oracle:
+                raise InputError(
+                    f"The search would choose settings by {seen[0]}, which the study reports, so "
+                    "its results would look better than they are. Score it by a validation metric. "
+                    "With --set search.oracle=true it runs, and every row says what it saw."
+                )
+        objectives = objectives_of(self.searching, self.grid, self.of_task, store)
+        return Searches(objectives, self.of_task, store, self.places.out, self.claims)
 
     def plan(self) -> Plan:
         """Until a search is done, a stand-in point lets its cells be checked and counted."""
         objectives, best = self.searches.objectives, self.searches.best_points()
         grid = with_best_points(self.grid, objectives, best)
-        where = self.inputs, self.places.store, self.timed_alone
+        where = self.of_task, self.places.store, self.timed_alone
         plan = make_plan(grid, self.baseline, *where)
-        check_claimed_metrics(self.claims, plan.cells)
+        _check_metrics(plan, self.claims)
         if self.searching.shows_untuned and objectives:
             later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
             tuned = {axes for axes in grid.tuned if dict(axes)["seed"] not in later}
@@ -65,3 +63,23 @@ class Planner:
             *tuning_warnings(self.searching, objectives, self.grid),
         ]
         return replace(plan, problems=list(dict.fromkeys(problems)), warnings=warnings)
+
+
+def _check_metrics(plan: Plan, claims: Sequence[Claim]) -> None:
+    """Refuses a metric that cells will lack. A claim with one side in the grid is not tested."""
+    seed = plan.cells[0].axes["seed"]
+    points = [(e, plan.grid.settings(e.axes)) for e in plan.cells if e.axes["seed"] == seed]
+    for cell, _ in points:
+        cell.check_metric(plan.grid.task.metric.name, "The study")
+    for claim in claims:
+        arm, versus = (
+            [
+                cell
+                for cell, settings in points
+                if side.items() <= settings.items()
+                and all(settings.get(key) in values for key, values in claim.where.items())
+            ]
+            for side in (claim.arm, claim.versus)
+        )
+        for cell in arm + versus if arm and versus else ():
+            cell.check_metric(claim.column, f"The claim {claim.text!r}")

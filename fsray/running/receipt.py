@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fsray.fewshot.data.workspace import fingerprint
+from fsray.host.paths import fingerprint
 from fsray.results.folder import written_files
 from fsray.results.replacement import holding
 from fsray.store.disk import replacing

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fsray.engine.in_process import run_input_stages
+from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
 from fsray.fewshot.models.architecture import has_fixed_weights
-from fsray.fewshot.stages.job import Observation
 from fsray.results.cells import is_score
 from fsray.results.contrasts import Contrast
 from fsray.results.outline import Outline
@@ -119,7 +119,7 @@ class SeedSteering:
         points = [
             _point({axis: changes.get(axis, value) for axis, value in cell.axes.items()})
             for each in contrasts
-            for changes in ({}, self._baseline if each.claim.metric.endswith("overhead") else {})
+            for changes in ({}, self._baseline if each.claim.column.endswith("overhead") else {})
             for cell in each.cells
         ]
         return [
@@ -134,7 +134,7 @@ class SeedSteering:
 def _gets_one_look(contrast: Contrast) -> bool:
     """What `Contrast.is_of_fixed_weights` will say, from the settings alone."""
     is_fixed = all(has_fixed_weights(cell.experiment) for cell in contrast.cells)
-    return is_fixed and is_score(contrast.claim.metric)
+    return is_fixed and is_score(contrast.claim.column)
 
 
 def _point(axes: dict[str, Value]) -> _Point:

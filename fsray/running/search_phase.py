@@ -12,25 +12,23 @@ from rich.console import Console
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.errors import StageError
-from fsray.fewshot.data.sampling import POOL_WORDS
-from fsray.fewshot.dotted import experiment_from
-from fsray.fewshot.planning.chains import Inputs
 from fsray.results.cells import spell_all
 from fsray.results.record import Heading
+from fsray.running.collect import Collector
 from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
 from fsray.running.outlining import outline_of
 from fsray.running.progress import live_progress
-from fsray.search.goals import goals_of
 from fsray.search.objectives import Objective
 from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point, spell_score
 from fsray.search.steering import SearchJob, SearchSteering
 from fsray.settings import Range
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
+from fsray.study.claims import Claim
 from fsray.study.grid import Point
 from fsray.study.places import OPTUNA_FILE
-from fsray.study.plan import Plan
+from fsray.study.plan import Plan, TaskPlanner
 from fsray.tracking.link import Link
 
 # Optuna loads on first use, so that a study without a search can be planned without it.
@@ -41,9 +39,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Searches:
     objectives: Sequence[Objective]
-    inputs: Inputs
+    planner: TaskPlanner
     store: Store
     out: Path
+    claims: Sequence[Claim] = ()
 
     def __post_init__(self) -> None:
         """Gives each search the key that its trials are kept under."""
@@ -60,15 +59,16 @@ class Searches:
             SearchRecord(
                 each.key,
                 _name(each, with_arm=len(arms) > 1),
-                _scored_on(each),
+                self.planner.scored_on(each.settings, each.search.goals),
                 each.cells,
                 [key for key, dimension in _ranges(each).items() if dimension.log],
                 self._trials(each),
                 each.settings,
                 each.is_idle,
-                goals_of(each.search.metrics),
+                list(each.search.goals),
                 {key: (float(e.low), float(e.high)) for key, e in _ranges(each).items()},
-                self._ledger.importances(_optuna_name(each), each.search),
+                self._ledger.importances(self._optuna_name(each), each.search),
+                each.search.sees(each.task, self.claims),
             )
             for each in self.objectives
         ]
@@ -140,17 +140,26 @@ class Searches:
         return taken_searches(self.objectives)
 
     def _trials(self, objective: Objective) -> list[TrialRecord]:
-        return self._ledger.settled(_optuna_name(objective), objective.search)
+        return self._ledger.settled(self._optuna_name(objective), objective.search)
 
     def _jobs(self) -> list[SearchJob]:
         return [
             SearchJob(
-                self._ledger.proposals(_optuna_name(each), each.search),
-                partial(each.plan, inputs=self.inputs, store=self.store),
-                _stages,
+                self._ledger.proposals(self._optuna_name(each), each.search),
+                partial(each.plan, planner=self.planner, store=self.store),
+                _described,
+                self._measures,
             )
             for each in self.objectives
         ]
+
+    def _measures(self, plan: Plan) -> dict[str, float]:
+        outline = outline_of(plan, Heading("", "", "", ""))
+        return Collector(outline, self.store, lambda _: False, {}).cells()[0].measures
+
+    def _optuna_name(self, objective: Objective) -> str:
+        """Without the study's name or its tests, since neither changes a search."""
+        return f"{self.planner.search_name(objective.settings)} {objective.key[:16]}"
 
     def _announcer(self, console: Console) -> Callable[[Sequence[SearchRecord]], None]:
         told = set()
@@ -185,16 +194,7 @@ def _name(objective: Objective, with_arm: bool) -> str:
     return f"search/{spell_all(shared)}".rstrip("/")
 
 
-def _stages(plan: Plan) -> Stages:
-    stages = outline_of(plan, Heading("", "", "", "")).stages
-    return {key: {"kind": stage.kind, **stage.identity} for key, stage in stages.items()}
-
-
-def _optuna_name(objective: Objective) -> str:
-    """Without the study's name or its targets, since neither changes a search."""
-    return f"{objective.settings['method']} {objective.key[:16]}"
-
-
-def _scored_on(objective: Objective) -> str:
-    trial = experiment_from(objective.settings)
-    return f"{trial.target} ({POOL_WORDS[trial.pool]})"
+def _described(plan: Plan) -> tuple[Stages, list[str] | None]:
+    outline = outline_of(plan, Heading("", "", "", ""))
+    stages = {key: {"kind": stage.kind, **stage.identity} for key, stage in outline.stages.items()}
+    return stages, outline.cells[0].reads

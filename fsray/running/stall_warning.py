@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from rich.console import Console
 
 from fsray.engine.schedule import Schedule
-from fsray.engine.stage import StepStage
 from fsray.parts.guards import patience_seconds
 from fsray.running.console import duration
 
@@ -44,10 +43,9 @@ def warning_of_stalls(schedule: Schedule, console: Console) -> Iterator[None]:
 
 def _warning(schedule: Schedule, key: str, seconds: float, others: int) -> str:
     stage = schedule.nodes[key].stage
-    step = f" ({stage.step.name})" if isinstance(stage, StepStage) else ""
     also = f", and {others:,} more are silent too" if others else ""
     return (
-        f"A stage of {stage.kind}{step} has shown no progress for {duration(seconds)}{also}. It "
+        f"A stage of {stage.label} has shown no progress for {duration(seconds)}{also}. It "
         "may hang, wait for a node, or only be slow. Stopping the run keeps its last checkpoint. "
         f"What it printed in a worker is in the store's logs/{key}.txt."
     )

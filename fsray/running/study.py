@@ -4,22 +4,23 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.data.workspace import Reporter
-from fsray.fewshot.parts.values import parse_value
 from fsray.fewshot.settings import ALL
+from fsray.host.output import Reporter
 from fsray.host.paths import Location
 from fsray.running.console import stderr_console, step_reporter
 from fsray.search.space import Declared, choose_searches, is_search_key
 from fsray.settings import Overrides, Value, settings_from
-from fsray.study.claims import Claim
-from fsray.study.grid import STANDING_AXES, Grid
+from fsray.study.claims import Claim, check_claims
+from fsray.study.grid import Grid
 from fsray.study.places import DEFAULT_OUT, Places
+from fsray.study.task import Task, default_task
+from fsray.tracking.addresses import default_uri, given_tracking_uri
 
 if TYPE_CHECKING:
     from fsray.results.folder import Results
@@ -35,19 +36,21 @@ class Study:
     Args:
         name: Names the output folder and the MLflow experiment.
         question: One sentence, shown above the table.
+        metric: What tables, claims and verdicts use by default. `min:NAME` says that lower is
+            better. A few-shot study has `accuracy`.
         axes: The settings that vary in every preset, each with its values.
         baseline: The arm that overhead is relative to, as a value for some of the axes.
         arms: Settings by name. They make the axis `arm`, whose first value is the baseline's.
         one_at_a_time: Only the baseline, and the cells that change one of its values.
         settings: Settings that hold in every preset.
         presets: Settings by preset name. A list of values makes an axis, and so does a mapping
-            from each value to the settings that come with it.
+            from each value to the settings that come with it. By default there is one, `demo`.
         leave_out: Combinations of values that get no cell, unless `set` names all their keys.
             Any value of a list will do.
         timed_alone: Give each stage a device to itself, and redo stored ones that shared theirs.
         search: A search whose best point the cells take; a list of them, each for an arm of its
             own; or a mapping of them by name, of which one runs. `Search("auto")` tunes every
-            arm in the space that its steps declare.
+            arm in the ranges that its code declares.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
         names: What the LaTeX tables call a value, an axis or a column, such as `{"bn": "BN"}`.
@@ -58,7 +61,8 @@ class Study:
 
     name: str
     _: KW_ONLY
-    presets: Mapping[str, Mapping[str, object]]
+    presets: Mapping[str, Mapping[str, object]] = field(default_factory=lambda: {"demo": {}})
+    metric: str = ""
     question: str = ""
     axes: Mapping[str, Iterable[object]] = field(default_factory=dict)
     baseline: Mapping[str, object] = field(default_factory=dict)
@@ -109,7 +113,6 @@ class Study:
         from fsray.engine.debugging import InProcessRunner
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
-        from fsray.fewshot.api.fetch_and_check import download_for
         from fsray.running.recipe import recipe_of
         from fsray.running.whole_run import run_study
         from fsray.tracking.link import Link
@@ -126,14 +129,19 @@ class Study:
         say = partial(console.print, soft_wrap=True)
         runner = (InProcessRunner if in_process else Runner)(request, address, places.store, say)
         if download:
-            download_for(grid, places.data_folder("--download"), places.workspace(report))
+            self._task.planner(places, report, download=True).download(grid)
         return run_study(
             heading,
             lambda: self._planner(preset, set, places, report, True, heading.rounds, tune),
             places,
             runner,
             Link(
-                places.tracking_uri(tracking_uri), places.out, self.name, preset, say, places.store
+                given_tracking_uri(tracking_uri) or default_uri(places.out),
+                places.out,
+                self.name,
+                preset,
+                say,
+                places.store,
             ),
             console,
         )
@@ -175,6 +183,10 @@ class Study:
 
         run_as_script(self, args)
 
+    @cached_property
+    def _task(self) -> Task:
+        return default_task(self.metric)
+
     def _layers(self, preset: str, overrides: Overrides) -> list[Mapping[str, object]]:
         for name in (self.name, *self.presets):
             if not re.fullmatch(r"\w[\w.+-]*", name):
@@ -193,7 +205,7 @@ class Study:
 
     def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
         layers = self._layers(preset, overrides)
-        grid = Grid.of(*map(_of_cells, layers), first=self._axes())
+        grid = Grid.of(*map(_of_cells, layers), first=self._axes(), task=self._task)
         for arm in (*grid.axes.get("arm", ()), *filter(None, [self._baseline().get("arm")])):
             if self.arms and arm not in self.arms:
                 raise unknown("arm", str(arm), self.arms)
@@ -215,13 +227,14 @@ class Study:
 
         layers = self._layers(preset, overrides)
         settings = {key: value for layer in layers for key, value in layer.items()}
-        search = choose_searches(self.search, settings, tune, held=layers[-1].keys())
-        inputs = places.inputs(report, download=for_run)
-        grid = inputs.completed(self._grid(preset, overrides))
+        search = choose_searches(self._task, self.search, settings, tune, held=layers[-1].keys())
+        of_task = self._task.planner(places, report, download=for_run)
+        grid = of_task.completed(self._grid(preset, overrides))
         if rounds:
             grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
+        claims = check_claims(self.claims, self._task)
         return Planner(
-            grid, self._baseline(), search, self.timed_alone, inputs, places, rounds, self.claims
+            grid, self._baseline(), search, self.timed_alone, of_task, places, rounds, claims
         )
 
     def _baseline(self) -> dict[str, Value]:
@@ -230,16 +243,18 @@ class Study:
         firsts = {
             axis: next(iter(values), "")
             for axis, values in needed.items()
-            if axis not in STANDING_AXES and not isinstance(values, str)
+            if axis not in self._task.standing_axes and not isinstance(values, str)
         }
-        return {key: parse_value(key, value) for key, value in {**firsts, **self.baseline}.items()}
+        return {
+            key: self._task.parse(key, value) for key, value in {**firsts, **self.baseline}.items()
+        }
 
     def _heading(self, preset: str, grid: Grid, until_resolved: int | None = None) -> "Heading":
         from fsray.fewshot.api.meanings import meanings_of
         from fsray.fewshot.results.published_tables import read_published
         from fsray.report.paper import PaperForm
         from fsray.results.record import Heading
-        from fsray.results.verdicts import Rounds, check_claims
+        from fsray.results.verdicts import Rounds
 
         if isinstance(self.published, str | PathLike):
             raise InputError(f"Give `published` as a list: [{self.published!r}].")
@@ -260,9 +275,9 @@ class Study:
             self.question,
             protocol_note="",  # until the data are known
             baseline=self._baseline(),
-            claims=check_claims(self.claims),
+            claims=(claims := check_claims(self.claims, self._task)),
             published=list(map(read_published, self.published)),
-            rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, self.claims),
+            rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, claims),
             meanings=meanings_of(grid),
             paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
         )

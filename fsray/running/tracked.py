@@ -3,8 +3,8 @@
 import pandas as pd
 
 from fsray.host.paths import Location, absolute
-from fsray.study.places import DEFAULT_OUT, given_tracking_uri
-from fsray.tracking.addresses import existing_uri
+from fsray.study.places import DEFAULT_OUT
+from fsray.tracking.addresses import existing_uri, given_tracking_uri
 from fsray.tracking.reading import cell_runs, find_experiment
 
 

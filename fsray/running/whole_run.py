@@ -13,7 +13,6 @@ from fsray.engine.interrupts import interruptible
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.errors import counted
-from fsray.fewshot.planning.disk_space import disk_warnings
 from fsray.fewshot.planning.protocol import compared_with_published
 from fsray.results.folder import Results, write_progress, write_results, write_summary
 from fsray.results.outline import Outline, save_outline
@@ -52,7 +51,7 @@ def run_study(
     with interruptible():
         planner = make_planner()
         plan = _prepared(planner)
-        heading = compared_with_published(heading, planner.grid, planner.inputs.finder.sizes)
+        heading = compared_with_published(heading, planner.grid, planner.of_task.finder.sizes)  # type: ignore[attr-defined]
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()
@@ -68,7 +67,7 @@ def run_study(
         runner.prepare(schedule)
         first_work = plan.narrowed(seeding.needed, store) if seeding else plan
         say(_announcement(heading, first_work, runner, schedule))
-        for warning in disk_warnings(first_work, store):
+        for warning in planner.of_task.disk_warnings(first_work, store):
             say(warning)
 
         def note_outline() -> tuple[Outline, str]:

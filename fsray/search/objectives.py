@@ -1,4 +1,4 @@
-"""What a search's trials are scored by. The study's targets have no part in it."""
+"""The searches that a study needs: one for each set of cells whose trials would be the same."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -6,30 +6,22 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 
 from fsray.errors import InputError
-from fsray.fewshot.dotted import experiment_from
-from fsray.fewshot.methods.method import method_of
-from fsray.fewshot.planning.chains import Inputs
-from fsray.fewshot.planning.limits import check_limits
-from fsray.fewshot.planning.step_spaces import in_space_of_steps
-from fsray.fewshot.settings import Experiment
 from fsray.search.space import Search, Searching
-from fsray.settings import Range, Value
+from fsray.settings import Dimension, Range, Value
 from fsray.store.keys import key_of, switched_on
 from fsray.store.store import Store
 from fsray.study.grid import Grid, Point
-from fsray.study.plan import Plan, make_plan
+from fsray.study.plan import Plan, TaskPlanner, make_plan
+from fsray.study.task import Task
 
 _MOST_POINTS_COMPARED = 256
-_ABOUT_THE_TARGET: Point = {
-    key: getattr(Experiment(), key)
-    for key in ("measure", "novel_classes", "class_names", "prompts")
-}
 
 
 @dataclass(frozen=True)
 class Objective:
-    """One search. Cells that differ only in target and seed share it."""
+    """One search. Cells that differ only in their test and seed share it."""
 
+    task: Task
     search: Search
     settings: Point  # of a trial, but for its point
     cells: list[Point]  # the axes of those that take the best point
@@ -42,12 +34,12 @@ class Objective:
         """The trials that can tune its arm."""
         return 0 if self.is_idle else self.search.trials
 
-    def plan(self, point: Point, inputs: Inputs, store: Store) -> Plan:
-        return _plan(self.settings | point, inputs, store)
+    def plan(self, point: Point, planner: TaskPlanner, store: Store) -> Plan:
+        return _plan(self.task, self.settings | point, planner, store)
 
 
 def objectives_of(
-    searching: Searching, grid: Grid, inputs: Inputs, store: Store
+    searching: Searching, grid: Grid, planner: TaskPlanner, store: Store
 ) -> list[Objective]:
     searches = searching.chosen
     arms: list[list[Point]] = [[] for _ in searches]
@@ -62,19 +54,19 @@ def objectives_of(
             )
         if taken:
             arms[taken[0]].append(axes)
-        elif settings["feature_wise"] == "searched":
-            raise InputError("feature_wise=searched needs a search that has it as its arm.")
+        else:
+            planner.check_unsearched(settings)
     objectives: dict[str, Objective] = {}
     for search, arm in zip(searches, arms, strict=True):
         earlier = set(objectives)
         parts = [(search, arm)]
         if search.is_auto:
-            parts = list(_by_their_steps(search, arm, searching.held, grid, inputs, store))
-        for new in (e for part in parts for e in _objectives_of_one(*part, grid, inputs, store)):
+            parts = list(_in_declared_spaces(search, arm, searching.held, grid, planner, store))
+        for new in (e for part in parts for e in _objectives_of_one(*part, grid, planner, store)):
             if new.key in earlier:
                 raise InputError(
                     "Two searches of the list would run the same trials, since no trial reads the "
-                    "target or the seed of a cell. One search serves all of those."
+                    "test or the seed of a cell. One search serves all of those."
                 )
             if same := objectives.get(new.key):  # no trial reads what sets their cells apart
                 new = replace(same, cells=same.cells + new.cells)
@@ -82,51 +74,69 @@ def objectives_of(
     return list(objectives.values())
 
 
-def _by_their_steps(
+def _in_declared_spaces(
     search: Search,
     arm: list[Point],
     held: Collection[str],
     grid: Grid,
-    inputs: Inputs,
+    planner: TaskPlanner,
     store: Store,
 ) -> Iterator[tuple[Search, list[Point]]]:
-    for trial, cells in _by_trial(search, arm, grid, inputs):
-        with _in_trials_of(trial):
-            _plan(trial, inputs, store)  # refuses what cannot run
-        usual = _node_key(trial, inputs)
-
-        def is_read(key: str, value: Value, trial: Point = trial, usual: object = usual) -> bool:
-            return _node_key(trial | {key: value}, inputs) != usual
-
+    """A search for each set of cells, in the ranges that their code declares."""
+    for trial, cells in _by_trial(search, arm, grid, planner):
+        with _in_trials_of(trial, search, planner):
+            _plan(grid.task, trial, planner, store)  # refuses what cannot run
+        usual, space = _node_key(trial, planner), dict[str, Dimension]()
         # What sets an arm apart from the others is not for a search to move.
         fixed = {*held, *grid.own_settings(cells[0])}
-        if found := in_space_of_steps(search, trial, fixed, is_read):
-            yield found, cells
+        for key, declared in planner.space(trial).items():
+            if key not in fixed and (each := _holding(declared, trial[key])):
+                others = (value for value in _ends(each) if value != trial[key])
+                if any(_node_key(trial | {key: value}, planner) != usual for value in others):
+                    space[key] = each
+        if space:
+            first = [{key: trial[key] for key in space}]
+            yield replace(search, space=space, first=first).checked(grid.task, {}), cells
+
+
+def _ends(dimension: Dimension) -> list[Value]:
+    return [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension
+
+
+def _holding(dimension: Dimension, own: Value) -> Dimension | None:
+    """None for a setting that is off the scale, such as a rate of 0."""
+    if not isinstance(dimension, Range):
+        return list(dict.fromkeys([own, *dimension]))
+    if isinstance(own, str) or (dimension.log and own <= 0):
+        return None
+    return replace(dimension, low=min(dimension.low, own), high=max(dimension.high, own))
 
 
 def _by_trial(
-    search: Search, arm: list[Point], grid: Grid, inputs: Inputs
+    search: Search, arm: list[Point], grid: Grid, planner: TaskPlanner
 ) -> list[tuple[Point, list[Point]]]:
     """The settings of a trial, with the cells that share it."""
     cells: dict[str, tuple[Point, list[Point]]] = {}
     for axes in arm:
-        trial = _trial_settings(search, grid.settings(axes) | search.middle, inputs)
+        settings = grid.settings(axes) | search.middle | {"seed": search.seed}
+        trial = planner.trial_settings(settings, search.scored_on, search.goals)
         cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
     return list(cells.values())
 
 
 @contextmanager
-def _in_trials_of(trial: Point) -> Iterator[None]:
+def _in_trials_of(trial: Point, search: Search, planner: TaskPlanner) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"In the search's trials, scored on {trial['target']}: {error}") from None
+        scored_on = planner.scored_on(trial, search.goals)
+        raise InputError(f"In the search's trials, scored on {scored_on}: {error}") from None
 
 
 def _objectives_of_one(
-    search: Search, arm: list[Point], grid: Grid, inputs: Inputs, store: Store
+    search: Search, arm: list[Point], grid: Grid, planner: TaskPlanner, store: Store
 ) -> list[Objective]:
-    if not (cells := _by_trial(search, arm, grid, inputs)):
+    if not (cells := _by_trial(search, arm, grid, planner)):
         return []
     if taken := [key for key in search.dimensions if key in grid.axes]:
         raise InputError(f"{taken[0]} is an axis, so it cannot be searched too.")
@@ -135,7 +145,7 @@ def _objectives_of_one(
             f"seed={search.seed} is the search's own seed. The best settings are partly luck with "
             "that seed, so the cells need fresh ones. Change the cells' seeds, or set search.seed."
         )
-    return [_objective(search, *each, grid, inputs, store) for each in cells]
+    return [_objective(search, *each, grid, planner, store) for each in cells]
 
 
 def with_best_points(
@@ -150,61 +160,33 @@ def with_best_points(
     return replace(grid, tuned=tuned)
 
 
-def _trial_settings(search: Search, settings: Point, inputs: Inputs) -> Point:
-    experiment = experiment_from(settings)
-    domains, method = inputs.finder.domains(experiment), method_of(experiment)
-    scored_on = search.scored_on or (domains[-1] if domains else None)
-    if scored_on is None or (scored_on in domains and method.adaptation):
-        raise InputError(
-            f"A search of method={method.name} from source={experiment.source} needs a data "
-            "set to score its trials on that is neither source nor target: --set "
-            "search.scored_on=NAME."
-        )
-    trial: Point = {**settings, **_ABOUT_THE_TARGET, "seed": search.seed, "target": scored_on}
-    if any("nonzero" in metric for metric in search.metrics):
-        trial["measure"] = "activations"
-    if domains == [scored_on]:
-        return trial | {"pool": "val_classes"}
-    if scored_on in domains:
-        rest = "+".join(name for name in domains if name != scored_on)
-        return trial | {"source": rest, "pool": "train_classes"}
-    return trial
-
-
 def _objective(
-    search: Search, trial: Point, cells: list[Point], grid: Grid, inputs: Inputs, store: Store
+    search: Search, trial: Point, cells: list[Point], grid: Grid, planner: TaskPlanner, store: Store
 ) -> Objective:
-    with _in_trials_of(trial):
+    with _in_trials_of(trial, search, planner):
         for key, each in search.dimensions.items():
-            for value in (each.low, each.high) if isinstance(each, Range) else each:
-                check_limits(experiment_from(trial | {key: value}))
-        plan, *_ = (_plan(trial | dict(point), inputs, store) for point in ({}, *search.first))
-    (cell,) = plan.cells
-    scored = cell.datasets.target.dataset
-    for axes in cells:
-        experiment = experiment_from(grid.settings(axes) | search.middle)
-        target = inputs.finder.datasets(experiment).target.dataset
-        if scored and target and inputs.finder.shared(scored, target, experiment):
-            raise InputError(
-                f"The search would score its trials on images of the target {target.name}, which "
-                "must stay unseen. Name another data set with --set search.scored_on=NAME, or "
-                f"leave the common images out with --set target_without={scored.name}."
-            )
+            for value in _ends(each):
+                planner.check_value(trial | {key: value})
+        points = ({}, *search.first)
+        plan, *_ = (_plan(grid.task, trial | dict(point), planner, store) for point in points)
+    planner.check_trial(plan.cells[0], (grid.settings(axes) | search.middle for axes in cells))
+    for goal in search.goals:
+        plan.cells[0].check_metric(goal.name, "A search")
 
     def result_key(point: Point) -> str | None:
-        return _node_key(trial | point, inputs)
+        return _node_key(trial | point, planner)
 
     results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
     design = search.dimensions, search.first, search.metrics, search.pruner != "none"
-    earlier = store.takeover.search_key(str(trial["method"]), *design, result_key)
+    earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
     is_idle = set(results) == {result_key({})}
     key = earlier or _key(search, trial, results)
-    return Objective(search, trial, cells, key, plan.problems, is_idle)
+    return Objective(grid.task, search, trial, cells, key, plan.problems, is_idle)
 
 
-def _node_key(settings: Point, inputs: Inputs) -> str | None:
+def _node_key(settings: Point, planner: TaskPlanner) -> str | None:
     with suppress(InputError):
-        return inputs.chain(experiment_from(settings), is_trial=True).node.key
+        return planner.node(settings, is_trial=True).key
     return None
 
 
@@ -220,5 +202,5 @@ def _key(search: Search, trial: Point, results: list[str | None]) -> str:
     return key_of([described, search.first, search.pruner, search.metrics, results])
 
 
-def _plan(settings: Point, inputs: Inputs, store: Store) -> Plan:
-    return make_plan(Grid.of(settings), {}, inputs, store, is_trial=True)
+def _plan(task: Task, settings: Point, planner: TaskPlanner, store: Store) -> Plan:
+    return make_plan(Grid.of(settings, task=task), {}, planner, store, is_trial=True)

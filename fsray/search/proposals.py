@@ -19,7 +19,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from fsray.host.paths import sqlite_url
 from fsray.search.copies import load_trials, save_trials
-from fsray.search.goals import Goal, goals_of
 from fsray.search.records import Cost, Stages, State, TrialRecord
 from fsray.search.space import Search
 from fsray.settings import Dimension, Range
@@ -92,7 +91,7 @@ class Proposals:
         copy: Callable[[Sequence[FrozenTrial]], None],
     ) -> None:
         self._storage, self._search, self._copy = storage, search, copy
-        self._study, self.goals = _study(storage, name, search), goals_of(search.metrics)
+        self._study, self.goals = _study(storage, name, search), search.goals
         self._id = storage.get_study_id_from_name(name)
         for point in search.first:
             self._study.enqueue_trial(dict(point), skip_if_exists=True)
@@ -115,22 +114,25 @@ class Proposals:
         self._copy(self._study.get_trials(deepcopy=False))
         return number, point
 
-    def note_stages(self, number: int, stages: Stages, reads: list[str]) -> None:
+    def note_stages(self, number: int, stages: Stages, reads: list[str] | None) -> None:
         trial = self._trial(number)
         trial.set_user_attr("stages", stages)
         trial.set_user_attr("reads", reads)
 
     def lags(self, number: int, curve: Sequence[float]) -> bool:
-        """Record a trial's validation accuracies so far, and say whether to prune it."""
-        if self.goals != [Goal()]:  # the curve says nothing of any other goal
-            return False
+        """Record a trial's curve so far, and say whether to prune it."""
         trial = self._trial(number)
         known = self._storage.get_trial(self._trial_id(number)).intermediate_values
-        for epoch, accuracy in enumerate(curve, 1):
+        for epoch, value in enumerate(curve, 1):
             if epoch not in known:
-                trial.report(accuracy, epoch)
+                trial.report(value, epoch)
         lags = trial.should_prune()  # asked of every trial, since halving ranks them as it asks
         return lags and trial.params not in self._search.first
+
+    def longest_curve(self) -> int:
+        """The most epochs of any complete trial, or 0."""
+        complete = self._within_budget(TrialState.COMPLETE)
+        return max((len(each.intermediate_values) for each in complete), default=0)
 
     def faults_again(self, number: int) -> bool:
         """Note that a trial met an error, and say whether it has before."""
@@ -190,8 +192,8 @@ class Proposals:
 
 
 def _study(storage: RDBStorage | None, name: str, search: Search) -> optuna.Study:
-    goals, way = goals_of(search.metrics), optuna.study.StudyDirection
-    ways = [way.MAXIMIZE if each.is_raised else way.MINIMIZE for each in goals]
+    goals, way = search.goals, optuna.study.StudyDirection
+    ways = [way.MAXIMIZE if each.higher_is_better else way.MINIMIZE for each in goals]
     return optuna.create_study(
         storage=storage,
         study_name=name,
@@ -207,7 +209,7 @@ def _importances(trials: Sequence[FrozenTrial], search: Search) -> dict[str, flo
     if len(search.dimensions) < 2 or len(complete) < _TRIALS_BEFORE_MODELLING or len(scores) < 2:
         return {}
     (study := _study(None, "importances", search)).add_trials(complete)
-    goal = goals_of(search.metrics)[0]
+    goal = search.goals[0]
     with warnings.catch_warnings(action="ignore"):
         shares = optuna.importance.get_param_importances(
             study,
@@ -229,7 +231,7 @@ def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
         _STATES[trial.state],
         score,
         point in search.first,
-        [accuracy for _, accuracy in sorted(trial.intermediate_values.items())],
+        [value for _, value in sorted(trial.intermediate_values.items())],
         {key: Cost(**cost) for key, cost in trial.user_attrs.get("costs", {}).items()},
         trial.user_attrs.get("error", ""),
         (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),

@@ -8,8 +8,8 @@ from typing import Literal
 
 from fsray.errors import counted
 from fsray.results.used_settings import is_read
-from fsray.search.goals import Goal
 from fsray.settings import Value
+from fsray.study.metrics import Metric
 
 State = Literal["complete", "pruned", "failed"]
 Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
@@ -32,7 +32,7 @@ class TrialRecord:
     state: State
     score: float | None
     is_first: bool  # one of the points to try first
-    curve: list[float]  # the validation accuracy that the pruner saw
+    curve: list[float]  # what the pruner saw
     costs: dict[str, Cost]  # by the key of a stage; of a stopped one, as far as it came
     error: str
     times: tuple[float, float]
@@ -56,9 +56,10 @@ class SearchRecord:
     trials: list[TrialRecord]
     settings: dict[str, Value] = field(default_factory=dict)  # of a trial, but for its point
     is_idle: bool = False  # no trial reads a setting of the space
-    goals: list[Goal] = field(default_factory=lambda: [Goal()])
+    goals: list[Metric] = field(default_factory=list)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     importances: dict[str, float] = field(default_factory=dict)  # once its budget is spent
+    saw: list[str] = field(default_factory=list)  # the reported metrics that scored its trials
 
     @property
     def budget(self) -> int:

@@ -10,14 +10,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.parts.registry import REGISTRY
-from fsray.fewshot.parts.values import MOST_VALUES, parse_value, parse_values
-from fsray.fewshot.settings import AUTO
-from fsray.settings import Dimension, Range, Value
+from fsray.settings import MOST_VALUES, Dimension, Range, Value
+from fsray.study.claims import Claim
 from fsray.study.grid import Point
+from fsray.study.metrics import Metric
+from fsray.study.task import Task
 
 Pruner = Literal["median", "halving", "none"]
 PREFIX = "search"
+AUTO = "auto"
 
 # What a preset or `--set` can change, as `search.NAME`.
 _OPTIONS: dict[str, Any] = {
@@ -27,13 +28,8 @@ _OPTIONS: dict[str, Any] = {
     "scored_on": str | None,
     "trials_from": str | None,
     "metric": str | Annotated[list[str], Field(min_length=1, max_length=2)],
+    "oracle": bool,
 }
-# These say what is measured, so the easiest value would win.
-_NOT_SEARCHABLE = (
-    *("seed", "target", "pool", "source", "ways", "shots", "queries", "episodes", "dirichlet"),
-    *("min_class_size", "novel_classes", "index_split", "skip_unreadable", "transductive"),
-    *("published_leaks", "target_without"),
-)
 
 
 @dataclass(frozen=True)
@@ -42,16 +38,18 @@ class Search:
 
     Args:
         space: For each setting, a `Range` or a list of choices. With `auto`, each arm is searched
-            in the space that its steps declare, starting from its own values.
+            in the ranges that its code declares, starting from its own values.
         arm: Only the cells with these axis values take the best point. Default: all cells.
         first: Points to try before any other. They are never pruned.
         trials: The budget, pruned and failed trials included.
-        pruner: What stops a trial whose validation accuracy lags: `median`, `halving` or `none`.
+        pruner: What stops a trial whose curve lags: `median`, `halving` or `none`.
         seed: Of every trial and of the proposals. It must not be one of the cells' seeds.
         scored_on: The data set that scores a trial. Default: the last of several seen domains,
             which the trial does not train on, or else the source's validation classes.
         metric: What a trial is scored by, or two metrics, of which the first picks the best point.
-            Accuracies are raised and costs lowered, unless a name starts with `min:` or `max:`.
+            `min:NAME` is lowered, as a few-shot cost is. A function or a command needs a
+            validation metric here; a few-shot study has accuracy on `scored_on` by default.
+        oracle: Allows a metric that the study reports. Every row then says that it saw it.
         trials_from: A folder of results, such as an archive's, whose trials are taken and not run.
     """
 
@@ -63,8 +61,10 @@ class Search:
     pruner: Pruner = "median"
     seed: int = 1000
     scored_on: str | None = None
-    metric: str | Sequence[str] = "accuracy"
+    metric: str | Sequence[str] = ""
     trials_from: str | None = None
+    oracle: bool = False
+    goals: Sequence[Metric] = field(default=(), repr=False)  # `metric`, once it is checked
 
     @property
     def is_auto(self) -> bool:
@@ -98,21 +98,38 @@ class Search:
             if isinstance(each, Range):
                 yield from (self.middle | {key: end} for end in (each.low, each.high))
 
-    def checked(self, options: Mapping[str, object]) -> Self:
+    def checked(self, task: Task, options: Mapping[str, object]) -> Self:
         """With `options` laid over it, and each value in its setting's type."""
         given = {name: getattr(self, name) for name in _OPTIONS} | dict(options)
         parsed = {name: _parse_option(name, value) for name, value in given.items()}
         given_space = self.space if isinstance(self.space, Mapping) else {}
         if not given_space and (self.first or not self.is_auto):
             raise InputError("A search needs a setting to search over, or the space 'auto'.")
-        space = {key: _parse_dimension(key, each) for key, each in given_space.items()}
-        first = [_parse_point(point, space) for point in self.first]
+        space = {key: _parse_dimension(task, key, each) for key, each in given_space.items()}
+        first = [_parse_point(task, point, space) for point in self.first]
         if len(first) > parsed["trials"]:
             raise InputError(
                 f"search.trials={parsed['trials']} is below the {len(first)} points to try first."
             )
-        arm = {key: parse_value(key, value) for key, value in self.arm.items()}
-        return replace(self, space=space or self.space, first=first, arm=arm, **parsed)
+        arm = {key: task.parse(key, value) for key, value in self.arm.items()}
+        if not parsed["metric"] and task.holds_out_for_searches:
+            parsed["metric"] = str(task.metric)
+        if not parsed["metric"]:
+            raise InputError(
+                "A search needs a validation metric to score its trials by, as with "
+                "Search(..., metric='min:val_loss') or --set search.metric=min:val_loss."
+            )
+        search = replace(self, space=space or self.space, first=first, arm=arm, **parsed)
+        goals = list(map(task.search_metric, search.metrics))
+        if len({each.name for each in goals}) < len(goals):
+            raise InputError(f"A search names the metric {goals[0].name} twice.")
+        return replace(search, goals=goals)
+
+    def sees(self, task: Task, claims: Sequence[Claim]) -> list[str]:
+        """The metrics that score its trials and that the study also reports."""
+        reported = {task.metric.name, *(claim.column for claim in claims)}
+        seen = [each.name for each in self.goals if each.name in reported]
+        return [] if task.holds_out_for_searches else seen
 
 
 def is_search_key(key: str) -> bool:
@@ -131,22 +148,29 @@ class Searching:
 
 
 def choose_searches(
-    declared: Declared, settings: Mapping[str, object], tune: int | None, held: Collection[str]
+    task: Task,
+    declared: Declared,
+    settings: Mapping[str, object],
+    tune: int | None,
+    held: Collection[str],
 ) -> Searching:
     """`tune` is one budget for them all, and for a search of each arm that has none."""
     options = {key.partition(".")[2]: settings[key] for key in settings if is_search_key(key)}
     if tune is None:
-        found = _declared(declared, options)
+        found = _declared(task, declared, options)
     else:
         options["trials"] = tune
-        found = _declared(declared, options) if declared else Searching()
-        rest = [] if any(e.is_for_the_rest for e in found.chosen) else [Search("auto")]
-        found = replace(found, chosen=[*found.chosen, *(e.checked(options) for e in rest)])
+        found = _declared(task, declared, options) if declared else Searching()
+        if not any(each.is_for_the_rest for each in found.chosen):
+            rest = Search("auto")
+            if found.chosen and not task.holds_out_for_searches:
+                rest = replace(rest, metric=found.chosen[0].metric, oracle=found.chosen[0].oracle)
+            found = replace(found, chosen=[*found.chosen, rest.checked(task, options)])
     is_for_arms = found.shows_untuned or any(each.is_auto for each in found.chosen)
     return replace(found, shows_untuned=is_for_arms, held=held)
 
 
-def _declared(declared: Declared, options: dict[str, object]) -> Searching:
+def _declared(task: Task, declared: Declared, options: dict[str, object]) -> Searching:
     """All of a list. Of a mapping, `search=NAME` or else the first. `search.*` adjusts each."""
     if not declared:
         if options:
@@ -167,7 +191,7 @@ def _declared(declared: Declared, options: dict[str, object]) -> Searching:
         for key, (only, *more) in by_name.items()
         if not more and only.arm not in arms and {} not in arms
     ]
-    chosen = [each.checked(options) for each in by_name[name]]
+    chosen = [each.checked(task, options) for each in by_name[name]]
     return Searching(chosen, others, shows_untuned=isinstance(declared[name], Sequence))
 
 
@@ -189,11 +213,11 @@ def _parse_option(name: str, value: object) -> Any:
         raise InputError(f"{PREFIX}.{name}={value}: {error.errors()[0]['msg']}.") from None
 
 
-def _parse_dimension(key: str, given: object) -> Dimension:
-    if key in _NOT_SEARCHABLE:
+def _parse_dimension(task: Task, key: str, given: object) -> Dimension:
+    if key in task.test_settings:
         raise InputError(f"{key} defines the task, so it can be an axis but cannot be searched.")
     if isinstance(given, Range):
-        low, high = parse_value(key, given.low), parse_value(key, given.high)
+        low, high = task.parse(key, given.low), task.parse(key, given.high)
         if isinstance(low, str | bool) or isinstance(high, str | bool):
             raise InputError(f"{key} is no number: give the search a list of its values.")
         if not low < high or (given.log and low <= 0):
@@ -201,7 +225,7 @@ def _parse_dimension(key: str, given: object) -> Dimension:
         if isinstance(low, float) or isinstance(high, float):
             return Range(float(low), float(high), log=given.log)
         is_for_fractions = float in map(type, (given.low, given.high)) or (low, high) == (0, 1)
-        if is_for_fractions and key.partition(".")[0] in REGISTRY:  # its type may be an accident
+        if is_for_fractions and task.is_typed_by_the_user(key):
             raise InputError(
                 f"{key} takes whole numbers, and its range from {given.low} to {given.high} looks "
                 "like one of fractions. Annotate the parameter as a float, or give whole ends or a "
@@ -218,18 +242,18 @@ def _parse_dimension(key: str, given: object) -> Dimension:
             f"{key}: {given} could be a range with a step, or three values. Write "
             f"Range{given[:2]}, or a list of the values to try."
         )
-    values = parse_values(key, given)
+    values = task.parse_all(key, given)
     if twice := [each for each, count in Counter(values).items() if count > 1]:
         raise InputError(f"The values to search {key} in have {twice[0]} twice.")
     return values
 
 
-def _parse_point(given: Mapping[str, object], space: Mapping[str, Dimension]) -> Point:
+def _parse_point(task: Task, given: Mapping[str, object], space: Mapping[str, Dimension]) -> Point:
     if given.keys() != space.keys():
         raise InputError(
             f"A point to try first must give {', '.join(space)}, and {given} does not."
         )
-    point = {key: parse_value(key, given[key]) for key in space}
+    point = {key: task.parse(key, given[key]) for key in space}
     for key, value in point.items():
         each = space[key]
         if not (

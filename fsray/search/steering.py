@@ -1,18 +1,16 @@
 """Turns Optuna's proposals into stages for the schedule, and the stages' fates into its records."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
+from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
-from fsray.fewshot.planning.names_read import names_read
-from fsray.fewshot.results.accuracies import read_accuracies, read_scores
-from fsray.fewshot.stages.job import Observation
-from fsray.results.cells import CellResult, with_class_names
 from fsray.search.records import Cost, Stages, State
 from fsray.store.store import Store
 from fsray.study.grid import Point
@@ -30,22 +28,37 @@ class SearchJob:
 
     proposals: "Proposals"
     plan: Callable[[Point], Plan]
-    stages: Callable[[Plan], Stages] = lambda _: {}
+    describe: Callable[[Plan], tuple[Stages, list[str] | None]]  # and the settings that they read
+    measures: Callable[[Plan], Mapping[str, float]]  # of a plan whose stages are done
 
 
 @dataclass(frozen=True, eq=False)
 class _Trial:
-    proposals: "Proposals"
+    job: SearchJob
     number: int
-    cell: Cell
+    plan: Plan
 
     @property
-    def watched(self) -> str | None:
-        """The key of its last training stage, if that has a validation accuracy to go by."""
-        trainings = [
-            t for t in self.cell.node.lineage.values() if t.stage.kind in ("pretrain", "adapt")
-        ]
-        return trainings[-1].key if trainings and "validation" in trainings[-1].parents else None
+    def proposals(self) -> "Proposals":
+        return self.job.proposals
+
+    @property
+    def cell(self) -> Cell:
+        return self.plan.cells[0]
+
+    @cached_property
+    def watched(self) -> tuple[str, str]:
+        """The stage's key and the curve's name by which it can be pruned, or empty texts."""
+        goal, *others = self.proposals.goals
+        return (None if others else self.cell.curve_of(goal)) or ("", "")
+
+    def lags(self, seen: Observation) -> bool:
+        """Records its curve, and says whether it is behind other trials after its warm-up."""
+        curve = seen.curves.get(self.watched[1], [])
+        if not (curve and self.proposals.lags(self.number, curve)):
+            return False
+        share = seen.share or len(curve) / (self.proposals.longest_curve() or len(curve))
+        return _WARM_UP <= share < 1
 
 
 class SearchSteering:
@@ -80,9 +93,9 @@ class SearchSteering:
     def should_stop(self, key: str, observation: Observation) -> bool:
         """A stage that another trial needs too is never stopped."""
         self._observed[key] = observation
-        watchers = [trial for trial in self._live if trial.watched == key]
-        lagging = [trial.proposals.lags(trial.number, observation.curve) for trial in watchers]
-        return lagging == [True] and self._users[key] == 1 and _WARM_UP <= observation.share < 1
+        watchers = [trial for trial in self._live if trial.watched[0] == key]
+        lagging = [trial.lags(observation) for trial in watchers]
+        return lagging == [True] and self._users[key] == 1
 
     def _begin(self, job: SearchJob, number: int, point: Point) -> None:
         try:
@@ -92,8 +105,8 @@ class SearchSteering:
             job.proposals.settle(number, "failed", {}, None, str(error))
             self._on_settled()
             return
-        job.proposals.note_stages(number, job.stages(plan), names_read(plan.cells[0]))
-        self._live.append(_Trial(job.proposals, number, plan.cells[0]))
+        job.proposals.note_stages(number, *job.describe(plan))
+        self._live.append(_Trial(job, number, plan))
         self._users.update(plan.nodes.keys())
         self._schedule.add(plan.pending)
         run_input_stages(self._schedule, self._store, lambda: None)
@@ -106,8 +119,8 @@ class SearchSteering:
         state: State = "complete"
         score, error = None, next(filter(None, map(schedule.errors.get, ends)), "")
         if not error:
-            measures = self._measures(trial.cell)
-            metrics = [goal.metric for goal in trial.proposals.goals]
+            measures = trial.job.measures(trial.plan)
+            metrics = [goal.name for goal in trial.proposals.goals]
             if lacking := [each for each in metrics if each not in measures]:
                 state, error = "failed", f"Its cell has no {lacking[0]}."
             else:
@@ -121,24 +134,18 @@ class SearchSteering:
         else:
             self.faults.append(error)
             return True
-        if trial.watched and (done := self._store.find(trial.watched)):
-            trial.proposals.lags(trial.number, done.manifest.curves["val_accuracy"])
-        costs = {each: cost for each in lineage if (cost := self._cost(each))}
+        key, name = trial.watched
+        if key and (done := self._store.find(key)) and (curve := done.manifest.curves.get(name)):
+            trial.proposals.lags(trial.number, curve)
+        computed = (key for key, e in trial.cell.lineage.items() if not e.stage.runs_in_driver)
+        costs = {each: cost for each in computed if (cost := self._cost(each))}
         trial.proposals.settle(trial.number, state, costs, score, error)
         self._on_settled()
         return True
 
-    def _measures(self, cell: Cell) -> dict[str, float]:
-        key, store = cell.node.key, self._store
-        stages = [each.manifest for each in store.find_all(cell.lineage).values()]
-        folder, target = store.fetch(store.get(key)), cell.datasets.target.dataset
-        scores = with_class_names(read_scores(folder), target.classes if target else ())
-        parts = stages, (), read_accuracies(folder), None, scores
-        return CellResult({}, cell.experiment, key, "finished", "", *parts).measures
-
     def _cost(self, key: str) -> Cost | None:
         if artifact := self._store.find(key):
             manifest = artifact.manifest
-            return Cost(manifest.seconds, manifest.work.flops) if manifest.parents else None
+            return Cost(manifest.seconds, manifest.work.flops)
         seen = self._observed.get(key)
         return Cost(seen.seconds, seen.flops) if seen else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fsray.errors import counted, first_few
 from fsray.search.objectives import Objective
 from fsray.search.space import Searching
-from fsray.study.grid import STANDING_AXES, Grid, Point
+from fsray.study.grid import Grid, Point
 
 
 def tuning_warnings(
@@ -22,7 +22,9 @@ def tuning_warnings(
     named = [key for search in searching.chosen for key in search.arm]
     if any(each.is_idle for each in objectives) or any(e.is_auto for e in searching.chosen):
         named += [
-            axis for axis, each in grid.axes.items() if each[1:] and axis not in STANDING_AXES
+            axis
+            for axis, each in grid.axes.items()
+            if each[1:] and axis not in grid.task.standing_axes
         ]
     if not (axes := list(dict.fromkeys(named))):
         return

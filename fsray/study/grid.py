@@ -3,20 +3,15 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Self
 
 from fsray.errors import InputError
-from fsray.fewshot.dotted import experiment_from
-from fsray.fewshot.parts.values import default_settings, parse_values
-from fsray.fewshot.settings import Experiment
 from fsray.settings import Value
+from fsray.study.task import Task, default_task
 
-# Every table needs these, so they are axes even with one value. They come last, in this order.
-STANDING_AXES = ("target", "shots", "seed")
 MOST_CELLS = 200_000
 
 Point = dict[str, Value]
@@ -25,6 +20,7 @@ Hole = dict[str, list[Value]]  # any value of each list will do
 
 @dataclass(frozen=True)
 class Grid:
+    task: Task
     fixed: Point
     axes: dict[str, list[Value]]
     links: dict[tuple[str, Value], Point] = field(default_factory=dict)  # by axis and value
@@ -33,16 +29,20 @@ class Grid:
     # What a search found, by the items of a cell's point.
     tuned: dict[tuple[tuple[str, Value], ...], Point] = field(default_factory=dict)
     given: frozenset[str] = frozenset()  # the settings that some layer names
-    brought: dict[str, Point] = field(default_factory=dict)  # defaults, by backbone
+    brought_by: str = ""  # a setting whose values have defaults of their own
+    brought: dict[str, Point] = field(default_factory=dict)  # those defaults, by its value
 
     @classmethod
-    def of(cls, *layers: Mapping[str, object], first: Iterable[str] = ()) -> Self:
+    def of(
+        cls, *layers: Mapping[str, object], first: Iterable[str] = (), task: Task | None = None
+    ) -> Self:
         """Lay settings over the defaults and each other. A list of values makes an axis.
 
         So does a mapping from each value to the settings that come with it. An axis that a later
         layer narrows stays an axis, so it keeps its column, and its values keep their settings.
         """
-        values = {key: [value] for key, value in default_settings().items()}
+        task = task or default_task()
+        values = {key: [value] for key, value in task.defaults().items()}
         axes = dict.fromkeys(first)
         links: dict[tuple[str, Value], Point] = {}
         for layer in layers:
@@ -56,39 +56,37 @@ class Grid:
                 if isinstance(given, set | frozenset):
                     raise InputError(f"Give the axis {key} as a list: a set has no first value.")
                 if isinstance(given, Iterable) and not isinstance(given, str):
-                    values[key] = _parse_axis(key, given)
+                    values[key] = _parse_axis(task, key, given)
                     axes[key] = None
                 else:
-                    values[key] = _parse_axis(key, [given])
+                    values[key] = _parse_axis(task, key, [given])
                 if isinstance(given, Mapping):
                     for value, settings in zip(values[key], given.values(), strict=True):
                         if isinstance(settings, Mapping):
-                            links.setdefault((key, value), {}).update(_parse_point(settings))
-        order = [key for key in axes if key not in STANDING_AXES] + list(STANDING_AXES)
+                            links.setdefault((key, value), {}).update(_parse_point(task, settings))
+        order = [key for key in axes if key not in task.standing_axes] + list(task.standing_axes)
         _check_links(links, order)
         return cls(
+            task,
             fixed={key: only for key, (only, *_) in values.items() if key not in order},
             axes={key: values[key] for key in order},
             links=links,
             given=frozenset(key for layer in layers for key in layer),
         )
 
-    def with_defaults_by_backbone(self, defaults: Mapping[str, Point]) -> Self:
-        """Each backbone's cells take its values for the settings that they are not given."""
+    def with_defaults_by(self, setting: str, defaults: Mapping[str, Point]) -> Self:
+        """Each value of a setting brings its own defaults for the settings that are not given."""
         keys = {key for each in defaults.values() for key in each} - self.given
         brought = {
-            backbone: {key: own.get(key, self.fixed[key]) for key in sorted(keys)}
-            for backbone, own in defaults.items()
+            value: {key: own.get(key, self.fixed[key]) for key in sorted(keys)}
+            for value, own in defaults.items()
         }
-        return replace(
-            self,
-            fixed=self.fixed | brought.get(str(self.fixed.get("backbone")), {}),
-            brought=brought,
-        )
+        fixed = self.fixed | brought.get(str(self.fixed.get(setting)), {})
+        return replace(self, fixed=fixed, brought_by=setting, brought=brought)
 
     def leaving_out(self, combinations: Iterable[Mapping[str, object]]) -> Self:
         """Without the cells that have all the values of a combination; `*` matches any text."""
-        holes = (self._within(_parse_hole(each)) for each in combinations)
+        holes = (self._within(_parse_hole(self.task, each)) for each in combinations)
         grid = replace(self, holes=tuple(filter(self._has, holes)))
         if not any(grid.points()):
             raise InputError(f"No cell remains: the study leaves out {grid.spell_holes()}.")
@@ -167,7 +165,7 @@ class Grid:
         for axis_and_value in point.items():
             settings |= self.links.get(axis_and_value, {})
         settings |= self.tuned.get(tuple(point.items()), {}) | point
-        return self.brought.get(str(settings.get("backbone")), {}) | settings
+        return self.brought.get(str(settings.get(self.brought_by)), {}) | settings
 
     def values(self, key: str) -> list[Value]:
         if key in self.axes:
@@ -181,26 +179,12 @@ class Grid:
         return [self.fixed[key]]
 
 
-def experiment_reader(common: Mapping[str, Value]) -> Callable[[Mapping[str, Value]], Experiment]:
-    """Gives a cell's experiment from its own settings, which include its axes."""
-
-    @cache  # validating takes most of the time, and an arm's cells share nearly all settings
-    def arm(*settings: tuple[str, Value]) -> Experiment:
-        return experiment_from({**common, **dict(settings)})
-
-    def read(own: Mapping[str, Value]) -> Experiment:
-        task = {axis: own[axis] for axis in STANDING_AXES}
-        return arm(*(pair for pair in own.items() if pair[0] not in task)).model_copy(update=task)
-
-    return read
-
-
 def _spell(point: Mapping[str, Value], joint: str) -> str:
     return joint.join(f"{key}={value}" for key, value in point.items())
 
 
-def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:
-    values = parse_values(key, given)
+def _parse_axis(task: Task, key: str, given: Iterable[object]) -> list[Value]:
+    values = task.parse_all(key, given)
     if not values:
         raise InputError(f"The axis {key} has no values.")
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
@@ -208,13 +192,13 @@ def _parse_axis(key: str, given: Iterable[object]) -> list[Value]:
     return values
 
 
-def _parse_point(settings: Mapping[str, object]) -> Point:
-    return {key: _parse_axis(key, [value])[0] for key, value in settings.items()}
+def _parse_point(task: Task, settings: Mapping[str, object]) -> Point:
+    return {key: _parse_axis(task, key, [value])[0] for key, value in settings.items()}
 
 
-def _parse_hole(settings: Mapping[str, object]) -> Hole:
+def _parse_hole(task: Task, settings: Mapping[str, object]) -> Hole:
     return {
-        key: _parse_axis(key, given if isinstance(given, list | tuple) else [given])
+        key: _parse_axis(task, key, given if isinstance(given, list | tuple) else [given])
         for key, given in settings.items()
     }
 

@@ -1,48 +1,45 @@
 """A plan: the cells of a grid, the stages that they need, and which of those the store has."""
 
 import gc
-from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
+from typing import Any, Protocol
 
+from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
 from fsray.errors import InputError
-from fsray.fewshot.data.catalog import MissingDataError
-from fsray.fewshot.methods.steps.step import Situation
-from fsray.fewshot.planning.chains import Chain, Inputs
-from fsray.fewshot.planning.data_checks import check_data
-from fsray.fewshot.planning.datasets import Datasets
-from fsray.fewshot.planning.network_checks import check_network
-from fsray.fewshot.planning.notes import notes_on, notes_on_uneven_queries, warnings_on
-from fsray.fewshot.planning.step_checks import check_steps_on_made_up_images
-from fsray.fewshot.settings import Experiment
-from fsray.fewshot.stages.recipes import Materials
-from fsray.settings import Value
-from fsray.store.manifest import KINDS
+from fsray.settings import Dimension, Value
 from fsray.store.store import Store
-from fsray.study.grid import Grid, Point, experiment_reader
+from fsray.study.grid import Grid, Point
+from fsray.study.metrics import Metric
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
 
 _MOST_PROBLEMS_SHOWN = 8
-_INPUT_SETTINGS = {
-    *("source", "target", "backbone", "weights", "pool", "validation", "arm"),
-    *("skip_unreadable", "index_split", "novel_classes", "published_leaks", "target_without"),
-}
+
+
+Resolve = Callable[[Node], Node]  # gives a node a key of its own if its stored result will not do
 
 
 @dataclass(frozen=True)
 class Cell:
     axes: dict[str, Value]
-    experiment: Experiment
-    node: Node
+    node: Node  # the stage that gives its result
     baseline: Node | None  # the same cell in the baseline arm, which need not be in the grid
-    measures: list[Node]
-    datasets: Datasets
-    materials: Materials
+    _: KW_ONLY
+    measures: Sequence[Node] = ()  # other stages that it ends in
     untuned: "Cell | None" = None  # the same without its search's point, where tables show both
+
+    def check_metric(self, name: str, asker: str) -> None:
+        """Refuses a metric that its result is known to lack."""
+
+    def curve_of(self, metric: Metric) -> tuple[str, str] | None:
+        """The stage's key and the curve's name by which a search for a metric can prune."""
+        return self.node.key, metric.name
 
     @property
     def needs(self) -> dict[str, Node]:
@@ -50,7 +47,7 @@ class Cell:
 
     @cached_property
     def lineage(self) -> dict[str, Node]:
-        """Every node that the cell needs, parents first and `evaluate` last."""
+        """Every node that the cell needs, parents first and `node` last."""
         ends = (*self.measures, self.node)
         return {key: node for end in ends for key, node in end.lineage.items()}
 
@@ -72,8 +69,7 @@ class Plan:
         pending = Counter(node.stage.kind for node in self.pending.values())
         return {
             kind: {"total": total[kind], "cached": total[kind] - pending[kind]}
-            for kind in KINDS
-            if total[kind]
+            for kind in self.grid.task.in_order(total)
         }
 
     def narrowed(self, indices: Iterable[int], store: Store | None = None) -> "Plan":
@@ -109,6 +105,91 @@ class Plan:
             store.takeover.resume_training(store.files, key, node.description)
 
 
+@dataclass
+class Draft:
+    """A grid's cells as a task makes them, before the store is asked."""
+
+    cells: list[Cell] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    awaits_data: bool = False  # so that `--plan` can go on in spite of the problems
+
+
+@dataclass(frozen=True)
+class Due:
+    """A stage that a run has yet to do, for an estimate."""
+
+    node: Node
+    cell: Cell  # one that needs it
+    times: int
+
+
+class TaskPlanner(Protocol):
+    """Makes a task's stages for one command. Only `node` has no default."""
+
+    @abstractmethod
+    def node(self, settings: Point, is_trial: bool = False) -> Node:
+        """The last stage of a cell, or of a search's trial. Refuses settings that cannot run."""
+
+    def draft(self, grid: Grid, baseline: Point, resolve: Resolve, is_trial: bool) -> Draft:
+        def node_at(point: Point) -> Node:
+            return resolve(self.node(grid.settings(point), is_trial))
+
+        points = grid.points()
+        return Draft(
+            [Cell(e, node_at(e), node_at(e | baseline) if baseline else None) for e in points]
+        )
+
+    def completed(self, grid: Grid) -> Grid:
+        """The grid with any defaults that are known only from the task's inputs."""
+        return grid
+
+    def download(self, grid: Grid) -> None:
+        raise InputError("--download fetches few-shot data sets, and this study has none.")
+
+    def disk_warnings(self, plan: Plan, store: Store) -> Iterable[str]:
+        return ()
+
+    def estimate(
+        self, works: Sequence[Sequence[Due]], resources: Resources
+    ) -> list[dict[str, Any]]:
+        """The hours and the disk that each list of stages will take."""
+        raise InputError(
+            "--estimate times a few steps of a stage, and fsray cannot cut your code short. Run "
+            "one seed, as with --set seed=0: a later run reuses it."
+        )
+
+    def space(self, settings: Point) -> dict[str, Dimension]:
+        """The ranges that a cell's code declares for its settings, for `Search("auto")`."""
+        return {}
+
+    def trial_settings(
+        self, settings: Point, scored_on: str | None, goals: Sequence[Metric]
+    ) -> Point:
+        """Those of the trials that tune a cell. `settings` has the search's seed already."""
+        if scored_on:
+            raise InputError("search.scored_on names a few-shot data set, and this study has none.")
+        return settings
+
+    def check_value(self, settings: Point) -> None:
+        """Refuses a value in a search's space that no trial could have, as one past a limit."""
+
+    def check_unsearched(self, settings: Point) -> None:
+        """Refuses a cell that needs a search and has none."""
+
+    def check_trial(self, trial: Cell, served: Iterable[Point]) -> None:
+        """Refuses a trial that would see what the cells with these settings are tested on."""
+
+    def scored_on(self, trial: Point, goals: Sequence[Metric]) -> str:
+        """What scores a trial, in a few words."""
+        return " and ".join(each.name for each in goals)
+
+    def search_name(self, trial: Point) -> str:
+        """The start of a search's name in Optuna. No rename may change it."""
+        return "search"
+
+
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
     """A plan keeps what it makes, and searching that for garbage takes a quarter of its time."""
@@ -124,96 +205,24 @@ def _collecting_seldom() -> Iterator[None]:
 def make_plan(
     grid: Grid,
     baseline: Mapping[str, Value],
-    inputs: Inputs,
+    planner: TaskPlanner,
     store: Store,
     timed_alone: bool = False,
     is_trial: bool = False,
 ) -> Plan:
     """Changes nothing in the store. It refuses what cannot run, unless data is still to come."""
-    # A baseline outside the grid may be in the store, but must not bring inputs of its own.
-    has_baseline = bool(baseline) and all(
-        baseline[key] in grid.values(key) for key in baseline.keys() & _INPUT_SETTINGS
-    )
-    repeats, cells = Repeats(store, timed_alone), []
-    chains = _Chains(grid, inputs, repeats, is_trial)
-    refusals: list[str] = []
-    notes: dict[str, None] = {}
-    warnings: dict[str, None] = {}
-    checked: set[Hashable] = set()
-    for axes in grid.points():
-        experiment, chain, kin = chains.at(axes)
-        target = chain.datasets.target.dataset
-        # The seed bears on a check only where groups can keep an episode from being drawn.
-        if kin not in checked or (target and target.groups is not None):
-            checked.add(kin)
-            situation = Situation(
-                experiment, chain.method, tuple(inputs.finder.domains(experiment))
-            )
-            check_network(situation)
-            notes |= dict.fromkeys(notes_on(experiment, chain.datasets, chain.materials.wording))
-            warnings |= dict.fromkeys(warnings_on(chain.datasets))
-            try:
-                check_data(experiment, chain.datasets)
-            except InputError as error:
-                refusals.append(str(error))
-            else:  # only now is an episode known to be no larger than the data
-                notes |= dict.fromkeys(notes_on_uneven_queries(experiment, target))
-                source = next((each.dataset for each in chain.datasets.sources), None)
-                check_steps_on_made_up_images(situation, len(source.classes) if source else None)
-        compared = chains.node_if_any({**axes, **baseline}) if has_baseline else None
-        cells.append(
-            Cell(
-                axes,
-                experiment,
-                chain.node,
-                compared,
-                chain.measures,
-                chain.datasets,
-                chain.materials,
-            )
-        )
-
-    problems = [*map(str, inputs.problems), *refusals]
-    notes |= dict.fromkeys(repeats.notes())
-    notes |= dict.fromkeys(grid.spell_arms())
-    if grid.holes:
-        notes[f"The study leaves out {grid.spell_holes()}."] = None
-    problems = list(dict.fromkeys(problems))
-    if not any(isinstance(problem, MissingDataError) for problem in inputs.problems):
+    repeats = Repeats(store, timed_alone)
+    draft = planner.draft(grid, dict(baseline), repeats.resolve, is_trial)
+    cells, problems = draft.cells, list(dict.fromkeys(draft.problems))
+    if not draft.awaits_data:
         _refuse(problems)
-
+    notes = [*draft.notes, *repeats.notes(), *grid.spell_arms()]
+    if grid.holes:
+        notes.append(f"The study leaves out {grid.spell_holes()}.")
     nodes = {key: node for cell in cells for key, node in cell.lineage.items()}
     pending, damaged = find_pending(nodes, {cell.node.key for cell in cells}, store)
-    return Plan(grid, cells, nodes, pending, damaged, list(notes), list(warnings), problems)
-
-
-class _Chains:
-    """Each point's chain, made once. Points that differ in the seed alone are of one kin."""
-
-    def __init__(self, grid: Grid, inputs: Inputs, repeats: Repeats, is_trial: bool) -> None:
-        self._grid, self._inputs, self._repeats, self._is_trial = grid, inputs, repeats, is_trial
-        self._experiment = experiment_reader(grid.fixed)
-        self._made: dict[Hashable, dict[Value, tuple[Experiment, Chain]]] = defaultdict(dict)
-
-    def at(self, point: Point) -> tuple[Experiment, Chain, Hashable]:
-        own = self._grid.own_settings(point)
-        kin = tuple((own | {"seed": None}).items())
-        by_seed = self._made[kin]
-        if own["seed"] not in by_seed:
-            experiment, resolve = self._experiment(own), self._repeats.resolve
-            like = next((chain for _, chain in by_seed.values()), None)
-            new = self._inputs.chain(experiment, self._is_trial, like)
-            measures = list(map(resolve, new.measures))
-            chain = Chain(resolve(new.node), measures, new.datasets, new.materials, new.method)
-            by_seed[own["seed"]] = experiment, chain
-        return *by_seed[own["seed"]], kin
-
-    def node_if_any(self, point: Point) -> Node | None:
-        """None where the baseline arm has no meaning among a cell's other settings."""
-        try:
-            return self.at(point)[1].node
-        except InputError:
-            return None
+    words = list(dict.fromkeys(notes)), list(dict.fromkeys(draft.warnings))
+    return Plan(grid, cells, nodes, pending, damaged, *words, problems)
 
 
 def _refuse(problems: list[str]) -> None:

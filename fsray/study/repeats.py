@@ -48,7 +48,7 @@ class Repeats:
         return notes
 
     def _fault(self, node: Node) -> str | None:
-        is_in_doubt = self.timed_alone or node.stage.own_code
+        is_in_doubt = self.timed_alone or node.stage.reads_user_files
         if not (artifact := self.store.find(node.key) if is_in_doubt else None):
             return None
         if changed := changed_among(artifact.manifest.facts.get(READS, {}), self._state_of):

@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fsray.errors import InputError
-from fsray.fewshot.data.workspace import fingerprint
-from fsray.host.paths import sqlite_file, sqlite_url
+from fsray.host.paths import fingerprint, sqlite_file, sqlite_url
 
 PREFIX_TAG = "fsray.prefix"
 
@@ -19,6 +18,10 @@ def experiment_prefix() -> str:
 
 def experiment_name(study: str, preset: str) -> str:
     return f"{experiment_prefix()}/{study}/{preset}" if experiment_prefix() else f"{study}/{preset}"
+
+
+def given_tracking_uri(given: str | None) -> str | None:
+    return given or os.environ.get("FSRAY_TRACKING_URI")
 
 
 def default_uri(out: Path) -> str:

@@ -9,12 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fsray.fewshot.settings import STANDING_AXES
 from fsray.results.cells import CELL_NAMES, CellResult, charged_as, groups, over_seeds, spell
+from fsray.results.contrasts import Contrast
 from fsray.results.record import StudyRecord
 from fsray.results.used_settings import used_settings
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
-from fsray.study.grid import STANDING_AXES
 
 KEY_TAG = "fsray.key"
 KIND_TAG = "fsray.kind"
@@ -140,9 +141,8 @@ def summary_record(
         tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
         for part in ("difference", "low", "high", "p_holm"):
             metrics |= {} if math.isnan(row[part]) else {f"claim_{number}/{part}": row[part]}
-    key = key_of(
-        [[run_key(cell.key) for cell in record.cells], record.verdicts["contrast"].tolist()]
-    )
+    claims = (Contrast.of(e, record.cells, {}, as_planned=True) for e in record.heading.claims)
+    key = key_of([[run_key(cell.key) for cell in record.cells], [each.text for each in claims]])
     params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}
     times = (now := time.time()) - record.summary.get("wall_seconds", 0), now
     return RunRecord(key, name, "FINISHED", params, tags, metrics, {}, times, artifacts)

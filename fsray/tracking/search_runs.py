@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from fsray.fewshot.results.theta import HAND_TUNED, THETAS, given_theta
 from fsray.results.used_settings import used_settings
-from fsray.search.goals import Goal
 from fsray.search.records import Cost, SearchRecord, TrialRecord, spell_point
 from fsray.store.keys import key_of
 from fsray.store.store import Store
@@ -45,8 +44,8 @@ def _search_record(search: SearchRecord) -> RunRecord:
         metrics["best_score"] = best.score
         tags["fsray.best"] = f"trial-{best.number}: {spell_point(best.used_point)}"
     params = {"scored_on": search.scored_on}
-    if search.goals != [Goal()]:
-        params["metric"] = ", ".join(goal.metric for goal in search.goals)
+    if list(map(str, search.goals)) != ["accuracy"]:
+        params["metric"] = ", ".join(goal.name for goal in search.goals)
     return RunRecord(search.key, search.name, "FINISHED", params, tags, metrics)
 
 

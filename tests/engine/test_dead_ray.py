@@ -15,11 +15,11 @@ from fsray.engine.interrupts import interruptible
 from fsray.engine.resources import Request
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
-from fsray.stages.stage import Stage, Task
+from fsray.engine.stage import Node, Stage
 from fsray.store.store import Store
 
 class Endless(Stage):
-    kind, uses = "endless", ()
+    kind = "endless"
 
     def run(self, job):
         while True:
@@ -34,8 +34,8 @@ def tick():
         ray.nodes()  # as Tune and a cluster's driver do now and then
 
 sentinel._NOTICE_SECONDS, sentinel._PATIENCE_SECONDS = 1, 3
-task = Task(Endless())
-schedule = Schedule({task.key: task})
+node = Node(Endless())
+schedule = Schedule({node.key: node})
 try:
     with interruptible(), Runner(Request(workers=1), None, Store("store"), print) as runner:
         runner.run(schedule, tick)

@@ -28,7 +28,6 @@ HALVES = Resources(workers=4, cpus_per_trial=1, gpus_per_trial=0.5, gpus=2)
 
 class Probe(Stage):
     kind = "probe"
-    uses = ()
     name: str
 
     def run(self, job):

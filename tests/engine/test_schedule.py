@@ -6,7 +6,7 @@ from helpers import FITTED, accuracies, plan_for
 from fsray import InputError
 from fsray.engine.in_process import run_here
 from fsray.engine.resources import Machine, Request, Resources
-from fsray.engine.schedule import Schedule, effort_of
+from fsray.engine.schedule import Schedule
 from fsray.results.record import Heading
 from fsray.running.collect import Collector
 from fsray.running.console import PlainConsole
@@ -73,7 +73,7 @@ def test_idle_workers_do_not_shorten_the_time_left(schedule):
     begun = schedule.take().key
     schedule.advance(begun, 0.5)
     left = {
-        key: effort_of(node) * (0.5 if key == begun else 1)
+        key: node.effort * (0.5 if key == begun else 1)
         for key, node in schedule.nodes.items()
         if key not in schedule.finished
     }

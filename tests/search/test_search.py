@@ -28,6 +28,7 @@ from fsray.search.steering import SearchJob, SearchSteering
 from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study.places import Places
+from fsray.study.task import default_task
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
@@ -83,7 +84,7 @@ def runs_of_kind(out, study, kind):
 
 
 def proposals_for(out, **options):
-    search = Search(**{"space": {"ft.gamma": Range(0, 1)}} | options).checked({})
+    search = Search(**{"space": {"ft.gamma": Range(0, 1)}} | options).checked(default_task(), {})
     return ledger_in(out).proposals("test", search), search
 
 
@@ -118,7 +119,11 @@ def test_a_range_of_fractions_is_never_drawn_in_whole_numbers():
         return model(images).sum()
 
     def checked(name, *ends):
-        return Search({f"weighted.{name}": Range(*ends)}).checked({}).middle[f"weighted.{name}"]
+        return (
+            Search({f"weighted.{name}": Range(*ends)})
+            .checked(default_task(), {})
+            .middle[f"weighted.{name}"]
+        )
 
     assert (checked("fraction", 0, 1), checked("either", 0, 1.0)) == (0.5, 0.5)
     assert checked("whole", 2, 6) == 4
@@ -405,7 +410,7 @@ def test_a_full_disk_is_never_held_against_a_trial(data, tmp_path):
     plan, full = plan_for(data, tmp_path), partial(Path("/dev/full").write_bytes, b"weights")
     for _ in range(2):
         (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        jobs = [SearchJob(proposals, lambda _: plan)]
+        jobs = [SearchJob(proposals, lambda _: plan, lambda _: ({}, None), lambda _: {})]
         steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
         steering.refill()
         with pytest.raises(StageError, match="No space left on device") as failure:
@@ -419,7 +424,7 @@ def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_
     plan = plan_for(data, tmp_path)
     for outcome in ([], ["failed"]):
         (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        jobs = [SearchJob(proposals, lambda _: plan)]
+        jobs = [SearchJob(proposals, lambda _: plan, lambda _: ({}, None), lambda _: {})]
         steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
         steering.refill()
         schedule.fail(schedule.take().key, "Out of memory.")

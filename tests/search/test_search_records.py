@@ -11,9 +11,9 @@ from synthetic import make_record
 
 from fsray import Range, Search
 from fsray.report.exhibits.tuning import expected_best
-from fsray.search.goals import goals_of
 from fsray.search.proposals import _importances
 from fsray.search.records import SearchRecord, TrialRecord
+from fsray.study.task import default_task
 
 
 def search_of(scores, metrics=("accuracy",), points=(), **fields):
@@ -33,7 +33,7 @@ def search_of(scores, metrics=("accuracy",), points=(), **fields):
         )
         for at, (first, second) in enumerate(scores)
     ]
-    fields = {"log_scales": [], "goals": goals_of(metrics)} | fields
+    fields = {"log_scales": [], "goals": list(map(default_task().search_metric, metrics))} | fields
     return SearchRecord("key", "search", "digits", [], trials=trials, **fields)
 
 

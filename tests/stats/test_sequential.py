@@ -17,6 +17,7 @@ from fsray.results.verdicts import Rounds
 from fsray.stats.differences import paired_differences
 from fsray.stats.paired import paired_tests
 from fsray.stats.sequential import allowing_for_looks, level_of_one_look, spent_by
+from fsray.study.task import default_task
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 
@@ -151,4 +152,4 @@ def test_with_a_fixed_number_of_seeds_a_claim_can_be_negligible_too():
     assert rows["is_negligible"].tolist() == [True, False, False]
     assert rows.at[0, "p"] == pytest.approx(paired_tests(samples.assign(margin=1)).at[0, "p"])
     with pytest.raises(InputError, match="Drop `negligible`"):
-        Claim("", FN, BN, margin=1, negligible=1).checked()
+        Claim("", FN, BN, margin=1, negligible=1).checked(default_task())

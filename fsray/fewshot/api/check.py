@@ -20,10 +20,10 @@ from fsray.fewshot.contract.toy_cells import (
 from fsray.fewshot.device import using_threads
 from fsray.fewshot.methods.method import available_steps
 from fsray.fewshot.parts.declaration import Registered
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.host.output import silenced
 from fsray.parts.origins import described
 from fsray.settings import settings_from
-from fsray.study.plan import Cell
 
 RUNS = "it runs"
 
@@ -57,7 +57,7 @@ def check_steps(*names: str, set: Mapping[str, object] | Sequence[str] = ()) -> 
 
 def _faults(parts: list[Registered], workshop: Workshop) -> Iterator[tuple[str, str, str]]:
     workshop.prepare()
-    cells: dict[str, list[Cell]] = {}
+    cells: dict[str, list[FewShotCell]] = {}
     contents: dict[str, Contents] = {}
     for part in parts:
         try:

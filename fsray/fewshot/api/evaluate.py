@@ -9,6 +9,8 @@ from fsray.engine.in_process import run_here, run_input_stages
 from fsray.engine.interrupts import interruptible
 from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
+from fsray.fewshot.planning.cell import cells_of
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.results.image_sampling import TargetImages, new_images_interval
 from fsray.fewshot.settings import NO_SOURCE
 from fsray.host.paths import Location, path_or_name
@@ -74,7 +76,7 @@ def evaluate(
     places = Places.of(data, out, None)
     console = stderr_console(progress)
     places.create()
-    inputs = places.inputs(step_reporter(console), download=True)
+    inputs = FewShotPlanner.at(places, step_reporter(console), download=True)
     plan = make_plan(inputs.completed(grid), {}, inputs, places.store)
     plan.prepare(places.store)
 
@@ -91,7 +93,7 @@ def evaluate(
             console.print(note, soft_wrap=True)
         run_here(schedule, places.store, "cuda" if torch.cuda.is_available() else "cpu", tick)
 
-    target = plan.cells[0].datasets.target.dataset
+    target = cells_of(plan)[0].datasets.target.dataset
     assert target is not None
     pool = TargetImages.of(target)
     return pd.DataFrame(

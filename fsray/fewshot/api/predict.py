@@ -16,6 +16,7 @@ from fsray.engine.stage import Node
 from fsray.errors import InputError, counted, first_few, images_in_classes
 from fsray.fewshot.api.export import encoder_stage, export_encoder
 from fsray.fewshot.data.all_classes import FOLDS
+from fsray.fewshot.data.location import DataLocation
 from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.labelling import best_cell
 from fsray.fewshot.labelling.labeller import QUERIES_OF_OTHER_HEADS, Label, Labeller
@@ -28,11 +29,12 @@ from fsray.fewshot.planning.chains import Chain, Inputs
 from fsray.fewshot.planning.limits import check_support
 from fsray.fewshot.planning.network_checks import check_network
 from fsray.fewshot.planning.notes import warnings_on
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.settings import ALL, NO_SOURCE, Experiment
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.intake import Images
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.host.paths import Location, absolute, path_or_name
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import copies_of
@@ -122,7 +124,7 @@ class Labelling:
             raise InputError("Give a --backbone, or a finished --study, and not both.")
         new, store = NewImages.at(absolute(self.request.images)), self.places.store
         self.places.create()
-        inputs = self.places.inputs(step_reporter(self.console), download=True)
+        inputs = FewShotPlanner.at(self.places, step_reporter(self.console), download=True)
         experiment = self._experiment(inputs)
         chain, image_size = self._checked_chain(experiment, inputs), experiment.on_target.image_size
         stage, images = chain.node.stage, chain.materials.target.stage
@@ -136,7 +138,7 @@ class Labelling:
             weights = store.fetch(store.get(chain.materials.weights.key))
             for parent in parents.values():
                 store.fetch(parent)
-        job = Job(chain.node.key, store, parents, self.places.out, device, lambda _: None)
+        job = TorchJob(chain.node.key, store, parents, self.places.out, device.type, lambda _: None)
         architecture, report, done = chain.materials.architecture, step_reporter(self.console), 0
 
         def advance(count: int) -> None:
@@ -152,7 +154,7 @@ class Labelling:
             if estimate := self._estimate or labeller.estimate(self._choices):
                 self.scores = estimate.scores | {"low": estimate.low, "high": estimate.high}
             self._say(_about(labeller, images, stage, estimate))
-            decoded = new.decoded(images, self.places.workspace(report))
+            decoded = new.decoded(images, DataLocation(self.places, report).workspace)
             yield from labeller.labels(map(self._noting, decoded), advance)
 
     def _experiment(self, inputs: Inputs) -> Experiment:

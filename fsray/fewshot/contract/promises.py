@@ -17,7 +17,6 @@ from fsray.engine.execute import Order
 from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.contract.toy_cells import (
-    CPU,
     Contents,
     Workshop,
     nodes_by_key,
@@ -28,14 +27,14 @@ from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.methods.loops.predicting import Predictor
 from fsray.fewshot.parts.declaration import Registered
 from fsray.fewshot.parts.values import parse_value
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.evaluate import Evaluation
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.fewshot.stages.recipes import nodes_of
 from fsray.settings import Value
 from fsray.store.keys import checksum
 from fsray.streams import stream
-from fsray.study.plan import Cell
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,14 @@ class Subject:
 
     part: Registered
     workshop: Workshop
-    cells: list[Cell]
+    cells: list[FewShotCell]
     contents: Contents
     from_workers: list[Contents | str]
 
-    def job(self, node: Node, folder: Path) -> Job:
+    def job(self, node: Node, folder: Path) -> TorchJob:
         store = self.workshop.store("plain")
         parents = {role: store.get(parent.key) for role, parent in node.parents.items()}
-        return Job(node.key, store, parents, folder, CPU, lambda _: None)
+        return TorchJob(node.key, store, parents, folder, "cpu", lambda _: None)
 
     @cached_property
     def evaluation(self) -> Evaluation:

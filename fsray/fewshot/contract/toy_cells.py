@@ -20,14 +20,15 @@ from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.methods.method import least_method, method_of
 from fsray.fewshot.parts.declaration import Registered
 from fsray.fewshot.parts.registry import REGISTRY
-from fsray.fewshot.planning.chains import Inputs
+from fsray.fewshot.planning.cell import FewShotCell, cells_of
+from fsray.fewshot.planning.planner import FewShotPlanner
 from fsray.fewshot.stages import job
 from fsray.host.output import silenced
 from fsray.parts.origins import described
 from fsray.store.store import Store
 from fsray.streams import stream
 from fsray.study.grid import Grid
-from fsray.study.plan import Cell, make_plan
+from fsray.study.plan import make_plan
 
 CPU = torch.device("cpu")
 _CLASSES, _IMAGES, _SIDE = ("ant", "bee", "cat", "dog", "eel", "fox"), 16, 20
@@ -64,7 +65,7 @@ class Workshop:
     def store(self, name: str) -> Store:
         return Store(self.folder / name, cached=False)
 
-    def cells(self, step: Registered) -> list[Cell]:
+    def cells(self, step: Registered) -> list[FewShotCell]:
         """One for each of two seeds."""
         named = _TOY | {"method": least_method(step)}
         if getattr(step.function, "network_needs", ()) or "names" in step.inputs:
@@ -72,10 +73,12 @@ class Workshop:
         grid = Grid.of(named, self.overrides)
         steps = method_of(experiment_from(grid.settings(next(grid.points())))).steps
         brief = {key: value for each in steps for key, value in each.brief_settings.items()}
-        inputs = Inputs(self.folder / "data", Workspace(self.folder / "cache"), download=False)
+        inputs = FewShotPlanner(
+            self.folder / "data", Workspace(self.folder / "cache"), download=False
+        )
         plan = make_plan(Grid.of(named, brief, self.overrides), {}, inputs, self.store("none"))
         plan.prepare(self.store("none"))
-        return plan.cells
+        return cells_of(plan)
 
 
 def with_toy_towers() -> AbstractContextManager[object]:
@@ -83,11 +86,11 @@ def with_toy_towers() -> AbstractContextManager[object]:
     return mock.patch.dict(REGISTRY, {_TOWERS.name: _TOWERS})
 
 
-def nodes_by_key(cells: Iterable[Cell]) -> dict[str, Node]:
+def nodes_by_key(cells: Iterable[FewShotCell]) -> dict[str, Node]:
     return {key: node for cell in cells for key, node in cell.lineage.items()}
 
 
-def orders_of(cells: Iterable[Cell]) -> list[Order]:
+def orders_of(cells: Iterable[FewShotCell]) -> list[Order]:
     return list(map(Order.of, nodes_by_key(cells).values()))
 
 

@@ -15,7 +15,7 @@ from typing import IO
 
 from fsray.errors import InputError
 from fsray.fewshot.data.layouts.tree import ARCHIVES, MAX_DEPTH, SIDE_FILES
-from fsray.fewshot.data.workspace import Reporter
+from fsray.host.output import Reporter
 
 SUFFIXES = ARCHIVES
 MAX_FILES = 5_000_000

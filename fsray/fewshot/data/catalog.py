@@ -35,9 +35,9 @@ from fsray.fewshot.data.options import Options
 from fsray.fewshot.data.own_dataset import own_items
 from fsray.fewshot.data.splits import index_rule, read_split_files
 from fsray.fewshot.data.transfer import in_words
-from fsray.fewshot.data.workspace import Workspace, fingerprint
+from fsray.fewshot.data.workspace import Workspace
 from fsray.fewshot.parts.declaration import Registered
-from fsray.host.paths import absolute, split_options
+from fsray.host.paths import absolute, fingerprint, split_options
 from fsray.parts.code import copy_of
 from fsray.settings import Value
 from fsray.streams import seeding_globals, stream

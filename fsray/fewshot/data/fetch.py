@@ -18,7 +18,7 @@ from fsray.fewshot.data.known import KNOWN, Download, SplitOrigin, by_hand_advic
 from fsray.fewshot.data.layouts.arrays import QUICKDRAW_BYTES, save_first_drawings
 from fsray.fewshot.data.layouts.listing import PARTS, reading
 from fsray.fewshot.data.transfer import download, in_words
-from fsray.fewshot.data.workspace import Reporter
+from fsray.host.output import Reporter
 
 _PARTS = ("train", "val", "test")
 

@@ -12,7 +12,7 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from fsray.errors import InputError
-from fsray.fewshot.data.workspace import Reporter
+from fsray.host.output import Reporter
 
 _ATTEMPTS = 4
 _BUSY_ATTEMPTS = 9  # with pauses that double, about 4 minutes

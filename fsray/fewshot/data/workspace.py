@@ -13,11 +13,11 @@ from typing import TypeVar
 
 from fsray.errors import InputError
 from fsray.fewshot.data.parallel import map_blocks
+from fsray.host.output import Reporter
+from fsray.host.paths import fingerprint
 
 T = TypeVar("T")
 
-# Takes what is being done, and the share of it that is done. With no share, it is said at once.
-Reporter = Callable[[str, float | None], None]
 
 _BLOCK_SIZE = 256
 
@@ -83,13 +83,6 @@ class Workspace:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return folder
-
-
-def fingerprint(path: str) -> str:
-    """Changes whenever the file does. Its ctime catches tools that restore the mtime."""
-    status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
-    facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return hashlib.sha256(os.fsencode(f"{path}{facts}")).hexdigest()[:32]
 
 
 def _look_up(database: sqlite3.Connection, key: str | None) -> str:

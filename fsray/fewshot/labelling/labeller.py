@@ -30,7 +30,7 @@ from fsray.fewshot.models.encoder import Encoder, at_length
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.stages.encoding import require_finite
 from fsray.fewshot.stages.evaluate import Evaluation
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.streams import stream
 
 # The new images that share one fit of the head. Features are small, and images are not.
@@ -47,7 +47,12 @@ class Label:
 
 class Labeller:
     def __init__(
-        self, stage: Evaluation, job: Job, encoder: Encoder, image_size: int, classes: list[str]
+        self,
+        stage: Evaluation,
+        job: TorchJob,
+        encoder: Encoder,
+        image_size: int,
+        classes: list[str],
     ) -> None:
         self._stage, self._encoder, self._size, self._classes = stage, encoder, image_size, classes
         self._scene, self._pool = stage.scene(job, self._whole)

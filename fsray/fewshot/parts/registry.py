@@ -1,6 +1,5 @@
 """The parts that have been registered: fsray's steps, and whatever a user adds."""
 
-import sys
 from functools import cache
 from importlib import import_module
 
@@ -8,13 +7,7 @@ from fsray.errors import InputError
 from fsray.fewshot.parts.declaration import Kind, Registered
 from fsray.fewshot.settings import Experiment
 from fsray.parts.code import BuiltInCode, Code, Part, bundle_of
-from fsray.parts.origins import is_installed
-from fsray.parts.reads import listen
 from fsray.settings import Value
-
-# A study that is run as a script has just imported fsray, and its archive needs what it reads next.
-if sys.argv[0].endswith(".py") and not is_installed(sys.argv[0]):
-    listen()
 
 # A user's. It wins over a built-in one of its name, so that a later release breaks no study.
 REGISTRY: dict[str, Registered] = {}

@@ -1,21 +1,12 @@
 """Every setting, those of the parts included: its default, and the check of a value."""
 
-from collections.abc import Iterable
-from functools import cache
-from itertools import islice
-from os import PathLike
-from typing import Annotated, Any, Literal, get_args, get_origin
-
-from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from fsray.errors import InputError, unknown
+from fsray.errors import unknown
 from fsray.fewshot.dotted import flatten, general_field
 from fsray.fewshot.parts.registry import REGISTRY, available, built_in
 from fsray.fewshot.settings import NORMS, Experiment
-from fsray.settings import Value
-
-MOST_VALUES = 10_000
+from fsray.settings import Value, parse_as
 
 
 def default_settings() -> dict[str, Value]:
@@ -35,25 +26,7 @@ def parse_value(key: str, value: object) -> Value:
     field = field_of(key)
     if value is None and key.partition(".")[0] not in REGISTRY:  # a user's part would get a text
         value = "none"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    if key == "norm":
-        choices = (*NORMS, *available("norm"))
-    if choices:
-        by_text = {str(choice): choice for choice in choices}
-        if str(value) not in by_text:
-            raise unknown(key, str(value), by_text)
-        value = by_text[str(value)]
-    try:
-        parsed: Value = _adapter(field).validate_python(value)
-    except ValidationError as error:
-        raise InputError(f"{key}={value}: {error.errors()[0]['msg']}.") from None
-    return parsed
-
-
-def parse_values(key: str, given: Iterable[object]) -> list[Value]:
-    if len(values := list(islice(given, MOST_VALUES + 1))) > MOST_VALUES:
-        raise InputError(f"{key} is given more than {MOST_VALUES:,} values, which is the limit.")
-    return [parse_value(key, str(each) if isinstance(each, PathLike) else each) for each in values]
+    return parse_as(field, key, value, (*NORMS, *available("norm")) if key == "norm" else ())
 
 
 def field_of(key: str) -> FieldInfo:
@@ -65,9 +38,3 @@ def field_of(key: str) -> FieldInfo:
         if key in part.model.model_fields:
             return part.model.model_fields[key]
     raise unknown("setting", key, default_settings())
-
-
-@cache
-def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
-    constrained: Any = Annotated[field.annotation, None, *field.metadata]
-    return TypeAdapter(constrained, config={"allow_inf_nan": False})

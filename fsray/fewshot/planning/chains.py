@@ -71,7 +71,7 @@ class Inputs:
         for backbone in map(str, grid.values("backbone")):
             self._fetch_design(backbone)
             brought[backbone] = input_settings(backbone, has_size)
-        return grid.with_defaults_by_backbone(brought)
+        return grid.with_defaults_by("backbone", brought)
 
     def chain(
         self, experiment: Experiment, is_trial: bool = False, like: Chain | None = None

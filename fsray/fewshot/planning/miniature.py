@@ -11,18 +11,18 @@ from fsray.fewshot.data.dataset import Dataset
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.methods.loops.on_episodes import Routine
 from fsray.fewshot.methods.method import method_of
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.settings import ALL, Experiment
 from fsray.fewshot.stages.intake import Images
 from fsray.fewshot.stages.recipes import Materials, nodes_of
 from fsray.settings import Value
-from fsray.study.plan import Cell
 
 _STEPS = 4
 _FEWEST_IMAGES = 256
 _SHOTS_OF_A_VARIABLE_EPISODE = 20
 
 
-def miniatures(cell: Cell) -> Iterator[tuple[Node, Node]]:
+def miniatures(cell: FewShotCell) -> Iterator[tuple[Node, Node]]:
     """Each of the cell's nodes and its miniature, parents first. A step costs the same in both."""
     brief = _with_few_steps(cell.experiment)
     evaluation, measures = nodes_of(brief, _with_few_images(cell.materials, brief))

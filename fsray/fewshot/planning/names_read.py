@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fsray.engine.stage import Stage, StepStage
+from fsray.engine.stage import Stage
 from fsray.fewshot.dotted import GROUPS
 from fsray.fewshot.methods.choice import Choice
+from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.settings import NO_SOURCE
 from fsray.fewshot.stages.adapt import Adapt
+from fsray.fewshot.stages.stage import StepStage
 from fsray.fewshot.stages.train_episodes import EpisodicTraining
-from fsray.study.plan import Cell
 
 
-def names_read(cell: Cell) -> list[str]:
+def names_read(cell: FewShotCell) -> list[str]:
     """The groups, such as `train`, and the single settings that only some cells read."""
     experiment, materials = cell.experiment, cell.materials
     names = {name for node in cell.lineage.values() for name in _of_stage(node.stage)}

@@ -14,12 +14,11 @@ from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.data.scoring import Confusion, confusion_counts
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.results.image_sampling import TargetImages, Targets, target_of
-from fsray.fewshot.settings import ALL
+from fsray.fewshot.settings import ALL, STANDING_AXES
 from fsray.results.cells import CellResult, groups, met_same_episodes
 from fsray.results.contrasts import Contrast
 from fsray.stats.paired import below_the_leader, paired_tests
 from fsray.study.claims import Claim
-from fsray.study.grid import STANDING_AXES
 
 METRIC = "balanced_accuracy"
 PICTURES = "mistakes"  # starts the names of the figures that show the user's images

@@ -7,7 +7,7 @@ from pydantic import Field
 from safetensors.torch import load_file
 from torch import nn
 
-from fsray.engine.stage import Outcome, StepStage
+from fsray.engine.stage import Outcome
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import split_20_80
 from fsray.fewshot.methods.loops.batches import Batches, SourceBatches
@@ -15,8 +15,9 @@ from fsray.fewshot.methods.loops.on_target import TargetScene
 from fsray.fewshot.settings import Augment
 from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.fewshot.stages.pretrain import CLASSIFIER_FILE
+from fsray.fewshot.stages.stage import StepStage
 
 
 class Adapt(StepStage, EncoderStage):
@@ -36,11 +37,11 @@ class Adapt(StepStage, EncoderStage):
     def batch_size(self) -> int:
         return int(self.step.step.batch_size or self.lent_batch_size)
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         images = self.source_images if self.step.step.epochs_of_source else images
         return max(float(self.step.step.effort(images, self.batch_size)), 1)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         scene, step = self._scene(job), self.step.new(self.seed)
         with job.timed():
             trainer = step.trainer(scene)
@@ -51,7 +52,7 @@ class Adapt(StepStage, EncoderStage):
         kept = {"kept_epoch": epoch} if (epoch := kept_epoch(curves)) else {}
         return Outcome(work, trainer.facts() | kept, curves)
 
-    def _scene(self, job: Job) -> TargetScene:
+    def _scene(self, job: TorchJob) -> TargetScene:
         bank, source = self.open_images(job), None
         unlabelled, _ = split_20_80(len(bank), bank.groups)
         bank = replace(bank, labels=np.zeros_like(bank.labels))
@@ -61,7 +62,7 @@ class Adapt(StepStage, EncoderStage):
         batches = Batches(bank, unlabelled, *passes)
         return TargetScene(self.load_encoder(job), batches, source, self.norm, self.seed)
 
-    def _classifier(self, job: Job) -> nn.Linear | None:
+    def _classifier(self, job: TorchJob) -> nn.Linear | None:
         if not self.with_classifier:
             return None
         weights = load_file(job.inputs["encoder"].folder / CLASSIFIER_FILE)

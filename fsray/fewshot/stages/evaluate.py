@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.engine.stage import CODE_VERSIONS, Outcome, StepStage
+from fsray.engine.stage import Outcome
 from fsray.fewshot.data.all_classes import AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodePool, Episodes, EpisodeSampler
 from fsray.fewshot.data.scoring import confusion_facts, episode_scores, labels_of_ways
@@ -39,7 +39,8 @@ from fsray.fewshot.stages.head_inputs import (
     ViewFeatures,
     load_values,
 )
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import CODE_VERSIONS, StepStage
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 
 Draw = Callable[[EpisodePool], Episodes]
@@ -58,7 +59,7 @@ class Evaluation(StepStage):
     candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
 
     @abstractmethod
-    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]: ...
+    def scene(self, job: TorchJob, draw: Draw) -> tuple[Scene, EpisodePool]: ...
 
     @abstractmethod
     def _fit(self, head: Choice[Any], scene: Any) -> Predictor: ...
@@ -85,14 +86,14 @@ class Evaluation(StepStage):
         nested = [each.keyed_settings for each in self.candidates]
         return super().keyed_settings | ({"nested": nested} if nested else {})
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         sampler = (
             self.sampler.nominal if isinstance(self.sampler, AllClassesSampler) else self.sampler
         )
         tried = 1 + len(self.candidates) if self.candidates or self.has_folds else 0
         return float(self.step.step.effort(sampler)) * (1 + INNER_FOLDS * tried)
 
-    def predictor(self, job: Job) -> Predictor:
+    def predictor(self, job: TorchJob) -> Predictor:
         return self.predictor_on(*self.scene(job, self.sampler.draw))
 
     def predictor_on(self, scene: Scene, pool: EpisodePool) -> Predictor:
@@ -117,7 +118,7 @@ class Evaluation(StepStage):
 
         return [partial(fit, head) for head in (self.step, *self.candidates)]
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         resumed = job.resume()
         with needing_memory_for("the evaluation's inputs and a single episode"):
             scene, pool = self.scene(job, self.sampler.draw)
@@ -160,7 +161,12 @@ class Evaluation(StepStage):
         return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks, **facts})
 
     def _write(
-        self, job: Job, episodes: Episodes, pool: EpisodePool, predictions: Any, confidences: Any
+        self,
+        job: TorchJob,
+        episodes: Episodes,
+        pool: EpisodePool,
+        predictions: Any,
+        confidences: Any,
     ) -> dict[str, Any]:
         has_all = isinstance(self.sampler, AllClassesSampler)
         labels = labels_of_ways(episodes, pool) if has_all else []
@@ -193,7 +199,7 @@ class Evaluation(StepStage):
             return f"{' or '.join(rates)} may be too high."
         return "Look in it for an overflow, a division by zero or a singular matrix."
 
-    def _scene_fields(self, job: Job, pool: EpisodePool, draw: Draw) -> dict[str, Any]:
+    def _scene_fields(self, job: TorchJob, pool: EpisodePool, draw: Draw) -> dict[str, Any]:
         """Those that scenes of features and of images share."""
         trained = job.inputs["head"].folder / HEAD_FILE if "head" in job.inputs else None
         names = self.wording and ClassNames(self.wording, pool.labels, _given(job, TextFeatures))
@@ -209,7 +215,7 @@ class Evaluation(StepStage):
         }
 
 
-def _given(job: Job, stage: type[HeadInput]) -> Tensor | None:
+def _given(job: TorchJob, stage: type[HeadInput]) -> Tensor | None:
     parent = job.inputs.get(stage.gives)
     return load_values(parent.folder, job.device) if parent else None
 
@@ -220,7 +226,7 @@ class FeatureEvaluation(Evaluation):
     def _fit(self, head: Choice[Head], scene: FeatureScene) -> Predictor:
         return head.new(self.sampler.seed).on_features(scene)
 
-    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
+    def scene(self, job: TorchJob, draw: Draw) -> tuple[Scene, EpisodePool]:
         features, pool = load_features(job.inputs["features"].folder, job.device)
         views = _given(job, ViewFeatures)
         scene = FeatureScene(
@@ -240,7 +246,7 @@ class ImageEvaluation(Evaluation, EncoderStage):
     def _fit(self, head: Choice[Head], scene: ImageScene) -> Predictor:
         return head.new(self.sampler.seed).on_images(scene)
 
-    def scene(self, job: Job, draw: Draw) -> tuple[Scene, EpisodePool]:
+    def scene(self, job: TorchJob, draw: Draw) -> tuple[Scene, EpisodePool]:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         encoder.feature_length = self.feature_length

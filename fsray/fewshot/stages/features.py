@@ -14,7 +14,7 @@ from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 
 _FILE = "features.safetensors"
 
@@ -27,7 +27,7 @@ class Features(EncoderStage):
 
     pool: Pool
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         episode_pool = EpisodePool.of(bank.labels, bank.groups, self.pool)
         pool = episode_pool.indices

@@ -5,17 +5,20 @@ import math
 import torch
 from torch import Tensor
 
+from fsray.engine.job import Observation
 from fsray.errors import CheckpointError, DivergenceError
 from fsray.fewshot.methods.loops.trainer import Curves, Steps, Trainer, Validation, losses_among
 from fsray.fewshot.stages.encoding import require_finite
-from fsray.fewshot.stages.job import Job, Observation
+from fsray.fewshot.stages.job import TorchJob
 from fsray.parts.origins import described
 from fsray.streams import seeding_globals, stream
 
 _BEST, _DONE = "best:", "epochs done"
 
 
-def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None = None) -> Curves:
+def fit(
+    job: TorchJob, trainer: Trainer, epochs: int, validation: Validation | None = None
+) -> Curves:
     """Leaves the kept weights in the trainer's model."""
     curves: Curves = {}
     best: dict[str, Tensor] = {}
@@ -53,8 +56,8 @@ def fit(job: Job, trainer: Trainer, epochs: int, validation: Validation | None =
         job.checkpoint(whole_state, curves)
         job.progress(share := (epoch + 1) / epochs)
         if validation and "val_accuracy" in values:
-            curve = list(curves["val_accuracy"])
-            job.observe(Observation(curve, share, job.seconds, share * validation.flops))
+            so_far = {"val_accuracy": list(curves["val_accuracy"])}
+            job.observe(Observation(so_far, share, job.seconds, share * validation.flops))
 
     if best:
         trainer.model.load_state_dict({name.removeprefix(_BEST): best[name] for name in best})

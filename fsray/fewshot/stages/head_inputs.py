@@ -19,7 +19,7 @@ from fsray.fewshot.methods.steps.head import Views
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.streams import stream
 
 _FILE, _NAME = "values.safetensors", "values"
@@ -34,7 +34,7 @@ class HeadInput(EncoderStage):
     kind = "features"
     gives: ClassVar[str]  # its role among the head's parents, and a part of its run's name
 
-    def save(self, values: Tensor, job: Job) -> None:
+    def save(self, values: Tensor, job: TorchJob) -> None:
         require_finite([values], "The features")
         save_tensors({_NAME: values.cpu().contiguous()}, job.folder / _FILE)
 
@@ -47,7 +47,7 @@ class SourceMean(HeadInput):
 
     domain: Literal["source"] = "source"
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         banks = [self.open_images(job, role) for role in sorted(job.inputs.keys() - {"encoder"})]
         encoder, total, done, sums = self.load_encoder(job), sum(map(len, banks)), 0, []
         for bank in banks:
@@ -68,11 +68,11 @@ class ViewFeatures(HeadInput):
     pool: Pool
     views: Views
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         return images * self.views.count
 
     @torch.no_grad()
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         bank, encoder, count = self.open_images(job), self.load_encoder(job), self.views.count
         pool = EpisodePool.of(bank.labels, bank.groups, self.pool).indices
         augment = Augmenter(self.views.augment, self.image_size)
@@ -100,11 +100,11 @@ class TextFeatures(HeadInput):
 
     wording: Wording
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         return max(len(self.wording.names), 1) * len(self.wording.prompts)
 
     @torch.no_grad()
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         encoder, classes = self.load_encoder(job), len(self.wording.names)
         texts, counter = self.wording.texts(list(range(classes))), WorkCounter()
         with counter.times(len(texts)):

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from fsray.engine.stage import Node, Outcome, Stage
+from fsray.engine.stage import Outcome
 from fsray.errors import InputError
 from fsray.fewshot.data.bank import write_index
 from fsray.fewshot.data.dataset import PIXELS_FILE, Dataset
@@ -22,7 +22,8 @@ from fsray.fewshot.models.checkpoints import load_checkpoint
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.hubs import published
 from fsray.fewshot.settings import Aspect
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import TorchStage
 from fsray.store.disk import flush
 from fsray.store.keys import checksum
 
@@ -30,7 +31,7 @@ _HEADER_BYTES = 128  # of a .npy file
 _SAMPLED_FILES = 100
 
 
-class Images(Stage):
+class Images(TorchStage):
     """A data set decoded to squares. `content` stands for `dataset` in the key."""
 
     kind = "images"
@@ -45,10 +46,14 @@ class Images(Stage):
     dataset: InstanceOf[Dataset] | None = Field(default=None, exclude=True, repr=False)
 
     @property
+    def image_count(self) -> int:
+        return len(self.dataset.items) if self.dataset else 1
+
+    @property
     def stored_bytes(self) -> int:
         return len(self.dataset.items) * self.side**2 * 3 if self.dataset else 0
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         assert self.dataset is not None, "a plan without its data cannot run"
         with job.store.scratch(job.key) as scratch:
             findings = self._fill(self.dataset, job, scratch)
@@ -71,7 +76,7 @@ class Images(Stage):
             facts["strips"] = strips
         return Outcome(facts=facts)
 
-    def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:
+    def _fill(self, dataset: Dataset, job: TorchJob, scratch: Path) -> list[Finding]:
         findings = _findings(resumed[0]) if scratch.exists() and (resumed := job.resume()) else []
         if findings and scratch.stat().st_size < _HEADER_BYTES + len(findings) * self.side**2 * 3:
             findings = []
@@ -99,7 +104,7 @@ class PackedFiles(Images):
                 sizes.append(len(item.encoded()))
         return sum(sizes) * len(items) // max(len(sizes), 1)
 
-    def _fill(self, dataset: Dataset, job: Job, scratch: Path) -> list[Finding]:
+    def _fill(self, dataset: Dataset, job: TorchJob, scratch: Path) -> list[Finding]:
         findings, lengths = [], []
         if scratch.exists() and (resumed := job.resume()):
             findings = _findings(resumed[0])
@@ -118,12 +123,6 @@ class PackedFiles(Images):
         return findings
 
 
-def image_count(node: Node) -> int:
-    """Of the data set that a node decodes, or reads as its `images`; 1 if there is none."""
-    stage = node.parents.get("images", node).stage
-    return len(stage.dataset.items) if isinstance(stage, Images) and stage.dataset else 1
-
-
 def _state(findings: list[Finding], scratch: Path) -> dict[str, Tensor]:
     """A checkpoint, which vouches for the images before the first unreadable one."""
     flush(scratch)
@@ -136,7 +135,7 @@ def _findings(state: dict[str, Tensor]) -> list[Finding]:
     return [Finding(row[:2], bool(row[2])) for row in state["findings"].tolist()]
 
 
-class PretrainedWeights(Stage):
+class PretrainedWeights(TorchStage):
     """Published weights, or a user's. `content` stands for `file` in the key."""
 
     kind = "weights"
@@ -148,7 +147,7 @@ class PretrainedWeights(Stage):
     within: str | None = None  # where in a user's file they are
     file: Path | None = Field(default=None, exclude=True)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         assert self.file is not None, "a plan without its weights cannot run"
         if self.within is None:
             hub = published(self.architecture.backbone, self.architecture.design)
@@ -161,7 +160,7 @@ class PretrainedWeights(Stage):
         return Outcome()
 
 
-class InitialWeights(Stage):
+class InitialWeights(TorchStage):
     """The weights that base training would start from: the control for what it teaches."""
 
     kind = "weights"
@@ -171,6 +170,6 @@ class InitialWeights(Stage):
     architecture: Architecture
     seed: int
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         initial_encoder(self.architecture, self.seed).save(job.folder)
         return Outcome()

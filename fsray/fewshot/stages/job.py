@@ -1,19 +1,19 @@
-"""What a running stage is given: its inputs, a folder, a device, a clock and checkpoints."""
+"""What a running few-shot stage has beside a job: a torch device, a clock and checkpoints."""
 
 import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from fsray.engine.job import Job, Notice
 from fsray.errors import CheckpointError
 from fsray.fewshot.data.feed import Feed
 from fsray.fewshot.device import wait_for
@@ -21,57 +21,24 @@ from fsray.fewshot.models.weights import savable
 from fsray.parts.copies import changed_values
 from fsray.parts.reads import READS, changed_among, file_state, inputs_among
 from fsray.store.keys import key_of
-from fsray.store.store import Artifact, Store
 
 CHECKPOINT_INTERVAL_SECONDS = float(os.environ.get("FSRAY_CHECKPOINT_SECONDS") or 30)
 STARVED_SECONDS, _STARVED_SHARE = 30.0, 0.25
 _NOTES = "notes.json"
 
 
-@dataclass(frozen=True)
-class Notice:
-    """What the user should hear before the stage ends."""
-
-    topic: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Observation:
-    """How a training stands after an epoch, for a search that may stop it."""
-
-    curve: list[float]  # validation accuracies
-    share: float
-    seconds: float
-    flops: float
-
-
-Observer = Callable[[Observation | Notice], None]
-
-
 @dataclass
-class Job:
-    key: str
-    store: Store
-    inputs: Mapping[str, Artifact]  # the parents, by role
-    folder: Path
-    device: torch.device
-    progress: Callable[[float], None]  # takes the share that is done
-    observe: Observer = lambda _: None
-    sharing: int = 1  # the most trials to a device while its seconds were counted
-    alone: bool = False  # whether a checkpoint from a shared device is of no use
+class TorchJob(Job):
+    waited: float = 0.0
     feed: Feed = field(default_factory=Feed)
     is_short_of_memory: bool = False  # an earlier try ran out, so images stay off the device
-    seconds: float = 0.0
-    waited: float = 0.0  # among those, for images
-    reads: dict[str, str] = field(default_factory=dict)  # the files that the user's parts opened
     _has_told: bool = False
     _saved_values: str = ""
     _last_checkpoint: float = field(default_factory=time.monotonic)
 
     @property
-    def input_contents(self) -> dict[str, str]:
-        return {role: parent.content for role, parent in self.inputs.items()}
+    def device(self) -> torch.device:
+        return torch.device(self.device_name)
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.settings import Pool
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.fewshot.stages.train_episodes import source_role
 from fsray.streams import stream
 
@@ -33,7 +33,7 @@ class MeasureActivations(EncoderStage):
     pool: Pool
     most_images: int = 5000
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         bank, encoder = self.open_images(job), self.load_encoder(job)
         indices = _sample(bank, self.pool, self.most_images)
         with job.timed():
@@ -63,7 +63,7 @@ class MeasureDomains(EncoderStage):
     pool: Pool
     most_images: int = 100  # of each domain
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         encoder, parts = self.load_encoder(job), []
         pools: dict[str, Pool] = {source_role(i): "all" for i in range(self.domains)}
         with job.timed():

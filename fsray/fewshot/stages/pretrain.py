@@ -1,6 +1,6 @@
 """A training on batches of the source."""
 
-from fsray.engine.stage import Outcome, StepStage
+from fsray.engine.stage import Outcome
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.methods.flops import WorkCounter, count_work
@@ -11,7 +11,8 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment, Train
 from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import StepStage
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 
@@ -30,10 +31,10 @@ class Pretrain(StepStage, EncoderStage):
     seed: int
     cosine: bool = False
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         return 3 * images * self.train.epochs * int(self.step.step.views)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         bank, epochs = self.open_images(job), self.train.epochs
         held_out = self.open_images(job, "validation") if "validation" in job.inputs else None
         work = self._work(self._trainer(job, bank), len(held_out or ()))
@@ -49,7 +50,7 @@ class Pretrain(StepStage, EncoderStage):
         facts = {"batch_size": trainer.batch_size, "kept_epoch": kept_epoch(curves) or epochs}
         return Outcome(work, facts, curves)
 
-    def _trainer(self, job: Job, bank: ImageBank) -> BatchTrainer:
+    def _trainer(self, job: TorchJob, bank: ImageBank) -> BatchTrainer:
         is_given = "encoder" in job.inputs
         encoder = (
             self.load_encoder(job) if is_given else initial_encoder(self.architecture, self.seed)

@@ -25,9 +25,9 @@ from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.evaluate import FeatureEvaluation, ImageEvaluation
 from fsray.fewshot.stages.features import Features
 from fsray.fewshot.stages.head_inputs import SourceMean, TextFeatures, ViewFeatures
-from fsray.fewshot.stages.intake import image_count
 from fsray.fewshot.stages.measure import MeasureActivations, MeasureDomains
 from fsray.fewshot.stages.pretrain import Pretrain
+from fsray.fewshot.stages.stage import image_count
 from fsray.fewshot.stages.train_episodes import EpisodicTraining, source_role
 from fsray.settings import Settings, Value
 

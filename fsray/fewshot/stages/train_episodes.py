@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import Field, InstanceOf
 
-from fsray.engine.stage import Outcome, StepStage
+from fsray.engine.stage import Outcome
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.methods.choice import Choice
@@ -23,7 +23,8 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment
 from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.fitting import fit, kept_epoch
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import StepStage
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 
@@ -63,7 +64,7 @@ class EpisodicTraining(StepStage, EncoderStage):
     def validation_sampler(self) -> EpisodeSampler:
         return self.routine.sampler.model_copy(update={"episodes": self.validation_episodes})
 
-    def effort(self, images: int) -> float:
+    def passes(self, images: int) -> float:
         sampler = self.routine.sampler
         twice = self.step.step.reads == "images" or (self.noise and self.noise.lft)
         step = sampler.episodes * sampler.ways * (sampler.shots + sampler.queries)
@@ -72,7 +73,7 @@ class EpisodicTraining(StepStage, EncoderStage):
         slowdown: float = self.wrapper.step.slowdown if self.wrapper else 1
         return passes * slowdown * self.routine.steps * self.epochs
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: TorchJob) -> Outcome:
         domains = [Domain.of(self.open_images(job, source_role(i))) for i in range(self.domains)]
         held_out = (
             Domain.of(self.open_images(job, "validation")) if self.validation_episodes else None
@@ -94,7 +95,7 @@ class EpisodicTraining(StepStage, EncoderStage):
             facts["theta"] = _theta_by_layer(trainer.feature_wise)
         return Outcome(work, facts, curves)
 
-    def _trainer(self, job: Job, domains: list[Domain]) -> EpisodicTrainer:
+    def _trainer(self, job: TorchJob, domains: list[Domain]) -> EpisodicTrainer:
         encoder = self.load_encoder(job)
         design = self.step.new(seed := self.routine.sampler.seed)
         design.before_training(encoder, partial(initial_encoder, self.architecture, seed))

@@ -13,7 +13,6 @@ from fsray.report.exhibits.drawing import COLOURS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.cells import CellResult, groups
 from fsray.results.record import StudyRecord
-from fsray.search.goals import Goal
 from fsray.search.records import Cost, SearchRecord, TrialRecord, spell_score, spell_value
 
 _UNSCORED = {"pruned": "x", "failed": "+"}
@@ -88,7 +87,11 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
 
 
 def _scores(search: SearchRecord) -> list[str]:
-    return ["score"] if search.goals == [Goal()] else [each.metric for each in search.goals]
+    return (
+        ["score"]
+        if list(map(str, search.goals)) == ["accuracy"]
+        else [each.name for each in search.goals]
+    )
 
 
 def search_charts(record: StudyRecord) -> Iterator[Chart]:
@@ -185,7 +188,7 @@ def _best_so_far(search: SearchRecord, name: str) -> Chart:
     seconds = np.array([cost.seconds for cost in search.costs_so_far])
     scores = np.array([trial.score for trial in search.trials], dtype=float)
     line = {"color": COLOURS[0]}
-    better = np.fmax if search.goals[0].is_raised else np.fmin
+    better = np.fmax if search.goals[0].higher_is_better else np.fmin
     panel.step(seconds, better.accumulate(scores), where="post", color=COLOURS[0])
     legend: drawing.Legend = {"best so far": line}
     for label, is_first, marker, colour in (

@@ -66,7 +66,7 @@ def pareto_fronts(record: StudyRecord) -> Iterator[Chart | Table]:
     blocks = [
         Block(
             search.name,
-            ["trial", "point", *(goal.metric for goal in search.goals)],
+            ["trial", "point", *(goal.name for goal in search.goals)],
             [
                 [str(e.number), spell_point(e.point), *map(spell_score, (e.score, e.second_score))]
                 for e in search.front

@@ -1,6 +1,7 @@
 """How format 1 spelled stages and settings, and which of its results are wrong."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -158,4 +159,13 @@ def upgraded_record(record: Json) -> Json:
         if settings["preprocessing"] == "auto":
             settings["preprocessing"] = "protocol"
         holder["settings"] = dict(each for each in settings.items() if each not in unused.items())
+    for claim in heading.get("claims", ()):
+        claim.setdefault("metric", "accuracy")
+    for search in record["searches"]:
+        search["goals"] = list(map(_metric, search.get("goals") or [{"metric": "accuracy"}]))
     return record | {"format": 2, "notes": [*record["notes"], _NOTE]}
+
+
+def _metric(goal: Json) -> Json:
+    unit = "%" if re.search("accuracy|f1|error|^recall:", goal["metric"]) else ""
+    return {"name": goal["metric"], "higher_is_better": goal.get("is_raised", True), "unit": unit}

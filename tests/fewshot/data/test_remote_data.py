@@ -6,7 +6,7 @@ import pytest
 from helpers import read, write_classes
 
 from fsray import InputError
-from fsray.fewshot.planning.remote_data import RemoteData
+from fsray.fewshot.data.remote import RemoteData
 from fsray.store.files import open_files
 
 

@@ -31,7 +31,7 @@ from fsray.fewshot.methods.heads.tip_adapter import TipAdapter
 from fsray.fewshot.methods.loops.predicting import FeatureScene
 from fsray.fewshot.methods.prompts import ClassNames, Wording
 from fsray.fewshot.models import hubs
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.store.store import Store
 
 MODEL = {
@@ -73,7 +73,9 @@ def land(tmp_path):
 
 def predictor_of(cell, store):
     parents = {role: store.get(parent.key) for role, parent in cell.node.parents.items()}
-    return cell.node.stage.predictor(Job(cell.node.key, store, parents, store.root, CPU, print))
+    return cell.node.stage.predictor(
+        TorchJob(cell.node.key, store, parents, store.root, "cpu", print)
+    )
 
 
 def test_zero_shot_is_open_clips_own_from_the_files(published, land, tmp_path):

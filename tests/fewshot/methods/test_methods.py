@@ -29,7 +29,7 @@ from fsray.fewshot.methods.loops.learner_episodes import validate
 from fsray.fewshot.methods.loops.on_episodes import Domain
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.stages import job
-from fsray.fewshot.stages.job import Job
+from fsray.fewshot.stages.job import TorchJob
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 from fsray.presets import AUTHORS_FORMS
 from fsray.store.store import Store
@@ -44,7 +44,7 @@ def store(tmp_path_factory):
 
 def predictor_of(node, store):
     parents = {role: store.get(parent.key) for role, parent in node.parents.items()}
-    return node.stage.predictor(Job(node.key, store, parents, store.root, CPU, print))
+    return node.stage.predictor(TorchJob(node.key, store, parents, store.root, "cpu", print))
 
 
 @pytest.mark.parametrize(

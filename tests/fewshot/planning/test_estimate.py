@@ -7,7 +7,6 @@ from helpers import BRIEF, CPU, METHODS, TINY, as_options, fsray_command, plan_f
 
 from fsray import InputError, Range, Search, Study
 from fsray.engine.execute import Order, execute
-from fsray.engine.schedule import effort_of
 from fsray.fewshot.planning import estimate
 from fsray.fewshot.planning.miniature import miniatures
 from fsray.fewshot.stages.timing import Timing
@@ -22,7 +21,7 @@ def estimate_of(settings, data, out, search=None):
 @pytest.fixture
 def a_second_for_each_unit_of_effort(monkeypatch):
     def time_nodes(nodes, *_):
-        return {name: Timing(0, effort_of(node), 1) for name, node in nodes.items()}
+        return {name: Timing(0, node.effort, 1) for name, node in nodes.items()}
 
     monkeypatch.setattr(estimate, "time_nodes", time_nodes)
 
@@ -56,14 +55,14 @@ def test_a_student_scales_from_its_miniature_as_its_counted_work_does(data, tmp_
     for node in pair:
         for each in node.lineage.values():
             work = execute(Order.of(each), Store(tmp_path), CPU).manifest.work
-        assert effort_of(node) == pytest.approx(3 * work.images_backward)
+        assert node.effort == pytest.approx(3 * work.images_backward)
 
 
 @pytest.mark.usefixtures("a_second_for_each_unit_of_effort")
 def test_each_pending_stage_counts_once_at_its_full_size(data, tmp_path):
     settings = {"method": ["baseline", "adabn"], "seed": [0, 1], "shots": [1, 2], "train.epochs": 9}
     nodes = plan_for(data, tmp_path, settings).nodes.values()
-    expected = sum(effort_of(node) for node in nodes if node.parents)
+    expected = sum(node.effort for node in nodes if node.parents)
     assert estimate_of(settings, data, tmp_path)["device_hours"] * 3600 == pytest.approx(expected)
 
 

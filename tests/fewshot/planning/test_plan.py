@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from fsray import InputError
 from fsray.cli.app import app
-from fsray.engine import stage
 from fsray.fewshot.parts.values import default_settings
+from fsray.fewshot.stages import stage
 
 
 def fsray_run(*options):

@@ -20,7 +20,7 @@ from unittest import mock
 from benchmarks import agreement, pretend_device
 from benchmarks.bench import Bench
 from fsray.errors import Stopped
-from fsray.stages import job
+from fsray.fewshot.stages import job
 from fsray.stages.execute import Order, execute
 
 torch.set_num_threads(1)

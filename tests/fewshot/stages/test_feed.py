@@ -81,7 +81,7 @@ def test_a_starving_device_is_named_once(device, waits, works, is_told, monkeypa
     for module in (feed, job):
         monkeypatch.setattr(module, "time", clock)
     told = []
-    running = job.Job("", None, {}, None, torch.device(device), print, told.append)
+    running = job.TorchJob("", None, {}, None, torch.device(device), print, told.append)
     with running.feed.waiting():  # as while FLOPs are counted, which is not charged
         clock.now += 1000
     for _ in range(5):

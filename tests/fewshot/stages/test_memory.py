@@ -9,7 +9,7 @@ from helpers import CPU, of_kind, random_bank, run_without_ray
 
 from fsray import StageError
 from fsray.engine.execute import Order, execute
-from fsray.engine.stage import Node, Outcome, Stage
+from fsray.engine.stage import Node, Outcome
 from fsray.errors import OutOfMemoryError
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.device import spare_bytes
@@ -20,6 +20,7 @@ from fsray.fewshot.methods.loops.predicting import Predictor
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.results.accuracies import SCORES_FILE, read_scores
 from fsray.fewshot.stages import job
+from fsray.fewshot.stages.stage import TorchStage
 from fsray.store.store import Store
 
 GIB = 2**30
@@ -186,7 +187,7 @@ def test_a_training_that_does_not_fit_fails_with_advice_and_keeps_its_checkpoint
 
 
 def test_a_stage_records_its_own_peak_and_not_an_earlier_ones(tmp_path):
-    class Holding(Stage):
+    class Holding(TorchStage):
         kind = "holding"
         uses = ()
         megabytes: int

@@ -8,7 +8,8 @@ from fsray.errors import InputError, first_few
 from fsray.fewshot.data import archives
 from fsray.fewshot.data.layouts.listing import PARTS, Entry, Listing, by_class, part_named, reading
 from fsray.fewshot.data.layouts.tree import Tree
-from fsray.fewshot.data.workspace import Workspace, fingerprint
+from fsray.fewshot.data.workspace import Workspace
+from fsray.host.paths import fingerprint
 
 _NUMBER_OR_PART = re.compile(rf"[\W\d_]+|{'|'.join(sorted(PARTS, reverse=True))}", re.IGNORECASE)
 _WITH_PIXELS = r".*\.(parquet|npy|npz|pkl)"

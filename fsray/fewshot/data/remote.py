@@ -12,8 +12,8 @@ from filelock import FileLock
 from fsray.errors import InputError, cause_of
 from fsray.fewshot.data.archives import SUFFIXES
 from fsray.fewshot.data.catalog import BUILT_IN, MissingDataError, is_path, stems_of
-from fsray.fewshot.data.workspace import Reporter, fingerprint
-from fsray.host.paths import split_options
+from fsray.host.output import Reporter
+from fsray.host.paths import fingerprint, split_options
 from fsray.host.secrets import redact
 from fsray.store.cache import cache_folder
 from fsray.store.disk import DiskFiles

@@ -1,5 +1,6 @@
-"""The switches of torch that belong to a whole process."""
+"""The state of torch in this process, if anything has imported it. This module never does."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any
 @contextmanager
 def keeping_torch_settings() -> Iterator[None]:
     """Puts back those that change results, which would outlive the code that set them."""
-    if not (torch := sys.modules.get("torch")):  # results are read without it
+    if not (torch := sys.modules.get("torch")):
         yield
         return
     pairs: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
@@ -33,3 +34,16 @@ def keeping_torch_settings() -> Iterator[None]:
         for (read, write), value in zip(pairs, before, strict=True):
             if value is not None and value_of(read) != value:
                 write(value)
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """Whether the error has cost the CUDA context, so that the process must be replaced."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(error, torch.AcceleratorError)
+
+
+def release_gpu_memory() -> None:
+    """Gives what torch has cached to the other processes on the device."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,52 @@
+"""What a running stage is given: its inputs, a folder, a device, and ways to report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fsray.store.store import Artifact, Store
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What the user should hear before the stage ends."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """How a training stands after an epoch, for a search that may stop it."""
+
+    curves: dict[str, list[float]]
+    share: float | None  # of its epochs, if their number is known
+    seconds: float
+    flops: float = 0
+
+
+Observer = Callable[[Observation | Notice], None]
+
+
+@dataclass
+class Job:
+    key: str
+    store: Store
+    inputs: Mapping[str, Artifact]  # the parents, by role
+    folder: Path
+    device_name: str  # `cpu` or `cuda`, until the stage learns the GPU's model
+    progress: Callable[[float], None]  # takes the share that is done
+    observe: Observer = lambda _: None
+    sharing: int = 1  # the most trials to a device while its seconds were counted
+    alone: bool = False  # whether a checkpoint from a shared device is of no use
+    threads: int = 0  # with 0, as many as this process has
+    readers: int = 0  # the threads that may read its data
+    # The stage fills in the rest.
+    seconds: float = 0.0
+    waited: float | None = None  # among those, for data
+    peak_bytes: int | None = None
+    reads: dict[str, str] = field(default_factory=dict)  # the files that the user's code opened
+
+    @property
+    def input_contents(self) -> dict[str, str]:
+        return {role: parent.content for role, parent in self.inputs.items()}

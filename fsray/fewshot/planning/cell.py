@@ -1,0 +1,64 @@
+"""A planned few-shot cell, and the metrics that it can have."""
+
+from dataclasses import dataclass
+
+from fsray.errors import InputError, first_few
+from fsray.fewshot.data.all_classes import AllClassesSampler
+from fsray.fewshot.data.sampling import EpisodePool
+from fsray.fewshot.data.scoring import INFLUENCE, MOST_RECALLED_CLASSES, RECALL
+from fsray.fewshot.planning.datasets import Datasets
+from fsray.fewshot.settings import ALL, Experiment
+from fsray.fewshot.stages.recipes import Materials, sampler_of
+from fsray.results.cells import ACTIVATIONS
+from fsray.study.metrics import Metric
+from fsray.study.plan import Cell, Plan
+
+
+@dataclass(frozen=True)
+class FewShotCell(Cell):
+    experiment: Experiment
+    datasets: Datasets
+    materials: Materials
+
+    def check_metric(self, name: str, asker: str) -> None:
+        if need := _unmet_need(name, self):
+            raise InputError(f"{asker} is about {name}, which needs {need}.")
+
+    def curve_of(self, metric: Metric) -> tuple[str, str] | None:
+        """The validation accuracy of its last training, which says nothing of another metric."""
+        trainings = [e for e in self.node.lineage.values() if e.stage.kind in ("pretrain", "adapt")]
+        if str(metric) == "accuracy" and trainings and "validation" in trainings[-1].parents:
+            return trainings[-1].key, "val_accuracy"
+        return None
+
+
+def few_shot(cell: Cell) -> FewShotCell:
+    assert isinstance(cell, FewShotCell)
+    return cell
+
+
+def cells_of(plan: Plan) -> list[FewShotCell]:
+    return list(map(few_shot, plan.cells))
+
+
+def _unmet_need(metric: str, cell: FewShotCell) -> str | None:
+    experiment, target = cell.experiment, cell.datasets.target.dataset
+    if metric == "source_accuracy" and not cell.datasets.validation:
+        return "a base training that is validated, as with validation=holdout"
+    if metric in ACTIVATIONS.values() and experiment.measure != "activations":
+        return "measure=activations"
+    if metric.startswith(INFLUENCE):
+        return "single episodes"
+    if metric.startswith(RECALL) and experiment.ways != ALL:
+        return "ways=all"
+    if not (metric.startswith(RECALL) and target):
+        return None
+    sampler = sampler_of(experiment, ())
+    assert isinstance(sampler, AllClassesSampler)
+    labels = sampler.members(EpisodePool.of(target.labels, target.groups, experiment.pool))
+    if len(labels) > MOST_RECALLED_CLASSES:
+        return f"at most {MOST_RECALLED_CLASSES} classes, and {target.name} has {len(labels):,}"
+    tested = [target.classes[label] for label in labels]
+    if metric.removeprefix(RECALL) not in tested:
+        return f"one of the classes that are tested in {target.name}: {first_few(tested)}"
+    return None

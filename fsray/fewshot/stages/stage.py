@@ -1,0 +1,151 @@
+"""What all few-shot stages share: versions of code, and how torch is set up for them."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field, InstanceOf
+from torch import nn
+
+from fsray.engine.job import Job
+from fsray.engine.stage import Node, Outcome, Stage
+from fsray.errors import CheckpointError, OutOfMemoryError
+from fsray.fewshot.data.feed import Feed
+from fsray.fewshot.device import forget_peak, peak_bytes, release_memory, using_threads
+from fsray.fewshot.methods.choice import Choice
+from fsray.fewshot.methods.chunks import needing_memory_for
+from fsray.fewshot.models.precision import products_in
+from fsray.fewshot.settings import Precision
+from fsray.fewshot.stages.job import TorchJob
+from fsray.host.allocation import allowed_cpus
+
+# Of the code that steps share; a step's own is its `version`. Raise a number when a change alters
+# what that code computes. The stages that use it, and those after them, get new keys; all other
+# stored work stays valid.
+CODE_VERSIONS = {
+    "decode": 1,
+    "pack": 1,
+    "encoder": 1,
+    "augment": 1,
+    "sampling": 1,
+    "variable_episodes": 1,
+    "features": 1,
+    "measure": 1,
+    "on_batches": 1,
+    "episodic": 1,
+    "learners": 1,
+    "linear_head": 1,
+    "convex_heads": 1,
+    "entropy_heads": 2,
+    "tuned_heads": 1,
+    "contrastive": 1,
+    "prompts": 1,
+    "all_classes": 2,
+    "cross_validation": 1,
+    "nested": 3,
+}
+
+
+class TorchStage(Stage):
+    uses: ClassVar[tuple[str, ...]]  # of `CODE_VERSIONS`
+
+    @property
+    def code(self) -> dict[str, int]:
+        return {name: CODE_VERSIONS[name] for name in self.uses}
+
+    @property
+    def number_format(self) -> Precision:
+        """A stage without a backbone rounds nothing."""
+        return "fp32"
+
+    @property
+    def image_count(self) -> int:
+        """Of the data set that it decodes, if any."""
+        return 1
+
+    def passes(self, images: int) -> float:
+        """A rough cost in forward passes, given the image count of its parent."""
+        return images
+
+    def effort(self, node: Node) -> float:
+        return self.passes(image_count(node))
+
+    def supervise(self, job: Job, run: Callable[[Job], Outcome]) -> tuple[Job, Outcome]:
+        threads = job.threads or min(torch.get_num_threads(), allowed_cpus())
+        given: dict[str, Any] = vars(job) | {"threads": threads, "waited": 0.0}
+        fresh = TorchJob(**given, feed=Feed(max(job.readers, threads)))
+        device = fresh.device
+        with using_threads(threads), torch.enable_grad(), products_in(self.number_format):
+            if not self.runs_in_driver:
+                _warm_up(device)
+            job.progress(0)
+            forget_peak(device)
+            done, outcome = _with_second_tries(run, fresh)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return replace(done, device_name=name, peak_bytes=peak_bytes(device)), outcome
+
+
+class StepStage(TorchStage):
+    """Runs one step of a method, which brings its own settings and code to the key."""
+
+    step: InstanceOf[Choice[Any]] = Field(exclude=True)
+
+    @property
+    def steps(self) -> list[Choice[Any]]:
+        """With any that goes around it."""
+        return [self.step]
+
+    @property
+    def code(self) -> dict[str, int]:
+        own = {name: number for each in self.steps for name, number in each.versions.items()}
+        shared = {name: CODE_VERSIONS[name] for each in self.steps for name in each.step.uses}
+        return own | super().code | shared
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        return self.step.keyed_settings | super().keyed_settings
+
+    @property
+    def family(self) -> str:
+        return " ".join([super().family, *(each.name for each in self.steps)])
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} ({self.step.name})"
+
+
+def image_count(node: Node) -> int:
+    """Of the data set that a node decodes, or reads as its `images`; 1 if there is none."""
+    stage = node.parents.get("images", node).stage
+    return stage.image_count if isinstance(stage, TorchStage) else 1
+
+
+def _with_second_tries(run: Callable[[Job], Outcome], fresh: TorchJob) -> tuple[TorchJob, Outcome]:
+    """One after a checkpoint that is of no use, and one after a lack of memory."""
+    has_restarted = False
+    while True:
+        try:
+            with needing_memory_for("a step of this stage"):
+                return (job := replace(fresh)), run(job)
+        except CheckpointError as error:
+            if has_restarted:
+                raise
+            print(f"It starts again, since its checkpoint is of no use: {error}", file=sys.stderr)
+            fresh.store.drop_checkpoint(fresh.key)
+            has_restarted = True
+        except OutOfMemoryError:
+            if fresh.is_short_of_memory:
+                raise
+            fresh = replace(fresh, is_short_of_memory=True)
+        release_memory()  # only now that the error is gone does nothing hold the failed try
+
+
+@cache
+def _warm_up(device: torch.device) -> None:
+    """The first step in a process loads libraries for seconds. No stage should be charged that."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(6, 2)).to(device)
+    model(torch.ones(2, 3, 8, 8, device=device)).sum().backward()
+    torch.optim.Adam(model.parameters()).step()
