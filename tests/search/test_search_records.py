@@ -86,7 +86,9 @@ def test_importance_goes_to_the_setting_that_the_best_trials_need(metric, sign):
         )
         for gamma, beta in np.random.RandomState(0).rand(100, 2).tolist()
     ]
-    shares = _importances(trials, Search(dict.fromkeys(space, Range(0, 1)), metric=metric))
+    shares = _importances(
+        trials, Search(dict.fromkeys(space, Range(0, 1)), metric=metric).checked(default_task(), {})
+    )
     assert shares["ft.gamma"] > 0.7
 
 

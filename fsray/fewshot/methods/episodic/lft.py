@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fsray.fewshot.data.augment import Augmenter
 from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.feed import Request
+from fsray.fewshot.device import upload
 from fsray.fewshot.methods.loops.batches import EndlessBatches
 from fsray.fewshot.methods.steps.learner import Classify
 from fsray.fewshot.methods.steps.step import Situation
@@ -22,7 +23,6 @@ from fsray.fewshot.models.weights import call_with, draw_weights, learned_parame
 from fsray.fewshot.parts.declaration import Registered
 from fsray.fewshot.parts.registry import add_part
 from fsray.fewshot.settings import Experiment
-from fsray.fewshot.device import upload
 from fsray.settings import Settings
 from fsray.streams import stream
 
