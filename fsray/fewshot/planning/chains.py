@@ -27,7 +27,7 @@ from fsray.fewshot.planning.combinations import check_combination
 from fsray.fewshot.planning.datasets import DatasetFinder, Datasets, Wanted
 from fsray.fewshot.planning.head_candidates import head_candidates
 from fsray.fewshot.planning.limits import check_limits
-from fsray.fewshot.planning.own_checks import check_own_parts
+from fsray.fewshot.planning.network_checks import check_own_parts
 from fsray.fewshot.settings import ALL, Aspect, Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
 from fsray.fewshot.stages.recipes import Materials, nodes_of

@@ -28,7 +28,7 @@ from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.classifiers import initial_classifier
 from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.weights import savable
-from fsray.fewshot.planning.own_checks import are_close, made_up
+from fsray.fewshot.planning.network_checks import are_close, made_up
 from fsray.fewshot.settings import Augment, Train
 from fsray.fewshot.stages.encoding import require_disabled_affines
 from fsray.host.output import silenced
