@@ -316,14 +316,13 @@ def test_two_ways_to_pair_the_rows_are_refused(rows, compare):
 @pytest.mark.parametrize(
     "content",
     [
-        with_columns(day=["Mon"] * 12) + "\nfn,café,1,70,Tue",
         with_columns(gpu=list("ABA") * 4) + "\nfn,café,0,70,B",
         with_columns(minutes=[3, 4, 3, 4, 4, 3] * 2) + "\nfn,café,1,70,3\nbn,none,0,40,4",
         with_columns(took=[9, 8, 7, 9, 6, 5, 4, 3, 2, 1, 3, 1])
         .replace("café", "x")
         .replace("none", "x"),
     ],
-    ids=["a day", "a device by seed", "a coarse timing", "everything twice"],
+    ids=["a device by seed", "a coarse timing", "everything twice"],
 )
 def test_what_only_tells_a_repeated_run_from_its_twin_is_no_axis(compare, content):
     refusal = compare(content)
@@ -333,7 +332,13 @@ def test_what_only_tells_a_repeated_run_from_its_twin_is_no_axis(compare, conten
 
 @pytest.mark.parametrize(
     ("lacking", "seeds"),
-    [("fn,café,1", [2, 3]), ("none,2", [3, 2]), ("fn,none", [3]), ("none,[12]", [3, 1])],
+    [
+        ("fn,café,1", [2, 3]),
+        ("none,2", [3, 2]),
+        ("fn,none", [3]),
+        ("none,[12]", [3, 1]),
+        ("fn,café,1|bn,none,1", [2, 2]),
+    ],
 )
 def test_a_grid_that_lacks_rows_needs_no_option(rows, lacking, seeds):
     content = "\n".join(line for line in PLAIN.splitlines() if not re.search(lacking, line))
@@ -381,6 +386,9 @@ def test_a_separator_of_thousands_is_not_taken_for_a_decimal_mark(rows, compare)
     for unclear in (content.format("980"), content.format("980,5").replace("1,", "1.")):
         assert "line 2: the steps" in compare(unclear, "--metric", "steps").stderr
     assert rows(content.format("1,5"), "--metric", "steps")[0]["difference"] == 0.25
+    for clear in ("1,234,567.5", "1.234.567,5", "1\xa0234\xa0567,5"):
+        (row,) = rows(content.replace("1,250", "0").format(clear), "--metric", "steps")
+        assert row["difference"] == 1234567.5
 
 
 @pytest.mark.parametrize("others", [{}, {"accuracy": 1, "run_id": "", "preset": "demo"}])
@@ -441,6 +449,7 @@ def test_the_table_says_what_is_missing_and_what_was_ignored(compare):
         (PLAIN + "bn,café,mean,61\nfn,café,mean,62", "is no seed"),
         (PLAIN + "fn,café,1,70", "line 14, repeats line 6"),
         (with_columns(took=range(12)) + "\nfn,café,1,70,99", "line 14, repeats line 6"),
+        (with_columns(day=["Mon"] * 12) + "\nfn,café,1,70,Tue", "line 14, repeats line 6"),
         ("norm,seed,accuracy\nbn,0,60\nfn,1,61", "shares a seed with bn"),
     ],
 )

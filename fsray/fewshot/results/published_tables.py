@@ -96,8 +96,8 @@ def read_published(name_or_file: Location) -> PublishedTable:
     top = list(takewhile(lambda line: line.lstrip(f' "{SEPARATORS}')[:1] in "#", lines))
     comments = list(filter(None, map(_comment, top)))
     body = "\n".join([""] * len(top) + lines[len(top) :])
-    sheet = read_sheet(path, body, lambda first: Top(first[0]) if first else None)
-    if not comments or not sheet:
+    sheet = read_sheet(path, body, lambda first: Top(first[0]) if comments and first else None)
+    if not sheet:
         raise InputError(f"{path} needs a first line `# CITATION`, a header and rows.")
     header, rows = _header(sheet.header, path), []
     for number, fields in zip(sheet.numbers, sheet.rows(), strict=True):

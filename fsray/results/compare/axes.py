@@ -21,23 +21,22 @@ def find_axes(
 ) -> list[str]:
     """The columns without which two rows would have the same arm and the same `run` columns.
 
-    If they form no grid, they are left out, and the caller finds the rows that repeat.
+    One that forms no grid with the seeds is left out, so the caller finds the rows that repeat.
     """
     columns = [name for name in table.columns if name not in (*by, *run)]
     tests = [name for name in columns if bare_name(name) in _TESTS and (table[name] != "").any()]
     arms, given = _groups(table, by), _groups(table, [*tests, *run])
     cells = _crossed(arms, given)
-    needed = []
+    axes = list(tests)
     if _count(cells) < len(table):
         codes = {name: _groups(table, [name]) for name in columns if name not in tests}
         shared = {name: each for name, each in codes.items() if _is_shared(each, arms, given)}
-        needed = _only_choice(shared, cells)
+        needed, seeds = _only_choice(shared, cells), _groups(table, ["seed"])
         for name in needed:
             others = _groups(table, [*tests, *(each for each in needed if each != name)])
             is_crossed = _is_crossed(codes[name], others, arms, given)
-            if not (is_crossed and _has_nested_seeds(codes[name], _groups(table, ["seed"]))):
-                needed = []
-    axes = [*tests, *needed]
+            if is_crossed and _has_nested_seeds(codes[name], seeds):
+                axes.append(name)
     # A seed that ran transductively does not pair with one that did not.
     if "transductive" in columns:
         results, point = table[has_result], [*by, *axes]
@@ -88,16 +87,17 @@ def _needed(
 def _is_crossed(column: Groups, others: Groups, arms: Groups, runs: Groups) -> bool:
     """Whether a column varies within seeds as an axis does, and not only where a run was repeated.
 
-    It may stay the same within some seeds, if those are extra seeds that one of its values got.
+    It tells most runs apart, or else it varies in every seed but the extra ones of a single value.
     """
     seeds = _crossed(others, runs)
     cells = _crossed(seeds, arms)
-    is_extra = ~np.isin(seeds, seeds[np.bincount(cells)[cells] > 1])
-    if not is_extra.any():
-        return True
+    has_twins = np.bincount(cells) > 1
     rows = pd.DataFrame({"value": column, "others": others, "arm": arms})
-    has_one_value = rows[is_extra].groupby("others")["value"].nunique().max() == 1
-    return bool(has_one_value and rows.groupby("value")["arm"].nunique().min() > 1)
+    extra = rows[~np.isin(seeds, seeds[has_twins[cells]])]
+    if extra.empty:
+        return True
+    is_regular = has_twins.mean() > 1 / 2 or extra.groupby("others")["value"].nunique().max() == 1
+    return bool(is_regular and rows.groupby("value")["arm"].nunique().min() > 1)
 
 
 def _has_nested_seeds(column: Groups, seeds: Groups) -> bool:

@@ -15,6 +15,8 @@ from fsray.settings import Value
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# 1,234.5 or 1 234 or 1.234.567, whose marks can only separate thousands.
+_GROUPED = re.compile(r"[-+]?\d{1,3}(?=\D\d{3}\D| )([., ])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 _SUMMARIES = {"mean", "avg", "average", "median", "std", "sd", "total", "all"}
 
 
@@ -108,7 +110,8 @@ def _text(entry: Any) -> str:
 
 
 def _figure_text(entry: Any) -> str:
-    return unicodedata.normalize("NFKC", _text(entry)).replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", _text(entry)).replace("\N{MINUS SIGN}", "-")
+    return text.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(text)) else text
 
 
 def _map_distinct(column: "pd.Series[Any]", convert: Callable[[Any], object]) -> "pd.Series[Any]":
