@@ -2,7 +2,6 @@
 
 import faulthandler
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -67,4 +66,8 @@ def _take(command: str, key: str) -> str:
 
 
 def _file(command: str, key: str) -> Path:
-    return Path(tempfile.gettempdir(), f"fsray-crash-{command}-{key}")
+    """Among Ray's logs on this node, so that what a killed worker leaves goes with those."""
+    from ray._private import worker
+
+    assert worker._global_node
+    return Path(worker._global_node.get_logs_dir_path(), f"fsray-crash-{command}-{key}")
