@@ -22,7 +22,11 @@ class StageError(_ShownError, RuntimeError):
     """A stage could not give a result that can be trusted, so it gives none."""
 
 
-class DivergenceError(StageError):
+class RunError(StageError):
+    """A stage's own code has failed, and would again. A search goes on with other trials."""
+
+
+class DivergenceError(RunError):
     """A stage's numbers are not finite, and would not be on another try."""
 
 

@@ -43,12 +43,22 @@ def list_studies_and_steps(file: File = None, as_json: Json = False) -> None:
 def new(
     name: Annotated[str, typer.Argument(metavar="NAME")],
     step: Annotated[
-        Kind, typer.Option("--step", "--kind", help="The kind of step to start from.")
-    ] = Kind.head,
+        Kind | None,
+        typer.Option("--step", "--kind", help="The kind of step to start from; head by default."),
+    ] = None,
+    function: Annotated[
+        bool, typer.Option("--function", help="Start from a function of your own.")
+    ] = False,
+    command: Annotated[
+        bool, typer.Option("--command", help="Start from a script, written as NAME_train.py.")
+    ] = False,
 ) -> None:
-    """Write NAME.py, a working study with a step of your own."""
+    """Write NAME.py, a working study with a few-shot step, a function or a command of your own."""
     with plain_errors():
-        path = write_new_study(name, step.value)
+        asked = {"function": function, "command": command, str(step): step}
+        if len(kinds := [kind for kind, is_asked in asked.items() if is_asked]) > 1:
+            raise InputError("Choose one of --step, --function and --command.")
+        path = write_new_study(name, kinds[0] if kinds else Kind.head)
     echo(f"Wrote {path}. Run it with: python {shlex.quote(str(path))}")
 
 

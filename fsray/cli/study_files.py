@@ -1,7 +1,9 @@
 """Finds a study by its name or its file, and writes a new one."""
 
+import json
 import re
 import runpy
+import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,11 +35,18 @@ def write_new_study(name: str, kind: str) -> Path:
     if not path.exists() and find_spec(path.stem):
         raise InputError(f"{path.name} would hide the module {path.stem}. Choose another name.")
     templates = Path(__file__).with_name("templates")
-    template = (templates / f"{kind}.py.txt").read_text(encoding="utf-8")
+    script = path.with_stem(f"{path.stem}_train")
+    files = {path: kind, script: "script"} if kind == "command" else {path: kind}
+    if script in files and script.exists():
+        raise InputError(f"Cannot write {script}: File exists.")
+    # The command runs from the folder where the study is started.
+    words = {"NAME": path.stem, "SCRIPT": json.dumps(shlex.quote(str(script)))[1:-1]}
     with refusing(f"Cannot write {path}", with_path=False):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(template.replace("NAME", path.stem))
+        for each, template in files.items():
+            text = (templates / f"{template}.py.txt").read_text(encoding="utf-8")
+            with each.open("x", encoding="utf-8") as file:
+                file.write(re.sub("NAME|SCRIPT", lambda e: words[e[0]], text))
     return path
 
 

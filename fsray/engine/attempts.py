@@ -5,8 +5,9 @@ import sys
 import traceback
 from bdb import BdbQuit
 from collections.abc import Callable
+from contextvars import ContextVar
 
-from fsray.errors import DivergenceError, OutOfMemoryError, StageError
+from fsray.errors import OutOfMemoryError, RunError, StageError
 from fsray.host.loaded_torch import is_device_lost
 from fsray.host.output import diverted_to
 from fsray.host.secrets import redact
@@ -17,6 +18,12 @@ from fsray.store.logs import StageLog
 from fsray.store.store import Store
 
 NO_ROOM = "Make room, and the same command goes on from the last checkpoint."
+# The log of a stage that a user watches, whose prints go to the terminal.
+WATCHED_LOG: ContextVar[StageLog | None] = ContextVar("watched_log", default=None)
+
+
+def is_lack_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool) -> None:
@@ -25,13 +32,14 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
     While a user watches, prints and breakpoints are left alone.
     """
     log = StageLog(store, key)
+    watching = WATCHED_LOG.set(log if is_watched else None)
     try:
         with exit_as_error() if is_watched else diverted_to(log):
             work()
     except BdbQuit:
         raise KeyboardInterrupt from None
     except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and is_lack_of_room(error):
             where = error.filename or store.root
             raise StageError(f"{error.strerror}: {where}. {NO_ROOM}") from error
         if users_line(error) or not isinstance(error, StageError):
@@ -42,7 +50,8 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
         if is_device_lost(error):
             raise
         text = described(error) + f" Its output and traceback: {where}" * bool(where)
-        is_telling = isinstance(error, DivergenceError | OutOfMemoryError)
+        is_telling = isinstance(error, RunError | OutOfMemoryError)
         raise (type(error) if is_telling else StageError)(text) from error
     finally:
+        WATCHED_LOG.reset(watching)
         log.end()

@@ -12,7 +12,7 @@ from fsray.engine.resources import Machine, Request
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import PRUNED, Schedule, Steering
 from fsray.engine.stage import Node
-from fsray.errors import DivergenceError, InputError, StageError, Stopped
+from fsray.errors import InputError, RunError, StageError, Stopped
 from fsray.host.allocation import allowed_cpus
 from fsray.store.store import Store
 
@@ -72,7 +72,7 @@ class InProcessRunner(Runner):
             schedule.stopped.add(key)
             schedule.fail(key, f"In {node.stage.kind}: {PRUNED}")
         except StageError as error:
-            schedule.diverged.update([key] if isinstance(error, DivergenceError) else [])
+            schedule.diverged.update([key] if isinstance(error, RunError) else [])
             schedule.fail(key, f"In {node.stage.kind}: {error}")
         else:
             schedule.finish(key, is_adopted)

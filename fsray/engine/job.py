@@ -1,10 +1,18 @@
 """What a running stage is given: its inputs, a folder, a device, and ways to report."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fsray.store.store import Artifact, Store
+
+UNKNOWN_SHARE = math.nan  # the progress of a stage that cannot tell how far it is
+
+
+def is_looked_at(epoch: int) -> bool:
+    """Whether a search needs a curve's value here: the first 64, and then 16 in each doubling."""
+    return epoch <= 64 or epoch % 2 ** (epoch.bit_length() - 5) == 0
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Schedule:
         self.adopted: set[str] = set()  # among those: the ones that the store turned out to have
         self.held: dict[str, str] = {}  # nodes that another command is computing, and its process
         self.errors: dict[str, str] = {}  # a failure passes down to every node that waits on it
-        # Among the failures: those whose numbers were not finite, and those that steering stopped.
+        # Among the failures: those that would come again, and those that steering stopped.
         self.diverged: set[str] = set()
         self.stopped: set[str] = set()
         self.notices: dict[tuple[str, str], str] = {}  # the first by kind of stage and topic
@@ -177,13 +177,17 @@ class Schedule:
         self._release_if_ready(key)
 
     def advance(self, key: str, share: float) -> None:
-        """A share of 0 restarts the node's clock, which leaves out a worker's start-up."""
+        """A share of 0 restarts the node's clock, which leaves out a worker's start-up.
+
+        `UNKNOWN_SHARE` says only that it goes on.
+        """
         now = time.monotonic()
         last, longest = self._heard[key] if share else (now, 0)
         self._heard[key] = now, max(longest, now - last)
         if not share:
             self._running[key] = now
-        self._reached[key] = share, now - self._running[key]
+        if not math.isnan(share):
+            self._reached[key] = share, now - self._running[key]
 
     def silences(self) -> dict[str, tuple[float, float]]:
         """Each running node's seconds without progress, and its longest pause before that.

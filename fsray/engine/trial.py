@@ -14,7 +14,7 @@ import ray
 from ray import cloudpickle, tune
 
 from fsray.engine.resources import Resources
-from fsray.errors import DivergenceError, HeldError, OutOfMemoryError, StageError, Stopped
+from fsray.errors import HeldError, OutOfMemoryError, RunError, StageError, Stopped
 from fsray.host.loaded_torch import is_device_lost, release_gpu_memory
 from fsray.host.secrets import redact
 
@@ -78,7 +78,7 @@ def _attempt(
         return {"error": "", "holder": str(holder)}
     except StageError as error:
         is_crowded = isinstance(error, OutOfMemoryError) and payload.resources.sharing > 1
-        has_diverged = isinstance(error, DivergenceError)
+        has_diverged = isinstance(error, RunError)
         return {"error": redact(str(error)), "diverged": has_diverged, "crowded": is_crowded}
     except Exception as error:
         if is_device_lost(error):

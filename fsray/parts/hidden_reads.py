@@ -28,7 +28,9 @@ _OF_THE_PROCESS = {
 }
 
 
-def refuse_hidden_reads(function: FunctionType, steps: Sequence[Instruction]) -> None:
+def refuse_hidden_reads(
+    function: FunctionType, steps: Sequence[Instruction], allowed: Sequence[str] = ()
+) -> None:
     imported_from, names = "", dict(function.__globals__)
     for at, step in enumerate(steps):
         name, reason = step.argval, None
@@ -50,7 +52,8 @@ def refuse_hidden_reads(function: FunctionType, steps: Sequence[Instruction]) ->
             owner = os.path if before == "path" else names.get(before)
             name = f"{owner.__name__ if isinstance(owner, ModuleType) else before}.{name}"
             reason = _OF_THE_PROCESS.get(name)
-        if reason:
+        looks_up_itself = name == "sys.modules" and steps[at + 1].argval == "__name__"
+        if reason and (name not in allowed or looks_up_itself):
             raise _refusal(function.__qualname__, name, reason)
 
 

@@ -47,6 +47,8 @@ _WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+")}
 class Source:
     """`modules` are those of the user's that a worker would have to import."""
 
+    allowed: tuple[str, ...] = ()  # among the hidden reads
+
     def __init__(self, root: Any) -> None:
         self.modules: set[ModuleType] = set()
         # A part may itself come from an installed package.
@@ -131,7 +133,7 @@ class Source:
     def _globals_of(self, code: CodeType, function: FunctionType) -> Iterator[object]:
         """Of the user's own modules, only the members that are named."""
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        refuse_hidden_reads(function, steps)
+        refuse_hidden_reads(function, steps, self.allowed)
         constants = [e for c in code.co_consts for e in (c if isinstance(c, tuple) else [c])]
         self._texts.update(each for each in constants if isinstance(each, str))
         self._may_write |= any(map(_WRITING.search, code.co_names)) or (

@@ -17,12 +17,17 @@ from fsray.store.store import Store
 def current_key(
     objective: Objective, trials_of: Callable[[Objective], list[TrialRecord]], store: Store
 ) -> str:
-    """The search's key, or a new one if its trials read a file that has changed since."""
+    """The search's key, or a new one if its trials read a file that has changed since.
+
+    A failed run leaves no list of what it read, so a user's code that only ever failed starts anew.
+    """
     state_of = cache(file_state)
     while True:
-        stages = store.find_all({key for trial in trials_of(objective) for key in trial.stages})
+        trials = trials_of(objective)
+        stages = store.find_all({key for trial in trials for key in trial.stages})
         reads = (each.manifest.facts.get(READS, {}) for each in stages.values())
-        if not any(changed_among(each, state_of) for each in reads):
+        only_failed = {e.state for e in trials} == {"failed"} and "run" in objective.task.kinds
+        if not (only_failed or any(changed_among(each, state_of) for each in reads)):
             break
         objective = replace(objective, key=key_of([objective.key, READS]))
     return objective.key

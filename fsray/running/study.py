@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from os import PathLike
@@ -36,6 +36,12 @@ class Study:
     Args:
         name: Names the output folder and the MLflow experiment.
         question: One sentence, shown above the table.
+        function: Your own experiment. Its parameters are the settings, and it returns a mapping of
+            metrics, or yields one after each epoch.
+        command: Your own program, with a `{placeholder}` for each setting. It prints its metrics
+            as lines of JSON, or as `metrics` says. A study with neither is a few-shot one.
+        metrics: For a command: each metric's regular expression, with a group around the number.
+        timeout: The seconds after which a run of the function or command is stopped, and fails.
         metric: What tables, claims and verdicts use by default. `min:NAME` says that lower is
             better. A few-shot study has `accuracy`.
         axes: The settings that vary in every preset, each with its values.
@@ -62,6 +68,10 @@ class Study:
     name: str
     _: KW_ONLY
     presets: Mapping[str, Mapping[str, object]] = field(default_factory=lambda: {"demo": {}})
+    function: Callable[..., Any] | None = None
+    command: str | Sequence[str] | None = None
+    metrics: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
     metric: str = ""
     question: str = ""
     axes: Mapping[str, Iterable[object]] = field(default_factory=dict)
@@ -185,7 +195,23 @@ class Study:
 
     @cached_property
     def _task(self) -> Task:
-        return default_task(self.metric)
+        if self.function is not None and self.command is not None:
+            raise InputError("A study has a `function` or a `command`, and not both.")
+        if self.metrics and self.command is None:
+            raise InputError("`metrics` has patterns for a command's output, and there is none.")
+        if self.function is None and self.command is None:
+            if self.timeout is not None:
+                raise InputError("`timeout` is for a study of a function or a command.")
+            return default_task(self.metric)
+        from fsray.tasks.command import CommandTask
+        from fsray.tasks.declared import declared_values
+        from fsray.tasks.function import FunctionTask
+
+        layers = [*self.presets.values(), self.settings, self._axes(), self.baseline]
+        shared = self.metric, declared_values(map(_of_cells, layers), self.search), self.timeout
+        if self.function is not None:
+            return FunctionTask(self.function, *shared)
+        return CommandTask(self.command or "", self.metrics, *shared)
 
     def _layers(self, preset: str, overrides: Overrides) -> list[Mapping[str, object]]:
         for name in (self.name, *self.presets):

@@ -17,6 +17,7 @@ from optuna.samplers import PartialFixedSampler, RandomSampler, TPESampler
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from fsray.engine.job import is_looked_at
 from fsray.host.paths import sqlite_url
 from fsray.search.copies import load_trials, save_trials
 from fsray.search.records import Cost, Stages, State, TrialRecord
@@ -124,15 +125,17 @@ class Proposals:
         trial = self._trial(number)
         known = self._storage.get_trial(self._trial_id(number)).intermediate_values
         for epoch, value in enumerate(curve, 1):
-            if epoch not in known:
+            if epoch not in known and (epoch == len(curve) or is_looked_at(epoch)):
                 trial.report(value, epoch)
+        if len(curve) > len(known) + 1 and not all(map(is_looked_at, range(len(curve)))):
+            trial.set_user_attr("curve", list(curve))  # in one write, where each report is one
         lags = trial.should_prune()  # asked of every trial, since halving ranks them as it asks
         return lags and trial.params not in self._search.first
 
     def longest_curve(self) -> int:
         """The most epochs of any complete trial, or 0."""
         complete = self._within_budget(TrialState.COMPLETE)
-        return max((len(each.intermediate_values) for each in complete), default=0)
+        return max((each.last_step or 0 for each in complete), default=0)
 
     def faults_again(self, number: int) -> bool:
         """Note that a trial met an error, and say whether it has before."""
@@ -225,13 +228,14 @@ def _record(trial: FrozenTrial, search: Search) -> TrialRecord:
     point = {key: trial.params[key] for key in search.dimensions}
     scores: list[float] = trial.values if trial.state == TrialState.COMPLETE else []
     score, second, *_ = [*scores, None, None]
+    reported = [value for _, value in sorted(trial.intermediate_values.items())]
     return TrialRecord(
         trial.number,
         point,
         _STATES[trial.state],
         score,
         point in search.first,
-        [value for _, value in sorted(trial.intermediate_values.items())],
+        max(trial.user_attrs.get("curve", []), reported, key=len),
         {key: Cost(**cost) for key, cost in trial.user_attrs.get("costs", {}).items()},
         trial.user_attrs.get("error", ""),
         (trial.datetime_start.timestamp(), trial.datetime_complete.timestamp()),

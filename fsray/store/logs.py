@@ -1,6 +1,8 @@
 """What a stage printed, and the traceback that it ended with."""
 
 import io
+import os
+import sys
 import threading
 from collections.abc import Container
 from contextlib import suppress
@@ -18,11 +20,13 @@ class StageLog(io.StringIO):
 
     def __init__(self, store: Store, key: str) -> None:
         super().__init__()
-        self._store, self._key = store, key
+        self._store, self._key, self._pid = store, key, os.getpid()
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
 
     def write(self, text: str) -> int:
+        if os.getpid() != self._pid and sys.stderr is not self:  # a forked run has its own way here
+            return sys.stderr.write(text)
         with self._lock:
             super().write(text)
             if self.tell() > 2 * _MOST_CHARACTERS:

@@ -1,0 +1,111 @@
+"""The folder where a study was started, and what a node that lacks it is sent."""
+
+import ast
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fsray.errors import StageError
+from fsray.parts.origins import full_path, is_installed
+
+_MOST_BYTES_SENT = 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Folder:
+    path: Path
+    root: Path  # holds the folder and the user's code, which move together
+    host: str
+    named: tuple[str, ...]  # what the settings or the code name, and a run may read unseen
+    files: dict[Path, bytes]  # a script, its modules and small named files, by their full paths
+
+    @classmethod
+    def here(cls, code: Iterable[Path], given: Iterable[str], texts: Iterable[str] = ()) -> Self:
+        """`given` are arguments, which may name folders. `texts` stand in the code."""
+        here, code = Path.cwd(), list(map(full_path, code))
+        root = Path(os.path.commonpath([here, *(each.parent for each in code)]))
+        root = root if root.parent != root else here
+        places = list(dict.fromkeys([here, *(each.parent for each in code)]))
+        named = [each for each in map(full_path, given) if _is_users(each, here)]
+        named += _named_by(texts, places)
+        waiting = list(dict.fromkeys([*code, *(e for e in named if e.suffix in (".py", ".sh"))]))
+        for file in waiting:
+            modules, files = _reached_by(file, list(dict.fromkeys([file.parent, *places])))
+            named += files
+            scripts = (each for each in files if each.suffix in (".py", ".sh"))
+            waiting += [each for each in dict.fromkeys([*modules, *scripts]) if each not in waiting]
+        sent, room = {}, _MOST_BYTES_SENT
+        for file in dict.fromkeys([*waiting, *named]):
+            if file.is_relative_to(root) and file.is_file() and file.stat().st_size <= room:
+                sent[file] = file.read_bytes()
+                room -= len(sent[file])
+        names = (os.path.relpath(e) if e.is_relative_to(root) else str(e) for e in named)
+        return cls(here, root, platform.node(), tuple(dict.fromkeys(names)), sent)
+
+    @contextmanager
+    def entered(self) -> Iterator[Path]:
+        """Gives the root. A node that has other versions of the files works in a copy of them."""
+        if self.host == platform.node() or self._is_the_same_here():
+            with chdir(self.path):
+                yield self.root
+            return
+        with tempfile.TemporaryDirectory(prefix="fsray-", ignore_cleanup_errors=True) as name:
+            root = Path(name).resolve()
+            for file, content in self.files.items():
+                (copy := root / file.relative_to(self.root)).parent.mkdir(0o700, True, True)
+                copy.write_bytes(content)
+                copy.chmod(0o700)
+            (place := root / self.path.relative_to(self.root)).mkdir(parents=True, exist_ok=True)
+            try:
+                with chdir(place):
+                    yield root
+            except StageError as error:
+                raise type(error)(
+                    f"{error} The node {platform.node()} lacks this version of {self.path}, and "
+                    "was sent only the code and the small files that it names. Put any other "
+                    "files on every node, and name them by their full paths."
+                ) from error
+
+    def _is_the_same_here(self) -> bool:
+        same = (e.is_file() and e.read_bytes() == content for e, content in self.files.items())
+        return self.path.is_dir() and all(same)
+
+
+def modules_named(name: str, places: Iterable[Path]) -> list[Path]:
+    """The files of the user's module or whole package that an import of `name` may load."""
+    top = name.partition(".")[0]
+    files = (e for place in places for e in (place / f"{top}.py", *(place / top).rglob("*.py")))
+    return [each for each in files if each.is_file() and not is_installed(str(each))]
+
+
+def _reached_by(file: Path, places: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The user's modules that a file imports, and the files that it names."""
+    with suppress(OSError, SyntaxError, ValueError):
+        if file.suffix != ".py":
+            code = re.sub(r"(?m)(^|\s)#.*", "", file.read_text())
+            return [], _named_by(re.findall(r"[\w./+-]+", code), places)
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        imports = {e.name for node in nodes if isinstance(node, ast.Import) for e in node.names}
+        imports |= {e.module for e in nodes if isinstance(e, ast.ImportFrom) and e.module}
+        texts = (e.value for e in nodes if isinstance(e, ast.Constant) and isinstance(e.value, str))
+        modules = [each for name in sorted(imports) for each in modules_named(name, places)]
+        return modules, [each for each in _named_by(texts, places) if each.suffix != ".py"]
+    return [], []
+
+
+def _named_by(texts: Iterable[str], places: list[Path]) -> list[Path]:
+    paths = (full_path(text, str(place)) for text in sorted(set(texts)) for place in places)
+    return [each for each in paths if _is_users(each, places[0]) and each.is_file()]
+
+
+def _is_users(path: Path, here: Path) -> bool:
+    """A folder that holds the study's own also holds its results."""
+    is_systems = str(path).startswith(("/dev/", "/proc/", "/sys/", "/bin/", "/usr/bin/"))
+    exists = os.path.exists(path)  # noqa: PTH110 (a text may be too long for a name)
+    return exists and not (is_systems or here.is_relative_to(path) or is_installed(str(path)))

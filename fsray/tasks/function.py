@@ -1,0 +1,259 @@
+"""A function as a task: its parameters are the settings, and it returns or yields metrics."""
+
+import faulthandler
+import inspect
+import json
+import os
+import random
+import sys
+import time
+import traceback
+from bdb import BdbQuit
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from pydantic import Field, InstanceOf, PydanticUserError
+from pydantic.fields import FieldInfo
+from threadpoolctl import threadpool_limits
+
+from fsray.engine.attempts import WATCHED_LOG, is_lack_of_room
+from fsray.engine.job import Job
+from fsray.engine.stage import Node
+from fsray.errors import InputError, RunError, StageError, unknown
+from fsray.host.loaded_torch import keeping_torch_settings
+from fsray.host.output import Reporter
+from fsray.parts.origins import described
+from fsray.parts.packing import Function, unpack
+from fsray.settings import Dimension, Range, Value
+from fsray.study.grid import Point
+from fsray.study.places import Places
+from fsray.study.plan import TaskPlanner
+from fsray.tasks.folder import Folder
+from fsray.tasks.output import Curves, Stream
+from fsray.tasks.own import STANDING, OwnTask, Run, hide_other_gpus, is_value
+from fsray.tasks.packed import Packed
+from fsray.tasks.process import failure, run_guarded
+from fsray.tasks.site.sitecustomize import hear
+
+Row = Mapping[str, object]
+
+
+class FunctionTask(OwnTask):
+    name = "function"
+
+    def __init__(
+        self,
+        function: Function,
+        metric: str,
+        declared: Mapping[str, Sequence[object]],
+        timeout: float | None,
+    ) -> None:
+        super().__init__(metric, declared, timeout)
+        if not callable(function):
+            raise InputError(f"Give `function` the function itself, and not {function!r}.")
+        self.function, given = function, inspect.signature(function).parameters.values()
+        if any(e.kind is e.POSITIONAL_ONLY and e.default is e.empty for e in given):
+            raise InputError("The function gets its settings by name. Remove the / among them.")
+        named = [e for e in given if e.kind in (e.POSITIONAL_OR_KEYWORD, e.KEYWORD_ONLY)]
+        self.required = [each.name for each in named if each.default is each.empty]
+        self.fields = {
+            each.name: _field(each, function)
+            for each in named
+            if each.default is each.empty or isinstance(each.default, Value | np.generic | None)
+        }
+        if any(each.kind is each.VAR_KEYWORD for each in given):
+            others = [key for key in declared if key not in {*STANDING, *(e.name for e in named)}]
+            self.fields |= dict.fromkeys(others) | ({} if "seed" in self.fields else {"seed": None})
+        self._others = {each.name: each.default for each in named if each.name not in self.fields}
+        self._defaults = {
+            e.name: self.parse(e.name, e.default) for e in named if is_value(e.default)
+        }
+
+    def defaults(self) -> dict[str, Value]:
+        return STANDING | self._defaults
+
+    def field_of(self, key: str) -> FieldInfo | None:
+        if key in self._others:
+            raise InputError(
+                f"The function's {key} is no setting, since its default {self._others[key]!r} is "
+                "not a number, a text, a bool or None."
+            )
+        if key not in self.fields:
+            raise unknown("setting", key, dict.fromkeys([*self.fields, "seed"]))
+        return self.fields[key]
+
+    def parse(self, key: str, value: object) -> Value:
+        try:
+            return super().parse(key, value)
+        except PydanticUserError:
+            raise InputError(f"The function's {key} is not a number, a text or a bool.") from None
+
+    def planner(self, places: Places, report: Reporter, download: bool) -> TaskPlanner:
+        return _Planner(self)
+
+
+def _field(parameter: inspect.Parameter, function: Function) -> FieldInfo | None:
+    hint, default = parameter.annotation, parameter.default
+    if isinstance(hint, str):  # one by one, since others may need imports for type checkers only
+        try:
+            hint = eval(hint, getattr(inspect.unwrap(function), "__globals__", {}))
+        except NameError:
+            hint = parameter.empty
+    if hint is parameter.empty and isinstance(default, Value):
+        hint = float if isinstance(default, float) else type(default)
+    return None if hint in (parameter.empty, Any) else FieldInfo.from_annotation(hint)
+
+
+class _Planner(TaskPlanner):
+    def __init__(self, task: FunctionTask) -> None:
+        self._task, self._packed = task, Packed.of(task.function)
+        self._folder = cache(partial(Folder.here, (), texts=self._packed.texts))
+
+    def node(self, settings: Point, is_trial: bool = False) -> Node:
+        task = self._task
+        if lacking := [name for name in task.required if name not in settings]:
+            raise InputError(
+                f"The function's {lacking[0]} has no value. Give it a default, or one in "
+                "`settings`."
+            )
+        own = tuple(sorted(each for each in settings.items() if each[0] in task.fields))
+        texts = tuple(value for _, value in own if isinstance(value, str))
+        where: dict[str, Any] = {"folder": self._folder(texts), "timeout": task.timeout}
+        return Node(Call(settings=own, seed=int(settings["seed"]), packed=self._packed, **where))
+
+    def space(self, settings: Point) -> dict[str, Dimension]:
+        fields = ((key, e) for key, e in self._task.fields.items() if e and key in settings)
+        return {key: each for key, e in fields for each in e.metadata if isinstance(each, Range)}
+
+
+class Call(Run):
+    advice = "Return or yield a mapping of numbers, such as {'accuracy': 0.9}."
+
+    seed: int
+    packed: InstanceOf[Packed] = Field(repr=False)
+
+    @property
+    def keyed_settings(self) -> dict[str, Any]:
+        return {"code": self.packed.digest, "settings": dict(self.settings), "seed": self.seed}
+
+    def carry_out(self, job: Job, curves: Curves) -> bool:
+        os.environ.update(self.packed.environment)
+        if WATCHED_LOG.get() and not self.timeout:  # for a debugger
+            with keeping_torch_settings():
+                job.seconds, has_curves = self._call(job, curves.add)
+            return has_curves
+        if job.device_name == "cpu":  # once for all runs; an import must not start CUDA here
+            self._import_libraries()
+        begun, ending = bytearray(), []
+
+        def take(chunk: bytes) -> None:
+            begun.extend(chunk)
+            *lines, begun[:] = begun.split(b"\n")
+            for message in map(json.loads, lines):
+                if isinstance(message, dict):
+                    curves.add(message)
+                else:
+                    ending.append(message)
+
+        listeners = [Stream("stdout", curves), errors := Stream("stderr", curves), take]
+        status, _ = run_guarded(partial(self._in_child, job), listeners, self.timeout)
+        match ending:
+            case [["done", seconds, has_curves]]:
+                job.seconds = seconds
+                return bool(has_curves)
+            case [["failed", text]]:
+                raise RunError(text)
+            case [["no room", number, text, file]]:
+                raise OSError(number, text, file)
+            case [["quit"]]:
+                raise BdbQuit
+        raise failure(status, "" if status < 0 else errors.last_line)
+
+    def _in_child(self, job: Job, pipes: Sequence[int]) -> None:
+        sys.stdout, sys.stderr, results = (
+            os.fdopen(each, "w", 1, "utf-8", "backslashreplace") for each in pipes
+        )
+        faulthandler.enable()
+        hide_other_gpus(job)
+
+        def send(message: object) -> None:
+            results.write(json.dumps(message) + "\n")
+
+        try:
+            send(["done", *self._call(job, send)])
+        except StageError as error:
+            send(["failed", str(error)])
+        except OSError as error:
+            send(["no room", error.errno, error.strerror, error.filename and str(error.filename)])
+        except BdbQuit:
+            send(["quit"])
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+
+    def _import_libraries(self) -> None:
+        for name in self.packed.libraries:
+            with suppress(ImportError):  # the function may do without
+                import_module(name)
+
+    def _call(self, job: Job, report: Callable[[Row], None]) -> tuple[float, bool]:
+        """Gives its seconds, which leave out imports and reporting, and whether it yielded."""
+        self._import_libraries()
+        _listen()
+        (function,) = _blamed(partial(unpack, self.packed.content))
+        random.seed(self.seed)
+        np.random.seed(self.seed % 2**32)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(self.seed)
+            torch.set_num_threads(job.threads)
+        with threadpool_limits(job.threads):
+            start = time.perf_counter()
+            result = _blamed(partial(function, **dict(self.settings)))
+            rows = _with_returned(result if isinstance(result, Iterator) else iter([result]))
+            while (row := _blamed(partial(next, rows, None))) is not None:
+                paused = time.perf_counter()
+                report(row)
+                start += time.perf_counter() - paused
+            return time.perf_counter() - start, isinstance(result, Iterator)
+
+
+_listen = cache(partial(sys.addaudithook, hear))
+
+
+def _blamed(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except (Exception, SystemExit) as error:
+        if isinstance(error, BdbQuit) or is_lack_of_room(error):
+            raise
+        traceback.print_exception(error)
+        raise RunError(described(error)) from None
+
+
+def _with_returned(rows: Iterator[object]) -> Iterator[Row]:
+    """What it yields, and then what it returns, with NumPy's and torch's scalars as numbers."""
+    while True:
+        try:
+            yield _numbers_in(next(rows))
+        except StopIteration as end:
+            yield from [] if end.value is None else [_numbers_in(end.value)]
+            return
+
+
+def _numbers_in(row: object) -> Row:
+    if not isinstance(row, Mapping):
+        raise RunError(f"It gave {row!r:.60} in place of its metrics. {Call.advice}")
+    return {str(name): _number(value) for name, value in row.items()}
+
+
+def _number(value: Any) -> object:
+    """Anything else becomes the name of its type."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        value = value.item() if hasattr(value, "item") else value
+        if not isinstance(value, str | bytes):
+            return float(value)
+    return type(value).__name__

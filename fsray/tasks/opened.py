@@ -1,0 +1,80 @@
+"""Which of the user's files a run has read, as opposed to written."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from fsray.parts.origins import full_path
+from fsray.parts.reads import MISSING, file_state
+from fsray.tasks.site import sitecustomize
+from fsray.tasks.site.sitecustomize import VARIABLE, signature
+
+_CHANGED = "changed while it ran"  # the state of no file, so the run is repeated
+
+
+@contextmanager
+def noting_reads(reads: dict[str, str], named: Collection[str], root: Path) -> Iterator[None]:
+    """Gives `reads` the state of each input of the Python processes that start in the block.
+
+    A file in `named` counts too unless the block changes it, since compiled code reads unseen.
+    Paths within `root` are relative, so that the folder can move.
+    """
+    start, before = time.time_ns(), {name: signature(name) for name in named}
+    paths = filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+    with tempfile.NamedTemporaryFile("r", prefix="fsray-opened-") as listing:
+        variables = {VARIABLE: listing.name, "PYTHONPATH": os.pathsep.join(paths)}
+        with mock.patch.dict(os.environ, variables):
+            yield
+        entries = list(map(json.loads, listing))
+    relative = {path for _, path, is_relative, _ in entries if is_relative}
+    for path, state in _inputs(entries, start).items():
+        is_near = path in relative or Path(path).is_relative_to(root)
+        reads[os.path.relpath(path) if is_near else path] = state
+    opened = {path for _, path, *_ in entries}
+    for name in named:
+        if str(full_path(name)) in opened or signature(name) != before[name]:
+            continue
+        if Path(name).is_file():
+            reads[name] = file_state(name)
+        elif not entries:  # no Python ran, so anything in the folder may have been read
+            within = [name, *map(str, Path(name).rglob("*"))]
+            if not any(_is_newer(signature(each), start) for each in within):
+                reads |= {each: file_state(each) for each in within}
+
+
+def _inputs(entries: list[list[Any]], start: int) -> dict[str, str]:
+    read: dict[str, Any] = {}
+    written: dict[str, Any] = {}
+    for kind, path, _, state in entries:
+        if kind == "write":
+            written.setdefault(path, state)
+        elif kind == "read" and path not in written:
+            read.setdefault(path, state)
+    inputs, folders = {}, []
+    for path, then in read.items():
+        now = signature(path)
+        if Path(path).is_dir():
+            folders.append(path)
+        elif path in written:
+            if isinstance(written[path], str) and written[path] == file_state(path):
+                inputs[path] = written[path]
+        elif not (then and now):  # if it came or went, it was the run's own
+            inputs |= {} if then or now else {path: MISSING}
+        elif path.endswith(".py") or not _is_newer(then, start):  # or compiled code wrote it
+            inputs[path] = file_state(path) if now == then else _CHANGED
+    with_inputs = {str(Path(each).parent) for each in inputs if not each.endswith(".py")}
+    with_outputs = {str(Path(each).parent) for each in written}
+    for path in folders:
+        if path in with_inputs or not (path in with_outputs or _is_newer(signature(path), start)):
+            inputs[path] = file_state(path)
+    return inputs
+
+
+def _is_newer(state: list[int] | None, start: int) -> bool:
+    return state is not None and state[0] > start

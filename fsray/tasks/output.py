@@ -1,0 +1,83 @@
+"""What a run prints and reports, taken as it comes."""
+
+import codecs
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from fsray.engine.attempts import WATCHED_LOG
+from fsray.engine.job import UNKNOWN_SHARE, Job, Observation, is_looked_at
+from fsray.errors import DivergenceError, RunError
+
+_LONGEST_LINE = 2**20
+_PROGRESS_SECONDS = 0.5
+_LINE_END = re.compile(r"\n|(?=\r)")
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+
+
+class Curves:
+    """The values of each metric in order."""
+
+    def __init__(self, job: Job) -> None:
+        self.values: dict[str, list[float]] = {}
+        self._job = job
+        self._start = self._told = time.monotonic()
+
+    def add(self, row: Mapping[str, object]) -> None:
+        """Leaves out what is no number, unless its name has had one."""
+        is_due = False
+        for name, value in row.items():
+            if name not in self.values and not isinstance(value, int | float):
+                continue
+            curve = self.values.setdefault(name, [])
+            if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
+                shown = "NaN" if isinstance(value, float) and math.isnan(value) else repr(value)
+                raise DivergenceError(f"It reported {shown} as value {len(curve) + 1} of {name}.")
+            curve.append(float(value))
+            is_due |= is_looked_at(len(curve))
+        if is_due:
+            curves = {name: each.copy() for name, each in self.values.items()}
+            self._job.observe(Observation(curves, None, time.monotonic() - self._start))
+        self.show_life()
+
+    def show_life(self) -> None:
+        if time.monotonic() - self._told >= _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            self._job.progress(UNKNOWN_SHARE)
+
+    def last(self, advice: str) -> dict[str, float]:
+        if not self.values:
+            raise RunError(f"It reported no metric. {advice}")
+        return {name: curve[-1] for name, curve in self.values.items()}
+
+
+class Stream:
+    """Takes a process's output in chunks, passes it on to the log, and gives `on_line` its lines.
+
+    A line that a progress bar has drawn over another starts with its carriage return.
+    """
+
+    def __init__(
+        self,
+        name: Literal["stdout", "stderr"],
+        curves: Curves,
+        on_line: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.last_line = ""
+        self._name, self._curves, self._on_line, self._begun = name, curves, on_line, ""
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+
+    def __call__(self, chunk: bytes) -> None:
+        text = self._decode(chunk, not chunk)
+        for file in filter(None, [getattr(sys, self._name), WATCHED_LOG.get()]):
+            print(text, end="", file=file, flush=True)
+        *lines, begun = _LINE_END.split(self._begun + (text if chunk else f"{text}\n"))
+        self._begun = begun[-_LONGEST_LINE:]
+        for line in filter(str.strip, lines):
+            line = _COLOUR.sub("", line)
+            self.last_line = line.strip()[:300]
+            self._on_line(line)
+        self._curves.show_life()

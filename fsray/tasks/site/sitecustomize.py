@@ -1,0 +1,117 @@
+"""Lists the files that a Python process of a run opens. It imports nothing of fsray.
+
+Python imports a module of this name as it starts. Each line of the list is the JSON of `read`,
+`write` or `start`, a full path, whether it was opened by a relative one, and its state.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+VARIABLE = "FSRAY_OPENED_FILES"  # names the list; nothing is listed while it is not set
+_HERE = Path(__file__).parent
+_READS = ("open", "os.listdir", "os.scandir", "sqlite3.connect", "ctypes.dlopen")
+_NOT_THE_USERS = (
+    *("/dev/", "/proc/", "/sys/", "/etc/", "/usr/lib", "/usr/share/"),
+    *(f"{Path(os.__file__).parent}/", f"{_HERE.parents[1]}/"),
+)
+# What is opened under these is for a library's import, a look for packages, or a traceback.
+_MACHINERY = ("<frozen importlib", "<frozen zip", "importlib/metadata", "linecache.py")
+_seen: set[tuple[str, str, str]] = set()
+
+
+def signature(path: str) -> "list[int] | None":
+    """When a file last changed, and its size. None if it is missing."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return [status.st_ctime_ns, status.st_size]
+
+
+def hear(event: str, arguments: "tuple[Any, ...]") -> None:
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
+        _note("write", arguments[0])
+    elif event in _READS:
+        _note("read", arguments[0] or ".", is_file=event == "open")
+    elif event == "os.rename":
+        _note("write", arguments[1])
+    elif event == "import" and arguments[1]:  # a compiled module
+        _note("read", arguments[1], is_file=True)
+
+
+def _note(kind: str, given: Any, is_file: bool = False) -> None:
+    listing = os.environ.get(VARIABLE)
+    if not listing or not isinstance(given, (str, bytes, os.PathLike)):
+        return
+    path = os.path.abspath(name := os.fsdecode(given))  # noqa: PTH100 (it resolves `..`)
+    if path == listing or _is_installed(path) or (listing, kind, path) in _seen:
+        return
+    if "__pycache__" in path and ".pyc" in path:
+        # Python then opens the source. It would also miss an edit within a second of the last.
+        raise FileNotFoundError(path)
+    if kind == "read" and not (is_file and path.endswith((".py", ".so"))) and _is_for_python():
+        return
+    _seen.add((listing, kind, path))
+    _hear_torch_save()
+    state: object = signature(path)
+    if kind == "write" and (listing, "read", path) in _seen and Path(path).is_file():
+        with Path(path).open("rb") as file:  # to tell later whether it was only written back
+            state = hashlib.sha256(file.read(2**24)).hexdigest()
+    _append(listing, [kind, path, not Path(name).is_absolute(), state])
+
+
+def _append(listing: str, entry: "list[object]") -> None:
+    with Path(listing).open("a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_NOT_THE_USERS) or "/site-packages" in path or "/dist-packages" in path
+
+
+def _is_for_python() -> bool:
+    frame: Any = sys._getframe(3)  # the one that opens the file
+    while frame:
+        file = frame.f_code.co_filename
+        if any(each in file for each in _MACHINERY):
+            return True
+        if not (file.startswith("<frozen") or _is_installed(file)):
+            break
+        frame = frame.f_back
+    return False
+
+
+def _hear_torch_save() -> None:
+    """It writes in compiled code, so a checkpoint that is loaded first would pass for an input."""
+    torch: Any = sys.modules.get("torch")
+    save = vars(torch).get("save") if torch else None
+    if save and save.__module__ == "torch.serialization":
+
+        def noting_save(obj: object, f: object, *others: object, **named: object) -> None:
+            _note("write", f)
+            save(obj, f, *others, **named)
+
+        torch.save = noting_save
+
+
+def _run_the_next() -> None:
+    """The `sitecustomize` that this one hides."""
+    sys.path[:] = [each for each in sys.path if Path(each) != _HERE]
+    if (spec := PathFinder.find_spec("sitecustomize")) and spec.loader:
+        sys.modules["sitecustomize"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    try:
+        _run_the_next()
+    finally:
+        sys.addaudithook(hear)
+        if VARIABLE in os.environ:
+            _append(os.environ[VARIABLE], ["start", "", False, None])
