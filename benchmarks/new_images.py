@@ -19,20 +19,20 @@ from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
 from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import EpisodePool
+from fsray.fewshot.dotted import flatten
 from fsray.fewshot.methods.loops.predicting import FeatureScene
 from fsray.fewshot.planning.cell import FewShotCell, cells_of
 from fsray.fewshot.planning.planner import FewShotPlanner
-from fsray.fewshot.results.image_sampling import TargetImages
+from fsray.fewshot.results.cell import FewShotResult, TargetImages
+from fsray.fewshot.results.record import FewShotHeading, FewShotRecord
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.features import load_features
-from fsray.results.cells import CellResult
-from fsray.results.record import Heading, StudyRecord
 from fsray.store.manifest import Manifest
 from fsray.study.grid import Grid
 from fsray.study.places import Places
 from fsray.study.plan import make_plan
 
-HEADING = Heading("parts", "", "", "", baseline={"method": "baseline"})
+HEADING = FewShotHeading("parts", "", "", "", baseline={"method": "baseline"})
 GRID = {
     "source": "none",
     "pool": "all",
@@ -55,7 +55,7 @@ def parts_of(pool: EpisodePool, count: int, random: np.random.RandomState) -> It
 
 def result_of(
     cell: FewShotCell, stages: list[Manifest], features: torch.Tensor, pool: EpisodePool
-) -> CellResult:
+) -> FewShotResult:
     """What the cell's last stage would give on these images."""
     stage = cell.node.stage
     assert isinstance(stage, Evaluation)
@@ -65,8 +65,8 @@ def result_of(
     facts = {"episodes_digest": episodes.digest}
     stages = [*stages[:-1], stages[-1].model_copy(update={"facts": facts})]
     accuracies = episodes.accuracies(logits.argmax(dim=2).numpy())
-    return CellResult(
-        cell.axes, cell.experiment, cell.node.key, "finished", "", stages, (), accuracies
+    return FewShotResult(
+        cell.axes, flatten(cell.experiment), cell.node.key, "finished", "", stages, (), accuracies
     )
 
 
@@ -90,7 +90,7 @@ def measure(options: argparse.Namespace, out: Path) -> Iterator[pd.DataFrame]:
             for cell, stages in zip(cells_of(plan), lineages, strict=True)
         ]
         images = TargetImages(pool.labels.tolist(), None if groups is None else groups.tolist())
-        return replace(StudyRecord(HEADING, cells), targets={keys["images"]: images}).differences
+        return FewShotRecord(HEADING, [replace(cell, images=images) for cell in cells]).differences
 
     for split in range(options.splits):
         parts = parts_of(whole, options.parts, np.random.RandomState(split))

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from fsray import Claim
-from fsray.fewshot.dotted import experiment_from
-from fsray.results.cells import CellResult
+from fsray.fewshot.dotted import experiment_from, flatten
+from fsray.fewshot.results.cell import FewShotResult
+from fsray.fewshot.results.record import FewShotHeading, FewShotRecord
 from fsray.results.folder import write_results
-from fsray.results.record import Heading, StudyRecord
 from fsray.settings import Value
 from fsray.store.keys import key_of
 from fsray.store.manifest import FORMAT, Manifest, Provenance, Work
@@ -54,7 +54,7 @@ def manifest(kind: str, point: dict[str, Value], *axes: str) -> Manifest:
     )
 
 
-def made_up_record() -> StudyRecord:
+def made_up_record() -> FewShotRecord:
     def stages(point: dict[str, Value]) -> list[Manifest]:
         return [
             trained[point["norm"], point["seed"]],
@@ -73,13 +73,15 @@ def made_up_record() -> StudyRecord:
         own, baseline = (chains[tuple(each.values())] for each in (point, point | BASELINE))
         experiment, accuracies = experiment_from(point), 100 * correct / QUERIES
         cells.append(
-            CellResult(point, experiment, own[-1].key, "finished", "", own, baseline, accuracies)
+            FewShotResult(
+                point, flatten(experiment), own[-1].key, "finished", "", own, baseline, accuracies
+            )
         )
     claims = [
         Claim(f"{norm} beats bn", {"norm": norm}, {"norm": "bn"}) for norm in AXES["norm"][1:]
     ]
-    heading = Heading("large", "made_up", "", "", baseline=BASELINE, claims=claims)
-    return StudyRecord(heading, cells, summary={"cells": {"finished": len(cells)}})
+    heading = FewShotHeading("large", "made_up", "", "", baseline=BASELINE, claims=claims)
+    return FewShotRecord(heading, cells, summary={"cells": {"finished": len(cells)}})
 
 
 def run(label: str, *arguments: object) -> bool:

@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 
-from fsray.fewshot.dotted import experiment_from
-from fsray.results.cells import CellResult
-from fsray.results.record import Heading, StudyRecord
+from fsray.fewshot.dotted import experiment_from, flatten
+from fsray.fewshot.results.cell import FewShotResult
+from fsray.fewshot.results.record import FewShotHeading, FewShotRecord
+from fsray.report.exhibits import evidence
 from fsray.store.manifest import Manifest, Provenance, Report, Work
 from fsray.study.claims import check_claims
 from fsray.study.task import default_task
@@ -55,13 +56,22 @@ def make_cells(axes=AXES, mean=lambda cell: 60, stages=plain_stages, baseline=()
         experiment, expected = experiment_from({"episodes": episodes} | point), mean(point)
         if isinstance(expected, str):
             error = "It broke." if expected == "failed" else ""
-            cells.append(CellResult(point, experiment, str(values), expected, error))
+            cells.append(FewShotResult(point, flatten(experiment), str(values), expected, error))
         elif expected is not None:
             partner = stages(point | dict(baseline)) if baseline else ()
             accuracies = expected + random.randn(experiment.episodes)
             own = stages(point)
             cells.append(
-                CellResult(point, experiment, str(values), "finished", "", own, partner, accuracies)
+                FewShotResult(
+                    point,
+                    flatten(experiment),
+                    str(values),
+                    "finished",
+                    "",
+                    own,
+                    partner,
+                    accuracies,
+                )
             )
     return cells
 
@@ -70,8 +80,8 @@ def make_record(cells=None, claims=(), baseline=None, preset="demo", **heading):
     baseline = {"norm": "bn"} if baseline is None else baseline
     heading = {"question": "Does it help?", "protocol_note": "A note."} | heading
     cells = cells or make_cells(mean=fn_gains, baseline=baseline)
-    return StudyRecord(
-        Heading(
+    return FewShotRecord(
+        FewShotHeading(
             "study",
             preset,
             baseline=baseline,
@@ -81,6 +91,10 @@ def make_record(cells=None, claims=(), baseline=None, preset="demo", **heading):
         cells,
         summary={"cells": {"finished": sum(cell.status == "finished" for cell in cells)}},
     )
+
+
+def verdict_line(row):
+    return evidence.verdict_line(row, FewShotHeading())
 
 
 def fn_gains(cell):

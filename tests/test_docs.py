@@ -81,7 +81,7 @@ def commands(page) -> Iterator[list[str]]:
 
 
 def examples(page):
-    return [each for each in blocks(page, "python") if "StudyRecord" not in each]
+    return [each for each in blocks(page, "python") if "FewShotRecord" not in each]
 
 
 def call(folder, *words):
@@ -325,7 +325,7 @@ def test_the_example_of_a_figure_draws_one(tmp_path):
         "drawing": drawing,
         "Chart": drawing.Chart,
         "Iterator": Iterator,
-        "StudyRecord": object,
+        "FewShotRecord": object,
     }
     exec(example, scope)
     assert [chart.name for chart in scope["seed_spread"](make_record())] == ["seed_spread"]

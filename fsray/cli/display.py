@@ -42,7 +42,9 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
                 row += [duration(own["seconds"]), decimal(own["disk_bytes"])]
     show_rows(header, rows, label_columns=1)
     if cost:
-        searches = " It includes the searches, as if no trial were pruned." * bool(plan["searches"])
+        searches = (
+            " It includes the searches, as if no trial were pruned." if plan["searches"] else ""
+        )
         console.print(f"Estimate: {_cost(cost)}.{searches}", soft_wrap=True)
     if most := plan.get("at_most"):
         due = sum(count["total"] - count["cached"] for count in most["stages"].values())
@@ -105,14 +107,12 @@ def show_blocks(table: "TextTable") -> None:
 
 
 def _show_verdicts(results: "Results") -> None:
-    from fsray.report.exhibits.evidence import verdict_line
-
     console = _console()
     if len(results.claims):
         console.print(f"\nClaims, under the {results.summary['preset']} preset", style="bold")
-    for row in results.claims.to_dict("records"):
+    for row in results._verdicts:
         console.print(f"{row['verdict']:<13}{row['claim']}", style="bold", soft_wrap=True)
-        console.print(f"{'':<13}{verdict_line(row)}", soft_wrap=True)
+        console.print(f"{'':<13}{row['line']}", soft_wrap=True)
 
 
 def _show_files(results: "Results") -> None:

@@ -1,18 +1,22 @@
 """Few-shot learning as a task of the study system."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
+from typing import Any
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.parts.registry import REGISTRY
+from fsray.fewshot.parts.registry import REGISTRY, registered
 from fsray.fewshot.parts.values import default_settings, parse_value
-from fsray.fewshot.settings import TEST_AXES
+from fsray.fewshot.results.cell import KINDS, MEASURES, is_score, metric_named
+from fsray.fewshot.settings import ALL, TEST_AXES
 from fsray.host.output import Reporter
-from fsray.results.cells import MEASURES, is_measure, is_score
+from fsray.host.paths import Location
 from fsray.settings import Value
-from fsray.store.manifest import KINDS
+from fsray.study.grid import Grid
 from fsray.study.metrics import Metric, split_direction
 from fsray.study.places import Places
-from fsray.study.plan import TaskPlanner
+from fsray.study.plan import Plan, TaskPlanner
 from fsray.study.task import Task
 
 # A trial has no baseline to have an overhead over.
@@ -28,6 +32,7 @@ class FewShot(Task):
         *("published_leaks", "target_without"),
     )
     kinds = KINDS
+    data_settings = ("source", "target", "backbone", "search.scored_on")
     holds_out_for_searches = True
 
     def defaults(self) -> dict[str, Value]:
@@ -41,18 +46,41 @@ class FewShot(Task):
 
         return FewShotPlanner.at(places, report, download)
 
+    def declared(
+        self, heading: Any, grid: Grid, published: Sequence[Location], goal: float | None
+    ) -> Any:
+        from fsray.fewshot.api.meanings import meanings_of
+        from fsray.fewshot.results.published_tables import read_published
+
+        if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
+            raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
+        if isinstance(published, str | PathLike):
+            raise InputError(f"Give `published` as a list: [{published!r}].")
+        if any(grid.values("published_leaks")) and not published:
+            raise InputError(
+                "published_leaks=true lets related images fall on both sides, and is only for "
+                "repeating a published table. Name that table in `published`, or leave it out."
+            )
+        tables, meanings = (
+            list(map(read_published, published)),
+            meanings_of(grid) | heading.meanings,
+        )
+        return replace(heading, published=tables, goal=goal, meanings=meanings)
+
+    def planned(self, heading: Any, plan: Plan) -> Any:
+        from fsray.fewshot.planning.outlining import targets_of
+
+        return replace(heading, targets=targets_of(plan))
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(registered("dataset"))
+
     def is_typed_by_the_user(self, key: str) -> bool:
         return key.partition(".")[0] in REGISTRY
 
     def metric_named(self, text: str) -> Metric:
-        """Accuracies are raised and costs lowered."""
-        name, is_higher = split_direction(text)
-        if not is_measure(name):
-            raise unknown("metric", text, [*MEASURES, "recall:CLASS"])
-        is_percent = name.endswith("accuracy") or is_score(name)
-        if is_higher is None:
-            is_higher = is_percent and name != "calibration_error"
-        return Metric(name, is_higher, "%" if is_percent else "")
+        return metric_named(text)
 
     def claim_metric(self, text: str) -> Metric:
         """A claim about a cost says that it is higher, unless it says `min:`."""

@@ -6,29 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fsray.errors import agreeing, counted, first_few
-from fsray.fewshot.settings import ALL
 from fsray.report import wording
-from fsray.results.cells import (
-    groups,
-    has_fixed_weights,
-    mean_accuracy,
-    seen_by,
-    spell,
-    spell_all,
-    values_of,
-)
+from fsray.results.arms import Cells, Standing, best_first, standings
+from fsray.results.cells import groups, mean_of, seen_by
 from fsray.results.record import StudyRecord
-from fsray.results.standings import Cells, Standing, standings
+from fsray.stats.digits import number
 from fsray.stats.paired import ALPHA, FEWEST_SEEDS
 from fsray.stats.sequential import LAST_LOOK, MAIN_LOOK
 
 TIES_RULE = (
-    f"An arm ties with the best unless {wording.TEST} put it lower, with "
+    f"An arm ties with the best unless {wording.TEST} show it to be worse, with "
     f"p < {ALPHA} after Bonferroni's correction. A tie does not show that two arms are equal. The "
     "best of many noisy means overstates that arm a little."
 )
 _VERDICTS = ("supported", "contradicted", "negligible", "unresolved")
-_MOST_TARGETS = 12
+_MOST_TESTS = 12
 
 
 def on_claims(record: StudyRecord) -> str:
@@ -44,13 +36,14 @@ def on_claims(record: StudyRecord) -> str:
     return f"Of {len(verdicts)} claims, {_listed(parts)}."
 
 
-def on_targets(record: StudyRecord) -> list[tuple[str, str]]:
-    """For each target, who is best, and then what qualifies that."""
-    # Cells of all classes are ranked by balanced accuracy, in `classes.answers`.
-    found = [e for e in standings(record) if e.axes and e.ranked[0][0].experiment.ways != ALL]
-    lines = [(_leader(each, record), " ".join(_remarks(each))) for each in found[:_MOST_TARGETS]]
-    rest = len(found) - len(lines)
-    return lines + [("", f"The table has {counted(rest, 'more target')}.")] * bool(rest)
+def on_tests(record: StudyRecord) -> list[tuple[str, str]]:
+    """For each of the table's columns, who is best, and then what qualifies that."""
+    shown = record.shown
+    found = [e for e in standings(record) if e.axes and not shown.has_own_answer(e.ranked[0][0])]
+    lines = [(_leader(e, record), " ".join(_remarks(e, record))) for e in found[:_MOST_TESTS]]
+    if rest := len(found) - len(lines):
+        lines.append(("", f"The table has {counted(rest, 'more test')}."))
+    return lines
 
 
 def next_steps(record: StudyRecord) -> Iterator[str]:
@@ -62,28 +55,21 @@ def next_steps(record: StudyRecord) -> Iterator[str]:
         )
     elif statuses["unfinished"]:
         yield "Repeat the command, which runs only the unfinished cells."
-    seeds, claims = len(record.values["seed"]), record.verdicts.to_dict("records")
     yield from _for_open_claims(record)
-    if seeds == 1:
+    if len(record.values["seed"]) == 1:
         yield "Add seeds, as with --set seed=0,1,2,3,4: one seed allows no test."
     if at_edge := [each.name for each in record.searches if any(each.warnings)]:
         yield f"Widen the range of {first_few(at_edge)}, whose best point lies at its edge."
-    if record.is_of_all_classes:
-        yield (
-            "Label new images with the best arm: fsray predict NEW --support LABELLED --study "
-            "FOLDER, where FOLDER holds this report."
-        )
-    elif not claims and record.varied_arm_axes and seeds > 1:
-        yield "State the comparison that matters as a claim, and test it on fresh seeds."
+    yield from record.shown.next_steps()
 
 
 def _for_open_claims(record: StudyRecord) -> Iterator[str]:
     """Advice for each open claim. Seeds are added to a test only if it has error left to spend."""
     rounds, rows = record.heading.rounds, record.verdicts.to_dict("records")
     by_remedy = defaultdict(list)
-    for number, row in enumerate(rows, 1):
+    for place, row in enumerate(rows, 1):
         if row["seeds_needed"] > 0:
-            by_remedy[_remedy(row, is_watched=bool(rounds))].append(number)
+            by_remedy[_remedy(row, is_watched=bool(rounds))].append(place)
     if numbers := by_remedy["go on"]:
         yield (
             f"Repeat the command with --until-resolved {MAIN_LOOK}. It gives more seeds to the "
@@ -122,21 +108,39 @@ def _remedy(row: Mapping[Any, Any], is_watched: bool) -> str:
 
 def _leader(standing: Standing, record: StudyRecord) -> str:
     best = standing.ranked[0]
-    shots = [spell("shots", count) for count in values_of(best, "shots")]
-    scope = f"the mean of {_listed(shots)}" if shots[1:] else shots[0]
+    rest = record.heading.test_axes[1:]
+    kinds = [_spell(cells, rest) for cells in groups(best, rest).values()]
+    scope = [f"the mean of {_listed(kinds)}" if kinds[1:] else kinds[0]]
     if rounds := record.heading.rounds:
-        scope += f", {wording.first_seeds(rounds.first)}"
-    name, mean = wording.arm_name(best, standing.axes), mean_accuracy(best)
-    return f"On {spell_all(standing.task)}, {name} is highest, with {mean:.2f}% ({scope})."
+        scope.append(wording.first_seeds(rounds.first))
+    where = f"On {record.CELL.spell(standing.test)}, " if standing.test else ""
+    within = f" ({text})" if (text := ", ".join(filter(None, scope))) else ""
+    name = wording.arm_name(best, standing.axes)
+    return f"{where}{name} is {_best(record)}, with {_mean(best, record)}{within}."
 
 
-def _remarks(standing: Standing) -> Iterator[str]:
+def _spell(cells: Cells, axes: Sequence[str]) -> str:
+    return cells[0].spell({axis: cells[0].axes[axis] for axis in axes})
+
+
+def _best(record: StudyRecord) -> str:
+    return "highest" if record.heading.metric.higher_is_better else "lowest"
+
+
+def _mean(arm: Cells, record: StudyRecord) -> str:
+    metric = record.heading.metric
+    return number(mean_of(arm, metric.name), record.shown.digits(metric.name)) + metric.unit
+
+
+def _remarks(standing: Standing, record: StudyRecord) -> Iterator[str]:
     def names(arms: Sequence[Cells]) -> str:
         return first_few(wording.arm_name(arm, standing.axes) for arm in arms)
 
     (best, *others), ties = standing.ranked, standing.ties
-    seeds = len(groups(best, ["seed"]))
-    if others and (seeds == 1 or (seeds < FEWEST_SEEDS and not any(map(has_fixed_weights, best)))):
+    seeds, metric = len(groups(best, ["seed"])), record.heading.metric
+    if others and (
+        seeds == 1 or (seeds < FEWEST_SEEDS and all(e.gains_from_seeds(metric.name) for e in best))
+    ):
         yield f"With {counted(seeds, 'seed')}, no test can tell this arm from the others."
     elif len(ties) == 1:
         yield f"It ties with {names(ties)}."
@@ -146,20 +150,20 @@ def _remarks(standing: Standing) -> Iterator[str]:
         yield f"It ties with {len(ties)} of the other {len(others)} arms: {names(ties)}."
     elif others:
         yield f"No arm ties with it; the next is {names(others[:1])}."
-    for shots in values_of(best, "shots"):
-        at = [[cell for cell in arm if cell.axes["shots"] == shots] for arm in standing.ranked]
-        if (leader := max(at, key=mean_accuracy)) is not at[0]:
-            yield f"At {spell('shots', shots)} alone, {names([leader])} is highest."
+    for kind, cells in groups(best, rest := record.heading.test_axes[1:]).items():
+        at = [[cell for cell in arm if cell.at(rest) == kind] for arm in standing.ranked]
+        if (leader := best_first(at, metric)[0]) is not at[0]:
+            yield f"At {_spell(cells, rest)} alone, {names([leader])} is {_best(record)}."
     if saw := seen_by(best):
         yield f"{names([best])} also saw: {', '.join(saw)}."
         if plain := next((arm for arm in others if not any(cell.saw for cell in arm)), None):
-            yield f"Without any such help, {names([plain])} has {mean_accuracy(plain):.2f}%."
+            yield f"Without any such help, {names([plain])} has {_mean(plain, record)}."
     if standing.unranked:
         yield f"Not ranked, for lack of results: {names(standing.unranked)}."
 
 
 def _claims(numbers: Sequence[int]) -> str:
-    return f"claim{'s' * (len(numbers) > 1)} {_listed(list(map(str, numbers)))}"
+    return f"{'claims' if numbers[1:] else 'claim'} {_listed(list(map(str, numbers)))}"
 
 
 def _listed(parts: Sequence[str]) -> str:

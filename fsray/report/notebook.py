@@ -2,12 +2,10 @@
 
 import base64
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
-
-from fsray.report.exhibits.evidence import verdict_line
 from fsray.report.table import Table, escape_markdown
 
 
@@ -16,12 +14,13 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def as_markdown(table: Table, claims: pd.DataFrame, figures: Iterable[Path] = ()) -> str:
+def as_markdown(
+    table: Table, claims: Iterable[Mapping[str, Any]], figures: Iterable[Path] = ()
+) -> str:
     """The figures are PNG files, and go into the text itself."""
     verdicts = [
-        f"- **{row['verdict']}**: {escape_markdown(row['claim'])}. "
-        + escape_markdown(verdict_line(row))
-        for row in claims.to_dict("records")
+        f"- **{row['verdict']}**: {escape_markdown(row['claim'])}. " + escape_markdown(row["line"])
+        for row in claims
     ]
     parts = [table.markdown()]
     parts += ["## Claims\n", *verdicts, ""] if verdicts else []

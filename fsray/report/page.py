@@ -4,7 +4,7 @@ import base64
 import hashlib
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from importlib import resources
 from typing import Any
@@ -12,16 +12,32 @@ from typing import Any
 import jinja2
 
 from fsray.errors import counted
-from fsray.fewshot.exhibits import classes
-from fsray.fewshot.results.own_classes import PICTURES
-from fsray.report import answer, glossary
-from fsray.report.exhibits import lineup
+from fsray.report import answer
+from fsray.report.exhibits import evidence, forest, search_outcomes
 from fsray.report.exhibits.drawing import Chart, chart_files, house_style
-from fsray.report.exhibits.evidence import claims_rule, claims_table, verdict_line
+from fsray.report.exhibits.evidence import claims_rule, claims_table, verdict_rows
 from fsray.report.exhibits.provenance import provenance_blocks, settings_block
+from fsray.report.paper import TableWriter
 from fsray.report.table import Table
-from fsray.report.table_files import TableWriter
-from fsray.results.record import StudyRecord
+from fsray.results.record import PRIVATE, StudyRecord
+
+Exhibit = Callable[[Any], Iterable[Chart | Table]]  # a function of the record
+# These keep each point's seeds apart, so they get the seeds that only some points have too.
+_BY_POINT = (search_outcomes.search_table, forest.forest_plot, evidence.differences_table)
+_HEADINGS = {
+    "time, 95%": (
+        "The 95% interval of the time ratio over seeds. If it includes 1, the arm is not shown to "
+        "be slower or faster."
+    ),
+    "95% interval": (
+        "The interval of the difference over seeds. It is not corrected for the number of rows."
+    ),
+    "p": "The p value of a test on this row alone.",
+    "p (Holm)": "The p value, corrected for the number of comparisons in this table.",
+    "seeds needed": "How many seeds in all would decide a difference of this size.",
+    "difference": "The metric minus the baseline arm's, paired by seed.",
+    "share of variance": "This row's share of the metric's variance among all cells.",
+}
 
 
 def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -> dict[str, bytes]:
@@ -29,15 +45,17 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     files: dict[str, bytes] = {}
     sections: list[dict[str, Any]] = []
     problems = [] if with_figures else ["The run was stopped. `fsray report` draws the figures."]
-    origin, writer = record.heading.title, TableWriter(record)
+    origin, writer, shown = record.heading.title, TableWriter(record), record.shown
+    has_own_answer = all(map(shown.has_own_answer, record.cells))
 
     def add_table(each: Table) -> None:
         files.update(writer.files(replace(each, title=f"{each.title} ({origin})"), "tables/"))
 
     def add_chart(chart: Chart) -> None:
         """The page is passed on, so it only refers to a figure with the user's images."""
-        is_private = chart.name.startswith(PICTURES)
-        images = chart_files(chart, origin) if record.pictures or not is_private else {}
+        is_private = chart.name.startswith(PRIVATE)
+        is_drawn = shown.has_private_figures or not is_private
+        images = chart_files(chart, origin, record.CELL.MARK) if is_drawn else {}
         files.update({f"figures/{chart.name}.{suffix}": each for suffix, each in images.items()})
         png = None if is_private else base64.b64encode(images["png"])
         sections.append({"chart": chart, "png": png})
@@ -45,9 +63,9 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     for claims in claims_table(record):
         add_table(claims)
     with house_style():
-        for make in lineup.EXHIBITS if with_figures else ():
+        for make in shown.exhibits() if with_figures else ():
             try:
-                for exhibit in make(record if make in lineup.BY_POINT else record.first_round):
+                for exhibit in make(record if make in _BY_POINT else record.first_round):
                     if isinstance(exhibit, Chart):
                         add_chart(exhibit)
                     else:
@@ -64,16 +82,17 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         # The page's policy lets no other script run.
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         on_claims=answer.on_claims(record),
-        on_targets=answer.on_targets(record),
-        on_classes=list(classes.answers(record.first_round)),
+        shown=shown,
+        on_tests=answer.on_tests(record),
+        own_answers=list(shown.answers()),
         next_steps=list(answer.next_steps(record)),
         ties_rule=answer.TIES_RULE,
-        meanings=glossary.meanings(record),
-        headings=glossary.HEADINGS,
-        cautions=[*_cautions(record), *problems],
-        verdicts=[row | {"line": verdict_line(row)} for row in record.verdicts.to_dict("records")],
+        meanings=meanings(record),
+        headings={**_HEADINGS, **shown.HEADINGS},
+        cautions=[*_cautions(record, has_own_answer), *problems],
+        verdicts=list(verdict_rows(record)),
         claims_rule=claims_rule(record),
-        table=replace(table, folded=record.is_of_all_classes),
+        table=replace(table, folded=has_own_answer),
         sections=sections,
         provenance=[block for block in provenance_blocks(record) if block.rows],
         settings=settings_block(record),
@@ -81,20 +100,27 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     return files | {"report.html": page.encode()}
 
 
-def _cautions(record: StudyRecord) -> Iterator[str]:
+def meanings(record: StudyRecord) -> dict[str, dict[str, str]]:
+    """By axis, of those of its values that have a known meaning."""
+    found = {}
+    for axis in record.arm_axes:
+        known = {**record.shown.MEANINGS.get(axis, {}), **record.heading.meanings.get(axis, {})}
+        values = map(str, record.values[axis])
+        if own := {value: known[value] for value in values if value in known}:
+            found[axis] = own
+    return found
+
+
+def _cautions(record: StudyRecord, has_own_answer: bool) -> Iterator[str]:
     statuses = Counter(cell.status for cell in record.cells)
     if statuses["finished"] < len(record.cells):
         lacking = (f"{statuses[s]:,} {s}" for s in ("failed", "unfinished") if statuses[s])
         done = f"{statuses['finished']:,} of {counted(len(record.cells), 'cell')} finished"
         yield f"Incomplete: {done}, {' and '.join(lacking)}."
-    if any(table.departures for table in record.heading.published):
-        yield (
-            "This is not the published protocol, so nothing here confirms or refutes a paper. The "
-            "notes under the table say what differs."
-        )
+    yield from record.shown.cautions()
     if len(record.values["seed"]) == 1:
         yield "There is one seed, so nothing follows about any method."
-    if record.varied_arm_axes and not (record.reference or record.is_of_all_classes):
+    if record.varied_arm_axes and not (record.reference or has_own_answer):
         yield (
             "The grid has no baseline arm, so there are no paired differences. "
             "`fsray compare cells.csv` gives them against any arm."

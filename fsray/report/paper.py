@@ -3,11 +3,17 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from fsray.errors import InputError, unknown
+from fsray.report.latex import latex
 from fsray.report.table import Block, Table
-from fsray.report.wording import TRANSDUCTIVE
+from fsray.report.wording import MARK
+
+if TYPE_CHECKING:
+    from fsray.results.record import StudyRecord
 
 ALL_TARGETS = "targets"
 COLUMNS = (ALL_TARGETS, "mean", "time", "FLOPs", "train time", "train FLOPs", "also saw")
@@ -23,21 +29,25 @@ class PaperForm:
     """What a study says of its LaTeX tables."""
 
     names: dict[str, str] = field(default_factory=dict)
-    columns: list[str] = field(default_factory=list)  # of the accuracy table; none means all
+    columns: list[str] = field(default_factory=list)  # of the main table; none means all
     caption: str = ""
 
     @classmethod
     def checked(
-        cls, names: Mapping[str, str], columns: Iterable[str], caption: str, targets: Iterable[str]
+        cls,
+        names: Mapping[str, str],
+        columns: Iterable[str],
+        caption: str,
+        tests: Iterable[str] | None,
     ) -> "PaperForm":
-        """`targets` are those of all the study's presets."""
+        """`tests` are those of all presets. Where a task has none, any metric is a column."""
         if not isinstance(names, Mapping) or not all(isinstance(e, str) for e in names.values()):
             raise InputError("`names` gives texts for fsray's names, like {'bn': 'BatchNorm'}.")
         if isinstance(columns, str):
             raise InputError(f"Give `columns` as a list: [{columns!r}].")
-        known, chosen = [*COLUMNS, *targets], list(dict.fromkeys(columns))
+        known, chosen = [*COLUMNS, *(tests or ())], list(dict.fromkeys(columns))
         for column in chosen:
-            if column not in known:
+            if not isinstance(column, str) or (tests is not None and column not in known):
                 raise unknown("column", str(column), known)
         return cls({str(name): text for name, text in names.items()}, chosen, str(caption))
 
@@ -64,7 +74,7 @@ def for_a_paper(table: Table, names: Mapping[str, str], paths: Mapping[str, str]
         return _IN_A_SENTENCE.sub("", text)
 
     def named(text: str) -> str:
-        name = text.removesuffix(f" {TRANSDUCTIVE}")
+        name = text.removesuffix(f" {MARK}")
         return names[name] + text[len(name) :] if name in names else plain(text)
 
     def block(each: Block) -> Block:
@@ -80,3 +90,24 @@ def for_a_paper(table: Table, names: Mapping[str, str], paths: Mapping[str, str]
         blocks=list(map(block, table.blocks)),
         notes=list(map(plain, table.notes)),
     )
+
+
+class TableWriter:
+    def __init__(self, record: "StudyRecord") -> None:
+        self._record = record
+
+    def files(self, table: Table, folder: str = "", paper: Table | None = None) -> dict[str, bytes]:
+        """`paper` takes the table's place in LaTeX."""
+        heading = self._record.heading
+        parts = [heading.study, heading.preset, *([table.name] if folder else [])]
+        label = "tab:" + re.sub(r"[^A-Za-z0-9]+", "-", "-".join(parts))
+        printed = for_a_paper(paper or table, heading.paper.names, self._paths)
+        return {
+            f"{folder}{table.name}.md": table.markdown().encode(),
+            f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
+            f"{folder}{table.name}.tex": latex(printed, label).encode(),
+        }
+
+    @cached_property
+    def _paths(self) -> dict[str, str]:
+        return short_paths({v for cell in self._record.cells for v in cell.settings.values()})

@@ -1,43 +1,24 @@
 """How figures and arms read, the same in every table and on every page."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
 import pandas as pd
 
 from fsray.errors import first_few
-from fsray.fewshot.settings import ALL
-from fsray.results.cells import (
-    TIME_RATIOS,
-    CellResult,
-    groups,
-    over_seeds,
-    spell,
-    spell_all,
-    values_of,
-)
-from fsray.results.time_ratios import time_ratio
+from fsray.results.cells import CellResult, groups, over_seeds, time_ratio
+from fsray.stats.digits import PERCENT, digits_for, number
 from fsray.stats.paired import ALPHA, FEWEST_SEEDS, why_untested
 from fsray.stats.power import MOST_SEEDS, POWER
-from fsray.stats.timings import ran_unlike
 
-_METHOD_AXES = ("method", "head", "training", "adaptation")
 ABSENT = "\N{EN DASH}"
-TRANSDUCTIVE = "†"
-TRANSDUCTIVE_NOTE = (
-    f"{TRANSDUCTIVE} Transductive: a query's prediction depends on the other queries."
-)
+MARK = "†"  # a cell's class says what it means
 _OTHER_DEVICE = "‡"
 OTHER_DEVICE_NOTE = (
     f"{_OTHER_DEVICE} For at least one seed, this arm and the baseline arm ran on different kinds "
     "of device, or under different versions of torch or timm."
-)
-SAW_NOTE = (
-    "Also saw: what an arm knew about the target besides the support set. That can be the target's "
-    "unlabelled images, the episode's other queries, the prior that classes have equal counts of "
-    "queries, groups of queries that were formed by their true classes, or the class names."
 )
 TIME_RATIO_NOTE = (
     "A ratio of times is a geometric mean, with its 95% t interval over seeds. If it was timed "
@@ -67,22 +48,16 @@ NEW_IMAGES_NOTE = (
 )
 
 
-def entry(cells: Sequence[CellResult], metric: str = "accuracy") -> str:
+def entry(cells: Sequence[CellResult], metric: str, digits: int) -> str:
     """A mean over the seeds that happened to finish would not compare with its neighbours."""
     for status in ("failed", "unfinished"):
         if count := sum(cell.status == status for cell in cells):
             return status if count == len(cells) else f"{status} {count}/{len(cells)}"
-    if metric in TIME_RATIOS:
+    if cells and cells[0].is_time_ratio(metric):
         value, sureness = ratio_entries(cells, metric)
         return f"{value} ({sureness})" if sureness else value or ABSENT
     means = over_seeds(cells, metric)
-    if means is None:
-        return ABSENT
-    if form := _cost_form(metric):
-        return form(fmean(means))
-    digits = 2 if metric == "accuracy" else 1
-    text, is_one_accuracy = mean_and_spread(means, digits), metric == "accuracy" and len(cells) == 1
-    return f"{text} ± {cells[0].metrics['ci95']:.2f}" if is_one_accuracy else text
+    return ABSENT if means is None else mean_and_spread(means, digits)
 
 
 def ratio_entries(cells: Sequence[CellResult], metric: str) -> tuple[str, str]:
@@ -93,12 +68,13 @@ def ratio_entries(cells: Sequence[CellResult], metric: str) -> tuple[str, str]:
     if found.interval:
         lacks_seeds = found.seeds < len(groups(cells, ["seed"]))
         ends = " to ".join(ratio(end).removesuffix("×") for end in found.interval)
-        return ratio(found.value), ends + f", n={found.seeds}" * lacks_seeds
+        return ratio(found.value), f"{ends}, n={found.seeds}" if lacks_seeds else ends
     return ratio(found.value), "" if found.is_exact else "timed once"
 
 
-def mean_and_spread(values: Sequence[float], digits: int = 2) -> str:
-    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+def mean_and_spread(values: Sequence[float], digits: int) -> str:
+    mean = number(fmean(values), digits)
+    return f"{mean} ± {number(stdev(values), digits)}" if values[1:] else mean
 
 
 def ratio(value: float) -> str:
@@ -107,18 +83,20 @@ def ratio(value: float) -> str:
     return f"{value:.2f}×" if value < 100 else f"{value:,.0f}×"
 
 
-def _cost_form(metric: str) -> Callable[[float], str] | None:
-    if metric.endswith("overhead"):
-        return ratio
-    if metric.endswith("seconds"):
-        return lambda seconds: f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
-    return "{:.2e}".format if metric.endswith("flops") else None
+def seconds(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def signed(value: float, digits: int = 2) -> str:
-    if math.isnan(value):
-        return ABSENT
-    return (f"{value:+z.{digits}f}" if abs(value) < 1e6 else f"{value:+.2e}").replace("-", "−")
+    return ABSENT if math.isnan(value) else number(value, digits, "+").replace("-", "−")
+
+
+def digits_of(row: Mapping[Any, Any], unit: str) -> int:
+    """For a row of paired differences: two of its interval's reach, and one of the difference."""
+    if unit == "%":
+        return PERCENT
+    size, reach = row["difference"], row["high"] - row["difference"]
+    return digits_for([reach, 10 * size] if reach > 0 else [size / 10], size)
 
 
 def interval(low: float, high: float, digits: int = 2) -> str:
@@ -149,13 +127,15 @@ def difference_entries(row: Mapping[Any, Any], digits: int = 2) -> dict[str, str
         "p": p_value(row["p"]),
         "p (Holm)": p_value(row["p_holm"]),
         "seeds": f"{row['seeds']}"
-        + (f" of {row['seeds'] + row['missing']}" * (row["missing"] > 0)),
+        + (f" of {row['seeds'] + row['missing']}" if row["missing"] else ""),
         "seeds needed": seeds_needed(row["seeds_needed"]),
     }
     if "these_images_p" in row:
-        entries["these images only"] = interval(row["these_images_low"], row["these_images_high"])
+        entries["these images only"] = interval(
+            row["these_images_low"], row["these_images_high"], digits
+        )
     if "is_negligible" in row:
-        entries["negligible"] = "yes" * row["is_negligible"]
+        entries["negligible"] = "yes" if row["is_negligible"] else ""
     return entries
 
 
@@ -169,40 +149,27 @@ def labels(cells: Sequence[CellResult], axes: Sequence[str]) -> list[str]:
     """The label columns of a row. A table with no such column marks its block's title."""
     texts = [str(cells[0].settings[axis]) for axis in axes]
     if texts:
-        texts[next((axes.index(each) for each in _METHOD_AXES if each in axes), -1)] += mark(cells)
+        texts[next((axes.index(e) for e in cells[0].MARKED_AXES if e in axes), -1)] += mark(cells)
     return texts
 
 
 def arm_name(cells: Sequence[CellResult], axes: Iterable[str]) -> str:
-    """Cells that span several methods, as those of one norm do, are marked only if all are."""
-    first = cells[0].settings
-    name = spell_all({axis: first[axis] for axis in axes}) or cells[0].experiment.method_name
-    return name + min(map(mark, groups(cells, _METHOD_AXES).values()))
+    """Cells that span several values of the axes that bear a mark are marked only if all are."""
+    first = cells[0]
+    name = first.spell({axis: first.settings[axis] for axis in axes}) or first.sole_name
+    return name + min(map(mark, groups(cells, first.MARKED_AXES).values()))
 
 
 def mark(cells: Iterable[CellResult]) -> str:
-    return f" {TRANSDUCTIVE}" if any(cell.fact("transductive") for cell in cells) else ""
+    return f" {MARK}" if any(cell.is_marked for cell in cells) else ""
 
 
 def marks_note(cells: Iterable[CellResult]) -> list[str]:
-    return [TRANSDUCTIVE_NOTE] if mark(cells) else []
+    return list({f"{MARK} {cell.MARK_NOTE}" for cell in cells if cell.is_marked})
 
 
 def device_mark(cells: Sequence[CellResult]) -> str:
-    is_mixed = any(ran_unlike(each.stages, each.baseline_stages) for each in cells)
-    return f" {_OTHER_DEVICE}" * is_mixed
-
-
-def episode_counts(cells: Iterable[CellResult]) -> str:
-    """Such as `600 episodes`, `100 or 600 episodes`, or `a pooled cross-validation`."""
-    experiments = [cell.experiment for cell in cells]
-    counts = sorted({each.episodes for each in experiments if each.shots != ALL})
-    texts = []
-    if counts:
-        texts.append("1 episode" if counts == [1] else f"{' or '.join(map(str, counts))} episodes")
-    if any(each.shots == ALL for each in experiments):
-        texts.append("a pooled cross-validation")
-    return " or ".join(texts)
+    return f" {_OTHER_DEVICE}" if any(e.ran_unlike(e.baseline_stages) for e in cells) else ""
 
 
 def first_seeds(count: int) -> str:
@@ -210,11 +177,5 @@ def first_seeds(count: int) -> str:
 
 
 def scope(values: Mapping[str, Iterable[object]], limit: int = 5) -> str:
-    """Such as `target eurosat, isic; shots 1, 5`, with up to `limit` values of each setting."""
+    """Such as `norm bn, fn; seed 0, 1`, with up to `limit` values of each setting."""
     return "; ".join(f"{key} {first_few(map(str, each), limit)}" for key, each in values.items())
-
-
-def task_name(cells: Sequence[CellResult]) -> str:
-    """Such as `5-way 1-shot`, with only what these cells have in common."""
-    values = {axis: values_of(cells, axis) for axis in ("ways", "shots")}
-    return " ".join(spell(axis, each[0]) for axis, each in values.items() if len(each) == 1)

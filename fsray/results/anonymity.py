@@ -49,7 +49,8 @@ class Anonymiser:
         content = json.loads(files[RECORD])
         if recipe := content["heading"]["recipe"]:
             recipe.update(files={}, reads={}, named={}, folders=[])
-        return read_record(Path(), files | {RECORD: json.dumps(self._json(content)).encode()})
+        files[RECORD] = json.dumps(self._json(content)).encode()
+        return read_record(Path(), files.__getitem__)
 
     def file(self, name: str, text: str) -> bytes:
         text = _SERVER.sub(r"\1", redact_code(text, name.endswith(".py")))

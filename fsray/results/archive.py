@@ -12,7 +12,7 @@ from fsray.results.archive_contents import CODE, packed_inputs
 from fsray.results.cells import values_of
 from fsray.results.folder import Results, latest_record, result_files, write_results
 from fsray.results.record import StudyRecord
-from fsray.results.record_files import EPISODES, RECORD, read_record
+from fsray.results.record_files import RECORD, read_record
 from fsray.store.disk import replacing
 
 SUFFIX = ".zip"
@@ -57,15 +57,15 @@ def write_archive(folder: Path, file: Path) -> tuple[list[str], list[str]]:
 
 def report_from_archive(file: Path) -> Results:
     """Into a folder of the archive's name. Only the record is read, and no code is run."""
-    record = read_record(file, _record_in(file))
+    record = _record_in(file)
     try:
         return write_results(record, file.with_suffix(""))
     except OSError as error:
         raise InputError(f"Cannot write to {file.with_suffix('')}: {error.strerror}.") from None
 
 
-def _record_in(file: Path) -> dict[str, bytes]:
-    """The record's files, in any folder: an archive that is packed again may gain one."""
+def _record_in(file: Path) -> StudyRecord:
+    """In any folder: an archive that is packed again may gain one."""
     try:
         with zipfile.ZipFile(file) as archive:
             paths = map(PurePosixPath, archive.namelist())
@@ -75,10 +75,13 @@ def _record_in(file: Path) -> dict[str, bytes]:
             place, *others = sorted(places, key=lambda each: len(each.parts))
             if others and len(others[0].parts) == len(place.parts):
                 raise InputError(f"{file} has several results. Unpack it, and name one's folder.")
-            members = {name: archive.getinfo(str(place / name)) for name in (RECORD, EPISODES)}
-            if any(each.file_size > _MOST_BYTES for each in members.values()):
-                raise InputError(f"{file} holds a file of over {_MOST_BYTES // 10**9} GB.")
-            return {name: archive.read(each) for name, each in members.items()}
+
+            def read(name: str) -> bytes:
+                if (member := archive.getinfo(str(place / name))).file_size > _MOST_BYTES:
+                    raise InputError(f"{file} holds a file of over {_MOST_BYTES // 10**9} GB.")
+                return archive.read(member)
+
+            return read_record(file, read)
     except InputError:
         raise
     except Exception as error:  # zipfile and its codecs share no base class
@@ -131,7 +134,7 @@ def _command(record: StudyRecord, code: Mapping[str, str]) -> list[str]:
         return []
     command = ["fsray", "run", next(iter(code)), *recipe.options]
     written = " ".join([*code.values(), *command])
-    for role in ("source", "target"):  # a path that the code puts together cannot be shortened
+    for role in record.DATA:  # a path that the code puts together cannot be shortened
         names = [str(each) for each in values_of(record.cells, role)]
         if any(each.startswith("/") and each not in written for each in names):
             command += ["--set", f"{role}={','.join(names)}"]
@@ -147,7 +150,7 @@ def _readme(
     lines += [
         "| File | Content |",
         "|---|---|",
-        "| `results/` | The tables, figures and every episode. Start with `report.html` |",
+        "| `results/` | The tables, figures and every result. Start with `report.html` |",
         "| `study/` | The study's code as it was when it ran, without logins and long paths |",
         *(f"| `{name}` | A file that the code reads |" for name in read),
         "| `settings.json` | Every setting of every cell |",
@@ -159,17 +162,20 @@ def _readme(
         f"    {shlex.join(['fsray', 'report', file.name])}",
     ]
     if command:
-        names = [v for key in ("source", "target") for v in values_of(record.cells, key)]
-        names += [each.settings["target"] for each in record.searches if each.settings]
+        trials = (
+            e.settings[record.DATA[-1]] for e in record.searches if e.settings and record.DATA
+        )
+        names = [*(v for key in record.DATA for v in values_of(record.cells, key)), *trials]
         sets = ", ".join(str(each) for each in dict.fromkeys(names) if each != "none")
-        lines += [
-            "",
-            f"To repeat the study, install those versions, put the data ({sets}) under DIR and any "
-            "file of weights in this folder, and give this command here. The new report's digests "
-            "then equal those in `inputs.json`.",
-            "",
-            f"    {shlex.join(command)} --data DIR",
-        ]
+        steps = "install those versions and give this command here."
+        if record.DATA:
+            steps = (
+                f"install those versions, put the data ({sets}) under DIR and any file of weights "
+                "in this folder, and give this command here. The new report's digests then equal "
+                "those in `inputs.json`."
+            )
+            command = [*command, "--data", "DIR"]
+        lines += ["", f"To repeat the study, {steps}", "", f"    {shlex.join(command)}"]
         if record.searches:
             lines += ["", "Leave out `search.trials_from` to run the searches' trials again too."]
     return "\n".join([*lines, ""])

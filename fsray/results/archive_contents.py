@@ -11,7 +11,7 @@ import numpy as np
 from fsray.parts.origins import full_path
 from fsray.parts.reads import MISSING, READS, file_state
 from fsray.results.cells import values_of
-from fsray.results.recipe import Recipe
+from fsray.results.heading import Recipe
 from fsray.results.record import StudyRecord
 
 CODE = "study"
@@ -49,7 +49,7 @@ def packed_inputs(record: StudyRecord) -> PackedInputs:
     opened = recipe.reads | by_parts
     known = {full_path(name, here) for name in opened}
     named = {name: e for name, e in recipe.named.items() if full_path(name, here) not in known}
-    data, weights = _names_in(record, "source", "target"), _names_in(record, "backbone")
+    data, weights = _names_in(record, *record.DATA), _names_in(record, *record.WEIGHTS)
     for name, state in (opened | named).items():
         path = full_path(name, here)
         if state == MISSING or path.is_dir() or path.name in data | weights:

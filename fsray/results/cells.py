@@ -1,110 +1,83 @@
 """A cell's result, and the figures that follow from its stages' manifests."""
 
-import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fsray.fewshot.data.scoring import INFLUENCE, RECALL
-from fsray.fewshot.dotted import flatten
-from fsray.fewshot.settings import STEP_AXES, Experiment
+from fsray.search.records import is_read
 from fsray.settings import Value
-from fsray.stats.timings import Stages, timed_alike
+from fsray.stats.timings import (
+    Stages,
+    TimeRatio,
+    are_replicates,
+    ran_unlike,
+    timed_alike,
+    unshared,
+)
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
 Status = Literal["finished", "failed", "unfinished"]
 
-METRICS = (
-    "accuracy",
-    "ci95",
-    "train_seconds",
-    "adapt_seconds",
-    "eval_seconds",
-    "train_overhead",
-    "adaptation_overhead",
-    "train_flops_overhead",
-    "adaptation_flops_overhead",
-)
-# Only a cell that measured its activations has these. They are by the domain of the images.
-ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
-TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
-# Like the accuracy, these have a value for each episode.
-SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
-MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
-
-# What a result's key does not tell: it knows data by content, and not how a method is spelled.
-CELL_NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
-
-SAW_UNLABELLED = "unlabelled images"
-_SEEN = {
-    "transductive": "other queries",
-    "count_prior": "count prior",
-    "query_classes": "queries grouped by class",
-    "class_names": "class names",
-}
-
-_TRAIN = ("pretrain",)
-_ADAPT = ("adapt",)
-_EVAL = ("features", "evaluate")
-_COMPUTING = _TRAIN + _ADAPT + _EVAL
-# The measures that come from a clock, and the kinds of stage whose seconds each has.
-TIME_RATIOS = {"train_overhead": _TRAIN, "adaptation_overhead": _ADAPT + _EVAL}
-_TIMES = TIME_RATIOS | {
-    "train_seconds": _TRAIN,
-    "adapt_seconds": _ADAPT,
-    "eval_seconds": _EVAL,
-    "adaptation_seconds": _ADAPT + _EVAL,
-}
-
 
 @dataclass(frozen=True, eq=False)
 class CellResult:
+    """Its metrics are those in its last stage's `facts["metrics"]`, and its seconds."""
+
+    NAMES: ClassVar[tuple[str, ...]] = ("arm",)  # the settings that no stage's key tells
+    FORMS: ClassVar[Mapping[str, str]] = {"arm": "{}", "seed": "seed-{}"}  # or else AXIS=VALUE
+    MARKED_AXES: ClassVar[tuple[str, ...]] = ()  # a row's mark goes beside the first that it has
+    MARK: ClassVar[str] = "tuned on a reported metric"
+    MARK_NOTE: ClassVar[str] = (
+        "Tuned on a reported metric: the arm's search chose by it, so the arm seems too good."
+    )
+
     axes: dict[str, Value]
-    experiment: Experiment
-    evaluate_key: str
+    settings: Mapping[str, Value]
+    result_key: str
     status: Status
     error: str = ""
     # These are empty unless the cell is finished.
     stages: Sequence[Manifest] = ()
     baseline_stages: Sequence[Manifest] = ()
-    accuracies: NDArray[np.float64] | None = None
-    untuned_accuracy: float | None = None  # without its search's point, where that was computed
-    scores: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)  # of each episode
+    _: KW_ONLY
+    untuned: float | None = None  # the study's metric without its search's point
+    tuned_on: Sequence[str] = ()  # the reported metrics that scored its search's trials
 
-    @cached_property
-    def by_episode(self) -> dict[str, NDArray[np.float64]]:
-        """Values that vary as the episodes' results do, and whose mean is the score."""
-        return {
-            name: each + self.scores.get(INFLUENCE + name, 0)
-            for name, each in self._scores.items()
-            if not name.startswith(INFLUENCE)
-        }
+    @classmethod
+    def spell(cls, values: Mapping[str, object]) -> str:
+        """Axis values as they read in a name."""
+        return "/".join(
+            cls.FORMS[axis].format(value) if axis in cls.FORMS else f"{axis}={value}"
+            for axis, value in values.items()
+        )
 
-    @property
-    def _scores(self) -> dict[str, NDArray[np.float64]]:
-        """Where no scores are stored, all classes had as many queries: accuracy is balanced."""
-        if self.accuracies is None:
-            return {}
-        return {"accuracy": self.accuracies, "balanced_accuracy": self.accuracies, **self.scores}
+    @classmethod
+    def used_settings(
+        cls, settings: Mapping[str, Value], reads: Sequence[str] | None
+    ) -> dict[str, Value]:
+        return {key: value for key, value in settings.items() if is_read(key, reads)}
+
+    @classmethod
+    def curves_of(cls, stage: Manifest) -> str:
+        """What a stage that has curves is called beside them."""
+        return stage.kind
 
     @cached_property
     def key(self) -> str:
-        """Two cells can share their stages, when an axis does not bear on their method."""
-        return key_of([self.evaluate_key, self.axes, self.at(CELL_NAMES)])
+        """Two cells can share their stages, when an axis does not bear on them."""
+        return key_of([self.result_key, self.axes, self.at(self.NAMES)])
 
     @property
     def name(self) -> str:
-        return spell_all(self.axes)
+        return self.spell(self.axes)
 
-    @cached_property
-    def settings(self) -> dict[str, Value]:
-        return flatten(self.experiment)
+    @property
+    def sole_name(self) -> str:
+        """Of its arm, where no axis names one."""
+        return "all"
 
     def at(self, axes: Iterable[str]) -> tuple[Value, ...]:
         return tuple(map(self.settings.__getitem__, axes))
@@ -116,129 +89,107 @@ class CellResult:
             for key, value in settings.items()
         )
 
-    def fact(self, name: str) -> Any:
-        """What the `evaluate` stage reported, or None."""
-        return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
+    @property
+    def last_stage(self) -> Manifest:
+        return self.stages[-1]
+
+    @cached_property
+    def reported(self) -> dict[str, float]:
+        return dict(self.last_stage.facts.get("metrics", {})) if self.stages else {}
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """A reported metric keeps its name, even `seconds`. A ratio with no meaning is left out."""
+        if not self.stages:
+            return {}
+        clock = {"seconds": self.seconds}
+        baseline = sum(stage.seconds for stage in self.baseline_stages)
+        if baseline and timed_alike(self.stages, self.baseline_stages):
+            clock["overhead"] = self.seconds / baseline
+        return self.reported | clock | self.reported
 
     @property
-    def saw(self) -> list[str]:
-        """Of the target, beside the support set and the query itself."""
-        is_adapted = any(charged_as(stage) == "adapt" for stage in self.stages)
-        seen = (words for fact, words in _SEEN.items() if self.fact(fact))
-        return [SAW_UNLABELLED, *seen] if is_adapted else list(seen)
+    def measures(self) -> dict[str, float]:
+        """All that a table, a claim or a search can be about."""
+        return self.metrics
 
-    def repeats(self, other: "CellResult", in_cost: bool = False) -> bool:
-        """Whether the two are one computation, so that their difference tells nothing.
+    @property
+    def seconds(self) -> float:
+        """Those that its overhead is a ratio of. A shared or reused stage is charged in full."""
+        return sum(stage.seconds for stage in self.stages)
 
-        Keys can differ by a setting that was never read. That shows in equal accuracies in every
-        episode, unless all are perfect. Costs are then their own.
-        """
-        if self.evaluate_key == other.evaluate_key:
-            return True
-        if in_cost or self.accuracies is None or other.accuracies is None:
-            return False
-        own, others = self.by_episode["accuracy"], other.by_episode["accuracy"]
-        return np.array_equal(own, others) and self.accuracies.min() < 100
+    @property
+    def curves(self) -> dict[str, list[float]]:
+        return self.last_stage.curves
 
-    def measured(self, domain: str) -> Manifest | None:
-        """The `measure` stage on the `source` or the `target` images."""
-        measures = (stage for stage in self.stages if stage.kind == "measure")
-        return next((stage for stage in measures if stage.settings.get("domain") == domain), None)
+    @property
+    def tags(self) -> dict[str, str]:
+        """For its run in MLflow."""
+        return {f"fsray.stage.{stage.kind}": stage.key for stage in self.stages}
+
+    def charged(self, stages: Stages, measure: str) -> Stages:
+        """Those of the stages whose seconds are in a measure: none, unless it is a time."""
+        return stages if measure in ("seconds", "overhead") and measure not in self.reported else []
 
     def timed(self, measure: str) -> Stages:
-        """The stages whose seconds are in a measure: none, unless it is a time."""
-        return _charged(self.stages, _TIMES.get(measure, ()))
+        return self.charged(self.stages, measure)
 
     def timed_sides(self, ratio: str) -> tuple[Stages, Stages]:
-        return self.timed(ratio), _charged(self.baseline_stages, TIME_RATIOS[ratio])
+        return self.timed(ratio), self.charged(self.baseline_stages, ratio)
+
+    def is_time_ratio(self, measure: str) -> bool:
+        return measure == "overhead" and measure not in self.reported
+
+    def computing(self, stages: Stages) -> Stages:
+        """Those of the stages whose arithmetic leads to a result."""
+        return stages
+
+    def ran_unlike(self, other: Stages) -> bool:
+        return ran_unlike(self.computing(self.stages), self.computing(other))
 
     @property
     def device(self) -> str:
         """Or several, where the cell's stages did not all run on one."""
-        charged = (stage for stage in self.stages if stage.kind in _COMPUTING)
-        return " + ".join(dict.fromkeys(stage.provenance.device for stage in charged))
+        return " + ".join(dict.fromkeys(e.provenance.device for e in self.computing(self.stages)))
 
-    @cached_property
-    def metrics(self) -> dict[str, float]:
-        """A shared or reused stage is charged in full. A ratio with no meaning is left out."""
-        if self.accuracies is None:
-            return {}
-        metrics = {
-            "accuracy": float(self.accuracies.mean()),
-            # The papers' interval, which is conditional on one trained model.
-            "ci95": float(1.96 * self.by_episode["accuracy"].std() / np.sqrt(len(self.accuracies))),
-            "train_seconds": _cost(self.stages, _TRAIN)[0],
-            "adapt_seconds": _cost(self.stages, _ADAPT)[0],
-            "eval_seconds": _cost(self.stages, _EVAL)[0],
-        }
-        metrics |= {n: float(each.mean()) for n, each in self._scores.items() if n in SCORES}
-        for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
-            seconds, flops = _cost(self.stages, kinds)
-            baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
-            if baseline_flops:
-                metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
-            if baseline_seconds and timed_alike(*self.timed_sides(f"{phase}_overhead")):
-                metrics[f"{phase}_overhead"] = seconds / baseline_seconds
-        for stage in self.stages:
-            if stage.kind == "pretrain" and stage.curves.get("val_accuracy"):
-                metrics["source_accuracy"] = max(stage.curves["val_accuracy"])  # of the kept epoch
-        for domain, name in ACTIVATIONS.items():
-            if measure := self.measured(domain):
-                metrics[name] = measure.facts["nonzero_percent"]
-        return metrics
+    @property
+    def saw(self) -> list[str]:
+        """What helped it that an arm does not usually have."""
+        return [f"{name} in its search" for name in self.tuned_on]
 
-    @cached_property
-    def measures(self) -> dict[str, float]:
-        """The metrics, and the totals that their ratios come from."""
-        if self.accuracies is None:
-            return {}
-        recalls = {n: float(np.nanmean(e)) for n, e in self.scores.items() if n.startswith(RECALL)}
-        return self.metrics | {
-            **recalls,
-            "train_flops": float(_cost(self.stages, _TRAIN)[1]),
-            "adaptation_flops": float(_cost(self.stages, _ADAPT + _EVAL)[1]),
-            "adaptation_seconds": _cost(self.stages, _ADAPT + _EVAL)[0],
-        }
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.tuned_on)
+
+    def repeats(self, other: Self, metric: str = "") -> bool:
+        """Whether the two are one computation. Only given a metric may results have a say."""
+        return self.result_key == other.result_key
+
+    def gains_from_seeds(self, metric: str) -> bool:
+        """Whether seeds are the sample, so that more of them decide more."""
+        return True
+
+    @classmethod
+    def sampling(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> dict[str, float]:
+        """What `paired_tests` should know of the pairs besides their differences."""
+        return {}
+
+    @classmethod
+    def remarks(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> Iterator[str]:
+        """What qualifies a verdict on the pairs."""
+        if names := {name: None for pair in pairs for cell in pair for name in cell.tuned_on}:
+            yield f"some cells were tuned on {' and '.join(names)}, which the study reports"
 
 
+Cell = TypeVar("Cell", bound=CellResult)
 Pair = tuple[CellResult, CellResult]
 
 
-def is_measure(name: str) -> bool:
-    return name in MEASURES or is_score(name)
-
-
-def is_score(name: str) -> bool:
-    """Whether each episode has a value of it."""
-    return name in ("accuracy", *SCORES) or name.startswith((RECALL, INFLUENCE))
-
-
-def with_class_names(
-    scores: Mapping[str, NDArray[np.float64]], classes: Sequence[str]
-) -> dict[str, NDArray[np.float64]]:
-    """The store knows a class by its number alone, since a renamed folder keeps its results."""
-    return {
-        re.sub(rf"(?<={RECALL})\d+$", lambda label: classes[int(label[0])], name): each
-        for name, each in scores.items()
-        if not np.isnan(each).all()
-    }
-
-
-def met_same_episodes(one: CellResult, other: CellResult) -> bool:
-    digest = one.fact("episodes_digest")
-    return digest is not None and digest == other.fact("episodes_digest")
-
-
-def has_fixed_weights(cell: CellResult) -> bool:
-    is_given = any(each.kind == "weights" and "seed" not in each.settings for each in cell.stages)
-    return is_given and not cell.measures["train_flops"]
-
-
 def groups(
-    cells: Iterable[CellResult], key: Sequence[str] | Callable[[CellResult], Hashable]
-) -> dict[Any, list[CellResult]]:
+    cells: Iterable[Cell], key: Sequence[str] | Callable[[Cell], Hashable]
+) -> dict[Any, list[Cell]]:
     """By their values of some axes, or by a function, in order of first appearance."""
-    found: dict[Hashable, list[CellResult]] = {}
+    found: dict[Hashable, list[Cell]] = {}
     for cell in cells:
         found.setdefault(key(cell) if callable(key) else cell.at(key), []).append(cell)
     return found
@@ -261,38 +212,24 @@ def over_seeds(cells: Sequence[CellResult], metric: str) -> list[float] | None:
     return [fmean(c.measures[metric] for c in seed) for seed in groups(cells, ["seed"]).values()]
 
 
-def mean_accuracy(cells: Sequence[CellResult]) -> float:
-    return fmean(cell.metrics["accuracy"] for cell in cells)
+def mean_of(cells: Sequence[CellResult], metric: str) -> float:
+    return fmean(cell.measures[metric] for cell in cells)
 
 
-def differ_in_training(cells: Sequence[CellResult]) -> bool:
-    """By FLOPs, since seconds always differ."""
-    return any(abs(cell.metrics.get("train_flops_overhead", 1) - 1) > 0.01 for cell in cells)
-
-
-def spell_all(values: Mapping[str, object]) -> str:
-    return "/".join(spell(axis, value) for axis, value in values.items())
-
-
-def spell(axis: str, value: object) -> str:
-    """One axis value as it reads in a name."""
-    if axis in ("norm", "method", "target", "backbone", "arm"):
-        return str(value)
-    forms = {"shots": "{}-shot", "ways": "{}-way", "seed": "seed-{}"}
-    return forms.get(axis, axis + "={}").format(value)
-
-
-def charged_as(stage: Manifest) -> str:
-    """Episodic training reads no target, so it is base training, whatever its place in a chain."""
-    return "pretrain" if stage.kind == "adapt" and "images" not in stage.parents else stage.kind
-
-
-def _charged(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> Stages:
-    return [stage for stage in stages if charged_as(stage) in kinds]
-
-
-def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:
-    """Seconds and FLOPs."""
-    charged = _charged(stages, kinds)
-    seconds = float(sum(stage.seconds for stage in charged))
-    return seconds, sum(stage.work.flops for stage in charged)
+def time_ratio(cells: Sequence[CellResult], metric: str) -> TimeRatio | None:
+    """From the seeds in which every cell was timed like the baseline's. None if there is none."""
+    seeds = [
+        seed
+        for seed in groups(cells, ["seed"]).values()
+        if all(metric in cell.metrics for cell in seed)
+    ]
+    if not seeds or any(cell.status != "finished" for cell in cells):
+        return None
+    ratios = [[cell.metrics[metric] for cell in seed] for seed in seeds]
+    if not all(map(all, ratios)):  # as where fixed weights stand against trained ones
+        mean = sum(map(sum, ratios)) / sum(map(len, ratios))
+        return TimeRatio(mean, len(seeds), is_exact=not mean)
+    sides = [(cell.axes["seed"], *cell.timed_sides(metric)) for seed in seeds for cell in seed]
+    if not any(unshared(one, other) for _, one, other in sides):
+        return TimeRatio(1, len(seeds), is_exact=True)
+    return TimeRatio.of(ratios, are_replicates(sides))

@@ -1,31 +1,68 @@
-"""The pairs of cells that a claim is about, and their differences by seed."""
+"""Cells in pairs, their differences by seed, and the pairs that a claim is about."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from fsray.errors import agreeing, counted
-from fsray.fewshot.results.image_sampling import Targets, image_noise
 from fsray.report import wording
-from fsray.results.cells import (
-    CellResult,
-    Pair,
-    has_fixed_weights,
-    is_score,
-    met_same_episodes,
-    spell_all,
-    values_of,
-)
-from fsray.results.time_ratios import is_timed_once, timed_unlike
-from fsray.stats.paired import Floats, of_complete
-from fsray.stats.timings import ran_unlike
+from fsray.results.cells import Cell, CellResult, Pair, values_of
+from fsray.settings import Value
+from fsray.stats.paired import rounding_of
+from fsray.stats.timings import are_replicates, timed_alike
 from fsray.study.claims import Claim
 
 Trials = Mapping[CellResult, int]  # of the search that tuned each cell
+
+
+def paired(
+    one: Iterable[Cell], other: Iterable[Cell], by: Sequence[str]
+) -> list[tuple[Cell, Cell]]:
+    """The cells of the two sides that agree on these axes."""
+    partners = {cell.at(by): cell for cell in other}
+    return [(cell, partners[at]) for cell in one if (at := cell.at(by)) in partners]
+
+
+def paired_sample(pairs: Sequence[Pair], metric: str) -> dict[str, Any]:
+    """As `paired_tests` takes it: the mean difference of each seed that is complete."""
+    differences: dict[Value, list[float]] = defaultdict(list)
+    values = [
+        (a.measures.get(metric, math.nan), b.measures.get(metric, math.nan)) for a, b in pairs
+    ]
+    for pair, (one, other) in zip(pairs, values, strict=True):
+        is_unlike = _is_timed_unlike(pair, metric)
+        differences[pair[0].axes["seed"]].append(math.nan if is_unlike else one - other)
+    means = (fmean(differences[seed]) for seed in sorted(differences))
+    whole = [each for each in means if not math.isnan(each)]
+    return {
+        "by_seed": np.array([fmean(whole)] if whole and _is_timed_once(pairs, metric) else whole),
+        "missing": len(differences) - len(whole),
+        "rounding": rounding_of(value for pair in values for value in pair),
+        **(pairs[0][0].sampling(pairs, metric) if pairs else {}),
+    }
+
+
+def gains_from_seeds(pairs: Sequence[Pair], metric: str) -> bool:
+    done = {cell.gains_from_seeds(metric) for pair in pairs for cell in pair if cell.stages}
+    return bool(pairs) and done != {False} and not _is_timed_once(pairs, metric)
+
+
+def _is_timed_unlike(pair: Pair, measure: str) -> bool:
+    sides = [cell.timed(measure) for cell in pair]
+    return any(sides) and not timed_alike(*sides)
+
+
+def _is_timed_once(pairs: Sequence[Pair], measure: str) -> bool:
+    finished = (pair for pair in pairs if all(cell.stages for cell in pair))
+    return not are_replicates(
+        (one.axes["seed"], one.timed(measure), other.timed(measure)) for one, other in finished
+    )
 
 
 @dataclass(frozen=True)
@@ -36,72 +73,38 @@ class Contrast:
     # Pairs that are one computation in every seed are left out, or their zeros would dilute it.
     repeats: int
     unpaired: int
-    targets: Targets
+    arms: str  # in words
 
     @classmethod
-    def of(
-        cls, claim: Claim, cells: Sequence[CellResult], targets: Targets, as_planned: bool = False
-    ) -> Self:
+    def of(cls, claim: Claim, cells: Sequence[CellResult], as_planned: bool = False) -> Self:
         """With `as_planned`, no result has a part in which pairs it has."""
         others = [axis for axis in cells[0].axes if axis not in claim.arm]
         eligible = [cell for cell in cells if cell.has(claim.where)]
-        arm, versus = (
-            {cell.at(others): cell for cell in eligible if cell.has(side)}
-            for side in (claim.arm, claim.versus)
+        arm, versus = ([e for e in eligible if e.has(side)] for side in (claim.arm, claim.versus))
+        found = paired(arm, versus, others)
+        axes, metric = (
+            [axis for axis in others if axis != "seed"],
+            "" if as_planned else claim.column,
         )
-        found = [(cell, versus[point]) for point, cell in arm.items() if point in versus]
-        axes = [axis for axis in others if axis != "seed"]
-        # Equal predictions can come with other confidences.
-        in_cost = claim.column == "calibration_error" or not (
-            is_score(claim.column) or claim.column == "ci95"
-        )
-        differing = {
-            one.at(axes) for one, other in found if not one.repeats(other, in_cost or as_planned)
-        }
+        differing = {one.at(axes) for one, other in found if not one.repeats(other, metric)}
         pairs = [pair for pair in found if pair[0].at(axes) in differing]
         unpaired = len(arm) + len(versus) - 2 * len(found)
-        return cls(claim, others, pairs, len(found) - len(pairs), unpaired, targets)
+        arms = f"{cells[0].spell(claim.arm)} − {cells[0].spell(claim.versus)}"
+        return cls(claim, others, pairs, len(found) - len(pairs), unpaired, arms)
 
     @property
     def cells(self) -> list[CellResult]:
         return [cell for pair in self.pairs for cell in pair]
 
     @cached_property
-    def by_seed(self) -> Floats:
-        """The mean difference of each seed that is complete."""
-        differences = pd.Series(self._values[:, 0] - self._values[:, 1]).mask(self._is_unlike)
-        seeds = [cell.axes["seed"] for cell, _ in self.pairs]
-        means = of_complete(differences.groupby(seeds), "mean")
-        if is_timed_once(self.pairs, self.claim.column):
-            means = pd.Series([means.mean()])
-        return np.asarray(means.dropna(), np.float64)
-
-    @cached_property
-    def missing(self) -> int:
-        return int(np.isnan(self._values).sum() + self._is_unlike.sum())
-
-    @cached_property
-    def is_of_fixed_weights(self) -> bool:
-        done = [cell for cell in self.cells if cell.status == "finished"]
-        return is_score(self.claim.column) and bool(done) and all(map(has_fixed_weights, done))
-
-    @property
-    def gains_from_seeds(self) -> bool:
-        is_one_timing = is_timed_once(self.pairs, self.claim.column)
-        return bool(self.pairs) and not self.is_of_fixed_weights and not is_one_timing
-
-    @cached_property
     def sample(self) -> dict[str, Any]:
-        """As `paired_tests` takes it."""
-        return {
-            "by_seed": self.by_seed,
-            "missing": self.missing,
+        """As `paired_tests` takes it. What is missing is counted in cells."""
+        metric = self.claim.column
+        whole = [pair for pair in self.pairs if all(metric in cell.measures for cell in pair)]
+        return paired_sample(self.pairs, metric) | {
+            "missing": self._absent + sum(_is_timed_unlike(pair, metric) for pair in whole),
             "margin": self.claim.margin or 0,
             "negligible": self.claim.negligible or 0,
-            "exact": "flops" in self.claim.column,
-            **image_noise(
-                self.pairs if self.is_of_fixed_weights else (), self.targets, self.claim.column
-            ),
         }
 
     @property
@@ -110,8 +113,7 @@ class Contrast:
         claim, cells = self.claim, [cell for cell, _ in self.pairs]
         keys = [key for key in dict.fromkeys([*self.others, *claim.where]) if key != "seed"]
         values = {key: values_of(cells, key) for key in keys} if cells else claim.where
-        arms = f"{spell_all(claim.arm)} − {spell_all(claim.versus)}"
-        return f"{arms}, over {wording.scope(values, 10)}" if values else arms
+        return f"{self.arms}, over {wording.scope(values, 10)}" if values else self.arms
 
     def remarks(self, trials: Trials) -> Iterator[str]:
         pairs, cells, metric = self.pairs, self.cells, self.claim.column
@@ -129,45 +131,26 @@ class Contrast:
             lone = counted(self.unpaired, "cell has", "cells have")
             be = agreeing(self.unpaired, "is")
             yield f"{lone} no counterpart in the grid and {be} left out"
-        if absent := np.isnan(self._values).sum():
+        if absent := self._absent:
             have = agreeing(absent, "has")
             yield f"no verdict while {absent:,} of its {len(cells):,} cells {have} no {metric}"
         if unequal := [(trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]]:
             ours, theirs = unequal[0]
             budget = counted(ours, "trial")
             yield f"the arms were not tuned alike: {budget} of a search against {theirs}"
-        if metric.startswith("adaptation"):
-            yield "these costs come from fitting many episodes at once, unlike a paper's timings"
-        if unlike := sum(timed_unlike(pairs, metric)):
+        if unlike := sum(_is_timed_unlike(pair, metric) for pair in pairs):
             yield (
                 f"{unlike:,} of its {counted(len(pairs), 'pair')} of cells "
                 f"{agreeing(unlike, 'was')} not timed alike ({wording.TIMED_ALIKE})"
             )
-        if is_timed_once(pairs, metric):
+        if _is_timed_once(pairs, metric):
             yield "all seeds share a stage that was timed once, so they count as one measurement"
-        if not is_score(metric):
-            return
-        if any(cell.fact("transductive") for cell in cells):
-            yield "some cells are transductive"
-        if mixed := sum(ran_unlike(a.stages, b.stages) for a, b in pairs):
+        is_timed = any(cell.timed(metric) for cell in cells)
+        if not is_timed and (mixed := sum(one.ran_unlike(other.stages) for one, other in pairs)):
             share = f"{mixed:,} of its {counted(len(pairs), 'pair')}"
             yield f"in {share} the arms ran on different devices or versions of torch or timm"
-        if any(a.stages and b.stages and not met_same_episodes(a, b) for a, b in pairs):
-            yield "the arms met different episodes, and are paired by seed only"
-        if self.is_of_fixed_weights:
-            is_general = self.sample["image_variance"] > 0
-            scope = "new images of the same kind" if is_general else "these images only"
-            yield "the weights are fixed, so the seeds do not measure the variance of base training"
-            yield f"the test is for {scope}"
-        elif any(has_fixed_weights(one) and has_fixed_weights(other) for one, other in pairs):
-            yield "only some of its cells have fixed weights, so the test is for these images only"
+        yield from cells[0].remarks(pairs, metric)
 
-    @cached_property
-    def _values(self) -> Floats:
-        values = [cell.measures.get(self.claim.column, np.nan) for cell in self.cells]
-        return np.array(values, float).reshape(-1, 2)
-
-    @cached_property
-    def _is_unlike(self) -> Any:
-        is_unlike = np.array(timed_unlike(self.pairs, self.claim.column), bool)
-        return is_unlike & ~np.isnan(self._values).any(axis=1)
+    @property
+    def _absent(self) -> int:
+        return sum(self.claim.column not in cell.measures for cell in self.cells)

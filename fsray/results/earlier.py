@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from fsray.errors import InputError
+from fsray.results.cells import CellResult
 from fsray.results.record import StudyRecord
 from fsray.results.record_files import RECORD, read_record
 from fsray.results.replacement import HeldFolder
@@ -49,15 +48,20 @@ def _is_outgrown(folder: Path, record: StudyRecord) -> bool:
         old = read_record(folder)
     except InputError:
         return False
-    finished = [cell for cell in old.cells if cell.accuracies is not None]
+    finished = [cell for cell in old.cells if cell.status == "finished"]
     if len(finished) in (0, len(old.cells)):
         return not finished
-    new = {cell.key: cell.accuracies for cell in record.cells}
+    new = {cell.key: cell.measures for cell in record.cells}
     return (
         old.heading == record.heading
         and {cell.key for cell in old.cells} == new.keys()
-        and all(np.array_equal(cell.accuracies, new[cell.key]) for cell in finished)  # type: ignore[arg-type]
+        and all(_scores(cell).items() <= new[cell.key].items() for cell in finished)
     )
+
+
+def _scores(cell: CellResult) -> dict[str, float]:
+    """Without its times and ratios, which a baseline that ends later or runs again changes."""
+    return {n: e for n, e in cell.measures.items() if not (cell.timed(n) or n.endswith("overhead"))}
 
 
 def _holds(path: Path, content: bytes) -> bool:

@@ -11,20 +11,19 @@ from typing import Any
 import pandas as pd
 
 from fsray.errors import InputError
-from fsray.fewshot.results.own_classes import PICTURES
 from fsray.printable import printable
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.evidence import verdict_rows
+from fsray.report.exhibits.main_table import main_table
 from fsray.report.exhibits.paper_table import paper_table
 from fsray.report.notebook import as_markdown, in_notebook
+from fsray.report.paper import TableWriter
 from fsray.report.table import Table, csv_line
-from fsray.report.table_files import TableWriter
 from fsray.results.earlier import keep_earlier
-from fsray.results.record import StudyRecord
-from fsray.results.record_files import EPISODES, RECORD, read_record, record_files
+from fsray.results.record import PRIVATE, StudyRecord
+from fsray.results.record_files import RECORD, read_record, record_files
 from fsray.results.replacement import holding
 
 _PROGRESS = ".progress"  # the record of a run that has not ended, or was killed
-_PROGRESS_FILES = (f"{_PROGRESS}/{RECORD}", f"{_PROGRESS}/{EPISODES}")
 _WRITTEN = ".written"  # the files that fsray wrote, so that it removes no other
 
 
@@ -34,12 +33,12 @@ class Results:
 
     cells: pd.DataFrame
     """A row for each cell, with its axes, its status and its metrics."""
-    episodes: pd.DataFrame
-    """A row for each episode of each cell."""
+    episodes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """In a few-shot study, a row for each episode of each cell."""
     summary: dict[str, Any]
     """How many cells finished, and how many stages were computed or reused."""
     table: Table
-    """The table of accuracies. `table.markdown()` gives it as text."""
+    """The main table. `table.markdown()` gives it as text."""
     folder: Path
     """Where the report, the tables and the figures are."""
     claims: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -50,6 +49,7 @@ class Results:
     """How much each axis matters."""
     earlier: Path | None = None
     """Where the results are kept that these replaced."""
+    _verdicts: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def finished(self) -> bool:
@@ -62,11 +62,11 @@ class Results:
         if in_notebook():
             sys.modules["IPython"].display.display(self)
         else:
-            print(printable(as_markdown(self.table, self.claims)))
+            print(printable(as_markdown(self.table, self._verdicts)))
 
     def _repr_markdown_(self) -> str:
         figures = (each for each in written_files(self.folder) if each.suffix == ".png")
-        return as_markdown(self.table, self.claims, figures)
+        return as_markdown(self.table, self._verdicts, figures)
 
 
 def write_results(
@@ -81,7 +81,7 @@ def write_results(
     with holding(folder) as held:
         stale = [path.relative_to(folder).as_posix() for path in written_files(folder)]
         earlier = keep_earlier(held, {*stale, *files}, record, files)
-        held.replace(files, remove=[*stale, *_PROGRESS_FILES])
+        held.replace(files, remove=[*stale, *_progress_files(record)])
         _remove_progress_folder(folder)
     return replace(results, earlier=earlier)
 
@@ -106,9 +106,13 @@ def _derived_files(record: StudyRecord, results: Results, with_figures: bool) ->
 def write_summary(record: StudyRecord, folder: Path) -> Results:
     """For a folder whose other files are of this record already."""
     with holding(folder) as held:
-        held.replace(_summary_file(record), remove=_PROGRESS_FILES)
+        held.replace(_summary_file(record), remove=_progress_files(record))
         _remove_progress_folder(folder)
     return _results(record, folder)
+
+
+def _progress_files(record: StudyRecord) -> list[str]:
+    return [f"{_PROGRESS}/{name}" for name in (RECORD, *record.FILES)]
 
 
 def _remove_progress_folder(folder: Path) -> None:
@@ -123,13 +127,14 @@ def _summary_file(record: StudyRecord) -> dict[str, bytes]:
 def _results(record: StudyRecord, folder: Path) -> Results:
     return Results(
         cells=record.frame,
-        episodes=record.episodes,
         summary=record.summary,
-        table=accuracy_table(record),
+        table=main_table(record),
         folder=folder,
         claims=record.verdicts,
         differences=record.differences,
         effects=record.effects,
+        _verdicts=list(verdict_rows(record)),
+        **record.own_results,
     )
 
 
@@ -195,7 +200,7 @@ def shareable_files(folder: Path) -> list[Path]:
 
 
 def _shows_images(path: Path) -> bool:
-    return path.name.startswith(PICTURES)
+    return path.name.startswith(PRIVATE)
 
 
 def as_csv(frame: pd.DataFrame) -> bytes:

@@ -5,38 +5,39 @@ A run leaves its outline in the store, so results can be read with no study file
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pydantic import TypeAdapter
+from pydantic import SerializeAsAny, TypeAdapter
 
 from fsray.errors import DamageError
-from fsray.fewshot.results.image_sampling import TargetImages
-from fsray.results.record import Heading
+from fsray.results.heading import Heading
+from fsray.results.record import heading_of, with_typed_heading
 from fsray.search.records import SearchRecord
 from fsray.settings import Value
 from fsray.store.manifest import FORMAT, require_known_format
 from fsray.store.store import Store
+from fsray.study.plan import Plan
 
 
 @dataclass(frozen=True)
 class OutlineCell:
     settings: dict[str, Value]  # its axes, and the settings that come with them
-    stages: list[str]  # parents first, and `evaluate` last
+    stages: list[str]  # parents first, and the result's last
     baseline_stages: list[str]
     untuned_stages: list[str] = field(default_factory=list)
-    reads: list[str] | None = None  # as `names_read` has them
+    reads: list[str] | None = None  # the settings or groups that it reads, if not all
 
 
 @dataclass(frozen=True)
 class OutlineStage:
     kind: str
-    identity: dict[str, Value]  # the settings that name it; none where cells do, as for `evaluate`
+    identity: dict[str, Value]  # the settings that name it; none where a cell does
 
 
 @dataclass(frozen=True)
 class Outline:
-    heading: Heading
+    heading: SerializeAsAny[Heading]
     axes: dict[str, list[Value]]
     settings: dict[str, Value]
     cells: list[OutlineCell]
@@ -45,7 +46,6 @@ class Outline:
     warnings: list[str]
     searches: list[SearchRecord]
     format: int = FORMAT
-    targets: dict[str, TargetImages] = field(default_factory=dict)
 
     def narrowed(self, indices: Iterable[int]) -> "Outline":
         cells = [self.cells[index] for index in indices]
@@ -60,6 +60,28 @@ class Outline:
 
 
 _JSON = TypeAdapter(Outline)
+
+
+def outline_of(
+    plan: Plan, heading: Heading | None = None, searches: Sequence[SearchRecord] = ()
+) -> Outline:
+    grid, cells, stages = plan.grid, [], dict[str, OutlineStage]()
+    for cell in plan.cells:
+        baseline = list(cell.baseline.lineage) if cell.baseline else []
+        untuned = list(cell.untuned.node.lineage) if cell.untuned else []
+        own = grid.own_settings(cell.axes)
+        cells.append(OutlineCell(own, list(cell.lineage), baseline, untuned, cell.reads()))
+        for key, node in cell.lineage.items():
+            if key not in stages:
+                stages[key] = OutlineStage(node.stage.kind, cell.identity_of(node, grid))
+    for cell in plan.cells:
+        for key, node in cell.untuned.node.lineage.items() if cell.untuned else ():
+            if key not in stages:
+                identity = cell.identity_of(node, grid) or cell.axes
+                stages[key] = OutlineStage(node.stage.kind, identity | {"tuned": False})
+    heading = grid.task.planned(heading or heading_of(grid.task), plan)
+    words = plan.notes, plan.warnings
+    return Outline(heading, grid.axes, grid.fixed, cells, stages, *words, list(searches))
 
 
 def save_outline(outline: Outline, store: Store) -> str:
@@ -80,4 +102,4 @@ def load_outline(digest: str, store: Store) -> Outline:
         )
     fields = json.loads(content)
     require_known_format(fields["format"], f"{store}/{name}")
-    return _JSON.validate_python(fields)
+    return _JSON.validate_python(with_typed_heading(fields))

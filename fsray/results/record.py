@@ -1,64 +1,53 @@
-"""All that is known of one run of a study. Every table, figure and page follows from it."""
+"""All that is known of one run of a study. Every table, figure and page follows from it.
 
-from collections.abc import Mapping, Sequence
+`StudyRecord` serves any task. One with more to tell subclasses it, and names there its own classes
+of heading, cell and presentation.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
-from fsray.fewshot.results.image_sampling import Targets, image_noise
-from fsray.fewshot.results.published_tables import PublishedTable
-from fsray.fewshot.settings import ALL, STANDING_AXES
-from fsray.report.paper import PaperForm
-from fsray.results.cells import (
-    CellResult,
-    Pair,
-    groups,
-    has_fixed_weights,
-    met_same_episodes,
-    values_of,
-)
-from fsray.results.frames import cell_frame, episode_frame
-from fsray.results.recipe import Recipe
-from fsray.results.verdicts import Rounds, judge, with_seeds
+from fsray.results.cells import CellResult, Pair, groups, values_of
+from fsray.results.contrasts import gains_from_seeds, paired, paired_sample
+from fsray.results.heading import Heading
+from fsray.results.verdicts import judge, with_seeds
 from fsray.search.records import SearchRecord
 from fsray.settings import Value
 from fsray.stats import effects
-from fsray.stats.differences import STATISTICS, paired_samples
+from fsray.stats.differences import STATISTICS
 from fsray.stats.paired import for_these_images, paired_tests
 from fsray.stats.power import seeds_needed
 from fsray.store.manifest import Manifest
 from fsray.study.claims import Claim
+from fsray.study.task import Task, own_record_class
 
+if TYPE_CHECKING:
+    from fsray.report.presentation import Presentation
 
-@dataclass(frozen=True)
-class Heading:
-    """What a study declares, and how its grid stands to the published protocol."""
+PRIVATE = "mistakes"  # starts the names of the figures that show the user's data
 
-    study: str
-    preset: str
-    question: str
-    protocol_note: str
-    baseline: dict[str, Value] = field(default_factory=dict)
-    claims: list[Claim] = field(default_factory=list)
-    published: list[PublishedTable] = field(default_factory=list)
-    rounds: Rounds | None = None  # with --until-resolved
-    goal: float | None = None  # a balanced accuracy
-    # No result depends on these.
-    meanings: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)  # by axis
-    paper: PaperForm = field(default_factory=PaperForm, compare=False)
-    recipe: Recipe | None = field(default=None, compare=False)
-
-    @property
-    def title(self) -> str:
-        return f"{self.study}, {self.preset} preset"
+Point = tuple[Value, ...]  # a value for each of a record's `axes`
+NamedStages = Sequence[tuple[Manifest, dict[str, Value]]]
+Fetch = Callable[[str], Path]  # gives a stage's files by its key
 
 
 @dataclass(frozen=True, eq=False)
 class StudyRecord:
+    HEADING: ClassVar[type[Heading]] = Heading
+    CELL: ClassVar[type[CellResult]] = CellResult
+    DEFAULTS: ClassVar[Mapping[str, Value]] = {}  # of settings that a stored cell may lack
+    FILES: ClassVar[tuple[str, ...]] = ()  # that hold it together with record.json
+    # The settings that name data and weights, which no archive holds.
+    DATA: ClassVar[tuple[str, ...]] = ()
+    WEIGHTS: ClassVar[tuple[str, ...]] = ()
+
     heading: Heading
     cells: Sequence[CellResult]
     notes: Sequence[str] = ()
@@ -66,12 +55,42 @@ class StudyRecord:
     run_ids: Sequence[str] = ()  # one for each cell, or none
     summary: dict[str, Any] = field(default_factory=dict)
     searches: Sequence[SearchRecord] = ()
-    targets: Targets = field(default_factory=dict)  # of cells with fixed weights or all classes
-    # Of the commonest mistakes, by target and image. They are never stored.
-    pictures: Mapping[tuple[Value, int], NDArray[np.uint8]] = field(default_factory=dict)
+
+    @classmethod
+    def read_cell(cls, cell: Any, heading: Any, fetch: Fetch) -> CellResult:
+        """A finished cell, with what its stages' files add to their manifests."""
+        assert isinstance(cell, CellResult)
+        return cell
+
+    @classmethod
+    def warnings_on(cls, stages: NamedStages) -> Iterable[str]:
+        """What shared stages found out that no plan could."""
+        return ()
+
+    def with_shared_stages(self, stages: NamedStages, fetch: Fetch) -> Self:
+        return self
+
+    def own_files(self) -> tuple[dict[str, bytes], Any]:
+        """`FILES`, and what record.json should keep to read them by."""
+        return {}, None
+
+    def with_own_files(self, files: Mapping[str, bytes], kept: Any) -> Self | None:
+        """None if they are of another run."""
+        return self
+
+    @property
+    def own_results(self) -> dict[str, Any]:
+        """Fields of `Results` that only some tasks fill."""
+        return {}
 
     @cached_property
-    def first_round(self) -> "StudyRecord":
+    def shown(self) -> "Presentation":
+        from fsray.report.presentation import Presentation
+
+        return Presentation(self)
+
+    @cached_property
+    def first_round(self) -> Self:
         """With the seeds that every cell has. Only these can be averaged over several points."""
         if not (rounds := self.heading.rounds):
             return self
@@ -90,11 +109,16 @@ class StudyRecord:
 
     @property
     def arm_axes(self) -> list[str]:
-        return [axis for axis in self.values if axis not in STANDING_AXES]
+        return [axis for axis in self.axes if axis not in self.heading.test_axes]
 
     @property
     def varied_arm_axes(self) -> list[str]:
         return [axis for axis in self.arm_axes if len(self.values[axis]) > 1]
+
+    @cached_property
+    def tests(self) -> list[Point]:
+        """The main table's columns: the values of the first test axis, or else one empty point."""
+        return list(groups(self.cells, self.heading.test_axes[:1]))
 
     @cached_property
     def common_settings(self) -> dict[str, Value]:
@@ -106,7 +130,7 @@ class StudyRecord:
         }
 
     @cached_property
-    def by_point(self) -> dict[tuple[Value, ...], list[CellResult]]:
+    def by_point(self) -> dict[Point, list[CellResult]]:
         """The seeds of each combination of `axes`."""
         return groups(self.cells, self.axes)
 
@@ -117,16 +141,36 @@ class StudyRecord:
 
     @cached_property
     def frame(self) -> pd.DataFrame:
-        return cell_frame(self.cells, self.run_ids, self.heading.preset)
+        """A row for each cell."""
+        ids, untuned = self.run_ids or [""] * len(self.cells), f"untuned_{self.heading.metric.name}"
+        first, later = self._measure_columns()
+        shows_untuned = any(cell.untuned is not None for cell in self.cells)
 
-    @cached_property
-    def episodes(self) -> pd.DataFrame:
-        return episode_frame(self.cells, self.heading.preset)
+        def measures(cell: CellResult, names: Sequence[str]) -> dict[str, float]:
+            return {
+                f"metric.{name}" if name in (*cell.axes, "status") else name: value
+                for name in names
+                for value in [cell.measures.get(name, math.nan)]
+            }
 
-    @cached_property
-    def is_of_all_classes(self) -> bool:
-        """Such a study asks how to label a user's images, and not about a paper or a baseline."""
-        return all(cell.experiment.ways == ALL for cell in self.cells)
+        def row(cell: CellResult, run_id: str) -> dict[str, object]:
+            origin = {"run_id": run_id, "preset": self.heading.preset, "device": cell.device}
+            last = {**self._own_columns(cell), "saw": ", ".join(cell.saw)}
+            last |= {untuned: cell.untuned} if shows_untuned else {}
+            return {
+                **{_apart(axis, ["status"], "setting."): e for axis, e in cell.axes.items()},
+                "status": cell.status,
+                **measures(cell, first),
+                **{
+                    _apart(n, taken, "fsray."): e
+                    for n, e in (origin | {"error": cell.error}).items()
+                },
+                **measures(cell, later),
+                **{_apart(name, taken, "fsray."): each for name, each in last.items()},
+            }
+
+        taken = {*self.values, *first, *later}
+        return pd.DataFrame(map(row, self.cells, ids))
 
     @cached_property
     def reference(self) -> dict[str, Value]:
@@ -138,65 +182,101 @@ class StudyRecord:
         }
 
     @cached_property
+    def compared(self) -> dict[Point, list[Pair]]:
+        """For each row of `differences`: its cells, each with its seed's in the baseline arm."""
+        found = {}
+        for point, cells in self.by_point.items():
+            base = tuple((dict(zip(self.axes, point, strict=True)) | self.reference).values())
+            if base != point:
+                found[point] = paired(cells, self.by_point.get(base, ()), ["seed"])
+        return found
+
+    @cached_property
     def differences(self) -> pd.DataFrame:
-        """Each arm against `reference`, for every target and shot count."""
-        if not self.reference:
-            return pd.DataFrame(columns=[*self.axes, *STATISTICS, "episode_ci95", "same_episodes"])
-        arms, samples = paired_samples(self.frame, self.axes, self.reference)
-        rows = [self._pairs(point) for point in arms.itertuples(index=False, name=None)]
-        samples = samples.assign(
-            # A seed that one side was never meant to have is not missing.
-            missing=[len(pairs) for pairs in rows] - samples["by_seed"].map(len),
-            idle=[bool(pairs) and all(a.repeats(b) for a, b in pairs) for pairs in rows],
-            looked=[bool(self.heading.rounds) and self._was_watched(pairs) for pairs in rows],
-        ).join(pd.DataFrame(image_noise(pairs, self.targets) for pairs in rows))
+        """Each point against that of the arm `reference`."""
+        axes = [_apart(axis, STATISTICS, "setting.") for axis in self.axes]
+        arms, metric = pd.DataFrame(list(self.compared), columns=axes), self.heading.metric.name
+        own = self._difference_columns()
+        if not self.compared:
+            return pd.DataFrame(columns=[*axes, *STATISTICS, *own])
+        samples = pd.DataFrame(
+            paired_sample(pairs, metric)
+            | {"idle": bool(pairs) and all(a.repeats(b, metric) for a, b in pairs)}
+            | {"looked": bool(self.heading.rounds) and self._was_watched(pairs)}
+            for pairs in self.compared.values()
+        )
         tests = paired_tests(samples).assign(seeds_needed=seeds_needed)
-        noise = pd.DataFrame(map(_episode_noise, rows), columns=["episode_ci95", "same_episodes"])
-        return arms.join([tests[list(STATISTICS)], noise, for_these_images(samples)])
+        return arms.join([tests[list(STATISTICS)], own, for_these_images(samples)])
+
+    @property
+    def difference_rows(self) -> Iterator[tuple[list[CellResult], dict[Any, Any]]]:
+        """Each row of `differences`, after the cells of its point."""
+        cells = (self.by_point[point] for point in self.compared)
+        return zip(cells, self.differences.to_dict("records"), strict=True)
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
         trials = {tuple(axes.items()): e.budget for e in self.searches for axes in e.cells}
         budgets = {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
-        return judge(self.heading.claims, self.cells, budgets, self.targets, self.heading.rounds)
+        return judge(self.heading.claims, self.cells, budgets, self.heading.rounds)
 
     @cached_property
     def full_grid(self) -> tuple[pd.DataFrame, list[tuple[str, object]]]:
-        """The cells that `effects` is of, and the axis values that it leaves out."""
-        return effects.complete_part(self.first_round.frame, self.axes)
+        """The scores that `effects` is of, and the axis values that it leaves out."""
+        names, metric = [*self._factors, "seed", "score"], self.heading.metric.name
+        rows = [
+            (*cell.at([*self.axes, "seed"]), cell.measures.get(metric, math.nan))
+            for cell in self.first_round.cells
+        ]
+        return effects.complete_part(pd.DataFrame(rows, columns=names), self._factors)
 
     @cached_property
     def effects(self) -> pd.DataFrame:
-        return effects.effects(self.full_grid[0], self.axes)
+        return effects.effects(self.full_grid[0], self._factors)
 
-    def _pairs(self, point: tuple[Value, ...]) -> list[Pair]:
-        """Its cells, each with that of its seed in the baseline arm."""
-        base = (dict(zip(self.axes, point, strict=True)) | self.reference).values()
-        partners = {cell.axes["seed"]: cell for cell in self.by_point.get(tuple(base), ())}
-        seeds = ((cell, cell.axes["seed"]) for cell in self.by_point[point])
-        return [(cell, partners[seed]) for cell, seed in seeds if seed in partners]
+    @property
+    def _factors(self) -> list[str]:
+        return [_apart(axis, ["score"], "setting.") for axis in self.axes]
+
+    def _measure_columns(self) -> tuple[Sequence[str], Sequence[str]]:
+        """Those of `frame` before a cell's origin, and those after it."""
+        reported = (name for cell in self.cells for name in cell.reported)
+        return list(dict.fromkeys([self.heading.metric.name, *reported, "seconds", "overhead"])), ()
+
+    def _own_columns(self, cell: Any) -> dict[str, object]:
+        return {}
+
+    def _difference_columns(self) -> pd.DataFrame:
+        """What the task adds to each row of `differences`."""
+        return pd.DataFrame(index=range(len(self.compared)))
 
     def _was_watched(self, pairs: Sequence[Pair]) -> bool:
         """Whether claims could have added seeds to both sides."""
-        if not pairs or all(map(has_fixed_weights, pairs[0])):
+        claims, metric = self.heading.claims, self.heading.metric.name
+        if not gains_from_seeds(pairs[:1], metric):
             return False
-        return all(any(_is_about(each, cell) for each in self.heading.claims) for cell in pairs[0])
+        return all(any(_is_about(claim, cell) for claim in claims) for cell in pairs[0])
+
+
+def record_class(task: str) -> type[StudyRecord]:
+    return own_record_class(task) or StudyRecord
+
+
+def heading_of(task: Task, **declared: Any) -> Heading:
+    facts = {"metric": task.metric, "test_axes": task.test_axes, "kinds": task.kinds}
+    return record_class(task.name).HEADING(task=task.name, **facts, **declared)  # type: ignore[arg-type]
+
+
+def with_typed_heading(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored record or outline, with the heading in its task's class."""
+    kind = record_class(stored["heading"]["task"]).HEADING
+    return stored | {"heading": TypeAdapter(kind).validate_python(stored["heading"])}
+
+
+def _apart(name: str, taken: Iterable[str], prefix: str) -> str:
+    """A user's setting or metric can have any name."""
+    return prefix + name if name in taken else name
 
 
 def _is_about(claim: Claim, cell: CellResult) -> bool:
     return cell.has(claim.where) and (cell.has(claim.arm) or cell.has(claim.versus))
-
-
-def _episode_noise(pairs: Sequence[Pair]) -> tuple[float, bool | None]:
-    """The 95% interval that the episodes alone give a difference, for these trained models."""
-    variances, paired = [], []
-    for cell, partner in pairs:
-        if cell.accuracies is None or partner.accuracies is None:
-            continue
-        paired.append(met_same_episodes(cell, partner))
-        one, other = cell.by_episode["accuracy"], partner.by_episode["accuracy"]
-        samples = [one - other] if paired[-1] else [one, other]
-        variances.append(sum(sample.var() / len(sample) for sample in samples))
-    if not variances:
-        return np.nan, None
-    return 1.96 * np.sqrt(sum(variances)) / len(variances), all(paired)

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fsray.errors import InputError
-from fsray.fewshot.results.image_sampling import Targets
-from fsray.results.cells import CellResult
-from fsray.results.contrasts import Contrast, Trials
+from fsray.results.cells import Cell, CellResult
+from fsray.results.contrasts import Contrast, Trials, gains_from_seeds
 from fsray.stats.paired import ALPHA, for_these_images, paired_tests, why_untested
 from fsray.stats.power import seeds_needed
 from fsray.stats.sequential import FIRST_ROUND, check_most_seeds
@@ -56,17 +55,18 @@ class SequentialTest:
     effect is then that of the seeds that are complete.
     """
 
-    def __init__(self, claims: Sequence[Claim], targets: Targets, is_watched: bool) -> None:
-        self._claims, self._targets, self._is_watched = claims, targets, is_watched
+    def __init__(self, claims: Sequence[Claim], is_watched: bool) -> None:
+        self._claims, self._is_watched = claims, is_watched
         self.contrasts: dict[int, Contrast] = {}
         self.open = list(range(len(claims)))
 
     def look(self, cells: Sequence[CellResult]) -> None:
         for at in self.open:
-            self.contrasts[at] = Contrast.of(self._claims[at], cells, self._targets)
+            self.contrasts[at] = Contrast.of(self._claims[at], cells)
         tests = self._tests()
         goes_on = tests["looked"] & (tests["missing"] == 0) & ~(tests["p_holm"] < ALPHA)
-        goes_on &= ~(tests["exact"] & (tests["low"] == tests["high"]))  # counts that never vary
+        is_exact = tests.reindex(columns=["exact"])["exact"].eq(True)
+        goes_on &= ~(is_exact & (tests["low"] == tests["high"]))  # counts that never vary
         self.open = [at for at in self.open if goes_on[at]]
 
     def verdicts(self, trials: Trials) -> pd.DataFrame:
@@ -102,7 +102,8 @@ class SequentialTest:
 
     def _tests(self) -> pd.DataFrame:
         samples = (
-            each.sample | {"looked": self._is_watched and each.gains_from_seeds}
+            each.sample
+            | {"looked": self._is_watched and gains_from_seeds(each.pairs, each.claim.column)}
             for each in self.contrasts.values()
         )
         return paired_tests(pd.DataFrame(samples))
@@ -112,19 +113,18 @@ def judge(
     claims: Sequence[Claim],
     cells: Sequence[CellResult],
     trials: Trials,
-    targets: Targets,
     rounds: Rounds | None,
 ) -> pd.DataFrame:
     """A row for each claim. The looks are taken again, so it follows from the cells alone."""
     if not claims:
         return pd.DataFrame(columns=list(COLUMNS))
-    sequential = SequentialTest(claims, targets, rounds is not None)
+    sequential = SequentialTest(claims, rounds is not None)
     for seeds in (rounds.seeds[:count] for count in rounds.looks) if rounds else [None]:
         if sequential.open:
             sequential.look(cells if seeds is None else with_seeds(cells, seeds))
     return sequential.verdicts(trials)
 
 
-def with_seeds(cells: Sequence[CellResult], seeds: Sequence[int]) -> list[CellResult]:
+def with_seeds(cells: Sequence[Cell], seeds: Sequence[int]) -> list[Cell]:
     wanted = set(seeds)
     return [cell for cell in cells if cell.axes["seed"] in wanted]

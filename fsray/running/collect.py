@@ -3,32 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fsray.engine.schedule import PRUNED
-from fsray.errors import DamageError, counted
-from fsray.fewshot.data.dataset import PIXELS_FILE
-from fsray.fewshot.dotted import experiment_reader
-from fsray.fewshot.results.accuracies import read_accuracies, read_scores
-from fsray.fewshot.results.own_classes import standings
-from fsray.results.cells import CellResult, spell_all, with_class_names
+from fsray.errors import DamageError
+from fsray.results.cells import CellResult
 from fsray.results.outline import Outline
-from fsray.results.record import StudyRecord
+from fsray.results.record import StudyRecord, record_class
+from fsray.search.records import tuned_on
 from fsray.settings import Value
-from fsray.store.manifest import KINDS, Manifest
+from fsray.store.manifest import Manifest
 from fsray.store.store import Artifact, Store
-
-_UPSAMPLING_LIMIT = 1.2  # the protocol's own resize enlarges by 1.15
-_ODD_IMAGES = {
-    "blank_images": (
-        "image is of one colour or nearly black",
-        "images are of one colour or nearly black",
-    ),
-    "strips": ("image is a thin strip", "images are thin strips"),
-}
+from fsray.study.task import in_order
 
 
 class Collector:
@@ -45,8 +33,8 @@ class Collector:
         errors: Mapping[str, str],
     ) -> None:
         self.outline, self.store, self._is_due, self._errors = outline, store, is_due, errors
-        read = experiment_reader(outline.settings)
-        self._experiments = [read(cell.settings) for cell in outline.cells]
+        self.kind, self._tuned_on = record_class(outline.heading.task), tuned_on(outline.searches)
+        self._ends = {cell.stages[-1] for cell in outline.cells}
         self._final: dict[int, CellResult] = {}
         # A baseline outside the grid is looked up once: this run will not make it.
         keys = {*outline.stages, *(key for cell in outline.cells for key in cell.baseline_stages)}
@@ -62,10 +50,10 @@ class Collector:
         return [fresh.get(index) or self._final[index] for index in indices]
 
     def shared_stages(self) -> Iterator[tuple[Manifest, dict[str, Value]]]:
-        """Each finished stage before `evaluate`, with the settings that name it."""
+        """Each finished stage that is no cell's last, with the settings that name it."""
         self._look_again()
         for key, stage in self.outline.stages.items():
-            if (stage.kind != "evaluate" or stage.identity) and key in self._artifacts:
+            if key not in self._ends and key in self._artifacts:
                 yield self._artifacts[key].manifest, stage.identity
 
     def attempts(self) -> list[str]:
@@ -97,88 +85,58 @@ class Collector:
         }
         if untuned_errors:
             summary["untuned_errors"] = untuned_errors
-        inputs = [
-            (str(next(iter(identity.values()))), stage)
-            for stage, identity in self.shared_stages()
-            if "content" in stage.settings
-        ]
         notes = [*outline.notes, *(each.summary for each in outline.searches), *self.warnings()]
         ids = [run_ids.get(cell.key, "") for cell in cells]
-        rest = outline.searches, outline.targets, {} if interrupted else self._pictures(cells)
-        return StudyRecord(outline.heading, cells, notes, inputs, ids, summary, *rest)
+        record = self.kind(outline.heading, cells, notes, (), ids, summary, outline.searches)
+        return record.with_shared_stages(list(self.shared_stages()), self._fetch)
 
     def warnings(self) -> list[str]:
-        """The plan's, and those that only decoding or training could give."""
-        stages = list(self.shared_stages())
-        upsampled = [
-            f"{identity['data']} is upsampled from about {stage.facts['native_size']} px to {side}."
-            for stage, identity in stages
-            if (side := stage.settings.get("side"))
-            and side > _UPSAMPLING_LIMIT * stage.facts["native_size"]
-        ]
-        blank = [
-            f"{identity['data']}: {counted(count, *words)}; `fsray data check` names them."
-            for stage, identity in stages
-            for fact, words in _ODD_IMAGES.items()
-            if (count := stage.facts.get(fact))
-        ]
+        """The plan's, and those that only searches and stages could give."""
         at_edge = [text for search in self.outline.searches for text in search.warnings]
-        at_chance = [
-            f"The training of {spell_all(identity)} stayed at "
-            "chance, so its cells say nothing about the method. It may need more steps, or "
-            "episodic.start=pretrained."
-            for stage, identity in stages
-            if stage.facts.get("at_chance")
+        return [
+            *self.outline.warnings,
+            *at_edge,
+            *self.kind.warnings_on(list(self.shared_stages())),
         ]
-        return self.outline.warnings + at_edge + upsampled + blank + at_chance
 
     def _look_again(self) -> None:
         new = (key for key in self.outline.stages if key not in self._artifacts)
         self._artifacts |= self.store.find_all([key for key in new if not self._is_due(key)])
 
+    def _fetch(self, key: str) -> Path:
+        return self.store.fetch(self._artifacts[key])
+
     def _result(self, index: int) -> CellResult:
-        cell, experiment = self.outline.cells[index], self._experiments[index]
-        axes, key = {axis: cell.settings[axis] for axis in self.outline.axes}, cell.stages[-1]
-        stages = self._manifests(cell.stages)
-        if not stages:
-            error = next(filter(None, map(self._errors.get, cell.stages)), None)
-            if error and not error.endswith(PRUNED):  # a seed that was not needed is pruned
-                return CellResult(axes, experiment, key, "failed", error)
-            return CellResult(axes, experiment, key, "unfinished")
-        try:
-            accuracies = read_accuracies(folder := self.store.fetch(self._artifacts[key]))
-        except DamageError as damage:
-            return CellResult(axes, experiment, key, "failed", str(damage))
+        cell, heading = self.outline.cells[index], self.outline.heading
+        axes = {axis: cell.settings[axis] for axis in self.outline.axes}
+        settings = {**self.kind.DEFAULTS, **self.outline.settings, **cell.settings}
+        seen = self._tuned_on.get(tuple(axes.items()), ())
+        bare = self.kind.CELL(axes, settings, cell.stages[-1], "unfinished", tuned_on=seen)
         baseline = self._manifests(cell.baseline_stages)
-        untuned = self._untuned_accuracy(cell.untuned_stages)
-        target = next(filter(None, map(self.outline.targets.get, cell.stages)), None)
-        scores = with_class_names(read_scores(folder), target.classes if target else ())
-        parts = stages, baseline, accuracies, untuned, scores
-        result = CellResult(axes, experiment, key, "finished", "", *parts)
-        if cell.untuned_stages and untuned is None:
-            return result
+        try:
+            result = self._read(replace(bare, baseline_stages=baseline), cell.stages)
+        except DamageError as damage:
+            return replace(bare, status="failed", error=str(damage))
+        if result is None:
+            error = next(filter(None, map(self._errors.get, cell.stages)), "")
+            is_failed = error and not error.endswith(PRUNED)  # a seed that was not needed is pruned
+            return replace(bare, status="failed", error=error) if is_failed else bare
+        if cell.untuned_stages:
+            untuned = None
+            with suppress(DamageError):
+                untuned = self._read(bare, cell.untuned_stages)
+            if untuned is None:
+                return result
+            result = replace(result, untuned=untuned.measures.get(heading.metric.name))
         if baseline or not any(each in self.outline.stages for each in cell.baseline_stages[-1:]):
             self._final[index] = result
         return result
 
-    def _pictures(self, cells: Sequence[CellResult]) -> dict[tuple[Value, int], NDArray[np.uint8]]:
-        """Of the images that the best arm gets wrong most often, unless they have been cleared."""
-        pictures = {}
-        for cell in (each.best[0] for each in standings(cells, self.outline.targets)):
-            key = next(each.key for each in cell.stages if each.key in self.outline.targets)
-            with suppress(DamageError, OSError):
-                pixels = np.load(
-                    self.store.fetch(self._artifacts[key]) / PIXELS_FILE, mmap_mode="r"
-                )
-                for image in (each for *_, images in cell.fact("mistakes") for each in images):
-                    pictures[cell.axes["target"], image] = np.array(pixels[image])
-        return pictures
-
-    def _untuned_accuracy(self, keys: Sequence[str]) -> float | None:
-        with suppress(DamageError):
-            if self._manifests(keys):
-                return float(read_accuracies(self.store.fetch(self._artifacts[keys[-1]])).mean())
-        return None
+    def _read(self, bare: CellResult, keys: Sequence[str]) -> CellResult | None:
+        if not (stages := self._manifests(keys)):
+            return None
+        finished = replace(bare, result_key=keys[-1], status="finished", stages=stages)
+        return self.kind.read_cell(finished, self.outline.heading, self._fetch)
 
     def _manifests(self, keys: Iterable[str]) -> list[Manifest]:
         """Empty, unless all the stages are finished."""
@@ -191,7 +149,7 @@ class Collector:
             count = counts.setdefault(stage.kind, {"computed": 0, "reused": 0})
             if key in self._artifacts:
                 count["computed" if key in computed else "reused"] += 1
-        return {kind: counts[kind] for kind in KINDS if kind in counts}
+        return {kind: counts[kind] for kind in in_order(counts, self.outline.heading.kinds)}
 
 
 def done_stages(outline: Outline, store: Store) -> dict[str, Artifact]:

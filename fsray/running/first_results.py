@@ -29,19 +29,17 @@ def hurry_first_results(
         chosen.clear()
         axes = [axis for axis in results[0].axes if len(groups(results, [axis])) > 1]
         common = [f"{axis}={value}" for axis, value in results[0].axes.items() if axis not in axes]
+        shown = collector.kind(collector.outline.heading, results).shown
         rows = [
-            [
-                *map(str, each.at(axes)),
-                "{accuracy:.2f} ± {ci95:.2f}".format(**each.metrics) if each.metrics else "failed",
-            ]
+            [*map(str, each.at(axes)), shown.entry([each]) if each.stages else "failed"]
             for each in results
         ]
         console.print(
-            f"First results, with {', '.join(common)}. The ± is over episodes alone, so they do "
-            "not yet show that one arm beats another.",
+            f"First results, with {', '.join(common)}. {shown.ONE_SEED}, so they do not yet show "
+            "that one arm beats another.",
             soft_wrap=True,
         )
-        print_rows(console, [*axes, "accuracy"], rows, len(axes))
+        print_rows(console, [*axes, shown.metric.name], rows, len(axes))
 
     return show_when_done
 

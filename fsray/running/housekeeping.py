@@ -10,13 +10,11 @@ from fsray.running.collect import Collector, done_stages
 from fsray.running.mirror import log_runs, log_summary
 from fsray.store.garbage import Garbage, delete_garbage, find_garbage
 from fsray.store.logbook import Run, read_runs
-from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study.places import Places
+from fsray.study.task import default_task, in_order
 from fsray.tracking.addresses import default_uri, given_tracking_uri
 from fsray.tracking.link import Link
-
-_CLEARABLE = [kind for kind in KINDS if kind != "evaluate"]
 
 
 def status_of(places: Places, study: str | None, preset: str | None) -> list[dict[str, Any]]:
@@ -32,10 +30,11 @@ def collect_garbage(
     places: Places, kinds: Collection[str], unused: bool, delete: bool
 ) -> list[Garbage]:
     for kind in kinds:
-        if kind == "evaluate":
+        *clearable, of_results = default_task().kinds  # no other task's stages have files
+        if kind == of_results:
             raise InputError("Episode results are never deleted.")
-        if kind not in _CLEARABLE:
-            raise unknown("kind", kind, _CLEARABLE)
+        if kind not in clearable:
+            raise unknown("kind", kind, clearable)
     store, used = _existing_store(places), None
     if unused:
         outlined = (_outlined(runs) for runs in _runs_by_study(places, None, None))
@@ -150,4 +149,5 @@ def _counts(outline: Outline, run: Run, store: Store) -> dict[str, Any]:
         "finished": len(outline.cells) - len(rest),
         "failed": sum(not run.errors.keys().isdisjoint(cell.stages) for cell in rest),
     }
-    return {"cells": cells, "stages": {kind: stages[kind] for kind in KINDS if kind in stages}}
+    kinds = in_order(stages, outline.heading.kinds)
+    return {"cells": cells, "stages": {kind: stages[kind] for kind in kinds}}

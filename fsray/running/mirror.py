@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from fsray.results.folder import shareable_files
 from fsray.results.record import StudyRecord
 from fsray.running.collect import Collector
-from fsray.search.records import SearchRecord
 from fsray.store.store import Store
 from fsray.tracking.arm_runs import arm_records
 from fsray.tracking.grids import GridMark
@@ -37,28 +36,28 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
     """Bring MLflow in line with what is done so far, or as far as it gets before `stop`."""
     outline = collector.outline
 
-    def records(tracker: "Tracker") -> Iterator[RunRecord]:
-        yield from search_runs(outline.searches, collector.store, tracker)
+    def records(tracker: "Tracker", record: StudyRecord) -> Iterator[RunRecord]:
+        yield from search_runs(record, collector.store, tracker)
         for stage, identity in collector.shared_stages():
-            yield stage_record(stage, identity)
-        for cell, outlined in zip(collector.cells(), outline.cells, strict=True):
+            yield stage_record(stage, identity, record.CELL)
+        for cell, outlined in zip(record.cells, outline.cells, strict=True):
             if cell.status != "unfinished":
                 yield cell_record(cell, outlined.reads)
 
     def log(tracker: "Tracker") -> None:
-        record = StudyRecord(outline.heading, collector.cells(), searches=outline.searches)
+        record = collector.kind(outline.heading, collector.cells(), searches=outline.searches)
         _describe(tracker, record, grid := GridMark.of(record.heading, record.cells))
-        marked = grid.marked(records(tracker))
+        marked = grid.marked(records(tracker, record))
         tracker.log(takewhile(lambda _: not (stop and stop.is_set()), marked))
 
     return link.write(log)
 
 
-def log_searches_soon(link: Link, searches: Sequence[SearchRecord], store: Store) -> None:
-    """Skipped while MLflow is busy or hanging, since a later pass catches up."""
+def log_searches_soon(link: Link, record: StudyRecord, store: Store) -> None:
+    """The record needs only its searches. Skipped while MLflow is busy or hanging."""
 
     def log(tracker: "Tracker") -> None:
-        tracker.log(search_runs(searches, store, tracker))
+        tracker.log(search_runs(record, store, tracker))
 
     if not link.is_busy:
         threading.Thread(target=link.write, args=[log], name="fsray-mlflow", daemon=True).start()

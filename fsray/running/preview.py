@@ -7,7 +7,7 @@ from typing import Any
 from fsray.engine.resources import Machine, Request
 from fsray.engine.stage import Node
 from fsray.errors import InputError
-from fsray.results.record import Heading
+from fsray.results.heading import Heading
 from fsray.running.planning import Planner
 from fsray.settings import Range
 from fsray.study.plan import Cell, Due, Plan
@@ -40,7 +40,7 @@ def preview(planner: Planner, heading: Heading, to_estimate: Request | None) -> 
 
 
 def _least_and_most(planner: Planner, heading: Heading) -> list[Plan]:
-    from fsray.running.outlining import outline_of
+    from fsray.results.outline import outline_of
     from fsray.running.rounds import SeedSteering
 
     plan = planner.plan()

@@ -7,8 +7,6 @@ from dataclasses import replace
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
-from fsray.fewshot.models.architecture import has_fixed_weights
-from fsray.results.cells import is_score
 from fsray.results.contrasts import Contrast
 from fsray.results.outline import Outline
 from fsray.results.verdicts import SequentialTest
@@ -37,7 +35,7 @@ class SeedSteering:
         self._baseline = outline.heading.baseline
         self._sound: set[str] = set()  # pending only for cells that have not been added
         self.collector = Collector(outline, store, self.is_due, self.schedule.errors)
-        self._test = SequentialTest(outline.heading.claims, outline.targets, is_watched=True)
+        self._test = SequentialTest(outline.heading.claims, is_watched=True)
         self._index: dict[Value, dict[_Point, int]] = defaultdict(dict)
         for index, cell in enumerate(plan.cells):
             self._index[cell.axes["seed"]][_point(cell.axes)] = index
@@ -47,7 +45,7 @@ class SeedSteering:
             at for seed in seeds[: self._seeds] for at in self._index[seed].values()
         )
         self._unsettled = set(self._add(self.needed))
-        first_look = SequentialTest(outline.heading.claims, outline.targets, is_watched=True)
+        first_look = SequentialTest(outline.heading.claims, is_watched=True)
         first_look.look(self.collector.some_cells(self.needed))
         self._follow(list(first_look.contrasts.values()))  # at first, of every claim
         while self._seeds not in self._rounds.looks:
@@ -92,7 +90,12 @@ class SeedSteering:
     def _follow(self, open_claims: list[Contrast]) -> None:
         """Which cells are needed up to the next look, and which may be needed after it."""
         self._points = self._points_of(open_claims)
-        self._later_points = self._points_of(e for e in open_claims if not _gets_one_look(e))
+        self._later_points = self._points_of(filter(self._may_get_more, open_claims))
+
+    def _may_get_more(self, contrast: Contrast) -> bool:
+        """What `gains_from_seeds` will say, from the settings alone."""
+        places = (self._index[cell.axes["seed"]][_point(cell.axes)] for cell in contrast.cells)
+        return any(self._plan.cells[at].gains_from_seeds(contrast.claim.column) for at in places)
 
     def _need_next_seed(self) -> None:
         if self._seeds < len(self._rounds.seeds):
@@ -129,12 +132,6 @@ class SeedSteering:
     def _is_settled(self) -> bool:
         self._unsettled = set(filter(self.schedule.is_unsettled, self._unsettled))
         return not self._unsettled
-
-
-def _gets_one_look(contrast: Contrast) -> bool:
-    """What `Contrast.is_of_fixed_weights` will say, from the settings alone."""
-    is_fixed = all(has_fixed_weights(cell.experiment) for cell in contrast.cells)
-    return is_fixed and is_score(contrast.claim.column)
 
 
 def _point(axes: dict[str, Value]) -> _Point:

@@ -12,15 +12,14 @@ from rich.console import Console
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.errors import StageError
-from fsray.results.cells import spell_all
-from fsray.results.record import Heading
+from fsray.results.outline import outline_of
+from fsray.results.record import heading_of, record_class
 from fsray.running.collect import Collector
 from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
-from fsray.running.outlining import outline_of
 from fsray.running.progress import live_progress
 from fsray.search.objectives import Objective
-from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point, spell_score
+from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point
 from fsray.search.steering import SearchJob, SearchSteering
 from fsray.settings import Range
 from fsray.store.logbook import Logbook
@@ -103,12 +102,13 @@ class Searches:
             FileLock(self.out / f".{OPTUNA_FILE}.lock"),
             live_progress(schedule, runner.workers, console, logbook) as tick,
         ):
-            announce = self._announcer(console)
+            announce, heading = self._announcer(console), heading_of(self.objectives[0].task)
+            kind = record_class(heading.task)
 
             def on_settled() -> None:
                 records = self.records()
                 announce(records)
-                log_searches_soon(link, records, self.store)
+                log_searches_soon(link, kind(heading, [], searches=records), self.store)
 
             steering = SearchSteering(
                 self._jobs(), schedule, self.store, runner.workers, on_settled
@@ -154,7 +154,7 @@ class Searches:
         ]
 
     def _measures(self, plan: Plan) -> dict[str, float]:
-        outline = outline_of(plan, Heading("", "", "", ""))
+        outline = outline_of(plan)
         return Collector(outline, self.store, lambda _: False, {}).cells()[0].measures
 
     def _optuna_name(self, objective: Objective) -> str:
@@ -172,7 +172,7 @@ class Searches:
             for record, trial in ((each, trial) for each in records for trial in each.trials):
                 if (record.key, trial.number) not in told:
                     told.add((record.key, trial.number))
-                    outcome = trial.state if trial.score is None else spell_score(trial.score)
+                    outcome = trial.state if trial.score is None else record.spell_score(trial)
                     line = f"{record.name}/trial-{trial.number}: {spell_point(trial.point)}"
                     console.print(f"{line}: {outcome}", soft_wrap=True)
 
@@ -191,10 +191,10 @@ def _name(objective: Objective, with_arm: bool) -> str:
         if axis not in ("seed", *(() if with_arm else objective.search.arm))
         and all(other[axis] == value for other in others)
     }
-    return f"search/{spell_all(shared)}".rstrip("/")
+    return f"search/{record_class(objective.task.name).CELL.spell(shared)}".rstrip("/")
 
 
 def _described(plan: Plan) -> tuple[Stages, list[str] | None]:
-    outline = outline_of(plan, Heading("", "", "", ""))
+    outline = outline_of(plan)
     stages = {key: {"kind": stage.kind, **stage.identity} for key, stage in outline.stages.items()}
     return stages, outline.cells[0].reads

@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.settings import ALL
 from fsray.host.output import Reporter
 from fsray.host.paths import Location
 from fsray.running.console import stderr_console, step_reporter
@@ -24,7 +22,7 @@ from fsray.tracking.addresses import default_uri, given_tracking_uri
 
 if TYPE_CHECKING:
     from fsray.results.folder import Results
-    from fsray.results.record import Heading
+    from fsray.results.heading import Heading
     from fsray.results.verdicts import Rounds
     from fsray.running.planning import Planner
 
@@ -123,17 +121,15 @@ class Study:
         from fsray.engine.debugging import InProcessRunner
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
-        from fsray.running.recipe import recipe_of
+        from fsray.running.study_code import recipe_of
         from fsray.running.whole_run import run_study
         from fsray.tracking.link import Link
 
         # A live bar would draw over a debugger's prompt.
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
-        if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):
-            raise InputError("--goal is a balanced accuracy in percent, such as 80, for ways=all.")
         flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
-        recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags)
-        heading = replace(self._heading(preset, grid, until_resolved), goal=goal, recipe=recipe)
+        recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags, self._task)
+        heading = replace(self._heading(preset, grid, until_resolved, goal), recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
@@ -275,38 +271,35 @@ class Study:
             key: self._task.parse(key, value) for key, value in {**firsts, **self.baseline}.items()
         }
 
-    def _heading(self, preset: str, grid: Grid, until_resolved: int | None = None) -> "Heading":
-        from fsray.fewshot.api.meanings import meanings_of
-        from fsray.fewshot.results.published_tables import read_published
+    def _heading(
+        self, preset: str, grid: Grid, until_resolved: int | None = None, goal: float | None = None
+    ) -> "Heading":
         from fsray.report.paper import PaperForm
-        from fsray.results.record import Heading
+        from fsray.results.record import heading_of
         from fsray.results.verdicts import Rounds
 
-        if isinstance(self.published, str | PathLike):
-            raise InputError(f"Give `published` as a list: [{self.published!r}].")
-        if any(grid.values("published_leaks")) and not self.published:
-            raise InputError(
-                "published_leaks=true lets related images fall on both sides, and is only for "
-                "repeating a published table. Name that table in `published`, or leave it out."
-            )
-        # A column can name a target that only another preset has.
-        grids = (
-            grid,
-            *(Grid.of(_of_cells(each)) for each in self.presets.values() if self.columns),
-        )
-        targets = (str(target) for each in grids for target in each.values("target"))
-        return Heading(
-            self.name,
-            preset,
-            self.question,
-            protocol_note="",  # until the data are known
+        task, tests = self._task, None
+        if task.test_axes:  # a column can name a test that only another preset has
+            presets = self.presets.values() if self.columns else ()
+            grids = grid, *(Grid.of(_of_cells(each), task=task) for each in presets)
+            tests = [str(test) for each in grids for test in each.values(task.test_axes[0])]
+        arms = {
+            str(arm): ", ".join(f"{k}={v}" for k, v in grid.links.get(("arm", arm), {}).items())
+            for arm in grid.axes.get("arm", ())
+        }
+        heading = heading_of(
+            task,
+            study=self.name,
+            preset=preset,
+            question=self.question,
             baseline=self._baseline(),
-            claims=(claims := check_claims(self.claims, self._task)),
-            published=list(map(read_published, self.published)),
+            claims=(claims := check_claims(self.claims, task)),
             rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, claims),
-            meanings=meanings_of(grid),
-            paper=PaperForm.checked(self.names, self.columns, self.caption, targets),
+            meanings={"arm": {arm: f"{e or 'No change'}." for arm, e in arms.items()}},
+            paper=PaperForm.checked(self.names, self.columns, self.caption, tests),
         )
+        declared: Heading = task.declared(heading, grid, self.published, goal)
+        return declared
 
 
 def _calling_file() -> Path | None:

@@ -13,15 +13,14 @@ from fsray.engine.interrupts import interruptible
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.errors import counted
-from fsray.fewshot.planning.protocol import compared_with_published
 from fsray.results.folder import Results, write_progress, write_results, write_summary
-from fsray.results.outline import Outline, save_outline
-from fsray.results.record import Heading, StudyRecord
+from fsray.results.heading import Heading
+from fsray.results.outline import Outline, outline_of, save_outline
+from fsray.results.record import StudyRecord
 from fsray.running.collect import Collector
 from fsray.running.console import stderr_console
 from fsray.running.first_results import hurry_first_results
 from fsray.running.mirror import briefly, log_runs, log_summary, mirroring
-from fsray.running.outlining import outline_of
 from fsray.running.planning import Planner
 from fsray.running.progress import live_progress
 from fsray.running.receipt import Receipt, read_receipt, write_receipt
@@ -51,7 +50,7 @@ def run_study(
     with interruptible():
         planner = make_planner()
         plan = _prepared(planner)
-        heading = compared_with_published(heading, planner.grid, planner.of_task.finder.sizes)  # type: ignore[attr-defined]
+        heading = planner.of_task.described(heading, planner.grid)
     with interruptible(), Logbook(store, heading.study, heading.preset) as logbook, runner:
         if not planner.searches.are_done():
             link.open()

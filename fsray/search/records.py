@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from fsray.errors import counted
-from fsray.results.used_settings import is_read
 from fsray.settings import Value
+from fsray.stats.digits import PERCENT, digits_for, number
 from fsray.study.metrics import Metric
 
 State = Literal["complete", "pruned", "failed"]
 Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
 _EDGE = 0.05  # of a range
+# Every cell reads the other settings that are in no group.
+_READ_BY_SOME = ("source", "validation", "transductive", "class_names", "prompts")
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,15 @@ class SearchRecord:
         """After each trial. A stage that trials share counts once."""
         return list(itertools.accumulate(self._new_costs()))
 
+    def spell_score(self, trial: TrialRecord, goal: int = 0) -> str:
+        """With the digits that tell it from the nearest other trial's."""
+        if (score := (trial.score, trial.second_score)[goal]) is None:
+            return "\N{EN DASH}"
+        if self.goals[goal].unit == "%":
+            return number(score, PERCENT)
+        gaps = (10 * (score - ((e.score, e.second_score)[goal] or 0)) for e in self.scored)
+        return number(score, digits_for([score / 10, *gaps], score))
+
     def count(self, state: State) -> int:
         return sum(trial.state == state for trial in self.trials)
 
@@ -153,6 +164,11 @@ class SearchRecord:
             seen |= trial.costs.keys()
 
 
+def tuned_on(searches: Iterable[SearchRecord]) -> dict[Hashable, list[str]]:
+    """By the items of a cell's axes: the reported metrics that scored its search's trials."""
+    return {tuple(axes.items()): e.saw for e in searches if not e.is_idle for axes in e.cells}
+
+
 def spell_point(point: dict[str, Value]) -> str:
     return ", ".join(f"{key}={spell_value(value)}" for key, value in point.items())
 
@@ -161,5 +177,6 @@ def spell_value(value: Value) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def spell_score(score: float | None) -> str:
-    return "\N{EN DASH}" if score is None else f"{score:.2f}" if score < 1e6 else f"{score:.2e}"
+def is_read(key: str, reads: Collection[str] | None) -> bool:
+    group, dot, _ = key.partition(".")
+    return reads is None or key in reads or group in reads or not (dot or key in _READ_BY_SOME)

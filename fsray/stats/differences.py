@@ -28,7 +28,7 @@ def paired_differences(
 ) -> pd.DataFrame:
     """A row for each combination of `axes` outside the baseline arm, with `STATISTICS`.
 
-    `scores` has `axes`, `seed` and `accuracy`, which is NaN where a cell has no result. `baseline`
+    `scores` has `axes`, `seed` and `score`, which is NaN where a cell has no result. `baseline`
     gives a value to some of the axes. `missing` counts the seeds that only one side has, or none.
     With `most`, a row takes its seeds in rising order up to the first look that decides it, and
     also has `is_negligible`.
@@ -80,13 +80,13 @@ def paired_samples(
     own = known.get_indexer(pd.MultiIndex.from_frame(arms))
     partner = known.get_indexer(pd.MultiIndex.from_frame(arms.assign(**baseline)))
     cells = pd.DataFrame(
-        {"point": point, "seed": _ranks(scores["seed"]), "accuracy": scores["accuracy"]}
-    ).assign(failed=scores["accuracy"].isna())
+        {"point": point, "seed": _ranks(scores["seed"]), "score": scores["score"]}
+    ).assign(failed=scores["score"].isna())
     ours, theirs = (
         cells.merge(pd.DataFrame({"row": arms.index, "point": side})) for side in (own, partner)
     )
     pairs = ours.merge(theirs, "outer", ["row", "seed"], sort=True, suffixes=("", "_base"))
-    rows, differences = pairs["row"].to_numpy(), pairs["accuracy"] - pairs["accuracy_base"]
+    rows, differences = pairs["row"].to_numpy(), pairs["score"] - pairs["score_base"]
     is_whole = differences.notna().to_numpy()
     is_failed = pairs[["failed", "failed_base"]].eq(True).any(axis="columns").to_numpy()
     lone = pd.Series(~is_whole & ~is_failed).groupby(rows).cumsum()

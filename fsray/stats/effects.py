@@ -1,37 +1,16 @@
-"""Where the variance of accuracy comes from: the axes, the seeds and the episodes."""
+"""Where the variance of a score comes from."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from fsray.stats.paired import ROUNDING, Floats, holm, of_complete, p_to_correct
+from fsray.stats.paired import Floats, holm, p_to_correct, rounding_of
 from fsray.stats.sequential import sign_p
 
 _COLUMNS = ["term", "share", "largest", "at", "F", "p", "agreeing"]
-
-
-@dataclass(frozen=True)
-class Noise:
-    """How one cell's accuracy varies from seed to seed."""
-
-    spread: float
-    episode_share: float  # of the variance; the rest comes from the seeds' weights
-
-
-def noise(scores: pd.DataFrame, axes: Sequence[str]) -> Noise | None:
-    """From the cells that have all their seeds. `ci95` is a cell's interval over its episodes."""
-    episodes = scores["episodes"]
-    from_episodes = (scores["ci95"] / 1.96) ** 2 * episodes / (episodes - 1)
-    groups = scores.assign(from_episodes=from_episodes).groupby(list(axes), sort=False)
-    variance = of_complete(groups["accuracy"], "var").dropna()
-    expected = groups["from_episodes"].mean()[variance.index].mean()
-    if not variance.mean() > ROUNDING or np.isnan(expected):
-        return None
-    return Noise(float(np.sqrt(variance.mean())), min(float(expected / variance.mean()), 1))
 
 
 def complete_part(
@@ -40,7 +19,7 @@ def complete_part(
     """A full grid within `scores`, and the axis values left out to get one, the emptiest first."""
     factors, left_out = [*axes, "seed"], []
     values = {axis: list(scores[axis].unique()) for axis in factors}
-    scores = scores.dropna(subset="accuracy")
+    scores = scores.dropna(subset="score")
     while len(scores) and len(scores) < (size := np.prod([len(each) for each in values.values()])):
         counts = {axis: scores[axis].value_counts() for axis in factors}
         # Of values that are as empty, the one with the fewest results costs the least.
@@ -68,20 +47,21 @@ def effects(scores: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     """Main effects and two-way interactions on a full grid: a repeated-measures ANOVA.
 
     A term is tested against how it varies between seeds, since the cells of one seed share their
-    training and episodes. `share` is of the total sum of squares. `largest` is the term's largest
+    random draws. `share` is of the total sum of squares. `largest` is the term's largest
     gain over what the simpler terms predict, and `at` the axis values where that is. As in
     any verdict, the seeds must also pass a sign test: of that gain.
     """
     axes = [axis for axis in axes if scores[axis].nunique() > 1]
     codes, values = zip(*(pd.factorize(scores[axis]) for axis in ("seed", *axes)), strict=True)
-    accuracy = np.zeros([len(each) for each in values])
-    accuracy[codes] = scores["accuracy"]
-    total = accuracy.var() if axes else 0.0
+    score = np.zeros([len(each) for each in values])
+    score[codes] = scores["score"]
+    total = score.var() if axes else 0.0
+    rounding = rounding_of(scores["score"])
 
     rows = []
-    positions = range(1, len(axes) + 1) if total > ROUNDING else range(0)
+    positions = range(1, len(axes) + 1) if total > rounding**2 else range(0)
     for term in (*itertools.combinations(positions, 1), *itertools.combinations(positions, 2)):
-        by_seed = accuracy.mean(axis=tuple(set(positions) - set(term)))
+        by_seed = score.mean(axis=tuple(set(positions) - set(term)))
         for position in range(1, by_seed.ndim):
             by_seed = by_seed - by_seed.mean(axis=position, keepdims=True)
         effect = by_seed.mean(axis=0)
@@ -92,23 +72,23 @@ def effects(scores: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
                 np.mean(effect**2) / total,
                 effect[peak],
                 ", ".join(str(values[position][i]) for position, i in zip(term, peak, strict=True)),
-                *_f_test(by_seed),
-                np.sum(by_seed[:, *peak] > ROUNDING),
+                *_f_test(by_seed, rounding),
+                np.sum(by_seed[:, *peak] > rounding),
             )
         )
     frame = pd.DataFrame(rows, columns=_COLUMNS)
     of_means, agreeing = frame["p"].to_numpy(float), frame.pop("agreeing").to_numpy(int)
-    p = np.maximum(of_means, of_signs := sign_p(agreeing, len(accuracy)))
-    p_holm = holm(p_to_correct(of_means, of_signs, agreeing == len(accuracy)))
+    p = np.maximum(of_means, of_signs := sign_p(agreeing, len(score)))
+    p_holm = holm(p_to_correct(of_means, of_signs, agreeing == len(score)))
     return frame.assign(p=p, p_holm=np.maximum(p, p_holm))
 
 
-def _f_test(by_seed: Floats) -> tuple[float, float]:
+def _f_test(by_seed: Floats, rounding: float) -> tuple[float, float]:
     """With Greenhouse and Geisser's correction, since some arms vary far more than others."""
     seeds, effect = len(by_seed), by_seed.mean(axis=0)
     residuals = (by_seed - effect).reshape(seeds, -1)
     gram = residuals @ residuals.T
-    if np.trace(gram) <= ROUNDING:
+    if np.trace(gram) <= by_seed.size * rounding**2:
         return np.nan, np.nan
     ratio = seeds * (seeds - 1) * np.sum(effect**2) / np.trace(gram)
     freedom = np.trace(gram) ** 2 / np.sum(gram**2)

@@ -5,7 +5,7 @@ noise, and a sign test does. So a verdict needs both: the arm is higher on avera
 and in a typical one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -24,11 +24,16 @@ from fsray.stats.sequential import Floats as Floats
 ALPHA = 0.05
 FEWEST_SEEDS = 5  # that can pass a sign test
 
-# Differences of equal accuracies come out of floating point a little apart.
+# Differences of equal scores near 100 come out of floating point this far apart.
 ROUNDING = 1e-9
 
 _OPTIONS = ["margin", "negligible", "missing", "exact", "idle", "looked"]
 _OF_IMAGES = ["image_variance", "image_doubt"]
+
+
+def rounding_of(scores: Iterable[float]) -> float:
+    """`ROUNDING`, at the scale of these scores."""
+    return ROUNDING * max((abs(each) for each in scores if each == each), default=0) / 100
 
 
 def of_complete(groups: Any, statistic: Literal["mean", "var"]) -> "pd.Series[float]":
@@ -48,6 +53,7 @@ def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFr
     - `negligible`: p is also small where the interval lies inside this, as `is_negligible` says.
     - `missing`: how many results it lacks. It then gets no test, since what fails may be what
       scores badly.
+    - `rounding`: differences up to this are none. By default it is `ROUNDING`.
     - `exact`: the row has counts, so it needs no spread.
     - `idle`: its sides are one computation, so it gets no test.
     - `looked`: its seeds were added while its result was watched.
@@ -55,21 +61,23 @@ def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFr
       the variance of that figure. With `these_images` nothing is added. A seed of such a row is a
       mean over episodes, whose noise is normal, so it needs no sign test.
 
-    Other rows whose seeds agree exactly get no test. Accuracies move in steps, so two seeds can
+    Other rows whose seeds agree exactly get no test. Scores can move in steps, so two seeds can
     agree by chance, and p = 0 would survive any correction. No difference at all gives p = 1, and
     is no evidence for a margin: most often the setting that varies was never read.
     """
     options = samples.reindex(columns=_OPTIONS + _OF_IMAGES).astype(float).fillna(0).to_numpy().T
     margin, negligible, missing, exact, idle, looked, of_images, doubt = options
+    rounding = np.broadcast_to(np.asarray(samples.get("rounding", ROUNDING), float), len(samples))
     by_seed = _Seeds(samples["by_seed"])
-    seeds, difference, spread = by_seed.count, by_seed.mean, by_seed.spread
+    seeds, spread = by_seed.count, by_seed.spread
+    difference = np.where(np.abs(by_seed.mean) <= rounding, 0.0, by_seed.mean)
     size, looks = np.abs(difference), seeds * (looked > 0)
     is_negligible = negligible - size > size
     bound: Any = np.where(is_negligible, negligible, margin)
     distance, is_inside = np.abs(size - bound), size < bound
-    agree = spread <= ROUNDING * np.maximum(size, 1)
+    agree = spread <= np.maximum(ROUNDING * size, rounding)
     is_withheld = (missing > 0) | (idle > 0)
-    certain = agree & ~is_withheld & ((exact > 0) | ((size <= ROUNDING) & (margin == 0)))
+    certain = agree & ~is_withheld & ((exact > 0) | ((size == 0) & (margin == 0)))
 
     with np.errstate(invalid="ignore", divide="ignore"):
         of_seeds = np.where(agree | is_withheld, np.nan, spread) ** 2 / seeds
@@ -81,9 +89,9 @@ def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFr
         of_mean = 2 * special.stdtr(freedoms, -distance / errors).max(axis=0)
         of_mean = np.where(looked, allowing_for_looks(of_mean, looks), of_mean)
     reach = np.where(certain, 0, reach)
-    of_mean = np.where(certain, (distance <= ROUNDING) | (exact == 0), of_mean)
+    of_mean = np.where(certain, (distance <= rounding) | (exact == 0), of_mean)
 
-    agreeing = by_seed.agreeing(bound, is_inside)
+    agreeing = by_seed.agreeing(bound, is_inside, rounding)
     of_signs = np.where(looked, repeated_sign_p(agreeing, looks), sign_p(agreeing, seeds))
     of_signs = np.where(certain | (of_images > 0), 0, of_signs)
     p = np.maximum(of_mean, of_signs)
@@ -94,7 +102,7 @@ def paired_tests(samples: pd.DataFrame, these_images: bool = False) -> pd.DataFr
         **{"difference": difference, "low": difference - reach, "high": difference + reach},
         **{"p": p, "p_holm": np.maximum(p, holm(np.where(is_pending, 1, to_correct)))},
         **{"seeds": seeds, "agreeing": agreeing, "worst": by_seed.worst(is_inside)},
-        **{"spread": spread, "bound": bound, "p_to_correct": to_correct},
+        **{"spread": spread, "rounding": rounding, "bound": bound, "p_to_correct": to_correct},
         is_negligible=is_negligible,
     )
 
@@ -134,11 +142,11 @@ class _Seeds:
             squares = self._sum((self._values - self.mean[self._row]) ** 2)
             self.spread = np.sqrt(squares / (self.count - 1).clip(min=0))
 
-    def agreeing(self, bound: Floats, is_inside: Any) -> Any:
+    def agreeing(self, bound: Floats, is_inside: Any, rounding: Any) -> Any:
         """How many lie on the mean's side of the bound. A tie counts against."""
-        values, limit = self._values, bound[self._row]
-        inside = [self._sum(side * values < limit - ROUNDING) for side in (1, -1)]
-        beyond = self._sum(values * np.sign(self.mean)[self._row] > limit + ROUNDING)
+        values, limit, slack = self._values, bound[self._row], rounding[self._row]
+        inside = [self._sum(side * values < limit - slack) for side in (1, -1)]
+        beyond = self._sum(values * np.sign(self.mean)[self._row] > limit + slack)
         return np.where(is_inside, np.minimum(*inside), beyond).astype(int)
 
     def worst(self, is_inside: Any) -> Any:
@@ -178,7 +186,7 @@ def why_untested(row: Mapping[Any, Any]) -> str:
         return "with one seed nothing follows about the method"
     if row.get("missing"):
         return "some seeds lack a result, and the runs that fail may be those that score badly"
-    if abs(difference) <= ROUNDING:
+    if difference == 0:
         return "the arms give the very same results, as when nothing reads the setting that varies"
     if row.get("these_images_p", np.nan) >= 0:
         return "every episode has all of a class's images, so nothing follows about other images"

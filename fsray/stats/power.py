@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fsray.stats.paired import ALPHA, FEWEST_SEEDS, ROUNDING, Floats, errors_and_freedoms
+from fsray.stats.paired import ALPHA, FEWEST_SEEDS, Floats, errors_and_freedoms
 from fsray.stats.sequential import sign_p
 
 POWER = 0.8
@@ -19,7 +19,7 @@ def seeds_needed(tests: pd.DataFrame) -> Floats:
     """
     columns = ["difference", "bound", "spread", "image_variance", "image_doubt"]
     rows = tests.reindex(columns=columns).astype(float).fillna(0).to_numpy().T
-    is_open = ~(tests["p_holm"] < ALPHA) & (tests["spread"] > ROUNDING)
+    is_open = ~(tests["p_holm"] < ALPHA) & (tests["spread"] > tests["rounding"])
     left = np.flatnonzero(is_open & (tests.get("missing", 0) == 0))
     needed = np.full(len(tests), np.nan)
     needed[left] = np.inf

@@ -12,7 +12,6 @@ from fsray.stats.paired import ALPHA
 from fsray.store.manifest import Manifest, Provenance
 
 Stages = Sequence[Manifest]
-_COMPUTED = ("pretrain", "adapt", "features", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,7 @@ def ran_unlike(one: Stages, other: Stages) -> bool:
     """
     own = unshared(one, other)
     ours, theirs = (
-        {_arithmetic(e.provenance) for e in side if e.key in own and e.kind in _COMPUTED}
-        for side in (one, other)
+        {_arithmetic(e.provenance) for e in side if e.key in own} for side in (one, other)
     )
     return bool(ours and theirs) and ours != theirs
 

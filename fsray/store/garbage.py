@@ -1,4 +1,4 @@
-"""What can be deleted from a store. Manifests and episode results never can."""
+"""What can be deleted from a store. Manifests and results never can."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsray.fewshot.results.accuracies import EPISODES_FILE
 from fsray.store.disk import DiskFiles
 from fsray.store.keys import KEY
+from fsray.store.manifest import RESULT_FILE
 from fsray.store.store import Store
 
 _ID, _KEY = "[0-9a-f]{32}", f"(?P<key>{KEY.pattern})"
@@ -52,12 +52,12 @@ def find_garbage(
         return used is not None and key not in used
 
     def of_artifact(prefix: str, key: str, file: str) -> str | None:
-        if file == EPISODES_FILE:
+        if file == RESULT_FILE:
             return None
         if (manifest := published.get(prefix)) is None:
             # Under a damaged manifest, the files may be all that is left.
             return None if key in damaged else _ABANDONED
-        if manifest.kind == "evaluate" or file not in manifest.checksums:
+        if RESULT_FILE in manifest.checksums or file not in manifest.checksums:
             return None
         if manifest.kind in kinds:
             return manifest.kind

@@ -1,5 +1,6 @@
 """What the store knows about a finished stage."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -7,7 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from fsray.errors import InputError
 
 FORMAT = 2
-KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
+_VALIDATED = "val_epoch"
+RESULT_FILE = "episodes.parquet"  # a stage that has this file never loses any
 
 
 def require_known_format(number: int, what: str) -> None:
@@ -16,6 +18,20 @@ def require_known_format(number: int, what: str) -> None:
             f"{what} has store format {number}, and this fsray reads up to {FORMAT}. Upgrade "
             "fsray, or use another store."
         )
+
+
+def curves_by_epoch(curves: Mapping[str, Sequence[float]]) -> dict[str, list[tuple[int, float]]]:
+    """A curve has a value for every epoch, unless it is of validation, which can skip some."""
+
+    def epochs(name: str) -> Sequence[float]:
+        is_sparse = name.startswith("val_") and len(curves.get(_VALIDATED, ())) == len(curves[name])
+        return curves[_VALIDATED] if is_sparse else range(1, len(curves[name]) + 1)
+
+    return {
+        name: list(zip(map(int, epochs(name)), values, strict=True))
+        for name, values in curves.items()
+        if name != _VALIDATED and values
+    }
 
 
 class Record(BaseModel):

@@ -41,6 +41,18 @@ class Cell:
         """The stage's key and the curve's name by which a search for a metric can prune."""
         return self.node.key, metric.name
 
+    def gains_from_seeds(self, metric: str) -> bool:
+        """Whether seeds are the sample, so that `--until-resolved` adds them."""
+        return True
+
+    def reads(self) -> list[str] | None:
+        """The settings and groups that its stages read, if not all."""
+        return None
+
+    def identity_of(self, node: Node, grid: Grid) -> dict[str, Value]:
+        """The settings that name one of its stages. The cell itself names the last."""
+        return {}
+
     @property
     def needs(self) -> dict[str, Node]:
         return self.lineage | self.untuned.node.lineage if self.untuned else self.lineage
@@ -144,6 +156,10 @@ class TaskPlanner(Protocol):
     def completed(self, grid: Grid) -> Grid:
         """The grid with any defaults that are known only from the task's inputs."""
         return grid
+
+    def described(self, heading: Any, grid: Grid) -> Any:
+        """The study's heading with what is known only from the task's inputs."""
+        return heading
 
     def download(self, grid: Grid) -> None:
         raise InputError("--download fetches few-shot data sets, and this study has none.")

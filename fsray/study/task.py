@@ -1,19 +1,21 @@
 """What the study system asks of a kind of experiment before it plans: settings and metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fsray.errors import InputError
 from fsray.host.output import Reporter
+from fsray.host.paths import Location
 from fsray.settings import MOST_VALUES, Value
 from fsray.study.metrics import Metric, split_direction
 
 if TYPE_CHECKING:
+    from fsray.study.grid import Grid
     from fsray.study.places import Places
-    from fsray.study.plan import TaskPlanner
+    from fsray.study.plan import Plan, TaskPlanner
 
 
 class Task(ABC):
@@ -25,6 +27,7 @@ class Task(ABC):
     # The settings that say what is measured. In a search, the easiest value would win.
     test_settings: ClassVar[tuple[str, ...]] = ("seed",)
     kinds: ClassVar[tuple[str, ...]] = ()  # of its stages, in the order in which they are listed
+    data_settings: ClassVar[tuple[str, ...]] = ()  # they name data or weights
     # Whether a search's trials are scored on other data than the cells. If not, a search needs a
     # metric other than those that the study reports.
     holds_out_for_searches: ClassVar[bool] = False
@@ -73,10 +76,26 @@ class Task(ABC):
         """Whether a setting's type comes from the user's code, where it may be an accident."""
         return True
 
+    def declared(
+        self, heading: Any, grid: "Grid", published: Sequence[Location], goal: float | None
+    ) -> Any:
+        """The study's heading with what only some tasks take."""
+        if published or goal is not None:
+            asked = "`published`" if published else "--goal"
+            raise InputError(f"{asked} is for few-shot studies, and this is none.")
+        return heading
+
+    def planned(self, heading: Any, plan: "Plan") -> Any:
+        """The study's heading with what its results need to know of the plan."""
+        return heading
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether a file that the study's code opens may be a data set."""
+        return False
+
     def in_order(self, kinds: Iterable[str]) -> list[str]:
-        """Kinds of stage in the order of `kinds`, and any others after them."""
-        found = list(kinds)
-        return [each for each in dict.fromkeys([*self.kinds, *found]) if each in found]
+        return in_order(kinds, self.kinds)
 
     def parse_all(self, key: str, given: Iterable[object]) -> list[Value]:
         if len(values := list(islice(given, MOST_VALUES + 1))) > MOST_VALUES:
@@ -86,8 +105,23 @@ class Task(ABC):
         return [self.parse(key, str(e) if isinstance(e, PathLike) else e) for e in values]
 
 
+def in_order(kinds: Iterable[str], order: Sequence[str]) -> list[str]:
+    """Kinds of stage in a task's order, and any others after them."""
+    found = list(kinds)
+    return [each for each in dict.fromkeys([*order, *found]) if each in found]
+
+
 def default_task(metric: str = "") -> Task:
     """The task of a study that names no function and no command."""
     from fsray.fewshot.task import FewShot
 
     return FewShot(metric or "accuracy")
+
+
+def own_record_class(task: str) -> Any:
+    """The subclass of `StudyRecord` that a task of this name has, if any. It needs no torch."""
+    if task != "fewshot":
+        return None
+    from fsray.fewshot.results.record import FewShotRecord
+
+    return FewShotRecord

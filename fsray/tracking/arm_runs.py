@@ -5,44 +5,36 @@ the name of a cell's, so none mixes in.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from fsray.errors import agreeing
-from fsray.fewshot.results.theta import theta_of
 from fsray.report.wording import scope
-from fsray.results.arms import TASK, Arm, arms_of
-from fsray.results.cells import groups, over_seeds, seen_by, spell_all, values_of
+from fsray.results.arms import Arm, arms_of
+from fsray.results.cells import groups, over_seeds, seen_by, values_of
 from fsray.results.record import StudyRecord
-from fsray.results.search_costs import SearchCosts
 from fsray.store.keys import key_of
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import ERROR_TAG, KIND_TAG, SAW_TAG, RunRecord, metric_name
-from fsray.tracking.search_runs import ORIGIN_TAG, SEARCHED_TAG, theta_metrics
+from fsray.tracking.search_runs import SEARCHED_TAG
 
-_ORIGINS = {"none": "no transformation", "lft": "learned", "searched": "searched"}
 _MOST_TASKS = 100  # each becomes a column and a chart in the UI
 
 
 def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
     now, tasks = time.time(), task_metrics(record)
-    searched = SearchCosts(record) if record.searches else None
+    axes, metric = record.heading.test_axes, record.heading.metric.name
     for arm in arms_of(record):
-        metrics = dict(arm.figures)
-        for task, cells in groups(arm.cells, TASK).items():
-            if task in tasks and (seeds := over_seeds(cells, "accuracy")):
+        metrics, tags = record.shown.arm_extras(arm)
+        metrics |= arm.figures
+        for task, cells in groups(arm.cells, axes).items():
+            if task in tasks and (seeds := over_seeds(cells, metric)):
                 metrics[tasks[task]] = fmean(seeds)
-        tags = {KIND_TAG: "arm", "fsray.mean_over": _scope(arm)}
+        tags |= {KIND_TAG: "arm", "fsray.mean_over": _scope(arm, axes)}
         if saw := seen_by(arm.cells):
             tags[SAW_TAG] = ", ".join(saw)
-        if searched:
+        if record.searches:
             tags[SEARCHED_TAG] = "true"
-            if (cost := searched.mean(arm.averaged)) is not None:
-                metrics[searched.metric] = cost
-            if "feature_wise" in arm.axes:
-                form = str(arm.axes["feature_wise"])
-                tags[ORIGIN_TAG] = _ORIGINS.get(form, "hand-tuned")
-                metrics |= theta_metrics(theta_of(arm.cells))
         status = "FINISHED"
         if lacking := [cell for cell in arm.cells if cell.status != "finished"]:
             errors = [cell.error for cell in lacking if cell.status == "failed"]
@@ -51,7 +43,7 @@ def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
             tags[ERROR_TAG] = " ".join([lack, *errors[:1]])
         yield RunRecord(
             key_of([grid.id, arm.axes]),
-            spell_all(arm.axes) or arm.cells[0].experiment.method_name,
+            record.CELL.spell(arm.axes) or arm.cells[0].sole_name,
             status,
             {axis: str(value) for axis, value in arm.axes.items()},
             tags,
@@ -61,12 +53,13 @@ def arm_records(record: StudyRecord, grid: GridMark) -> Iterator[RunRecord]:
 
 
 def task_metrics(record: StudyRecord) -> dict[tuple[object, ...], str]:
-    """The metric for each target and shot count. Two whose names would be alike get none."""
-    tasks = list(groups(record.cells, TASK))[:_MOST_TASKS]
-    names = [f"on/{metric_name(dict(zip(TASK, task, strict=True)))}" for task in tasks]
+    """The metric for each test. Two whose names would be alike get none."""
+    axes = record.heading.test_axes
+    tasks = list(groups(record.cells, axes))[:_MOST_TASKS] if axes else []
+    names = [f"on/{metric_name(dict(zip(axes, task, strict=True)), record.CELL)}" for task in tasks]
     return {task: name for task, name in zip(tasks, names, strict=True) if names.count(name) == 1}
 
 
-def _scope(arm: Arm) -> str:
-    values = {axis: values_of(arm.averaged, axis) for axis in (*TASK, "seed")}
+def _scope(arm: Arm, test_axes: Sequence[str]) -> str:
+    values = {axis: values_of(arm.averaged, axis) for axis in (*test_axes, "seed")}
     return scope(values, 10) if arm.averaged else "no task that every arm has"

@@ -7,7 +7,8 @@ from typing import Self
 from fsray.errors import counted
 from fsray.report.wording import scope
 from fsray.results.cells import CellResult
-from fsray.results.record import Heading, StudyRecord
+from fsray.results.heading import Heading
+from fsray.results.record import StudyRecord
 from fsray.store.keys import key_of
 from fsray.tracking.run_records import RunRecord
 

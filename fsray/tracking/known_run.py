@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from fsray.results.cells import METRICS
 from fsray.store.migrations.format_1 import upgraded_params
 from fsray.tracking.run_records import KIND_TAG, RESULT_TAG, RunRecord
 
@@ -44,8 +43,9 @@ class KnownRun:
         is_derived = record.tags.get(KIND_TAG) in ("summary", "arm")
         gone = [
             name
-            for name in (self.metrics if is_derived else METRICS)
-            if name not in record.metrics and not math.isnan(self.metrics.get(name, math.nan))
+            for name, old in self.metrics.items()
+            if is_derived or name.endswith("overhead")  # all else follows from the run's key
+            if name not in record.metrics and not math.isnan(old)
         ]
         changed = {
             name: new for name, new in record.metrics.items() if self.metrics.get(name) != new

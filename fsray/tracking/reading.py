@@ -1,20 +1,21 @@
 """Reads experiments and their runs back from MLflow."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import pandas as pd
 from mlflow.entities import Experiment, Run
 
 from fsray.errors import InputError, unknown
-from fsray.fewshot.parts.values import parse_value
 from fsray.host.secrets import redact
 from fsray.settings import Value
+from fsray.study.task import default_task, own_record_class
 from fsray.tracking.addresses import PREFIX_TAG, experiment_prefix
-from fsray.tracking.run_records import CURRENT_CELLS
+from fsray.tracking.run_records import CURRENT_CELLS, NAMES_TAG
 from fsray.tracking.tracker import open_client, search_all
-from fsray.tracking.view import last_grid_tag
+from fsray.tracking.view import TASK_TAG, last_grid_tag
 
 
 @contextmanager
@@ -52,17 +53,22 @@ def cell_runs(uri: str, experiment: Experiment, all_grids: bool) -> pd.DataFrame
         runs = list(search_all(open_client(uri), experiment.experiment_id, condition))
     names = _distinct_names(runs)
     texts = {pair for run in runs for pair in run.data.params.items()}
-    values = {pair: _typed(*pair) for pair in texts}
-    return pd.DataFrame(
-        {
-            "run_id": run.info.run_id,
-            "name": names[run.info.run_id],
-            "status": _status(run),
-            **{key: values[key, text] for key, text in run.data.params.items()},
-            **run.data.metrics,
-        }
-        for run in sorted(runs, key=lambda run: names[run.info.run_id])
-    )
+    # Only a task with a record of its own can be asked without the study's file.
+    is_known = own_record_class(experiment.tags.get(TASK_TAG, "fewshot"))
+    parse = default_task().parse if is_known else _as_written
+    values = {pair: _typed(parse, *pair) for pair in texts}
+
+    def row(run: Run) -> dict[str, object]:
+        given = json.loads(run.data.tags.get(NAMES_TAG, "{}"))
+        found = {"run_id": run.info.run_id, "name": names[run.info.run_id], "status": _status(run)}
+        params = {key: values[key, text] for key, text in run.data.params.items()}
+        for prefix, own in (("setting.", params), ("metric.", run.data.metrics)):
+            for key, value in own.items():
+                name = given.get(key, key)
+                found[prefix + name if name in found else name] = value
+        return found
+
+    return pd.DataFrame(map(row, sorted(runs, key=lambda run: names[run.info.run_id])))
 
 
 def _distinct_names(runs: Sequence[Run]) -> dict[str, str]:
@@ -79,9 +85,17 @@ def _distinct_names(runs: Sequence[Run]) -> dict[str, str]:
     return names
 
 
-def _typed(key: str, text: str) -> Value:
+def _as_written(key: str, text: object) -> Value:
+    """The number or boolean that reads just so."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(str(text).lower()), int | float) and str(value) == text:
+            return value
+    return str(text)
+
+
+def _typed(parse: Callable[[str, object], Value], key: str, text: str) -> Value:
     with suppress(InputError):  # a param that the user added, or a setting of another release
-        return parse_value(key, text)
+        return parse(key, text)
     return text
 
 

@@ -1,19 +1,19 @@
 """What the MLflow run of a cell, of a shared stage or of a whole study should hold."""
 
+import json
 import math
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fsray.fewshot.settings import STANDING_AXES
-from fsray.results.cells import CELL_NAMES, CellResult, charged_as, groups, over_seeds, spell
+from fsray.results.cells import CellResult, groups, over_seeds
 from fsray.results.contrasts import Contrast
 from fsray.results.record import StudyRecord
-from fsray.results.used_settings import used_settings
 from fsray.store.keys import key_of
 from fsray.store.manifest import Manifest
 
@@ -21,7 +21,8 @@ KEY_TAG = "fsray.key"
 KIND_TAG = "fsray.kind"
 ERROR_TAG = "fsray.error"
 CURRENT_TAG = "fsray.current"
-RESULT_TAG = "fsray.stage.evaluate"
+RESULT_TAG = "fsray.stage.evaluate"  # the key of a cell's last stage, whatever its kind
+NAMES_TAG = "fsray.names"  # JSON: what the metrics and params that MLflow refuses are called
 CURVES_TAG = "fsray.curves"
 SAW_TAG = "fsray.saw"
 CURRENT_CELLS = f"tags.`{CURRENT_TAG}` = 'true'"  # as a search filter
@@ -43,32 +44,42 @@ class RunRecord:
     # A finished run of the same result, with the same values of these params, is this one's.
     known_by: tuple[str, ...] = ()
 
+    def accepted(self) -> "RunRecord":
+        """With only such names as MLflow takes."""
+        given = (*self.params, *self.metrics, *self.curves)
+        if not (odd := {new: name for name in given if (new := accepted(name)) != name}):
+            return self
+        return replace(
+            self,
+            params={accepted(name): each for name, each in self.params.items()},
+            metrics={accepted(name): each for name, each in self.metrics.items()},
+            curves={accepted(name): each for name, each in self.curves.items()},
+            tags=self.tags | {NAMES_TAG: json.dumps(odd)},
+            known_by=tuple(map(accepted, self.known_by)),
+        )
+
+
+@cache
+def accepted(name: str) -> str:
+    """The name, or if MLflow refuses it, what is left of it and a digest that keeps it distinct."""
+    parts = name.split("/")
+    is_path = all(part not in ("", ".") and not part.startswith("..") for part in parts)
+    if is_path and re.fullmatch(r"[\w/.: -]{1,250}", name):
+        return name
+    return re.sub(r"[^\w-]+", "_", name)[:200] + f"_{key_of(name)[:4]}"
+
 
 def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunRecord:
     """Its params are its axes, and the settings that it used."""
-    used = used_settings(cell.settings, reads) | cell.axes
+    used = cell.used_settings(cell.settings, reads) | cell.axes
     params = {key: str(value) for key, value in used.items()}
     tags = {KIND_TAG: "cell", CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
-    for stage in cell.stages:
-        if stage.kind == "measure":
-            tags[f"fsray.stage.measure_{stage.settings.get('domain', 'domains')}"] = stage.key
-        elif stage.kind != "images":
-            if earlier := tags.get(f"fsray.stage.{stage.kind}"):  # episodes, then an adaptation
-                tags["fsray.stage.training"] = earlier
-            tags[f"fsray.stage.{stage.kind}"] = stage.key
-            if "images" in stage.parents:
-                role = "source" if stage.kind == "pretrain" else "target"
-                tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
-            if "source" in stage.parents:
-                tags["fsray.stage.source_images"] = stage.parents["source"]
-    last = _evaluation(cell.stages)
-    tags |= _provenance(last) | {"fsray.device": cell.device}
-    tags["fsray.baseline"] = (
-        _evaluation(cell.baseline_stages).key if cell.baseline_stages else "none"
-    )
-    tags |= {"fsray.transductive": "true"} if cell.fact("transductive") else {}
+    last, baseline = cell.last_stage, cell.baseline_stages
+    tags |= cell.tags | _provenance(last) | {RESULT_TAG: last.key, "fsray.device": cell.device}
+    tags["fsray.baseline"] = baseline[-1].key if baseline else "none"
+    tags |= {CURVES_TAG: cell.curves_of(last)} if any(cell.curves.values()) else {}
     tags |= {SAW_TAG: ", ".join(cell.saw)} if cell.saw else {}
     return RunRecord(
         cell.key,
@@ -76,14 +87,14 @@ def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunReco
         "FINISHED",
         params,
         tags,
-        cell.metrics | _use_of_the_device(last, "eval_"),
-        # The seconds that its overhead is a ratio of, which include shared stages.
-        times=(last.finished_at - cell.measures["adaptation_seconds"], last.finished_at),
-        known_by=tuple(name for name in (*CELL_NAMES, *cell.axes) if name in params),
+        _use_of_the_device(last, "eval_") | cell.metrics,
+        cell.curves,
+        times=(last.finished_at - cell.seconds, last.finished_at),
+        known_by=tuple(name for name in (*cell.NAMES, *cell.axes) if name in params),
     )
 
 
-def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
+def stage_record(stage: Manifest, axes: Mapping[str, object], task: type[CellResult]) -> RunRecord:
     """`axes` are the settings that tell this stage from the others of its kind."""
     numbers = {
         name: fact
@@ -92,11 +103,11 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     }
     return RunRecord(
         stage.key,
-        stage_name(stage.kind, axes),
+        stage_name(stage.kind, axes, task),
         "FINISHED",
         params=_flatten({**stage.settings, **axes}),
         tags={KIND_TAG: stage.kind}
-        | ({CURVES_TAG: kind} if (kind := curves_of(stage)) else {})
+        | ({CURVES_TAG: kind} if (kind := curves_of(stage, task)) else {})
         | {f"fsray.parent.{role}": key for role, key in stage.parents.items()}
         | _provenance(stage),
         metrics={"seconds": stage.seconds, **stage.work.model_dump(), **numbers}
@@ -106,14 +117,13 @@ def stage_record(stage: Manifest, axes: Mapping[str, object]) -> RunRecord:
     )
 
 
-def curves_of(stage: Manifest) -> str:
+def curves_of(stage: Manifest, task: type[CellResult]) -> str:
     """What the stage has curves of, or nothing."""
-    kinds = {"pretrain": "training", "adapt": "adaptation"}
-    return kinds.get(charged_as(stage), "") if any(stage.curves.values()) else ""
+    return task.curves_of(stage) if any(stage.curves.values()) else ""
 
 
-def stage_name(kind: str, axes: Mapping[str, object]) -> str:
-    return "/".join([kind, *(spell(axis, value) for axis, value in axes.items())])
+def stage_name(kind: str, axes: Mapping[str, object], task: type[CellResult]) -> str:
+    return f"{kind}/{task.spell(axes)}" if axes else kind
 
 
 def summary_record(
@@ -127,35 +137,31 @@ def summary_record(
         f"cells_{status}": float(sum(cell.status == status for cell in record.cells))
         for status in ("finished", "failed", "unfinished")
     }
-    axes = record.varied_arm_axes
+    axes, metric = record.varied_arm_axes, record.heading.metric.name
     arms = groups(record.first_round.cells, axes)
-    names = [metric_name(dict(zip(axes, values, strict=True))) for values in arms]
+    names = [metric_name(dict(zip(axes, values, strict=True)), record.CELL) for values in arms]
     if len(set(names)) == len(arms) <= _MOST_ARMS:
-        whole = len(groups(record.first_round.cells, STANDING_AXES))
+        whole = len(groups(record.first_round.cells, [*record.heading.test_axes, "seed"]))
         for arm_name, arm in zip(names, arms.values(), strict=True):
             # An arm with a hole would be averaged over other tasks than the rest.
-            if len(arm) == whole and (means := over_seeds(arm, "accuracy")):
-                metrics[f"mean_accuracy/{arm_name}"] = fmean(means)
+            if len(arm) == whole and (means := over_seeds(arm, metric)):
+                metrics[f"mean_{metric}/{arm_name}"] = fmean(means)
     tags = {KIND_TAG: "summary"}
     for number, row in enumerate(record.verdicts.to_dict("records"), 1):
         tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
         for part in ("difference", "low", "high", "p_holm"):
             metrics |= {} if math.isnan(row[part]) else {f"claim_{number}/{part}": row[part]}
-    claims = (Contrast.of(e, record.cells, {}, as_planned=True) for e in record.heading.claims)
+    claims = (Contrast.of(e, record.cells, as_planned=True) for e in record.heading.claims)
     key = key_of([[run_key(cell.key) for cell in record.cells], [each.text for each in claims]])
     params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}
     times = (now := time.time()) - record.summary.get("wall_seconds", 0), now
     return RunRecord(key, name, "FINISHED", params, tags, metrics, {}, times, artifacts)
 
 
-def metric_name(arm: Mapping[str, object]) -> str:
+def metric_name(arm: Mapping[str, object], task: type[CellResult]) -> str:
     """MLflow refuses most punctuation, and what would be an odd path."""
-    parts = (re.sub(r"[^\w-]+", "_", spell(axis, value)) for axis, value in arm.items())
+    parts = (re.sub(r"[^\w-]+", "_", task.spell({axis: value})) for axis, value in arm.items())
     return "/".join(parts)[:200] or "all"
-
-
-def _evaluation(stages: Sequence[Manifest]) -> Manifest:
-    return next(stage for stage in stages if stage.kind == "evaluate")
 
 
 def _provenance(stage: Manifest) -> dict[str, str]:

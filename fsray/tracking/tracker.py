@@ -19,7 +19,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from fsray.host.paths import sqlite_file, sqlite_url
-from fsray.results.epochs import curves_by_epoch
+from fsray.store.manifest import curves_by_epoch
 from fsray.store.migrations.takeover import Takeover
 from fsray.tracking.addresses import (
     PREFIX_TAG,
@@ -86,7 +86,7 @@ class Tracker:
         return self._taken_over.get(key, key)
 
     def log(self, records: Iterable[RunRecord]) -> None:
-        for record in map(self._under_its_runs_key, records):
+        for record in (self._under_its_runs_key(each.accepted()) for each in records):
             if not self._is_logged(record):
                 with self._writing():
                     self._write(record)
@@ -162,7 +162,13 @@ class Tracker:
         self._retire_predecessors(record)
 
         metrics, tags = known.new_metrics(record), known.new_tags(record)
-        points = [Metric(name, value, int(1000 * now), 0) for name, value in metrics.items()]
+        # MLflow shows the value of the highest step, so a result is the last point of its curve.
+        steps = {name: len(curve) for name, curve in record.curves.items()}
+        points = [
+            Metric(name, value, int(1000 * now), steps[name] + 1 if steps.get(name) else 0)
+            for name, value in metrics.items()
+            if record.curves.get(name, [])[-1:] != [value]
+        ]
         # A run that only gains a tag has its curves already.
         curves = (
             {} if known.status == record.status == "FINISHED" else curves_by_epoch(record.curves)

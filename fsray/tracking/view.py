@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
-from fsray.fewshot.settings import ALL
 from fsray.report.table import escape_markdown
 from fsray.results.arms import with_interval
-from fsray.results.cells import differ_in_training
-from fsray.results.epochs import curves_by_epoch
 from fsray.results.record import StudyRecord
-from fsray.results.search_costs import SearchCosts
+from fsray.store.manifest import curves_by_epoch
+from fsray.study.metrics import Metric
 from fsray.tracking.arm_runs import task_metrics
 from fsray.tracking.grids import GridMark
 from fsray.tracking.run_records import (
@@ -22,11 +20,13 @@ from fsray.tracking.run_records import (
     CURVES_TAG,
     KIND_TAG,
     SAW_TAG,
+    accepted,
     curves_of,
 )
-from fsray.tracking.search_runs import ORIGIN_TAG, SEARCH_TAG, SEARCHED_TAG
+from fsray.tracking.search_runs import SEARCH_TAG, SEARCHED_TAG
 
 VIEW_PREFIX = "mlflow.sharedViewState."
+TASK_TAG = "fsray.task"  # of an experiment
 _FIRST = "fsray"  # the key of the view that `fsray ui` opens
 # The views of the last command's grid. Those that the next one has no use for are removed.
 PASSING_VIEWS = f"{VIEW_PREFIX}{_FIRST}-last-"
@@ -88,6 +88,7 @@ def experiment_tags(
     if has_arms:  # it stays when another grid is the last
         lasting = replace(views[first], name=f"Arms of {grid.id}: {grid.contents[:150]}")
         tags[f"{VIEW_PREFIX}{_FIRST}-{grid.id}"] = lasting.saved(0)
+    tags[TASK_TAG] = record.heading.task
     about = f"The last command ran the grid {grid.id}: {grid.contents}."
     tags["mlflow.experimentKind"] = "custom_model_development"  # or the UI opens on LLM traces
     tags["mlflow.note.content"] = escape_markdown(f"{record.heading.question} {about}")[:4000]
@@ -110,45 +111,34 @@ def page_of(experiment_id: str, tags: Mapping[str, str]) -> str:
 
 def _arms(record: StudyRecord, grid: GridMark) -> View:
     axes, tasks = record.varied_arm_axes, list(task_metrics(record).values())
-    differences = with_interval("difference") * bool(record.reference)
-    costs = ["flops_ratio", "time_ratio"] if record.heading.baseline else ["cell_seconds"]
-    if record.searches:
-        costs.insert(0, SearchCosts(record).metric)
-    elif not record.heading.baseline:
-        costs.append("mean_train_seconds")
-    elif differ_in_training(record.cells):
-        costs[:0] = ["train_flops_ratio", "train_time_ratio"]
-    balanced = ["mean_balanced"] * any(cell.experiment.ways == ALL for cell in record.cells)
-    figures = [*with_interval("mean_accuracy"), *balanced, *differences, *costs]
-    figures += tasks[:_MOST_COLUMNS] * (len(tasks) > 1)
-    bars = ["mean_accuracy", *balanced, *differences[:1]]
-    charts = [
-        *({"type": "BAR", "metricKey": each} for each in bars),
-        *(_scatter(cost, "mean_accuracy") for cost in costs),
-    ]
+    differences = with_interval("difference") if record.reference else []
+    (scores, costs), mean = record.shown.arm_columns(), f"mean_{record.heading.metric.name}"
+    figures = [*with_interval(mean), *scores, *differences, *costs]
+    figures += tasks[:_MOST_COLUMNS] if len(tasks) > 1 else []
+    charts = [*map(_bar, [mean, *scores, *differences[:1]]), *(_scatter(e, mean) for e in costs)]
     columns = [*_of("metrics", figures), *_of("params", axes), *_of("tags", [SAW_TAG])]
-    tags = {KIND_TAG: "arm", grid.tag: "true"}
-    return View("Arms", tags, "-metrics.`mean_accuracy`", columns, charts)
+    order = _best_first(mean, record.heading.metric)
+    return View("Arms", {KIND_TAG: "arm", grid.tag: "true"}, order, columns, charts)
 
 
 def _cells(record: StudyRecord, grid: GridMark) -> View:
     varied = [axis for axis, each in record.values.items() if len(each) > 1]
-    overheads = ["adaptation_flops_overhead", "adaptation_overhead"]
-    costs = overheads if record.heading.baseline else ["eval_seconds"]
-    columns = [*_of("metrics", ["accuracy", "ci95", *costs]), *_of("params", varied)]
-    charts = [_scatter(cost, "accuracy") for cost in costs]
+    (scores, costs), metric = record.shown.cell_columns(), record.heading.metric.name
+    figures = list(dict.fromkeys([metric, *scores[:_MOST_COLUMNS], *costs]))
+    columns = [*_of("metrics", figures), *_of("params", varied)]
+    charts = [_scatter(cost, metric) for cost in costs]
     return View("Cells", {CURRENT_TAG: "true", grid.tag: "true"}, _NAME, columns, charts)
 
 
 def _curves(record: StudyRecord, grid: GridMark) -> Iterator[tuple[str, View]]:
     names: dict[str, dict[str, None]] = {}
     for stage in record.stages:
-        if kind := curves_of(stage):
+        if kind := curves_of(stage, record.CELL):
             names.setdefault(kind, {}).update(dict.fromkeys(curves_by_epoch(stage.curves)))
     for kind, curves in names.items():
         shown = list(curves)[:_MOST_COLUMNS]
         line = {"type": "LINE", "xAxisKey": "step", "lineSmoothness": 0}
-        charts = [line | {"metricKey": name} for name in shown]
+        charts = [line | {"metricKey": accepted(name)} for name in shown]
         tags, columns = {CURVES_TAG: kind, grid.tag: "true"}, _of("metrics", shown)
         yield kind, View(f"{kind.capitalize()} curves", tags, _NAME, columns, charts)
 
@@ -156,21 +146,29 @@ def _curves(record: StudyRecord, grid: GridMark) -> Iterator[tuple[str, View]]:
 def _search(record: StudyRecord, grid: GridMark) -> View:
     """The trials, and the arms beside them. Only a trial has a `score`."""
     space = list(dict.fromkeys(key for e in record.searches for t in e.trials for key in t.point))
-    thetas = ["theta_gamma", "theta_beta"] * any(key.startswith("ft.") for key in space)
-    others = [key for key in space if not (thetas and key.startswith("ft."))][:_MOST_COLUMNS]
-    charts = [{"type": "BAR", "metricKey": name} for name in ("score", "mean_accuracy")]
-    if thetas:
-        charts += [_scatter(*thetas), *(_scatter(name, "score") for name in thetas)]
-    charts += [_scatter(key, "score", "PARAM") for key in others[:4]]
-    labels = [*[ORIGIN_TAG] * bool(thetas), *[SEARCH_TAG] * (len(record.searches) > 1)]
-    columns = _of("metrics", ["score", "mean_accuracy", *thetas])
-    columns += [*_of("params", others), *_of("tags", labels)]
-    tags = {SEARCHED_TAG: "true", grid.tag: "true"}
-    return View("Search", tags, "-metrics.`score`", columns, charts)
+    metrics, params, labels = record.shown.search_columns(space)
+    scores = ["score", f"mean_{record.heading.metric.name}"]
+    charts = list(map(_bar, scores))
+    if metrics:
+        charts += [_scatter(*metrics), *(_scatter(name, "score") for name in metrics)]
+    charts += [_scatter(key, "score", "PARAM") for key in params[:4]]
+    labels += [SEARCH_TAG] if len(record.searches) > 1 else []
+    columns = _of("metrics", [*scores, *metrics])
+    columns += [*_of("params", params[:_MOST_COLUMNS]), *_of("tags", labels)]
+    order = _best_first("score", record.searches[0].goals[0])
+    return View("Search", {SEARCHED_TAG: "true", grid.tag: "true"}, order, columns, charts)
+
+
+def _best_first(name: str, metric: Metric) -> str:
+    return f"{'-' if metric.higher_is_better else ''}metrics.`{accepted(name)}`"
+
+
+def _bar(name: str) -> Chart:
+    return {"type": "BAR", "metricKey": accepted(name)}
 
 
 def _of(kind: str, names: Sequence[str]) -> list[str]:
-    return [f"{kind}.`{name}`" for name in names]
+    return [f"{kind}.`{accepted(name)}`" for name in names]
 
 
 def _width(column: str) -> int:
@@ -180,5 +178,8 @@ def _width(column: str) -> int:
 
 
 def _scatter(x: str, y: str, kind_of_x: str = "METRIC") -> Chart:
-    axes = {"xaxis": {"key": x, "type": kind_of_x}, "yaxis": {"key": y, "type": "METRIC"}}
+    axes = {
+        "xaxis": {"key": accepted(x), "type": kind_of_x},
+        "yaxis": {"key": accepted(y), "type": "METRIC"},
+    }
     return {"type": "SCATTER", **axes}

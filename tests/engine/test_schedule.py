@@ -7,11 +7,11 @@ from fsray import InputError
 from fsray.engine.in_process import run_here
 from fsray.engine.resources import Machine, Request, Resources
 from fsray.engine.schedule import Schedule
-from fsray.results.record import Heading
+from fsray.fewshot.results.record import FewShotHeading
+from fsray.results.outline import outline_of
 from fsray.running.collect import Collector
 from fsray.running.console import PlainConsole
 from fsray.running.first_results import hurry_first_results
-from fsray.running.outlining import outline_of
 from fsray.store.store import Store
 
 GIB = 2**30
@@ -122,7 +122,7 @@ def test_the_first_seeds_cheapest_cells_go_first_and_are_shown_once(data, tmp_pa
     settings = {"norm": ["bn", "fn"], "train.epochs": [1, 9], "shots": [1, 2], "seed": [0, 1, 2]}
     plan, store, said = plan_for(data, tmp_path, settings), Store(tmp_path), io.StringIO()
     schedule, shown_after = Schedule(plan.pending), []
-    outline = outline_of(plan, Heading("first", "tiny", "", ""))
+    outline = outline_of(plan, FewShotHeading("first", "tiny", "", ""))
     collector = Collector(outline, store, schedule.is_due, schedule.errors)
     show = hurry_first_results(plan.cells, schedule, collector, PlainConsole(file=said, width=20))
 

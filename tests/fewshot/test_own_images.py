@@ -40,14 +40,14 @@ from fsray.fewshot.methods.loops.nested import each_with_its_best, inner_scores
 from fsray.fewshot.methods.loops.predicting import FeatureScene, all_logits
 from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.results.accuracies import read_scores
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.results.image_sampling import _of_folds
-from fsray.fewshot.results.own_classes import standings
+from fsray.fewshot.results.own_classes import rankings
+from fsray.fewshot.results.record import FewShotHeading
 from fsray.fewshot.stages import evaluate
-from fsray.results.cells import CellResult
-from fsray.results.record import Heading
+from fsray.results.outline import outline_of
 from fsray.results.record_files import read_record
 from fsray.running.collect import Collector
-from fsray.running.outlining import outline_of
 from fsray.store.store import Store
 from fsray.streams import stream
 
@@ -222,7 +222,7 @@ def test_logits_of_minus_infinity_rule_a_class_out(mine, tmp_path, monkeypatch):
 
 
 def test_folds_get_the_variance_of_nadeau_and_bengio():
-    cells = [CellResult({"seed": seed}, None, "", "finished") for seed in (0, 1)]
+    cells = [FewShotResult({"seed": seed}, None, "", "finished") for seed in (0, 1)]
     gaps = np.array([[1.0, 3, 2, 0, 4], [2, 2, 2, 2, 7]])
     terms = [
         (sign / 2, cell, 50 + gap * (sign > 0), None)
@@ -252,7 +252,7 @@ def test_the_report_answers_with_the_cells_own_figures(results):
     cells, record = results.cells, read_record(results.folder)
     means = cells.groupby(["method", cells["shots"].astype(str)])["balanced_accuracy"].mean()
     best, hardest, goal = answers(record)
-    (standing,) = standings(record.cells, record.targets)
+    (standing,) = rankings(record.cells)
     estimates = {shots: standing.estimate(shots) for shots in (1, 4, np.inf)}
     assert estimates[np.inf].low < means["cosine", "all"] < estimates[np.inf].high
     assert f"the best is cosine on resnet10. On new images expect {estimates[np.inf]}" in best
@@ -301,7 +301,7 @@ def test_the_users_images_are_in_no_file_that_is_passed_on(results, tmp_path):
 def test_one_episode_of_all_classes_gives_no_test_and_no_warning(mine, tmp_path):
     settings = {"target": "labelled", "episodes": 1, "method": ["centroid", "cosine"]}
     plan = run_without_ray(mine, tmp_path, EVERY_CLASS | settings)
-    outline = outline_of(plan, Heading("", "", "", "", baseline={"method": "centroid"}))
+    outline = outline_of(plan, FewShotHeading("", "", "", "", baseline={"method": "centroid"}))
     record = Collector(outline, Store(tmp_path), lambda _: False, {}).record({}, (), False, 0)
     with warnings.catch_warnings(action="error"):
         assert record.differences["p"].isna().all()
@@ -413,12 +413,12 @@ def test_predict_takes_a_studys_best_cell_with_its_trained_encoder(results, mine
     )
     assert json.loads(printed.stdout) == json.loads(by_hand.stdout)
     record = read_record(results.folder)
-    assert str(next(standings(record.cells, record.targets)).estimate(np.inf)) in printed.stderr
+    assert str(next(rankings(record.cells)).estimate(np.inf)) in printed.stderr
 
 
 def test_predict_keeps_no_leak_of_a_study_and_asks_before_it_assumes_even_classes(results):
     cell = read_record(results.folder).cells[0]
-    leaky = replace(cell, experiment=cell.experiment.model_copy(update={"published_leaks": True}))
+    leaky = replace(cell, settings=cell.settings | {"published_leaks": True})
     assert leaky.settings["published_leaks"]
     assert best_cell.settings_of(leaky) == best_cell.settings_of(cell)
     assert "published_leaks" not in best_cell.settings_of(leaky)

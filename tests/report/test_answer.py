@@ -10,12 +10,12 @@ from fsray import Claim, Study
 from fsray.fewshot.api.meanings import meanings_of
 from fsray.fewshot.parts.values import default_settings
 from fsray.fewshot.planning.read_settings import unread
-from fsray.report import answer, glossary
-from fsray.report.exhibits.evidence import verdict_line
-from fsray.results.standings import standings
+from fsray.report import answer, page
+from fsray.results.arms import standings
 from fsray.results.verdicts import Rounds
 from fsray.study.grid import Grid
 from fsray.tracking.run_records import summary_record
+from tests.synthetic import verdict_line
 
 NORMS = ["bn", "bn_gamma", "bn_beta", "fn"]
 FN_WINS = Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"})
@@ -53,7 +53,7 @@ def test_the_answer_is_over_shared_shots_and_says_what_the_best_arm_saw():
     record = rich_record(seeds=5)  # MAML has no 20 shots
     means = record.frame.query("target == 'eurosat' and shots == 5 and norm == 'fn'")
     means = means.groupby("method")["accuracy"].mean()
-    (leader, remarks), (_, on_isic) = answer.on_targets(record)
+    (leader, remarks), (_, on_isic) = answer.on_tests(record)
     assert leader == f"On eurosat, fn/startup is highest, with {means['startup']:.2f}% (5-shot)."
     assert remarks == (
         "No arm ties with it; the next is bn/startup. fn/startup also saw: unlabelled images. "
@@ -77,7 +77,7 @@ def test_an_arm_with_a_failed_cell_is_named_and_not_ranked():
         return {"bn": 50, "fn": 90 if cell["seed"] else "failed"}[cell["norm"]]
 
     record = make_record(make_cells(mean=mean))
-    (leader, remarks), _ = answer.on_targets(record)
+    (leader, remarks), _ = answer.on_tests(record)
     assert leader.startswith("On eurosat, bn is highest")
     assert remarks == "Not ranked, for lack of results: fn."
     assert next(answer.next_steps(record)).startswith("Fix the failures and repeat")
@@ -85,7 +85,7 @@ def test_an_arm_with_a_failed_cell_is_named_and_not_ranked():
 
 def test_an_easier_task_is_not_a_better_arm():
     record = make_record(make_cells({"ways": [2, 5], **AXES}, lambda cell: 90 - cell["ways"]))
-    assert [list(each.node) for each in standings(record)] == [["target", "ways"]] * 4
+    assert [list(each.test) for each in standings(record)] == [["target", "ways"]] * 4
 
 
 def test_the_claims_are_counted():
@@ -136,7 +136,7 @@ def test_a_method_means_what_its_steps_say():
     assert len(meanings) == 3
     assert meanings["adabn+cosine"].startswith("New running statistics")
     assert not [text for text in meanings.values() if "Your own" in text]
-    assert list(glossary.meanings(make_record())["norm"]) == ["bn", "fn"]
+    assert list(page.meanings(make_record())["norm"]) == ["bn", "fn"]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from synthetic import make_cells, make_record
 from fsray import Claim, InputError, Study
 from fsray.fewshot import register
 from fsray.fewshot.parts.values import default_settings, field_of, parse_value
-from fsray.report.exhibits.evidence import verdict_line
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.main_table import main_table
 from fsray.results.folder import as_csv
 from fsray.results.record_files import record_files
+from tests.synthetic import verdict_line
 
 OTHER_VALUES = (False, True, 9, 10, 0.25, 0.75, 1.5, "fn")
 STANDING = {"target": ["eurosat"], "shots": [5], "seed": [0, 1, 2]}
@@ -50,7 +50,7 @@ def test_every_setting_labels_its_rows_and_gets_its_difference():
         for frame in (record.differences, record.verdicts):
             assert frame["difference"].tolist() == [pytest.approx(20, abs=1)], key
         assert record.effects["term"].tolist() == [key]
-        assert accuracy_table(record).blocks
+        assert main_table(record).blocks
 
 
 @pytest.fixture(scope="module")

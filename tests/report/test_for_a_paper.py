@@ -7,14 +7,15 @@ from helpers import TINY
 from synthetic import AXES, ORIGIN, make_cells, make_record, rich_record, stage
 
 from fsray import InputError, Study
-from fsray.report.exhibits import lineup
+from fsray.fewshot.exhibits.presentation import FewShotPresentation
+from fsray.report.exhibits import evidence
 from fsray.report.paper import PaperForm, short_paths
 from fsray.results.folder import write_results
 
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr(lineup, "EXHIBITS", [lineup.evidence.differences_table])
+    monkeypatch.setattr(FewShotPresentation, "exhibits", lambda _: [evidence.differences_table])
 
 
 def tex_of(record, folder):

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from synthetic import AXES, make_cells, make_record, rich_record
 
 from fsray import Claim
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.main_table import main_table
 from fsray.report.latex import latex
 from fsray.results.folder import write_results
 
@@ -255,6 +255,6 @@ def test_every_table_compiles_within_a_paper(results, odd_names, tmp_path):
 
 def test_a_long_and_wide_table_compiles_alone(tmp_path):
     axes = AXES | {"ways": range(2, 50), "target": list("abcdefghij"), "seed": [0]}
-    table = accuracy_table(make_record(make_cells(axes, episodes=2)))
+    table = main_table(make_record(make_cells(axes, episodes=2)))
     (tmp_path / "table.tex").write_text(latex(table))
     assert compiles(tmp_path, "table.tex")

@@ -14,9 +14,10 @@ from typer.testing import CliRunner
 
 from fsray import Claim
 from fsray.cli.app import app
-from fsray.fewshot.exhibits import activations, shots
-from fsray.report.exhibits import costs, curves, forest, lineup
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.fewshot.exhibits import activations, costs, shots
+from fsray.fewshot.exhibits.presentation import FewShotPresentation
+from fsray.report.exhibits import curves, forest
+from fsray.report.exhibits.main_table import main_table
 from fsray.report.latex import escape, latex
 from fsray.report.table import Block, Table
 from fsray.results.folder import write_progress, write_results
@@ -34,7 +35,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(lineup, "EXHIBITS", [costs.cost_table])
+    monkeypatch.setattr(FewShotPresentation, "exhibits", lambda _: [costs.cost_table])
 
 
 def report(*arguments):
@@ -85,7 +86,7 @@ def test_bold_is_what_the_corrected_test_finds_above_the_baseline():
     def mean(cell):
         return fn_gains(cell) - 9 * (cell["norm"] == "fn" and cell["shots"] == 1)
 
-    table = accuracy_table(make_record(make_cells(FIVE_SEEDS, mean)))
+    table = main_table(make_record(make_cells(FIVE_SEEDS, mean)))
     assert [block.bold for block in table.blocks] == [set(), {(1, 1)}]
     entry = table.blocks[1].rows[1][1]
     assert re.findall(r"\*\*(.*?)\*\*", table.markdown()) == [entry]
@@ -94,7 +95,7 @@ def test_bold_is_what_the_corrected_test_finds_above_the_baseline():
 
 
 def test_the_table_marks_transduction_and_shows_both_costs_where_training_differs():
-    five, twenty = accuracy_table(rich_record()).blocks
+    five, twenty = main_table(rich_record()).blocks
     assert five.header[-7:] == [
         "time",
         "time, 95%",
@@ -110,7 +111,7 @@ def test_the_table_marks_transduction_and_shows_both_costs_where_training_differ
         ["maml †", "1.00×", "1.00 to 1.00", "1.00×", "5.00×", "5.00 to 5.00", "4.00×"],
     ]
     assert len(twenty.rows) == 4
-    assert "train time" not in accuracy_table(make_record()).blocks[0].header
+    assert "train time" not in main_table(make_record()).blocks[0].header
     (table,) = costs.cost_table(rich_record())
     assert table.blocks[0].rows[1][2:6] == ["9.01e+03", "901×", "91", "91.00×"]
 
@@ -120,7 +121,7 @@ def test_a_hole_stays_in_its_own_column():
         is_hole = cell["norm"] == "fn" and (cell["target"] == "eurosat" or cell["seed"] == 0)
         return None if is_hole else 60
 
-    _, eurosat, isic, mean = accuracy_table(make_record(make_cells(mean=mean))).blocks[0].rows[1]
+    _, eurosat, isic, mean = main_table(make_record(make_cells(mean=mean))).blocks[0].rows[1]
     assert (eurosat, isic[-5:], mean) == ("\N{EN DASH}", "(n=3)", "\N{EN DASH}")
 
 
@@ -237,7 +238,7 @@ def test_a_listed_function_adds_its_table_and_a_broken_one_costs_no_other(tmp_pa
     def count(record):
         yield Table("Count", "", [Block("", ["n"], [[str(len(record.cells))]], 0)], [], "count")
 
-    monkeypatch.setattr(lineup, "EXHIBITS", [broken, count])
+    monkeypatch.setattr(FewShotPresentation, "exhibits", lambda _: [broken, count])
     with pytest.warns(UserWarning, match="The report lacks broken"):
         write_results(make_record(), tmp_path)
     assert "The report lacks broken: ZeroDivisionError" in (tmp_path / "report.html").read_text()

@@ -15,13 +15,15 @@ import pytest
 from helpers import TINY, fsray_command, write_image
 from synthetic import make_record
 
+from fsray.fewshot.exhibits.presentation import FewShotPresentation
 from fsray.fewshot.parts.registry import REGISTRY
 from fsray.host.secrets import redact_code
-from fsray.report.exhibits import lineup
+from fsray.report.exhibits import evidence
 from fsray.results.anonymity import Anonymiser
 from fsray.results.folder import write_results
 from fsray.results.record_files import read_record
-from fsray.running.recipe import recipe_of
+from fsray.running.study_code import recipe_of
+from fsray.study.task import default_task
 
 STUDY = """
 import json, os, sys
@@ -64,7 +66,7 @@ def distances(support, labels, query):
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr(lineup, "EXHIBITS", [lineup.evidence.differences_table])
+    monkeypatch.setattr(FewShotPresentation, "exhibits", lambda _: [evidence.differences_table])
 
 
 def test_an_archive_repeats_its_study_and_names_no_login_path_or_host(data, tmp_path, monkeypatch):
@@ -162,7 +164,10 @@ def test_a_file_is_packed_as_it_was_read_or_the_archive_says_why_not(
     (tmp_path / "isic").mkdir()  # a target's folder
     (tmp_path / "mine.py").write_text(f"NAME = {name!r}")
     (tmp_path / name).write_text(then)
-    record, recipe = make_record(), recipe_of(tmp_path / "mine.py", {}, {"preset": "demo"})
+    record, recipe = (
+        make_record(),
+        recipe_of(tmp_path / "mine.py", {}, {"preset": "demo"}, default_task()),
+    )
     write_results(
         replace(record, heading=replace(record.heading, recipe=recipe)), tmp_path / "demo"
     )
@@ -205,10 +210,10 @@ def test_a_file_that_is_no_archive_is_refused(members, cause, tmp_path):
 
 def test_a_recipe_has_no_command_that_would_run_another_grid():
     flags = {"preset": "demo", "tune": None}
-    assert recipe_of(None, {"seed": range(2)}, flags).options == [
+    assert recipe_of(None, {"seed": range(2)}, flags, default_task()).options == [
         *("--preset", "demo", "--set", "seed=0,1")
     ]
-    assert recipe_of(None, {"norm": {"fn": {"train.lr": 0.1}}}, flags).options == []
+    assert recipe_of(None, {"norm": {"fn": {"train.lr": 0.1}}}, flags, default_task()).options == []
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from synthetic import (
 )
 
 from fsray import Claim, InputError, Study
-from fsray.report.exhibits.evidence import verdict_line
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.main_table import main_table
+from tests.synthetic import verdict_line
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 FAR, NEAR = {"target": "eurosat"}, {"target": ["isic", "chestx"]}
@@ -81,7 +81,7 @@ def test_a_hole_in_the_grid_takes_its_counterparts_out():
 
 def test_a_count_of_one_is_in_the_singular():
     axes = {"norm": ["bn", "fn"], "target": ["eurosat"], "shots": [1], "seed": [0, 1, 2]}
-    notes = " ".join(accuracy_table(make_record(make_cells(axes, fn_gains, episodes=1))).notes)
+    notes = " ".join(main_table(make_record(make_cells(axes, fn_gains, episodes=1))).notes)
     assert "over 3 seeds of 1 episode." in notes
     assert "correction for 1 comparison." in notes
     remarks = verdict_on(BEATS, make_cells(axes, fn_gains)[:-1])["remarks"]
@@ -114,7 +114,7 @@ def test_arms_that_ran_under_different_versions_are_marked(library, is_marked):
         return [stage("evaluate", *axes.values(), provenance=origin)]
 
     record = make_record(make_cells(stages=stages, baseline=BN), [BEATS])
-    assert ["‡" in row[1] for row in accuracy_table(record).blocks[0].rows] == [False, is_marked]
+    assert ["‡" in row[1] for row in main_table(record).blocks[0].rows] == [False, is_marked]
     assert ("versions" in record.verdicts.at[0, "remarks"]) == is_marked
 
 

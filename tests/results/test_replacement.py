@@ -15,8 +15,9 @@ from synthetic import AXES, make_cells, make_record
 
 from fsray import Claim, Study
 from fsray.fewshot import register
+from fsray.fewshot.exhibits import costs
+from fsray.fewshot.exhibits.presentation import FewShotPresentation
 from fsray.report import page as report
-from fsray.report.exhibits import costs, lineup
 from fsray.results.folder import latest_record, write_progress, write_results
 from fsray.results.replacement import holding
 
@@ -31,7 +32,7 @@ WHOLE, NARROW = make_record(), make_record(make_cells(AXES | {"seed": [0]}))
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr(lineup, "EXHIBITS", [costs.cost_table])
+    monkeypatch.setattr(FewShotPresentation, "exhibits", lambda _: [costs.cost_table])
 
 
 def visible(folder):

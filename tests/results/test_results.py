@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from synthetic import MANIFEST, make_record, stage
 
-from fsray.fewshot.dotted import experiment_from
-from fsray.report.exhibits.main_table import accuracy_table
-from fsray.results.cells import CellResult
+from fsray.fewshot.dotted import experiment_from, flatten
+from fsray.fewshot.results.cell import FewShotResult
+from fsray.report.exhibits.main_table import main_table
 from fsray.results.folder import write_results
 
 
@@ -27,13 +27,15 @@ def cell(accuracies, method="baseline", target="eurosat", seed=0):
     axes = {"method": method, "target": target, "shots": 5, "seed": seed}
     experiment = experiment_from(axes | {"episodes": 2})
     if accuracies is None:
-        return CellResult(axes, experiment, "key", "failed", "It broke.")
+        return FewShotResult(axes, flatten(experiment), "key", "failed", "It broke.")
     own = BASELINE if method == "baseline" else ADABN
-    return CellResult(axes, experiment, "key", "finished", "", own, BASELINE, np.array(accuracies))
+    return FewShotResult(
+        axes, flatten(experiment), "key", "finished", "", own, BASELINE, np.array(accuracies)
+    )
 
 
 def table_of(cells):
-    return accuracy_table(make_record(cells))
+    return main_table(make_record(cells))
 
 
 def test_a_cells_figures_match_those_worked_out_by_hand():

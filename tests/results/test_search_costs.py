@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from synthetic import make_cells, make_record, stage
 
-from fsray.report.exhibits.costs import accuracy_against_cost
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.fewshot.exhibits.costs import accuracy_against_cost
+from fsray.fewshot.results.search_costs import HEADING, SearchCosts
+from fsray.report.exhibits.main_table import main_table
 from fsray.report.exhibits.paper_table import paper_table
 from fsray.report.paper import PaperForm
-from fsray.results.search_costs import HEADING, SearchCosts
 from fsray.search.records import Cost, SearchRecord, TrialRecord
 from fsray.tracking.arm_runs import arm_records
 from fsray.tracking.grids import GridMark
@@ -48,7 +48,7 @@ def column(table, heading):
 
 def test_the_table_the_paper_the_figure_and_mlflow_charge_an_arm_its_search():
     record = record_with(["searched"], paper=PaperForm(columns=["targets", "train FLOPs"]))
-    table = accuracy_table(record)
+    table = main_table(record)
     for each in (table, paper_table(record, table)):
         assert column(each, HEADING) == ["1.00×", "1.50×", "3.50×"]
         assert "train FLOPs" not in each.blocks[0].header

@@ -9,8 +9,8 @@ from scipy import stats
 from synthetic import AXES, ORIGIN, make_cells, make_record, stage
 
 from fsray import Claim, Study
-from fsray.report.exhibits import costs
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.fewshot.exhibits import costs
+from fsray.report.exhibits.main_table import main_table
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 ONE_TASK = AXES | {"target": ["isic"], "shots": [1]}
@@ -44,7 +44,7 @@ def test_a_ratio_has_the_t_interval_of_its_logarithms_wherever_it_is_shown():
     record = record_of(slower, axes=ONE_TASK | {"seed": range(5)})
     low, high = np.exp(stats.ttest_1samp(np.log(SLOWER), 0).confidence_interval())
     expected = f"{stats.gmean(SLOWER):.2f}×", f"{low:.2f} to {high:.2f}"
-    assert shown(accuracy_table(record)) == expected
+    assert shown(main_table(record)) == expected
     (table,) = costs.cost_table(record)
     assert tuple(table.blocks[0].rows[1][4:6]) == expected
     (chart,) = costs.accuracy_against_cost(record)
@@ -54,7 +54,7 @@ def test_a_ratio_has_the_t_interval_of_its_logarithms_wherever_it_is_shown():
 
 
 def test_identical_work_on_a_noisy_clock_seldom_reads_as_a_difference():
-    from fsray.results.time_ratios import time_ratio
+    from fsray.results.cells import time_ratio
 
     random, found = np.random.RandomState(0), []
     for _ in range(200):
@@ -80,13 +80,13 @@ def test_seconds_that_were_not_taken_alike_give_no_ratio_and_no_verdict(origin):
     assert record.frame["adaptation_overhead"].isna().tolist() == [False] * 4 + [True] * 4
     assert record.verdicts["verdict"].tolist() == ["unresolved"] * 2
     assert record.verdicts["remarks"].str.contains("4 of its 4 pairs .* not timed alike").all()
-    assert shown(table := accuracy_table(record)) == ("", "")
+    assert shown(table := main_table(record)) == ("", "")
     assert "were not timed alike" in " ".join(table.notes)
 
 
 def test_a_seed_that_a_stop_divided_costs_only_its_own_ratio():
     record = record_of(lambda seed: slower(seed, run="later" if seed == 3 else "first"))
-    value, interval = shown(accuracy_table(record))
+    value, interval = shown(main_table(record))
     assert (value, interval[-5:]) == (f"{stats.gmean(SLOWER[:3]):.2f}×", ", n=3")
     assert record.verdicts["verdict"].tolist() == ["unresolved"] * 2
 
@@ -114,12 +114,12 @@ def test_a_stage_that_serves_all_seeds_is_one_timing():
     record = record_of(partial(stages, "fn"), partial(stages, "bn"))
     assert record.verdicts["verdict"].tolist() == ["unresolved"] * 2
     assert record.verdicts["remarks"].str.contains("timed once").all()
-    assert shown(accuracy_table(record)) == ("1.50×", "timed once")
+    assert shown(main_table(record)) == ("1.50×", "timed once")
 
 
 def test_one_seed_is_one_timing():
     record = record_of(slower, axes=ONE_TASK | {"seed": [0]})
-    assert shown(accuracy_table(record)) == ("1.90×", "timed once")
+    assert shown(main_table(record)) == ("1.90×", "timed once")
 
 
 @pytest.mark.parametrize("timed_alone", [False, True])

@@ -14,8 +14,8 @@ from helpers import TINY, plan_for
 from processes import free_port, mlflow_runs, run_study, watch
 
 from fsray.cli.study_files import load_study
+from fsray.fewshot.results.cell import METRICS, SCORES
 from fsray.presets import DEMO
-from fsray.results.cells import METRICS, SCORES
 
 pytestmark = pytest.mark.slow
 

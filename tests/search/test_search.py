@@ -21,11 +21,11 @@ from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.fewshot import register
+from fsray.fewshot.results.cell import KINDS
 from fsray.results.record_files import read_record
 from fsray.search.proposals import Ledger
 from fsray.search.records import Cost, SearchRecord, TrialRecord
 from fsray.search.steering import SearchJob, SearchSteering
-from fsray.store.manifest import KINDS
 from fsray.store.store import Store
 from fsray.study.places import Places
 from fsray.study.task import default_task
@@ -241,7 +241,7 @@ def test_every_stage_of_a_trial_has_one_run_with_its_timing(searched):
         read_record(searched.results.folder),
         runs_of_kind(searched.out, "tuned", "trial"),
     )
-    of_cells = {cell.evaluate_key for cell in record.cells}
+    of_cells = {cell.result_key for cell in record.cells}
     for key, artifact in store.find_all().items():
         assert key in of_cells or runs[key].data.metrics["seconds"] == artifact.manifest.seconds
 

@@ -11,13 +11,13 @@ from scipy import stats
 from synthetic import make_cells, make_record
 
 from fsray import Claim, InputError
-from fsray.report.exhibits.evidence import verdict_line
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.main_table import main_table
 from fsray.results.verdicts import Rounds
 from fsray.stats.differences import paired_differences
 from fsray.stats.paired import paired_tests
 from fsray.stats.sequential import allowing_for_looks, level_of_one_look, spent_by
 from fsray.study.task import default_task
+from tests.synthetic import verdict_line
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 
@@ -25,8 +25,8 @@ FN, BN = {"norm": "fn"}, {"norm": "bn"}
 def table_of(differences):
     """A comparison for each row of differences, and a seed for each column."""
     table, seed = np.indices(differences.shape).reshape(2, -1)
-    ours = pd.DataFrame({"table": table, "seed": seed, "accuracy": 50 + differences.ravel()})
-    return pd.concat([ours.assign(**FN), ours.assign(**BN, accuracy=50.0)], ignore_index=True)
+    ours = pd.DataFrame({"table": table, "seed": seed, "score": 50 + differences.ravel()})
+    return pd.concat([ours.assign(**FN), ours.assign(**BN, score=50.0)], ignore_index=True)
 
 
 def resolved(differences, most=30, negligible=0):
@@ -104,7 +104,7 @@ def test_the_command_takes_seeds_in_rising_order_whatever_the_files(tmp_path):
 def test_a_failed_run_withholds_p_and_a_seed_that_was_never_needed_does_not():
     scores = table_of(5 + normal(0, rows=3, seeds=12))
     table, seed = (scores[name].where(scores["norm"] == "fn") for name in ("table", "seed"))
-    scores.loc[(table == 0) & (seed == 11), "accuracy"] = np.nan
+    scores.loc[(table == 0) & (seed == 11), "score"] = np.nan
     scores = scores[~((table == 1) & (seed == 2) | (table == 2) & (seed > 8))]
     rows = paired_differences(scores, ["norm", "table"], BN, 30)
     assert rows[["seeds", "missing"]].to_numpy().tolist() == [[7, 1], [7, 1], [7, 0]]
@@ -136,7 +136,7 @@ def test_claims_close_one_by_one_under_holms_correction():
     np.testing.assert_allclose(record.differences[["low", "p"]][:3], verdicts[["low", "p"]][:3])
     assert (record.differences["missing"] == 0).all()
     assert record.full_grid[0]["seed"].nunique() == 3
-    assert f"(n={last['eurosat']})" in accuracy_table(record).blocks[0].rows[0][1]
+    assert f"(n={last['eurosat']})" in main_table(record).blocks[0].rows[0][1]
 
 
 def test_a_failed_cell_ends_its_claim_with_no_verdict():

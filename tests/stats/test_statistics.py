@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, plain_stages, stage
 
+from fsray.fewshot.exhibits.noise import noise
 from fsray.report.exhibits.evidence import effects_table
 from fsray.stats import effects
 from fsray.stats.differences import paired_differences
@@ -17,7 +18,7 @@ from fsray.stats.paired import below_the_leader, holm, paired_tests
 
 def scores_of(**arms):
     rows = [(arm, seed, score) for arm, each in arms.items() for seed, score in enumerate(each)]
-    return pd.DataFrame(rows, columns=["norm", "seed", "accuracy"])
+    return pd.DataFrame(rows, columns=["norm", "seed", "score"])
 
 
 def against_bn(scores):
@@ -88,7 +89,7 @@ def test_the_interval_of_equal_arms_covers_zero_at_the_nominal_rate(seeds):
     """Each seed shifts all arms, each trained model all its targets, and arms vary unequally."""
     random, tables = np.random.RandomState(seeds), 2000
     scores = grid_of(table=range(tables), norm="abcd", target="xyz", seed=range(seeds))
-    scores["accuracy"] = (
+    scores["score"] = (
         3 * random.randn(tables, 1, 1, seeds)
         + random.randn(tables, 4, 1, seeds) * np.array([1, 0.5, 1, 2])[:, None, None]
         + 0.5 * random.randn(tables, 4, 3, seeds)
@@ -118,7 +119,7 @@ def test_effects_of_equal_arms_are_seldom_found():
     scores, p = grid_of(norm="abcd", target="xyz", seed=range(5)), []
     for _ in range(400):
         per_model = random.randn(4, 1, 5) * np.array([0.3, 0.3, 1, 3])[:, None, None]
-        scores["accuracy"] = (per_model + 0.3 * random.randn(4, 3, 5)).ravel()
+        scores["score"] = (per_model + 0.3 * random.randn(4, 3, 5)).ravel()
         p += effects.effects(scores, ["norm", "target"])["p"].tolist()
     rate = np.mean(np.array(p) < 0.05)
     print(f"effects: p < 0.05 {rate:.2%}")
@@ -132,7 +133,7 @@ def test_noise_is_split_between_training_and_episodes():
     scores = scores.assign(
         accuracy=episodes.mean(axis=1), ci95=1.96 * episodes.std(axis=1) / 10, episodes=100
     )
-    found = effects.noise(scores, ["norm"])
+    found = noise(scores, ["norm"])
     assert (found.spread, found.episode_share) == pytest.approx((2, 0.25), rel=0.06)
 
 
@@ -198,7 +199,7 @@ def test_episodes_are_paired_only_where_the_arms_met_the_same():
 
 def test_points_with_seeds_of_their_own_take_no_more_memory_than_with_shared_ones():
     shared = grid_of(target=range(400), norm=["bn", "fn"], seed=range(5))
-    shared["accuracy"] = np.random.default_rng(0).uniform(50, 60, len(shared))
+    shared["score"] = np.random.default_rng(0).uniform(50, 60, len(shared))
     tables, peaks = [], []
     for scores in (shared, shared.assign(seed=shared["seed"] + 5 * shared["target"])):
         tracemalloc.start()

@@ -13,6 +13,7 @@ from scipy import stats
 from synthetic import AXES, fn_gains, make_cells, make_record, rich_record, stage
 
 from fsray import Claim, InputError, load_runs
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.running.mirror import log_summary
 from fsray.tracking import tracker as tracker_module
 from fsray.tracking.addresses import default_uri
@@ -181,7 +182,9 @@ def test_a_stage_logs_validation_at_its_epochs_and_only_numbers(open_tracker, cl
     curves = {"lr": [0.3, 0.2, 0.1], "val_epoch": [1, 3], "val_loss": [5.0, 4.0]}
     facts = {"images": 9, "layers": [{"name": "bn1"}], "digest": "abc", "at_chance": False}
     tracker = open_tracker()
-    tracker.log([stage_record(stage("adapt", curves=curves, facts=facts), {"seed": 0})])
+    tracker.log(
+        [stage_record(stage("adapt", curves=curves, facts=facts), {"seed": 0}, FewShotResult)]
+    )
     (run_id,) = tracker.run_ids.values()
     assert client.get_run(run_id).data.metrics.keys() & {*curves, *facts} == {
         "lr",
@@ -301,7 +304,7 @@ def copy_run(database, run_id, times):
 
 def test_runs_load_back_complete_past_a_thousand(out, client):
     tracker, (cell, *_) = Tracker(default_uri(out), out, "many", "demo"), make_record().cells
-    tracker.log([cell_record(cell), stage_record(cell.stages[0], {})])
+    tracker.log([cell_record(cell), stage_record(cell.stages[0], {}, FewShotResult)])
     experiment = find_experiment(default_uri(out), "many", None).experiment_id
     client.create_run(experiment, tags={CURRENT_TAG: "false"})
     other = client.create_run(experiment, tags={CURRENT_TAG: "true"}).info.run_id

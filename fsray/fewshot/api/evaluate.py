@@ -11,14 +11,13 @@ from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
 from fsray.fewshot.planning.cell import cells_of
 from fsray.fewshot.planning.planner import FewShotPlanner
-from fsray.fewshot.results.image_sampling import TargetImages, new_images_interval
+from fsray.fewshot.results.cell import SCORES, FewShotResult, TargetImages
+from fsray.fewshot.results.image_sampling import new_images_interval
 from fsray.fewshot.settings import NO_SOURCE
 from fsray.host.paths import Location, path_or_name
-from fsray.results.cells import SCORES
-from fsray.results.record import Heading
+from fsray.results.outline import outline_of
 from fsray.running.collect import Collector
 from fsray.running.console import stderr_console, step_reporter
-from fsray.running.outlining import outline_of
 from fsray.running.progress import live_progress
 from fsray.settings import settings_from
 from fsray.store.logbook import Logbook
@@ -81,7 +80,7 @@ def evaluate(
     plan.prepare(places.store)
 
     schedule = Schedule(plan.pending)
-    outline = outline_of(plan, Heading("", "", "", ""))
+    outline = outline_of(plan)
     collector = Collector(outline, places.store, schedule.is_due, schedule.errors)
     with (
         interruptible(),
@@ -106,4 +105,5 @@ def evaluate(
             **new_images_interval(cell, pool),
         }
         for cell in collector.cells()
+        if isinstance(cell, FewShotResult)
     )

@@ -8,10 +8,10 @@ from fsray.errors import InputError, unknown
 from fsray.fewshot.models.architecture import ARCHITECTURE_KEY, INPUT_SETTINGS
 from fsray.fewshot.models.encoder import ENCODER_FILE
 from fsray.fewshot.parts.registry import built_in
+from fsray.fewshot.results.cell import FewShotResult
+from fsray.fewshot.results.record import few_shot_record
 from fsray.host.paths import Location, absolute
-from fsray.results.cells import CellResult
 from fsray.results.earlier import default_place
-from fsray.results.record_files import read_record
 from fsray.settings import settings_from
 from fsray.store.disk import replacing
 from fsray.store.manifest import Manifest
@@ -45,7 +45,7 @@ def export_encoder(
     if file.exists():
         raise InputError(f"{file} exists already. Remove it, or choose another name.")
     where = settings_from(where)
-    cell, stage = _chosen(read_record(folder).cells, where)
+    cell, stage = _chosen(few_shot_record(folder).cells, where)
 
     store = Places.of(None, default_place(folder).parent.parent, storage).store
     artifact = store.find_recorded(stage.key)
@@ -69,8 +69,8 @@ def export_encoder(
 
 
 def _chosen(
-    cells: Sequence[CellResult], where: Mapping[str, object]
-) -> tuple[CellResult, Manifest]:
+    cells: Sequence[FewShotResult], where: Mapping[str, object]
+) -> tuple[FewShotResult, Manifest]:
     for key, value in where.items():
         if key not in cells[0].settings:
             raise unknown("setting", key, cells[0].settings)
@@ -98,5 +98,5 @@ def _chosen(
     return cells[0], stage
 
 
-def encoder_stage(cell: CellResult) -> Manifest:
+def encoder_stage(cell: FewShotResult) -> Manifest:
     return next(stage for stage in reversed(cell.stages) if ENCODER_FILE in stage.checksums)

@@ -1,4 +1,4 @@
-"""What a grid's methods and arms mean, kept with its results so that a report needs no torch."""
+"""What a grid's methods mean, kept with its results so that a report needs no torch."""
 
 import inspect
 
@@ -12,16 +12,11 @@ _NO_STEPS = "Supervised training, no adaptation, and a linear head."
 
 def meanings_of(grid: Grid) -> dict[str, dict[str, str]]:
     """By axis and value."""
-    meanings = {
+    return {
         axis: {str(each): text for each in grid.axes[axis] if (text := _of_steps(str(each)))}
         for axis in ("method", *STEP_AXES)
         if axis in grid.axes
     }
-    for arm in grid.axes.get("arm", ()):
-        changes = grid.links.get(("arm", arm), {}).items()
-        text = ", ".join(f"{key}={value}" for key, value in changes) or "No change"
-        meanings.setdefault("arm", {})[str(arm)] = f"{text}."
-    return meanings
 
 
 def summary_of(owner: object) -> str:

@@ -30,6 +30,7 @@ from fsray.fewshot.planning.limits import check_support
 from fsray.fewshot.planning.network_checks import check_network
 from fsray.fewshot.planning.notes import warnings_on
 from fsray.fewshot.planning.planner import FewShotPlanner
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.results.estimates import Estimate
 from fsray.fewshot.settings import ALL, NO_SOURCE, Experiment
 from fsray.fewshot.stages.evaluate import Evaluation
@@ -38,7 +39,6 @@ from fsray.fewshot.stages.job import TorchJob
 from fsray.host.paths import Location, absolute, path_or_name
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import copies_of
-from fsray.results.cells import CellResult
 from fsray.running.console import stderr_console, step_reporter
 from fsray.running.progress import live_progress
 from fsray.settings import Overrides, settings_from
@@ -194,11 +194,11 @@ class Labelling:
         plain = experiment_from(grid.settings(next(grid.points())))
         support = inputs.finder.datasets(plain).target.dataset
 
-        def has_the_images(cell: CellResult) -> bool:
+        def has_the_images(cell: FewShotResult) -> bool:
             contents = {each.settings.get("content") for each in cell.stages[-3:]}
             return bool(support and support.digest in contents)
 
-        def is_the_support(cell: CellResult) -> bool:
+        def is_the_support(cell: FewShotResult) -> bool:
             return str(cell.axes["target"]) == plain.target or has_the_images(cell)
 
         best, request = best_cell.best_cell(folder, is_the_support), self.request

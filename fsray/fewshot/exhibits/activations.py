@@ -7,18 +7,20 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fsray.errors import agreeing
+from fsray.fewshot.exhibits import words
+from fsray.fewshot.results.cell import ACTIVATIONS, FewShotResult
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, Chart
 from fsray.report.table import Block, Table
-from fsray.results.cells import ACTIVATIONS, CellResult, groups, values_of
-from fsray.results.record import StudyRecord
+from fsray.results.cells import groups, values_of
 
 _MOST_FIGURES = 12
 _SIDES = {"input": "into the norm", "output": "out of the norm"}
 
 
-def sparsity_table(record: StudyRecord) -> Iterator[Table]:
+def sparsity_table(record: FewShotRecord) -> Iterator[Table]:
     if not any(cell.measured("target") for cell in record.cells):
         return
     axes, targets = record.arm_axes, record.values["target"]
@@ -28,8 +30,8 @@ def sparsity_table(record: StudyRecord) -> Iterator[Table]:
         rows.append(
             [
                 *wording.labels(arm, axes),
-                wording.entry(arm, ACTIVATIONS["source"]),
-                *(wording.entry(by_target.get((t,), []), ACTIVATIONS["target"]) for t in targets),
+                words.entry(arm, ACTIVATIONS["source"]),
+                *(words.entry(by_target.get((t,), []), ACTIVATIONS["target"]) for t in targets),
             ]
         )
     seeds = len(record.values["seed"])
@@ -44,7 +46,7 @@ def sparsity_table(record: StudyRecord) -> Iterator[Table]:
     yield Table("Sparsity", question, [block], notes, name="sparsity")
 
 
-def distributions(record: StudyRecord) -> Iterator[Chart]:
+def distributions(record: FewShotRecord) -> Iterator[Chart]:
     axes = [axis for axis in record.varied_arm_axes if axis != "backbone"]
     figures = groups(record.cells, ["backbone", "target"])
     names: set[str] = set()
@@ -77,7 +79,7 @@ def distributions(record: StudyRecord) -> Iterator[Chart]:
         yield Chart(name, f"Around each norm layer: {where}", caption, figure)
 
 
-def _samples(cells: Sequence[CellResult], side: str) -> dict[str, list[float]]:
+def _samples(cells: Sequence[FewShotResult], side: str) -> dict[str, list[float]]:
     """By layer. Evenly spaced quantiles stand for a sample, so those of seeds can be pooled."""
     stages = {stage.key: stage for cell in cells if (stage := cell.measured("target"))}
     samples: dict[str, list[float]] = {}

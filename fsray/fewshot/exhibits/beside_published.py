@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from fsray.fewshot.exhibits import words
+from fsray.fewshot.results.cell import FewShotResult, spell
 from fsray.fewshot.results.published_tables import (
     PublishedRow,
     PublishedTable,
     authors_defaults_notes,
     meaning,
 )
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.report import wording
 from fsray.report.table import Block, Table
-from fsray.results.cells import CellResult, groups, spell
-from fsray.results.record import StudyRecord
+from fsray.results.cells import groups
 from fsray.settings import Value
 
 
-def published_tables(record: StudyRecord) -> Iterator[Table]:
+def published_tables(record: FewShotRecord) -> Iterator[Table]:
     for table in record.heading.published:
         yield _beside_ours(record, table)
 
 
-def protocol_notes(record: StudyRecord) -> Iterator[str]:
+def protocol_notes(record: FewShotRecord) -> Iterator[str]:
     """What a table for a paper must say of a study that has published figures beside it."""
     tables = record.heading.published
     if any(table.departures for table in tables):
@@ -29,7 +31,7 @@ def protocol_notes(record: StudyRecord) -> Iterator[str]:
         yield from authors_defaults_notes(cell.settings for cell in record.cells)
 
 
-def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
+def _beside_ours(record: FewShotRecord, table: PublishedTable) -> Table:
     first = table.rows[0]
     keys = table.label_columns(record.axes)
     ours = groups(record.cells, keys)
@@ -72,7 +74,7 @@ def _beside_ours(record: StudyRecord, table: PublishedTable) -> Table:
     )
 
 
-def _as_published(record: StudyRecord, table: PublishedTable) -> Callable[[CellResult], bool]:
+def _as_published(record: FewShotRecord, table: PublishedTable) -> Callable[[FewShotResult], bool]:
     def values(point: Mapping[str, Value]) -> tuple[Value | None, ...]:
         return tuple(map(point.get, record.axes))
 
@@ -86,16 +88,16 @@ def _has_times(columns: list[str]) -> bool:
     return any(meaning(column)[1].endswith(("overhead", "seconds")) for column in columns)
 
 
-def _of_column(cells: Sequence[CellResult], column: str) -> list[CellResult]:
+def _of_column(cells: Sequence[FewShotResult], column: str) -> list[FewShotResult]:
     target, _ = meaning(column)
     return [e for e in cells if not target or target.lower() == str(e.axes["target"]).lower()]
 
 
-def _figures(row: PublishedRow, cells: Sequence[CellResult], paired: list[str]) -> Iterator[str]:
+def _figures(row: PublishedRow, cells: Sequence[FewShotResult], paired: list[str]) -> Iterator[str]:
     for column, figure in row.figures.items():
         yield figure or wording.ABSENT
         if column in paired:
-            yield wording.entry(_of_column(cells, column), meaning(column)[1])
+            yield words.entry(_of_column(cells, column), meaning(column)[1])
 
 
 def _standing(table: PublishedTable, standings: set[str], paired: list[str]) -> str:
@@ -115,7 +117,7 @@ def _standing(table: PublishedTable, standings: set[str], paired: list[str]) -> 
     return "Not comparable: the settings or the data depart from the published protocol."
 
 
-def _notes(record: StudyRecord, table: PublishedTable, paired: list[str]) -> Iterator[str]:
+def _notes(record: FewShotRecord, table: PublishedTable, paired: list[str]) -> Iterator[str]:
     if any(meaning(column)[1] == "accuracy" for column in table.rows[0].figures):
         has_seeds = len(record.values["seed"]) > 1
         ours = " Ours is the standard deviation over seeds." if has_seeds else " So is ours."

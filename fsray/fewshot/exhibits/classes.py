@@ -8,15 +8,16 @@ from matplotlib.figure import Figure
 
 from fsray.errors import counted, first_few
 from fsray.fewshot.data.all_classes import FOLDS
-from fsray.fewshot.results.own_classes import METRIC, PICTURES, Standing, score, shots_of, standings
+from fsray.fewshot.results.cell import FewShotResult, spell_all
+from fsray.fewshot.results.own_classes import METRIC, Ranking, rankings, score, shots_of
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.settings import ALL
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.report.table import Block, Table
-from fsray.results.cells import CellResult, spell_all
-from fsray.results.record import StudyRecord
-from fsray.stats.paired import ALPHA, below_the_leader
+from fsray.results.record import PRIVATE
+from fsray.stats.paired import ALPHA
 
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 40, 15
 _COLUMNS = {
@@ -33,22 +34,22 @@ _MEANINGS = (
 )
 
 
-def answers(record: StudyRecord) -> Iterator[str]:
+def answers(record: FewShotRecord) -> Iterator[str]:
     """A few sentences for each target."""
-    for standing in standings(record.cells, record.targets):
-        best, name = standing.best, _name(record, standing.best)
-        classes, counts = standing.confusion
+    for ranking in rankings(record.cells):
+        best, name = ranking.best, _name(record, ranking.best)
+        classes, counts = ranking.confusion
         text = (
             f"On {best[0].axes['target']}, with {_labels(best)}, the best is {name}. On new images "
-            f"expect {standing.estimate(shots_of(best))} over {len(classes)} classes, where chance "
-            f"is {standing.chance:.1f}%."
+            f"expect {ranking.estimate(shots_of(best))} over {len(classes)} classes, where chance "
+            f"is {ranking.chance:.1f}%."
         )
-        if ties := [_name(record, each) for each in standing.ties()]:
+        if ties := [_name(record, each) for each in ranking.ties()]:
             text += f" Not shown to be worse: {first_few(ties)}."
-        elif standing.ranked[1:]:
+        elif ranking.ranked[1:]:
             text += " Every other arm is shown to be worse."
         yield text
-        if mistakes := _mistakes(standing):
+        if mistakes := _mistakes(ranking):
             truth, said, share, _ = mistakes[0]
             recalls = counts.diagonal() / counts.sum(axis=1).clip(min=1)
             yield (
@@ -56,17 +57,17 @@ def answers(record: StudyRecord) -> Iterator[str]:
                 f"right. Its commonest mistake is to label {share:.0%} of {truth} as {said}."
             )
         if (goal := record.heading.goal) is not None:
-            yield _about_the_goal(record, standing, goal)
+            yield _about_the_goal(record, ranking, goal)
 
 
-def _about_the_goal(record: StudyRecord, standing: Standing, goal: float) -> str:
+def _about_the_goal(record: FewShotRecord, ranking: Ranking, goal: float) -> str:
     """A goal is reached where the whole interval is at it or above."""
-    estimates = {shots: standing.estimate(shots) for shots in standing.levels}
-    best = {shots: max(arms, key=score) for shots, arms in standing.levels.items()}
+    estimates = {shots: ranking.estimate(shots) for shots in ranking.levels}
+    best = {shots: max(arms, key=score) for shots, arms in ranking.levels.items()}
     reached = min((shots for shots, each in estimates.items() if each.low >= goal), default=None)
     possible = min((shots for shots, each in estimates.items() if each.high >= goal), default=None)
     if possible is None:
-        return f"No arm reaches the goal of {goal:g}% with {_labels(standing.best)}."
+        return f"No arm reaches the goal of {goal:g}% with {_labels(ranking.best)}."
     text = f"These images do not show whether the goal of {goal:g}% is reached."
     if reached is not None:
         text = (
@@ -78,24 +79,23 @@ def _about_the_goal(record: StudyRecord, standing: Standing, goal: float) -> str
     return text
 
 
-def ranking_tables(record: StudyRecord) -> Iterator[Table]:
+def ranking_tables(record: FewShotRecord) -> Iterator[Table]:
     axes, blocks = record.varied_arm_axes, []
-    for standing in standings(record.cells, record.targets):
-        tests = standing.tests()
+    for ranking in rankings(record.cells):
         gaps = [
             [
                 wording.signed(-row["difference"]),
                 wording.interval(-row["high"], -row["low"]),
-                "yes" if is_worse else "no",
+                "yes" if row["is_worse"] else "no",
             ]
-            for row, is_worse in zip(tests.to_dict("records"), below_the_leader(tests), strict=True)
+            for row in ranking.tests().to_dict("records")
         ]
         rows = [
             [*wording.labels(arm, axes), *(_mean(arm, each) for each in _COLUMNS.values()), *gap]
-            for arm, gap in zip(standing.ranked, [[""] * 3, *gaps], strict=True)
+            for arm, gap in zip(ranking.ranked, [[""] * 3, *gaps], strict=True)
         ]
         header = [*axes, *_COLUMNS, "minus the best", "95% interval", "shown worse"]
-        title = f"{standing.best[0].axes['target']}, with {_labels(standing.best)}"
+        title = f"{ranking.best[0].axes['target']}, with {_labels(ranking.best)}"
         blocks.append(Block(title, header, rows, len(axes), frozenset({(0, len(axes))})))
     if blocks:
         notes = [
@@ -109,10 +109,10 @@ def ranking_tables(record: StudyRecord) -> Iterator[Table]:
         yield Table("The arms, from the best down", question, blocks, notes, name="ranking")
 
 
-def labels_needed(record: StudyRecord) -> Iterator[Chart]:
-    for number, standing in _numbered(record):
-        arms = standing.ranked[: len(COLOURS)]
-        curves = [standing.curve(arm) for arm in arms]
+def labels_needed(record: FewShotRecord) -> Iterator[Chart]:
+    for number, ranking in _numbered(record):
+        arms = ranking.ranked[: len(COLOURS)]
+        curves = [ranking.curve(arm) for arm in arms]
         shots = sorted({shots_of(point) for curve in curves for point in curve})
         if len(shots) < 2:
             continue
@@ -121,7 +121,7 @@ def labels_needed(record: StudyRecord) -> Iterator[Chart]:
         for curve, colour, marker in zip(curves, COLOURS, MARKERS, strict=False):
             places = [shots.index(shots_of(point)) for point in curve]
             panel.plot(places, list(map(score, curve)), color=colour, marker=marker, mfc="none")
-        for word, level in (("chance", standing.chance), ("goal", record.heading.goal)):
+        for word, level in (("chance", ranking.chance), ("goal", record.heading.goal)):
             if level is not None:
                 panel.axhline(level, color="#555", linestyle="--", linewidth=0.8)
                 panel.text(0, level, f"{word}, {level:.3g}%", va="bottom", color="#555", size=8)
@@ -132,22 +132,20 @@ def labels_needed(record: StudyRecord) -> Iterator[Chart]:
         caption = (
             "Means over seeds. A class with too few images gives what it has, and keeps a fifth to "
             f"be tested on. `all` is a {FOLDS}-fold cross-validation."
-            + drawing.only_first(len(arms), len(standing.ranked), "arms")
+            + drawing.only_first(len(arms), len(ranking.ranked), "arms")
         )
-        yield Chart(f"labels_needed{number}", _title("How many labels", standing), caption, figure)
+        yield Chart(f"labels_needed{number}", _title("How many labels", ranking), caption, figure)
 
 
-def confusions(record: StudyRecord) -> Iterator[Chart | Table]:
-    for number, standing in _numbered(record):
-        classes, counts = standing.confusion
+def confusions(record: FewShotRecord) -> Iterator[Chart | Table]:
+    for number, ranking in _numbered(record):
+        classes, counts = ranking.confusion
         shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-        about = f"{_name(record, standing.best)}, with {_labels(standing.best)}"
-        yield _matrix(f"confusion{number}", standing, classes, shares, about)
-        if mistakes := _mistakes(standing):
-            yield _pictures(f"{PICTURES}{number}", record, standing, mistakes, about)
-        sizes = dict(
-            zip(standing.images.classes, np.bincount(standing.images.labels), strict=False)
-        )
+        about = f"{_name(record, ranking.best)}, with {_labels(ranking.best)}"
+        yield _matrix(f"confusion{number}", ranking, classes, shares, about)
+        if mistakes := _mistakes(ranking):
+            yield _pictures(f"{PRIVATE}{number}", record, ranking, mistakes, about)
+        sizes = dict(zip(ranking.images.classes, np.bincount(ranking.images.labels), strict=False))
         others = shares - np.diag(shares.diagonal())
         rows = [
             [name, classes[wrong.argmax()] if wrong.any() else "", f"{sizes[name]:,}", f"{own:.1f}"]
@@ -155,12 +153,12 @@ def confusions(record: StudyRecord) -> Iterator[Chart | Table]:
         ]
         block = Block("", ["class", "most often taken for", "images", "recall, %"], rows, 2)
         question = f"The share of each class's images that get their right label from {about}."
-        title = _title("Each class", standing)
+        title = _title("Each class", ranking)
         yield Table(title, question, [block], [], f"recall{number}", len(rows) > _MOST_CLASSES)
 
 
 def _matrix(
-    name: str, standing: Standing, classes: list[str], shares: np.ndarray, about: str
+    name: str, ranking: Ranking, classes: list[str], shares: np.ndarray, about: str
 ) -> Chart:
     shown = np.sort(np.argsort(shares.diagonal(), kind="stable")[:_MOST_CLASSES])
     names, shares = [drawing.short(classes[at], 24) for at in shown], shares[np.ix_(shown, shown)]
@@ -183,16 +181,16 @@ def _matrix(
     )
     if len(shown) < len(classes):
         caption += f" Only the {len(shown)} hardest of {len(classes):,} classes are drawn."
-    return Chart(name, _title("What gets confused", standing), caption, figure)
+    return Chart(name, _title("What gets confused", ranking), caption, figure)
 
 
 Mistake = tuple[str, str, float, list[int]]  # a class, what it is taken for, how often, and images
 
 
-def _mistakes(standing: Standing) -> list[Mistake]:
+def _mistakes(ranking: Ranking) -> list[Mistake]:
     """The pairs are the first seed's, and their shares are of all seeds."""
-    (classes, counts), names, found = standing.confusion, standing.images.classes, []
-    for truth, said, images in standing.best[0].fact("mistakes"):
+    (classes, counts), names, found = ranking.confusion, ranking.images.classes, []
+    for truth, said, images in ranking.best[0].fact("mistakes"):
         row = counts[classes.index(names[truth])]
         found.append(
             (names[truth], names[said], row[classes.index(names[said])] / row.sum(), images)
@@ -201,7 +199,7 @@ def _mistakes(standing: Standing) -> list[Mistake]:
 
 
 def _pictures(
-    name: str, record: StudyRecord, standing: Standing, mistakes: list[Mistake], about: str
+    name: str, record: FewShotRecord, ranking: Ranking, mistakes: list[Mistake], about: str
 ) -> Chart:
     columns = max(len(images) for *_, images in mistakes)
     figure = Figure(figsize=(drawing.WIDTH, 1.05 * len(mistakes) + 0.1), layout="constrained")
@@ -214,36 +212,36 @@ def _pictures(
         pair = f"{drawing.short(truth, 28)}\ntaken for {drawing.short(said, 22)}"
         label.text(1, 0.5, f"{pair}\n{share:.0%} of the time", ha="right", va="center")
         for panel, image in zip(panels, images, strict=False):
-            if (key := (standing.best[0].axes["target"], image)) in record.pictures:
+            if (key := (ranking.best[0].axes["target"], image)) in record.pictures:
                 panel.imshow(record.pictures[key])
     caption = (
         "The images are shown as the backbone saw them. Some may be mislabelled. The mistakes are "
         f"those of {about}."
     )
-    return Chart(name, _title("The commonest mistakes", standing), caption, figure)
+    return Chart(name, _title("The commonest mistakes", ranking), caption, figure)
 
 
-def _numbered(record: StudyRecord) -> Iterator[tuple[str, Standing]]:
+def _numbered(record: FewShotRecord) -> Iterator[tuple[str, Ranking]]:
     """With what its files' names end in."""
-    found = list(standings(record.cells, record.targets))[: drawing.MOST_PANELS]
+    found = list(rankings(record.cells))[: drawing.MOST_PANELS]
     return ((f"_{at}" if found[1:] else "", each) for at, each in enumerate(found, 1))
 
 
-def _title(words: str, standing: Standing) -> str:
-    return f"{words}: {drawing.short(standing.best[0].axes['target'])}"
+def _title(words: str, ranking: Ranking) -> str:
+    return f"{words}: {drawing.short(ranking.best[0].axes['target'])}"
 
 
-def _name(record: StudyRecord, arm: Sequence[CellResult]) -> str:
+def _name(record: FewShotRecord, arm: Sequence[FewShotResult]) -> str:
     settings, axes = arm[0].settings, record.varied_arm_axes
     others = {axis: settings[axis] for axis in axes if axis not in ("method", "backbone")}
     name = f"{arm[0].experiment.method_name}{wording.mark(arm)} on {settings['backbone']}"
     return f"{name} ({spell_all(others)})" if others else name
 
 
-def _labels(arm: Sequence[CellResult]) -> str:
+def _labels(arm: Sequence[FewShotResult]) -> str:
     shots = shots_of(arm)
     return "all the labels" if math.isinf(shots) else f"{counted(int(shots), 'label')} a class"
 
 
-def _mean(arm: Sequence[CellResult], metric: str) -> str:
+def _mean(arm: Sequence[FewShotResult], metric: str) -> str:
     return wording.ABSENT if math.isnan(value := score(arm, metric)) else f"{value:.1f}"

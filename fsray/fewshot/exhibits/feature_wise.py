@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fsray.fewshot.results.cell import spell_all
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.results.theta import THETAS, learned_theta
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
-from fsray.results.cells import groups, spell_all
-from fsray.results.record import StudyRecord
+from fsray.results.cells import groups
 
 _MOST_FIGURES = 8
 
 
-def theta_by_layer(record: StudyRecord) -> Iterator[Chart]:
+def theta_by_layer(record: FewShotRecord) -> Iterator[Chart]:
     cells = [cell for cell in record.cells if learned_theta([cell], "gamma")]
     axes = [axis for axis in record.arm_axes if axis != "ways" and len(groups(cells, [axis])) > 1]
     everything = list(groups(cells, axes).values())
@@ -43,7 +44,7 @@ def theta_by_layer(record: StudyRecord) -> Iterator[Chart]:
     yield Chart("learned_theta", "The transformation that LFT learned", caption, figure)
 
 
-def domain_maps(record: StudyRecord) -> Iterator[Chart]:
+def domain_maps(record: FewShotRecord) -> Iterator[Chart]:
     measured = [cell for cell in record.cells if cell.measured("all")]
     cells = [cell for cell in measured if cell.axes["seed"] == measured[0].axes["seed"]]
     axes = [axis for axis in record.arm_axes if len(groups(cells, [axis])) > 1]

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
-from fsray.report.exhibits import arm_rows, drawing
+from fsray.fewshot.exhibits import arm_rows
+from fsray.fewshot.results.cell import spell
+from fsray.fewshot.results.record import FewShotRecord
+from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import Chart, Styles
-from fsray.results.cells import groups, over_seeds, spell
-from fsray.results.record import StudyRecord
+from fsray.results.cells import groups, over_seeds
 from fsray.settings import Value
 
 
-def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
+def accuracy_by_shots(record: FewShotRecord) -> Iterator[Chart]:
     if not record.frame["accuracy"].count():
         return
     shots = sorted(record.values["shots"], key=lambda count: (isinstance(count, str), count))
@@ -56,7 +58,7 @@ def accuracy_by_shots(record: StudyRecord) -> Iterator[Chart]:
     yield Chart("accuracy_by_shots", "Accuracy by shots", caption, figure)
 
 
-def _in_rows(record: StudyRecord, targets: list[Value], shots: list[Value]) -> Chart:
+def _in_rows(record: FewShotRecord, targets: list[Value], shots: list[Value]) -> Chart:
     axes, counts = record.varied_arm_axes, shots[: len(drawing.COLOURS)]
     everything = arm_rows.best_first(list(groups(record.cells, axes).values()))
     arms = everything[: arm_rows.MOST_ROWS]

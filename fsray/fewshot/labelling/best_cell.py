@@ -9,11 +9,12 @@ from fsray.errors import InputError, agreeing, counted, first_few
 from fsray.fewshot.methods.built_in import SHORT_NAMES
 from fsray.fewshot.methods.method import available_steps
 from fsray.fewshot.parts.values import default_settings
+from fsray.fewshot.results.cell import FewShotResult, spell_all
 from fsray.fewshot.results.estimates import Estimate
-from fsray.fewshot.results.own_classes import ranked_arms, shots_of, standings
-from fsray.results.cells import CellResult, groups, has_fixed_weights, spell_all
+from fsray.fewshot.results.own_classes import ranked_arms, rankings, shots_of
+from fsray.fewshot.results.record import few_shot_record
+from fsray.results.cells import groups
 from fsray.results.folder import result_folders
-from fsray.results.record_files import read_record
 from fsray.settings import Value
 
 # A prediction does not take these from the cell: they describe its encoder, its head or its task.
@@ -36,7 +37,7 @@ def study_folder(place: Path) -> Path:
 
 @dataclass(frozen=True)
 class BestCell:
-    cell: CellResult  # the first seed of the best arm
+    cell: FewShotResult  # the first seed of the best arm
     choices: int  # the arms that it was chosen from on the labelled images
     estimate: Estimate | None  # from the study's own cross-validation of that choice
 
@@ -45,8 +46,8 @@ class BestCell:
         return spell_all({axis: value for axis, value in self.cell.axes.items() if axis != "seed"})
 
 
-def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> BestCell:
-    record = read_record(folder)
+def best_cell(folder: Path, is_the_support: Callable[[FewShotResult], bool]) -> BestCell:
+    record = few_shot_record(folder)
     by_target = list(groups(record.cells, ["target"]).values())
     fitting = [cells for cells in by_target if any(map(is_the_support, cells))]
     if not fitting and by_target[1:]:
@@ -63,22 +64,22 @@ def best_cell(folder: Path, is_the_support: Callable[[CellResult], bool]) -> Bes
     arms, estimate = ranked_arms(cells), None
     is_leaky = arms[0][0].experiment.published_leaks
     if fitting and arms[1:] and not is_leaky and math.isinf(shots_of(arms[0])):
-        estimate = next(standings(cells, record.targets)).estimate(math.inf)
+        estimate = next(rankings(cells)).estimate(math.inf)
     return BestCell(arms[0][0], len(arms) if fitting else 1, estimate)
 
 
-def settings_of(cell: CellResult) -> dict[str, Value]:
+def settings_of(cell: FewShotResult) -> dict[str, Value]:
     """All but its backbone and its head."""
     kept = default_settings().keys() - _LEFT_BEHIND
     settings = {key: value for key, value in cell.settings.items() if key in kept}
     return settings | {"image_size": cell.experiment.on_target.image_size}
 
 
-def keeps_its_backbone(cell: CellResult) -> bool:
-    return has_fixed_weights(cell) and not cell.timed("adapt_seconds")
+def keeps_its_backbone(cell: FewShotResult) -> bool:
+    return cell.has_fixed_weights and not cell.timed("adapt_seconds")
 
 
-def head_of(cell: CellResult) -> str | None:
+def head_of(cell: FewShotResult) -> str | None:
     """None for the head of a learner, which is made for episodes of its training's size."""
     keyed = next(each for each in cell.stages if each.kind == "evaluate").settings
     if "design" in keyed:

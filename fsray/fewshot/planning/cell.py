@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+from fsray.engine.stage import Node
 from fsray.errors import InputError, first_few
 from fsray.fewshot.data.all_classes import AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.data.scoring import INFLUENCE, MOST_RECALLED_CLASSES, RECALL
+from fsray.fewshot.models.architecture import has_fixed_weights
 from fsray.fewshot.planning.datasets import Datasets
+from fsray.fewshot.results.cell import ACTIVATIONS, is_score
 from fsray.fewshot.settings import ALL, Experiment
 from fsray.fewshot.stages.recipes import Materials, sampler_of
-from fsray.results.cells import ACTIVATIONS
+from fsray.settings import Value
+from fsray.study.grid import Grid
 from fsray.study.metrics import Metric
 from fsray.study.plan import Cell, Plan
 
@@ -23,6 +27,20 @@ class FewShotCell(Cell):
     def check_metric(self, name: str, asker: str) -> None:
         if need := _unmet_need(name, self):
             raise InputError(f"{asker} is about {name}, which needs {need}.")
+
+    def gains_from_seeds(self, metric: str) -> bool:
+        return not (is_score(metric) and has_fixed_weights(self.experiment))
+
+    def reads(self) -> list[str]:
+        from fsray.fewshot.planning.names_read import names_read
+
+        return names_read(self)
+
+    def identity_of(self, node: Node, grid: Grid) -> dict[str, Value]:
+        from fsray.fewshot.planning.outlining import identity
+
+        model = ["backbone", "norm"] if len(grid.values("backbone")) > 1 else ["norm"]
+        return identity(node, grid.fixed | grid.own_settings(self.axes), model)
 
     def curve_of(self, metric: Metric) -> tuple[str, str] | None:
         """The validation accuracy of its last training, which says nothing of another metric."""

@@ -13,10 +13,10 @@ from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
 from fsray.fewshot.planning.cell import few_shot
 from fsray.fewshot.planning.miniature import miniatures
+from fsray.fewshot.results.cell import KINDS
 from fsray.fewshot.stages.stage import image_count
 from fsray.fewshot.stages.timing import Timing, time_nodes
 from fsray.store.keys import key_of
-from fsray.store.manifest import KINDS
 from fsray.study.plan import Due
 
 _MOST_COPIES = 16

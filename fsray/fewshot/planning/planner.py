@@ -22,6 +22,7 @@ from fsray.fewshot.planning.disk_space import disk_warnings
 from fsray.fewshot.planning.limits import check_limits
 from fsray.fewshot.planning.network_checks import check_network
 from fsray.fewshot.planning.notes import notes_on, notes_on_uneven_queries, warnings_on
+from fsray.fewshot.planning.protocol import compared_with_published
 from fsray.fewshot.planning.step_checks import check_steps_on_made_up_images
 from fsray.fewshot.settings import Experiment
 from fsray.host.output import Reporter
@@ -97,6 +98,9 @@ class FewShotPlanner(Inputs, TaskPlanner):
         problems = [*map(str, self.problems), *refusals]
         awaits_data = any(isinstance(each, MissingDataError) for each in self.problems)
         return Draft(cells, list(notes), list(warnings), problems, awaits_data)
+
+    def described(self, heading: Any, grid: Grid) -> Any:
+        return compared_with_published(heading, grid, self.finder.sizes)
 
     def download(self, grid: Grid) -> None:
         from fsray.fewshot.api.fetch_and_check import download_for

@@ -8,15 +8,17 @@ from fsray.fewshot.parts.registry import REGISTRY, built_in
 from fsray.fewshot.parts.values import built_in_settings, default_settings
 from fsray.fewshot.planning.read_settings import unread
 from fsray.fewshot.results.published_tables import PublishedTable, authors_defaults_notes, meaning
+from fsray.fewshot.results.record import FewShotHeading
 from fsray.fewshot.settings import STEP_AXES
-from fsray.results.record import Heading
 from fsray.settings import Value
 from fsray.study.grid import Grid, Point
 
 _NO_DEPARTURE = ("target", "seed", "arm", "measure", "train.stream")
 
 
-def compared_with_published(heading: Heading, grid: Grid, sizes: Mapping[str, int]) -> Heading:
+def compared_with_published(
+    heading: FewShotHeading, grid: Grid, sizes: Mapping[str, int]
+) -> FewShotHeading:
     """The heading with each table's standing. `sizes` has the images of each data set."""
     if not heading.published:
         return heading

@@ -8,9 +8,10 @@ import pyarrow
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from fsray.store.manifest import RESULT_FILE
 from fsray.store.migrations.format_1 import upgraded_scores
 
-EPISODES_FILE = "episodes.parquet"
+EPISODES_FILE = RESULT_FILE
 SCORES_FILE = "scores.parquet"
 
 

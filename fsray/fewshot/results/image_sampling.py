@@ -6,63 +6,41 @@ an image's influence is the covariance of an episode's result with having that i
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from fsray.fewshot.data.all_classes import FOLDS, AllClassesSampler
-from fsray.fewshot.data.dataset import Dataset
 from fsray.fewshot.data.sampling import PADDING, EpisodePool, EpisodeSampler
 from fsray.fewshot.data.variable_episodes import VariableSampler
+from fsray.fewshot.results.cell import FewShotResult, TargetImages
 from fsray.fewshot.settings import ALL, Pool
-from fsray.results.cells import CellResult, Pair, has_fixed_weights
 from fsray.stats.paired import paired_tests
 
-
-@dataclass(frozen=True, eq=False)
-class TargetImages:
-    """Enough to draw a cell's episodes again."""
-
-    labels: list[int]
-    groups: list[int] | None
-    classes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        groups = None if dataset.groups is None else dataset.groups.tolist()
-        return cls(dataset.labels.tolist(), groups, dataset.classes)
-
-
-Targets = Mapping[str, TargetImages]  # by the key of their `images` stage
 _Sampler = EpisodeSampler | VariableSampler | AllClassesSampler
 # A weight in the difference, a cell, its episodes' values, and episodes × images.
-_Term = tuple[float, CellResult, Any, Any]
-
-
-def target_of(cell: CellResult, targets: Targets) -> TargetImages | None:
-    return next((targets[each.key] for each in cell.stages if each.key in targets), None)
+_Term = tuple[float, FewShotResult, Any, Any]
 
 
 def image_noise(
-    pairs: Sequence[Pair], targets: Targets, metric: str = "accuracy"
+    pairs: Sequence[tuple[FewShotResult, FewShotResult]], metric: str = "accuracy"
 ) -> dict[str, float]:
     """Of the pairs' mean difference, for `paired_tests`. Zeros where seeds are the sample."""
     pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
     weighted = []
     for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
-        images = target_of(cell, targets)
-        if images is None or not has_fixed_weights(cell):
+        if (images := cell.images) is None or not cell.has_fixed_weights:
             return _noise([], metric)
         weighted.append((sign / len(pairs), cell, images))
     return _noise(weighted, metric)
 
 
-def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, float]:
+def new_images_interval(cell: FewShotResult, images: TargetImages) -> dict[str, float]:
     """`low` and `high`: the 95% interval of the accuracy of these weights on new images.
 
     They are NaN where all episodes score alike, or each has all the images of a class.
@@ -75,7 +53,7 @@ def new_images_interval(cell: CellResult, images: TargetImages) -> dict[str, flo
     return {end: float(ends[end].iloc[0]) for end in ("low", "high")}
 
 
-def _without_class_effects(cell: CellResult, images: TargetImages) -> CellResult:
+def _without_class_effects(cell: FewShotResult, images: TargetImages) -> FewShotResult:
     """Which classes an episode has says nothing of its images, and hides their influence."""
     values, part = cell.by_episode["accuracy"], cell.experiment.pool
     members = _episodes(images, part, _sampler(cell))[1]
@@ -87,7 +65,7 @@ def _without_class_effects(cell: CellResult, images: TargetImages) -> CellResult
 
 
 def _noise(
-    weighted: Iterable[tuple[float, CellResult, TargetImages]], metric: str
+    weighted: Iterable[tuple[float, FewShotResult, TargetImages]], metric: str
 ) -> dict[str, float]:
     """Of a weighted sum of cells' scores."""
     nothing = {"image_variance": 0.0, "image_doubt": 0.0}
@@ -125,7 +103,7 @@ def _of_folds(terms: Iterable[_Term]) -> tuple[float, float]:
     return variance, 2 * variance**2 / (len(by_seed) * (FOLDS - 1))
 
 
-def _sampler(cell: CellResult) -> _Sampler:
+def _sampler(cell: FewShotResult) -> _Sampler:
     settings = next(each for each in cell.stages if each.kind == "evaluate").settings["sampler"]
     if "classes" in settings:
         return AllClassesSampler.model_validate(settings)

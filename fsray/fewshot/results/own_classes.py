@@ -12,49 +12,45 @@ from numpy.typing import NDArray
 
 from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.data.scoring import Confusion, confusion_counts
+from fsray.fewshot.results.cell import FewShotResult, TargetImages, met_same_episodes
 from fsray.fewshot.results.estimates import Estimate
-from fsray.fewshot.results.image_sampling import TargetImages, Targets, target_of
 from fsray.fewshot.settings import ALL, STANDING_AXES
-from fsray.results.cells import CellResult, groups, met_same_episodes
-from fsray.results.contrasts import Contrast
-from fsray.stats.paired import below_the_leader, paired_tests
-from fsray.study.claims import Claim
+from fsray.results.arms import against_the_best, best_first
+from fsray.results.cells import groups
+from fsray.study.metrics import Metric
 
 METRIC = "balanced_accuracy"
-PICTURES = "mistakes"  # starts the names of the figures that show the user's images
 
-Arm = list[CellResult]  # the seeds of one point
+Arm = list[FewShotResult]  # the seeds of one point
 
 
-def score(arm: Sequence[CellResult], metric: str = METRIC) -> float:
+def score(arm: Sequence[FewShotResult], metric: str = METRIC) -> float:
     """NaN unless every cell has it."""
     return fmean(cell.measures.get(metric, math.nan) for cell in arm)
 
 
-def shots_of(arm: Sequence[CellResult]) -> float:
+def shots_of(arm: Sequence[FewShotResult]) -> float:
     """Infinite with all the labels."""
     return shots if isinstance(shots := arm[0].axes["shots"], int) else math.inf
 
 
-def arm_axes(cells: Sequence[CellResult]) -> list[str]:
+def arm_axes(cells: Sequence[FewShotResult]) -> list[str]:
     return [axis for axis in cells[0].axes if axis not in STANDING_AXES]
 
 
-def ranked_arms(cells: Sequence[CellResult]) -> list[Arm]:
+def ranked_arms(cells: Sequence[FewShotResult]) -> list[Arm]:
     """Of one target: the finished arms at the most shots that any has finished, the best first."""
     points = groups(cells, [*arm_axes(cells), "shots"]).values()
     finished = [arm for arm in points if not math.isnan(score(arm))]
     most = max(map(shots_of, finished), default=0)
-    ranked = (arm for arm in finished if shots_of(arm) == most)
-    return sorted(ranked, key=score, reverse=True)
+    return best_first((arm for arm in finished if shots_of(arm) == most), Metric(METRIC))
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ranking:
     images: TargetImages
-    cells: list[CellResult]
+    cells: list[FewShotResult]
     ranked: list[Arm]
-    targets: Targets
 
     @property
     def best(self) -> Arm:
@@ -75,16 +71,11 @@ class Standing:
 
     def tests(self) -> pd.DataFrame:
         """The best arm minus each other one."""
-        axes, samples = arm_axes(self.cells), []
-        for other in self.ranked[1:]:
-            sides = ({axis: arm[0].axes[axis] for axis in axes} for arm in (self.best, other))
-            claim = Claim("", *sides, metric=METRIC)
-            samples.append(Contrast.of(claim, [*self.best, *other], self.targets).sample)
-        return paired_tests(pd.DataFrame(samples)) if samples else pd.DataFrame(columns=["p"])
+        return against_the_best(self.ranked, METRIC, ["seed"])
 
     def ties(self) -> list[Arm]:
         """Those that are not shown to be worse."""
-        is_worse = below_the_leader(self.tests())
+        is_worse = self.tests()["is_worse"]
         return [arm for arm, worse in zip(self.ranked[1:], is_worse, strict=True) if not worse]
 
     def curve(self, arm: Arm) -> list[Arm]:
@@ -132,8 +123,8 @@ def _chosen_in_folds(arms: Sequence[Arm]) -> list[Confusion]:
     return chosen
 
 
-def standings(cells: Sequence[CellResult], targets: Targets) -> Iterator[Standing]:
+def rankings(cells: Sequence[FewShotResult]) -> Iterator[Ranking]:
     """One for each target that has a finished arm with every class in its episodes."""
     for own in groups((e for e in cells if e.experiment.ways == ALL), ["target"]).values():
-        if (ranked := ranked_arms(own)) and (images := target_of(ranked[0][0], targets)):
-            yield Standing(images, own, ranked, targets)
+        if (ranked := ranked_arms(own)) and (images := ranked[0][0].images):
+            yield Ranking(images, own, ranked)

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from fsray.errors import InputError, unknown
 from fsray.fewshot.parts.values import built_in_settings, parse_value
+from fsray.fewshot.results.cell import MEASURES
 from fsray.host.paths import Location, absolute
-from fsray.results.cells import MEASURES
 from fsray.settings import Value
 from fsray.table_reading import SEPARATORS, Top, read_sheet, read_text
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.results.cells import CellResult
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.settings import Value
 
 THETAS = {"gamma": "θγ", "beta": "θβ"}
@@ -15,7 +15,7 @@ HAND_TUNED = {(0.3, 0.5): "ft", FT_STAR: "ft_star", (0.0, 0.0): "none"}
 _BLOCKS = range(1, 5)
 
 
-def learned_theta(cells: Sequence[CellResult], name: str) -> dict[str, NDArray[np.float64]]:
+def learned_theta(cells: Sequence[FewShotResult], name: str) -> dict[str, NDArray[np.float64]]:
     """By layer: the minimum, quartiles and maximum over channels, averaged over the trainings."""
     stages = {s.key: s for cell in cells for s in cell.stages if "theta" in s.facts}
     layers: dict[str, list[list[float]]] = {}
@@ -37,7 +37,7 @@ def given_theta(settings: Mapping[str, Value]) -> tuple[float, ...]:
     return tuple(found) if len(found) == len(THETAS) else ()
 
 
-def theta_of(cells: Sequence[CellResult]) -> tuple[float, ...]:
+def theta_of(cells: Sequence[FewShotResult]) -> tuple[float, ...]:
     """What an arm trained with. For LFT, each layer's median, averaged over the layers."""
     form = cells[0].experiment.feature_wise
     if form == "lft":

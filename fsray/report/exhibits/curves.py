@@ -8,13 +8,11 @@ from matplotlib.ticker import MaxNLocator
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import Chart, Styles
 from fsray.results.cells import CellResult, groups
-from fsray.results.epochs import curves_by_epoch
 from fsray.results.record import StudyRecord
-from fsray.store.manifest import Manifest
+from fsray.store.manifest import Manifest, curves_by_epoch
 
 _MOST_LINES = 200
 _OWN = {"own_training", "own_adaptation"}
-_TITLES = {"pretrain": "base training"}
 
 # A stage, and the cells that use it.
 Use = tuple[Manifest, list[CellResult]]
@@ -35,7 +33,9 @@ def training_curves(record: StudyRecord) -> Iterator[Chart]:
     seen: Counter[str] = Counter()
     for (kind, *_), family in families.items():
         seen[kind] += 1
-        yield _chart(record, f"curves_{kind}" + f"_{seen[kind]}" * (seen[kind] > 1), family)
+        yield _chart(
+            record, f"curves_{kind}" + (f"_{seen[kind]}" if seen[kind] > 1 else ""), family
+        )
 
 
 def _own_names(stage: Manifest) -> list[str]:
@@ -56,33 +56,31 @@ def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
     ]
     styled = [axis for axis in own if axis in record.arm_axes]
     if len(styled) < 2:
-        styled += [axis for axis in own if axis in ("target", "shots")][:1]
+        styled += [axis for axis in own if axis in record.heading.test_axes][:1]
     styles = Styles(cells, styled)
     drawn = [(stage, style) for stage, users in family if (style := styles.of(users[0], lw=1))]
     lines = [(curves_by_epoch(stage.curves), style) for stage, style in drawn[:_MOST_LINES]]
-    names = list(dict.fromkeys(curve for curves, _ in lines for curve in curves))
+    every = list(dict.fromkeys(curve for curves, _ in lines for curve in curves))
+    names = every[: drawing.MOST_PANELS]
     figure, grid = drawing.panels(len(names), height=2.1)
     for panel, curve in zip(grid, names, strict=True):
         for curves, style in lines:
             if points := curves.get(curve):
                 # A line needs two points, so a lone one keeps its marker.
                 panel.plot(*zip(*points, strict=True), **style, markersize=4 * (len(points) == 1))
-        panel.set_title(curve)
+        panel.set_title(drawing.short(curve))
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     figure.supxlabel("epoch")
     if styled:
         drawing.add_legend(figure, *styles.legend(marker=None))
 
     kind = family[0][0].kind
-    methods = ", ".join(dict.fromkeys(cell.experiment.method_name for cell in cells))
-    of_kind = [stage for stage in record.stages if stage.kind == kind]
-    title = _TITLES.get(kind, methods)
-    if kind in _TITLES and len(family) < len(of_kind):
-        title += f" of {methods}"
+    title = record.shown.curves_title([stage for stage, _ in family], cells)
     unstyled = " and ".join(axis for axis in own if axis not in styled)
     caption = (
         f"The {kind} stages"
         + (f", with a line for each {unstyled}." if unstyled else ".")
         + drawing.only_first(len(lines), len(family), "stages")
+        + drawing.only_first(len(names), len(every), "curves")
     )
     return Chart(name, f"Training curves: {title}", caption, figure)

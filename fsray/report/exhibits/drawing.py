@@ -68,14 +68,14 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def chart_files(chart: Chart, origin: str) -> dict[str, bytes]:
+def chart_files(chart: Chart, origin: str, mark: str) -> dict[str, bytes]:
     """By suffix. `origin` is printed along an edge, so that a figure names its preset."""
     figure = chart.figure
     # Left to savefig, the layout would be worked out and the figure drawn twice for each format.
     figure.set_layout_engine(None)
     ConstrainedLayoutEngine(rect=(0, 0, 0.975, 1)).execute(figure)
-    if any(text.get_text().endswith(wording.TRANSDUCTIVE) for text in figure.findobj(Text)):
-        origin += f"; {wording.TRANSDUCTIVE} transductive"
+    if any(text.get_text().endswith(wording.MARK) for text in figure.findobj(Text)):
+        origin += f"; {wording.MARK} {mark}"
     figure.text(0.997, 0.02, origin, rotation=90, ha="right", va="bottom", size=6, color="#666")
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=DPI)

@@ -7,9 +7,8 @@ from typing import Any
 from fsray.errors import counted
 from fsray.report import wording
 from fsray.report.table import Block, Table
-from fsray.results.cells import CellResult, spell_all
+from fsray.results.heading import Heading
 from fsray.results.record import StudyRecord
-from fsray.stats.effects import noise
 from fsray.stats.paired import ALPHA, FEWEST_SEEDS, why_untested
 
 CLAIMS_RULE = (
@@ -21,7 +20,7 @@ CLAIMS_RULE = (
 
 
 def claims_rule(record: StudyRecord) -> str:
-    return CLAIMS_RULE + f" {wording.LOOKS_NOTE}" * bool(record.heading.rounds)
+    return f"{CLAIMS_RULE} {wording.LOOKS_NOTE}" if record.heading.rounds else CLAIMS_RULE
 
 
 def sampling_notes(record: StudyRecord) -> Iterator[str]:
@@ -31,22 +30,32 @@ def sampling_notes(record: StudyRecord) -> Iterator[str]:
         yield wording.NEW_IMAGES_NOTE
 
 
-def verdict_line(row: Mapping[Any, Any]) -> str:
+def verdict_rows(record: StudyRecord) -> Iterator[dict[str, Any]]:
+    """Those of `verdicts`, each with its `line`."""
+    for row in record.verdicts.to_dict("records"):
+        yield {
+            **{str(name): each for name, each in row.items()},
+            "line": verdict_line(row, record.heading),
+        }
+
+
+def verdict_line(row: Mapping[Any, Any], heading: Heading) -> str:
     """The effect of a claim and how sure it is, in a sentence or two."""
-    parts = []
+    parts, digits = [], wording.digits_of(row, heading.unit_of(row["metric"]))
     if row["seeds"]:
-        unit = "points" if row["metric"] == "accuracy" else f"in {row['metric']}"
-        effect = f"{wording.signed(row['difference'])} {unit}"
+        is_in_points = (row["metric"], "%") == (heading.metric.name, heading.metric.unit)
+        unit = "points" if is_in_points else f"in {row['metric']}"
+        effect = f"{wording.signed(row['difference'], digits)} {unit}"
         if row["p"] >= 0:
-            effect += f", 95% interval {wording.interval(row['low'], row['high'])}"
+            effect += f", 95% interval {wording.interval(row['low'], row['high'], digits)}"
             effect += f", margin ±{row['margin']:g}" if row["margin"] > 0 else ""
             effect += f"; Holm's p {wording.p_value(row['p_holm'])} over {row['seeds']} seeds"
         if row["verdict"] != "unresolved":
-            effect += f", worst seed {wording.signed(row['worst'])}"
+            effect += f", worst seed {wording.signed(row['worst'], digits)}"
         parts.append(effect)
     parts += _why_open(row)
     if row.get("these_images_p", math.nan) >= 0:
-        interval = wording.interval(row["these_images_low"], row["these_images_high"])
+        interval = wording.interval(row["these_images_low"], row["these_images_high"], digits)
         parts.append(f"for these images only, the interval is {interval}")
     if needed := wording.seeds_needed(row["seeds_needed"]):
         parts.append(f"for a difference of this size, a new test would take {needed} seeds")
@@ -90,14 +99,15 @@ def claims_table(record: StudyRecord) -> Iterator[Table]:
         [
             f"{number}. {row['claim']}",
             row["verdict"],
-            wording.signed(row["difference"]),
-            wording.interval(row["low"], row["high"]),
-            wording.signed(row["worst"]),
+            wording.signed(row["difference"], digits),
+            wording.interval(row["low"], row["high"], digits),
+            wording.signed(row["worst"], digits),
             f"±{row['margin']:g}" if row["margin"] > 0 else "",
             wording.p_value(row["p_holm"]),
             str(row["seeds"]),
         ]
         for number, row in enumerate(verdicts, 1)
+        for digits in [wording.digits_of(row, record.heading.unit_of(row["metric"]))]
     ]
     notes = [
         f"Claim {number}, of {row['metric']}: {row['contrast']}"
@@ -111,30 +121,26 @@ def differences_table(record: StudyRecord) -> Iterator[Table]:
     differences = record.differences
     if differences.empty:
         return
-    axes = [*record.varied_arm_axes, "target"]
+    axes, shown = [*record.varied_arm_axes, *record.heading.test_axes[:1]], record.shown
     blocks: dict[str, list[tuple[list[str], bool]]] = {}
-    for row in differences.to_dict("records"):
-        cells = record.by_point[tuple(row[axis] for axis in record.axes)]
-        entries = wording.difference_entries(row)
-        unpaired = " unpaired" if row["same_episodes"] is False else ""
-        entries["episodes alone"] = f"± {row['episode_ci95']:.2f}{unpaired}" if row["seeds"] else ""
+    for cells, row in record.difference_rows:
+        entries = shown.difference_entries(row)
         line = [*wording.labels(cells, axes), *entries.values()]
-        blocks.setdefault(wording.task_name(cells), []).append((line, row["p_holm"] < ALPHA))
+        blocks.setdefault(shown.block_title(cells), []).append((line, row["p_holm"] < ALPHA))
     comparisons = counted(differences["p"].count(), "comparison")
     notes = [
         f"Bold: p < {ALPHA} after Holm's correction for {comparisons}.",
         wording.TEST_NOTE,
         wording.SEEDS_NEEDED_NOTE,
-        "Episodes alone: the 95% interval for these trained models. It does not show how the "
-        "result would vary if they were trained again. It is unpaired where the arms were tested "
-        "on different episodes.",
+        *shown.differences_notes(),
         *wording.untested_notes(differences),
         *sampling_notes(record),
         *wording.marks_note(record.cells),
     ]
     yield Table(
         "Paired differences",
-        f"Accuracy minus that of {spell_all(record.reference)}, in points, by {wording.TEST}.",
+        f"{shown.quantity} minus that of {record.CELL.spell(record.reference)}{shown.in_points}, "
+        f"by {wording.TEST}.",
         [
             Block(
                 title,
@@ -159,60 +165,35 @@ def effects_table(record: StudyRecord) -> Iterator[Table]:
         [
             row["term"],
             row["at"],
-            wording.signed(row["largest"]),
+            wording.signed(
+                row["largest"],
+                wording.digits_of(
+                    {"difference": row["largest"], "high": math.nan}, record.heading.metric.unit
+                ),
+            ),
             f"{row['share']:.1%}",
             wording.p_value(row["p"]),
             wording.p_value(row["p_holm"]),
         ]
         for row in effects
     ]
-    header = ["axes", "highest at", "by, in points", "share of variance", "p", "p (Holm)"]
+    header = [
+        "axes",
+        "highest at",
+        f"by{record.shown.in_points}",
+        "share of variance",
+        "p",
+        "p (Holm)",
+    ]
     bold = frozenset((i, 0) for i, row in enumerate(effects) if row["p_holm"] < ALPHA)
     question = "Main effects and two-way interactions of the axes, and the noise beside them."
     block = Block("", header, rows, 2, bold)
     yield Table("Where the variance is", question, [block], list(_effect_notes(record)), "effects")
 
 
-def _noise_note(record: StudyRecord) -> Iterator[str]:
-    """Cells whose seeds differ in other things are not pooled, since their shares differ."""
-    grid, cells = record.full_grid[0], record.cells
-    scores = record.frame.assign(
-        episodes=[len(cell.by_episode.get("accuracy", ())) for cell in cells],
-        cause=[_made_by_the_seed(cell) for cell in cells],
-    ).loc[grid.index]
-    if not (overall := noise(scores, record.axes)):
-        return
-    seeds = grid["seed"].nunique()
-    share = overall.spread**2 * (seeds - 1) / seeds / grid["accuracy"].var(ddof=0)
-    yield (
-        f"From seed to seed a cell's accuracy has a standard deviation of {overall.spread:.2f} "
-        f"points, which is {share:.1%} of all variance."
-    )
-    for cause, part in scores.groupby("cause", sort=False):
-        scope = "Of that" if len(part) == len(scores) else f"In {len(part):,} of the cells"
-        if not cause:
-            yield f"{scope}, all comes from the episodes, since every seed has the same weights."
-        elif found := noise(part, record.axes):
-            yield (
-                f"{scope}, about {found.episode_share:.0%} comes from drawing episodes and "
-                f"{1 - found.episode_share:.0%} from the seed's {cause!s}. More episodes lessen "
-                "only the first."
-            )
-
-
-def _made_by_the_seed(cell: CellResult) -> str:
-    """Besides its episodes."""
-    if cell.timed("train_seconds"):
-        return "training"
-    is_drawn = any(each.kind == "weights" and "seed" in each.settings for each in cell.stages)
-    return " and ".join(
-        ["random weights"] * is_drawn + ["adaptation"] * bool(cell.timed("adapt_seconds"))
-    )
-
-
 def _effect_notes(record: StudyRecord) -> Iterator[str]:
     grid, left_out = record.full_grid
-    yield from _noise_note(record)
+    yield from record.shown.noise_notes()
     if grid["seed"].nunique() == 1:
         yield f"There is no test: {why_untested({'seeds': 1})}."
     else:
@@ -221,8 +202,6 @@ def _effect_notes(record: StudyRecord) -> Iterator[str]:
             "ANOVA over seeds with Greenhouse and Geisser's correction, and in a sign test of the "
             "term's highest value."
         )
-    if record.targets:
-        yield "With fixed weights, these tests are for these images only."
     yield (
         "A main effect is what one value of an axis adds to the mean. An interaction is what a "
         "pair of values adds beyond their two main effects."

@@ -10,7 +10,7 @@ from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.report.exhibits.evidence import sampling_notes
-from fsray.results.cells import groups, spell, spell_all
+from fsray.results.cells import groups
 from fsray.results.record import StudyRecord
 from fsray.stats.paired import ALPHA
 
@@ -21,25 +21,23 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
     differences = record.differences
     if not differences["difference"].count():
         return
-    axes = record.varied_arm_axes
-    points = differences[record.axes].itertuples(index=False, name=None)
-    cells = [record.by_point[point][0] for point in points]
-    arms = groups(record.cells, axes)
+    axes, tests, shown = record.varied_arm_axes, record.heading.test_axes, record.shown
+    cells, arms = [each[0] for each, _ in record.difference_rows], groups(record.cells, axes)
     compared = list(groups(cells, axes))
     row_of = {arm: row for row, arm in enumerate(compared[:_MOST_ARMS])}
     rows = differences.assign(row=[row_of.get(cell.at(axes), np.nan) for cell in cells])
-    all_targets, all_shots = (list(rows[axis].unique()) for axis in ("target", "shots"))
-    targets, shots = all_targets[: drawing.MOST_PANELS], all_shots[: len(COLOURS)]
+    all_panels, all_series = list(groups(cells, tests[:1])), list(groups(cells, tests[1:]))
+    panels, series = all_panels[: drawing.MOST_PANELS], all_series[: len(COLOURS)]
 
-    height = 0.5 + len(row_of) * (0.1 + 0.07 * len(shots))
-    figure, grid = drawing.panels(len(targets), height, sharey=True)
-    for panel, target in zip(grid, targets, strict=True):
+    height = 0.5 + len(row_of) * (0.1 + 0.07 * len(series))
+    figure, grid = drawing.panels(len(panels), height, sharey=True)
+    for panel, test in zip(grid, panels, strict=True):
         panel.axvline(0, color="#444444", linewidth=0.8)
-        for index, count in enumerate(shots):
-            series = rows[(rows["target"] == target) & (rows["shots"] == count)]
-            offset = 0.75 * (index - (len(shots) - 1) / 2) / len(shots)
-            _draw(panel, series.assign(row=series["row"] + offset), index)
-        panel.set_title(drawing.short(target, 24))
+        for index, rest in enumerate(series):
+            own = rows[[cell.at(tests) == (*test, *rest) for cell in cells]]
+            offset = 0.75 * (index - (len(series) - 1) / 2) / len(series)
+            _draw(panel, own.assign(row=own["row"] + offset), index)
+        panel.set_title(drawing.short(test[0], 24) if test else "")
         panel.grid(False, axis="y")
         panel.hlines(
             np.arange(1, len(row_of)) - 0.5,
@@ -53,9 +51,12 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
     names = [drawing.short(wording.arm_name(arms[arm], axes)) for arm in row_of]
     grid[0].set_yticks(range(len(names)), names)
     grid[0].set_ylim(len(names) - 0.5, -0.5)
-    reference = spell_all(record.reference)
-    figure.supxlabel(f"accuracy minus that of {drawing.short(reference)}, in points")
-    legend = drawing.legend_of((spell("shots", count) for count in shots), mfc="white")
+    reference = record.CELL.spell(record.reference)
+    figure.supxlabel(
+        f"{shown.metric.name} minus that of {drawing.short(reference)}{shown.in_points}"
+    )
+    labels = (record.CELL.spell(dict(zip(tests[1:], e, strict=True))) for e in series if e)
+    legend = drawing.legend_of(labels, mfc="white")
     if (rows["p_holm"] < ALPHA).any():
         legend[f"filled: Holm's p < {ALPHA}"] = {"color": "#444", "marker": "o", "ls": "none"}
     drawing.add_legend(figure, legend)
@@ -63,11 +64,15 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
         f"Each arm minus {reference}, paired by seed, with its 95% t interval. A filled mark has "
         f"p < {ALPHA} after Holm's correction; the intervals lack that correction."
         + "".join(f" {note}" for note in sampling_notes(record))
-        + " A cross marks a difference that lacks some of its seeds." * bool(rows["missing"].any())
-        + " One seed gives no interval." * bool((rows["seeds"] == 1).any())
+        + (
+            " A cross marks a difference that lacks some of its seeds."
+            if rows["missing"].any()
+            else ""
+        )
+        + (" One seed gives no interval." if (rows["seeds"] == 1).any() else "")
         + drawing.only_first(len(row_of), len(compared), "arms")
-        + drawing.only_first(len(targets), len(all_targets), "targets")
-        + drawing.only_first(len(shots), len(all_shots), "shot counts")
+        + drawing.only_first(len(panels), len(all_panels), "panels")
+        + drawing.only_first(len(series), len(all_series), "series")
     )
     yield Chart("differences", "Differences from the baseline", caption, figure)
 

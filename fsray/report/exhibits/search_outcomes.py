@@ -6,14 +6,13 @@ from statistics import fmean
 import numpy as np
 from matplotlib.axes import Axes
 
-from fsray.fewshot.results.theta import HAND_TUNED, THETAS, learned_theta
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.cells import CellResult, groups
 from fsray.results.record import StudyRecord
-from fsray.search.records import Cost, SearchRecord, TrialRecord, spell_score, spell_value
+from fsray.search.records import Cost, SearchRecord, TrialRecord, spell_value
 
 _UNSCORED = {"pruned": "x", "failed": "+"}
 
@@ -24,25 +23,26 @@ Dimension = tuple[str, list[str]]
 def search_table(record: StudyRecord) -> Iterator[Table]:
     if not record.searches:
         return
-    axes, blocks = record.varied_arm_axes, []
+    axes, blocks, shown = record.varied_arm_axes, [], record.shown
+    costs = ["training seconds", "search seconds", "total seconds"]
+    costs += ["total FLOPs"] if any(search.cost.flops for search in record.searches) else []
     differences = {
-        tuple(row[axis] for axis in record.axes): wording.difference_entries(row)
-        for row in record.differences.to_dict("records")
+        cells[0].at(record.axes): shown.difference_entries(row)
+        for cells, row in record.difference_rows
     }
     statistics = ("difference", "95% interval", "p (Holm)") if differences else ()
-    for (target, _), cells in groups(record.cells, ["target", "shots"]).items():
+    for cells in groups(record.cells, record.heading.test_axes).values():
         rows = [
             [
                 *wording.labels(arm, axes),
-                wording.entry(arm),
+                shown.entry(arm),
                 *(differences.get(arm[0].at(record.axes), {}).get(s, "") for s in statistics),
-                *_compute(arm, record.searches),
+                *_compute(record, arm)[: len(costs)],
             ]
             for arm in groups(cells, axes).values()
         ]
-        costs = ["training seconds", "search seconds", "total seconds", "total FLOPs"]
-        header = [*axes, "accuracy", *statistics, *costs]
-        blocks.append(Block(f"{target}, {wording.task_name(cells)}", header, rows, len(axes)))
+        header = [*axes, shown.metric.name, *statistics, *costs]
+        blocks.append(Block(shown.test_title(cells), header, rows, len(axes)))
     notes = [
         *(search.summary for search in record.searches),
         "Compute is the cost of one model, averaged over the seeds. It includes all its training, "
@@ -50,7 +50,7 @@ def search_table(record: StudyRecord) -> Iterator[Table]:
         "method's authors is unknown.",
         *wording.marks_note(record.cells),
     ]
-    question = "Accuracy on the target, and all the compute that it took."
+    question = f"{shown.quantity}, and all the compute that it took."
     yield Table("With the search's cost", question, blocks, notes, name="search")
 
 
@@ -58,13 +58,19 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
     blocks = [
         Block(
             f"{search.name}, scored on {search.scored_on}",
-            ["trial", "state", *search.trials[0].point, *_scores(search), "seconds so far"],
+            [
+                "trial",
+                "state",
+                *search.trials[0].point,
+                *record.shown.score_names(search),
+                "seconds so far",
+            ],
             [
                 [
                     str(trial.number),
                     trial.state,
                     *map(spell_value, trial.point.values()),
-                    *map(spell_score, (trial.score, trial.second_score)[: len(search.goals)]),
+                    *(search.spell_score(trial, goal) for goal in range(len(search.goals))),
                     f"{cost.seconds:,.0f}",
                 ]
                 for trial, cost in zip(search.trials, search.costs_so_far, strict=True)
@@ -86,30 +92,22 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
         yield Table("Trials", "Each search's trials.", blocks, notes, name="trials", folded=True)
 
 
-def _scores(search: SearchRecord) -> list[str]:
-    return (
-        ["score"]
-        if list(map(str, search.goals)) == ["accuracy"]
-        else [each.name for each in search.goals]
-    )
-
-
 def search_charts(record: StudyRecord) -> Iterator[Chart]:
     for number, search in enumerate(record.searches, 1):
-        suffix = f"_{number}" * (len(record.searches) > 1)
-        if search.best and len(dimensions := _plane(search)) == 2:
-            yield _landscape(search, dimensions, _rivals(record, search), f"landscape{suffix}")
+        suffix = f"_{number}" if len(record.searches) > 1 else ""
+        if search.best and len(dimensions := record.shown.plane(search, _numbers(search))) == 2:
+            yield _landscape(record, search, dimensions, f"landscape{suffix}")
         if search.best:
             yield _best_so_far(search, f"best_so_far{suffix}")
 
 
-def _compute(arm: Sequence[CellResult], searches: Sequence[SearchRecord]) -> list[str]:
+def _compute(record: StudyRecord, arm: Sequence[CellResult]) -> list[str]:
     if any(cell.status != "finished" for cell in arm):
         return [wording.ABSENT] * 4
-    stages = [stage for cell in arm for stage in cell.stages if stage.kind in ("pretrain", "adapt")]
+    stages = [stage for cell in arm for stage in record.shown.trained(cell)]
     seconds = sum(stage.seconds for stage in stages) / len(arm)
     flops = sum(stage.work.flops for stage in stages) / len(arm)
-    search = sum((each.cost for each in searches if arm[0].axes in each.cells), Cost())
+    search = sum((each.cost for each in record.searches if arm[0].axes in each.cells), Cost())
     total = Cost(seconds, flops) + search
     return [
         *(f"{each:,.0f}" for each in (seconds, search.seconds, total.seconds)),
@@ -117,29 +115,14 @@ def _compute(arm: Sequence[CellResult], searches: Sequence[SearchRecord]) -> lis
     ]
 
 
-def _plane(search: SearchRecord) -> list[Dimension]:
-    """θγ and θβ, however many blocks have their own; or else the settings that are numbers."""
-    point = search.trials[0].point
-    numbers = [
-        key for key in point if all(type(t.point[key]) in (int, float) for t in search.trials)
-    ]
-    thetas = [
-        (symbol, [k for k in numbers if k.startswith(f"ft.{n}")]) for n, symbol in THETAS.items()
-    ]
-    if all(keys for _, keys in thetas):
-        return [(symbol + ", mean over blocks" * (len(keys) > 1), keys) for symbol, keys in thetas]
-    return [(key, [key]) for key in numbers]
-
-
-def _rivals(record: StudyRecord, search: SearchRecord) -> list[CellResult]:
-    """The cells that differ from the searched ones only in their transformation."""
-    others = [axis for axis in record.values if axis != "feature_wise"]
-    wanted = {tuple(axes[axis] for axis in others) for axes in search.cells}
-    return [cell for cell in record.cells if cell.at(others) in wanted]
+def _numbers(search: SearchRecord) -> list[str]:
+    """The searched settings that are numbers."""
+    point, trials = search.trials[0].point, search.trials
+    return [key for key in point if all(type(each.point[key]) in (int, float) for each in trials)]
 
 
 def _landscape(
-    search: SearchRecord, dimensions: list[Dimension], rivals: Sequence[CellResult], name: str
+    record: StudyRecord, search: SearchRecord, dimensions: list[Dimension], name: str
 ) -> Chart:
     def place(trial: TrialRecord) -> tuple[float, ...]:
         return tuple(fmean(float(trial.point[key]) for key in keys) for _, keys in dimensions)
@@ -149,22 +132,15 @@ def _landscape(
     x, y = np.transpose([place(trial) for trial in scored])
     dots = panel.scatter(x, y, 110, [trial.score or 0 for trial in scored], edgecolors="#333333")
     figure.colorbar(dots, label=f"{search.goals[0].label} on {drawing.short(search.scored_on, 44)}")
-    legend = _mark(panel, "best", [place(search.best)] if search.best else [], "o", 16, COLOURS[1])
+    legend = draw_marks(
+        panel, "best", [place(search.best)] if search.best else [], "o", 16, COLOURS[1]
+    )
     for state, marker in _UNSCORED.items():
         places = [place(trial) for trial in search.trials if trial.state == state]
-        legend |= _mark(panel, state, places, marker, 7, "#555555")
+        legend |= draw_marks(panel, state, places, marker, 7, "#555555")
 
-    caption = "Each dot is a trial, coloured by its score."
-    if dimensions[0][0].startswith(THETAS["gamma"]):
-        for where in (place(trial) for trial in search.trials if trial.is_first):
-            label = HAND_TUNED.get((where[0], where[1]), "")
-            panel.annotate(
-                label, (where[0], where[1]), (0, 10), textcoords="offset points", ha="center"
-            )
-        gamma, beta = (learned_theta(rivals, each).values() for each in THETAS)
-        layers = [(one[2], other[2]) for one, other in zip(gamma, beta, strict=True)]
-        legend |= _mark(panel, "LFT, by layer", layers, "^", 6, COLOURS[3])
-        caption += " A triangle is the median θ that LFT learned for one layer." * bool(layers)
+    more, remark = record.shown.add_to_landscape(panel, search, list(map(place, search.trials)))
+    legend, caption = legend | more, f"Each dot is a trial, coloured by its score.{remark}"
     for axis, (label, keys) in zip("xy", dimensions, strict=True):
         scale = "log" if keys[0] in search.log_scales else "linear"
         panel.set(**{f"{axis}label": label, f"{axis}scale": scale})
@@ -173,7 +149,7 @@ def _landscape(
     return Chart(name, f"The landscape: {search.name}", caption, figure)
 
 
-def _mark(
+def draw_marks(
     panel: Axes, label: str, places: Sequence[Sequence[float]], marker: str, size: int, colour: str
 ) -> drawing.Legend:
     if not places:
@@ -200,7 +176,7 @@ def _best_so_far(search: SearchRecord, name: str) -> Chart:
             for spent, trial in zip(seconds, search.trials, strict=True)
             if trial.score is not None and trial.is_first == is_first
         ]
-        legend |= _mark(panel, label, places, marker, 5, colour)
+        legend |= draw_marks(panel, label, places, marker, 5, colour)
     panel.set(xlabel="compute, seconds", ylabel=search.goals[0].label, xlim=(0, None))
     drawing.add_legend(figure, legend)
     caption = (

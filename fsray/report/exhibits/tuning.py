@@ -6,7 +6,7 @@ from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.record import StudyRecord
-from fsray.search.records import spell_point, spell_score
+from fsray.search.records import spell_point
 
 _MOST_TRIALS_DRAWN = 300  # the exact expectation takes the square of their number
 
@@ -39,8 +39,8 @@ def expected_best(record: StudyRecord) -> Iterator[Chart]:
     drawing.add_legend(figure, legend)
     caption = (
         "The best score to expect from each number of trials, averaged over all subsets of the "
-        "trials that ran. A curve rises by construction, so it does not show whether more trials "
-        "would help. Later trials learn from earlier ones, so its left is somewhat too good."
+        "trials that ran. A curve improves by construction, so it does not show whether more "
+        "trials would help. Later trials learn from earlier ones, so its left is somewhat too good."
     ) + drawing.only_first(len(searches), len(found), "searches")
     yield Chart("expected_best", "The best score against the budget", caption, figure)
 
@@ -59,7 +59,7 @@ def pareto_fronts(record: StudyRecord) -> Iterator[Chart | Table]:
             )
         panel.set(xlabel=search.goals[1].label, ylabel=search.goals[0].label)
         drawing.add_legend(figure, legend)
-        name = "pareto" + f"_{number}" * (len(searches) > 1)
+        name = f"pareto_{number}" if len(searches) > 1 else "pareto"
         yield Chart(
             name, f"The Pareto front: {search.name}", f"Scored on {search.scored_on}.", figure
         )
@@ -68,7 +68,12 @@ def pareto_fronts(record: StudyRecord) -> Iterator[Chart | Table]:
             search.name,
             ["trial", "point", *(goal.name for goal in search.goals)],
             [
-                [str(e.number), spell_point(e.point), *map(spell_score, (e.score, e.second_score))]
+                [
+                    str(e.number),
+                    spell_point(e.point),
+                    search.spell_score(e),
+                    search.spell_score(e, 1),
+                ]
                 for e in search.front
             ],
             2,

@@ -1,13 +1,13 @@
 """Each arm untuned and tuned, with its point, its trials and their compute."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from fsray.report import wording
 from fsray.report.table import Block
-from fsray.results.cells import CellResult, groups, mean_accuracy
+from fsray.results.cells import CellResult, groups, over_seeds
 from fsray.results.record import StudyRecord
-from fsray.search.records import SearchRecord, spell_point
+from fsray.search.records import spell_point
 
 
 def tuning_blocks(record: StudyRecord) -> Iterator[Block]:
@@ -15,30 +15,19 @@ def tuning_blocks(record: StudyRecord) -> Iterator[Block]:
     rounds, record = record.heading.rounds, record.first_round
     seeds = f", {wording.first_seeds(rounds.first)}" if rounds else ""
     errors = record.summary.get("untuned_errors", {})
-    if not errors and all(cell.untuned_accuracy is None for cell in record.cells):
+    if not errors and all(cell.untuned is None for cell in record.cells):
         return
     axes = record.varied_arm_axes
-    header = [
-        *axes,
-        "untuned",
-        "tuned",
-        "gain",
-        "trials",
-        "search seconds",
-        "search FLOPs",
-        "point",
-    ]
-    for (target, _), cells in groups(record.cells, ["target", "shots"]).items():
-        arms = groups(cells, axes).values()
+    has_flops = any(search.cost.flops for search in record.searches)
+    costs = ["search seconds", "search FLOPs"] if has_flops else ["search seconds"]
+    header = [*axes, "untuned", "tuned", "gain", "trials", *costs, "point"]
+    for cells in groups(record.cells, record.heading.test_axes).values():
         rows = [
-            [*wording.labels(arm, axes), *_tuning(arm, record.searches, errors)] for arm in arms
+            [*wording.labels(arm, axes), *_tuning(record, arm, len(costs))]
+            for arm in groups(cells, axes).values()
         ]
-        yield Block(
-            f"Untuned and tuned: {target}, {wording.task_name(cells)}{seeds}",
-            header,
-            rows,
-            len(axes),
-        )
+        title = ": ".join(filter(None, ["Untuned and tuned", record.shown.test_title(cells)]))
+        yield Block(title + seeds, header, rows, len(axes))
 
 
 def untuned_failures(record: StudyRecord) -> Iterator[str]:
@@ -48,19 +37,19 @@ def untuned_failures(record: StudyRecord) -> Iterator[str]:
         yield f"Failed untuned: {name}{more}. {error}"
 
 
-def _tuning(
-    arm: Sequence[CellResult], searches: Sequence[SearchRecord], failed: Container[str]
-) -> list[str]:
-    search = next((each for each in searches if arm[0].axes in each.cells), None)
+def _tuning(record: StudyRecord, arm: Sequence[CellResult], costs: int) -> list[str]:
+    shown, failed = record.shown, record.summary.get("untuned_errors", {})
+    search = next((each for each in record.searches if arm[0].axes in each.cells), None)
     if search is None or search.best is None:
-        return [wording.entry(arm), wording.ABSENT, "", "0", "", "", ""]
-    untuned = [cell.untuned_accuracy for cell in arm if cell.untuned_accuracy is not None]
+        return [shown.entry(arm), wording.ABSENT, "", "0", *[""] * costs, ""]
+    untuned, metric = [cell.untuned for cell in arm if cell.untuned is not None], shown.metric
     before = gain = wording.ABSENT
     if count := sum(cell.name in failed for cell in arm):
         before = "failed" if count == len(arm) else f"failed {count}/{len(arm)}"
-    elif len(untuned) == len(arm):
-        before = wording.mean_and_spread(untuned)
-        gain = wording.signed(mean_accuracy(arm) - fmean(untuned))
-    costs = f"{search.cost.seconds:,.0f}", f"{search.cost.flops:.2e}"
+    elif len(untuned) == len(arm) and (tuned := over_seeds(arm, metric.name)):
+        digits = shown.digits(metric.name)
+        before = wording.mean_and_spread(untuned, digits)
+        gain = wording.signed(metric.worth(fmean(tuned) - fmean(untuned)), digits)
+    spent = (f"{search.cost.seconds:,.0f}", f"{search.cost.flops:.2e}")[:costs]
     point = spell_point(search.best.used_point)
-    return [before, wording.entry(arm), gain, str(search.budget), *costs, point]
+    return [before, shown.entry(arm), gain, str(search.budget), *spent, point]

@@ -151,7 +151,7 @@ def _cells(runs: Runs, unit: float) -> pd.DataFrame:
     """
     keys = [runs.table[name].rename(f"axis {at}") for at, name in enumerate([*runs.by, *runs.axes])]
     keys.append(runs.table["seed"])
-    scores = (runs.scores / unit).rename("accuracy")
+    scores = (runs.scores / unit).rename("score")
     means = of_complete(scores.groupby(keys, sort=False, observed=True), "mean").reset_index()
     return means.astype(dict.fromkeys(means.columns[:-1], object)).infer_objects()
 

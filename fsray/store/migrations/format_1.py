@@ -153,12 +153,16 @@ def upgraded_record(record: Json) -> Json:
             is_clip = settings["backbone"].startswith("clip:")
             cell["settings"]["preprocessing"] = "own" if is_clip else "protocol"
     heading = record["heading"] = record["heading"] | {"protocol_note": ""}  # it could be untrue
+    heading |= {"task": "fewshot", "targets": record.pop("targets", {})}
     unused = {name: off for name, off in _GONE.items() if f'"{name}"' not in json.dumps(heading)}
     for holder in (record, *record["searches"]):
         settings = {"feature_length": "same", "preprocessing": "auto"} | holder.get("settings", {})
         if settings["preprocessing"] == "auto":
             settings["preprocessing"] = "protocol"
         holder["settings"] = dict(each for each in settings.items() if each not in unused.items())
+    record["of_own_files"] = [(e.get("episodes"), e.get("accuracy")) for e in record["cells"]]
+    for cell in record["cells"]:
+        cell |= {"result_key": cell.get("evaluate_key"), "untuned": cell.get("untuned_accuracy")}
     for claim in heading.get("claims", ()):
         claim.setdefault("metric", "accuracy")
     for search in record["searches"]:

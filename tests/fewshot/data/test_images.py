@@ -25,10 +25,10 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.health import inspect, scan
 from fsray.fewshot.data.own_dataset import own_items
 from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.results.record import FewShotHeading
 from fsray.fewshot.stages import job
-from fsray.results.record import Heading
+from fsray.results.outline import outline_of
 from fsray.running.collect import Collector
-from fsray.running.outlining import outline_of
 from fsray.store.store import Store
 
 GREY = (90, 90, 90)
@@ -208,7 +208,7 @@ def test_a_check_and_a_study_name_strips(data, tmp_path):
         f"Over 100 times as long as wide: {target}/class0/00.png (30,000 × 1)"
     ]
     plan = run_without_ray(data, tmp_path, {"source": "none", "target": target})
-    outline = outline_of(plan, Heading("thin", "tiny", "", ""))
+    outline = outline_of(plan, FewShotHeading("thin", "tiny", "", ""))
     (warning,) = Collector(outline, Store(tmp_path), lambda _: False, {}).warnings()
     assert "1 image is a thin strip" in warning
 

@@ -16,9 +16,9 @@ from fsray.engine.in_process import run_here
 from fsray.engine.schedule import Schedule
 from fsray.fewshot import register
 from fsray.fewshot.results.accuracies import read_accuracies
+from fsray.results.outline import outline_of
 from fsray.results.record_files import read_record
 from fsray.running.collect import Collector
-from fsray.running.outlining import outline_of
 from fsray.store.store import Store
 from fsray.study.places import Places
 

@@ -5,13 +5,13 @@ from helpers import METHODS, TINY, plan_for
 
 from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.planning.names_read import names_read
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.stages.recipes import nodes_of
-from fsray.results.cells import CellResult
 from fsray.tracking.run_records import cell_record
 
 
 def params_of(cell):
-    result = CellResult(cell.axes, cell.experiment, cell.node.key, "failed")
+    result = FewShotResult(cell.axes, flatten(cell.experiment), cell.node.key, "failed")
     return cell_record(result, names_read(cell)).params
 
 

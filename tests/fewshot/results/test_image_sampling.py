@@ -9,12 +9,12 @@ from synthetic import make_record, stage
 
 from fsray import Claim, Study, export_encoder
 from fsray.fewshot.data.sampling import EpisodePool, EpisodeSampler
-from fsray.fewshot.dotted import experiment_from
-from fsray.fewshot.results.image_sampling import TargetImages, image_noise, new_images_interval
+from fsray.fewshot.dotted import experiment_from, flatten
+from fsray.fewshot.results.cell import FewShotResult, TargetImages
+from fsray.fewshot.results.image_sampling import image_noise, new_images_interval
 from fsray.report import answer
-from fsray.report.exhibits.evidence import verdict_line
-from fsray.results.cells import CellResult
 from fsray.results.record_files import read_record
+from tests.synthetic import verdict_line
 
 ARM, BASELINE = {"method": "cosine"}, {"method": "baseline"}
 CLASSES, WAYS, QUERIES = 4, 3, 4
@@ -49,7 +49,20 @@ def cells_on(images, gains, random, episodes=150, seeds=3):
             ]
             experiment = experiment_from(size | axes | {"pool": "all"})
             noisy = accuracies + 0.1 * random.randn(episodes)
-            cells.append(CellResult(axes, experiment, str(axes), "finished", "", stages, (), noisy))
+            cells.append(
+                FewShotResult(
+                    axes,
+                    flatten(experiment),
+                    str(axes),
+                    "finished",
+                    "",
+                    stages,
+                    (),
+                    noisy,
+                    {},
+                    images,
+                )
+            )
     return cells
 
 
@@ -57,7 +70,7 @@ def record_on(images, gains, random, **size):
     record = make_record(
         cells_on(images, gains, random, **size), [Claim("", ARM, BASELINE)], BASELINE
     )
-    return replace(record, targets={"images": images})
+    return replace(record, heading=replace(record.heading, targets={"images": images}))
 
 
 @pytest.mark.parametrize(("size", "group_size"), [(8, 1), (30, 1), (48, 6)])
@@ -95,7 +108,7 @@ def test_the_variance_is_that_of_a_plain_loop_over_images():
                 (difference - differences.mean()) * (np.isin(range(len(labels)), members) - usual)
             )
     pulls = np.array(pulls) / len(pulls) / (1 - (1 + QUERIES) / size) * np.sqrt(1 - 1 / size)
-    variance = image_noise(pairs, {"images": images})["image_variance"]
+    variance = image_noise(pairs)["image_variance"]
     assert variance == pytest.approx(np.sum(pulls.sum(axis=0) ** 2) - np.sum(pulls**2))
     # A query is a quarter of its class's in an episode, and a support image counts a fifth.
     known = 1.2**2 * gains.reshape(CLASSES, -1).var(axis=1, ddof=1).mean() / len(labels)

@@ -10,13 +10,12 @@ from fsray import InputError, Study
 from fsray.cli.study_files import load_study, shipped_studies
 from fsray.fewshot import register
 from fsray.fewshot.data.known import KNOWN
-from fsray.fewshot.dotted import experiment_from
 from fsray.fewshot.exhibits.beside_published import protocol_notes, published_tables
 from fsray.fewshot.planning.protocol import compared_with_published
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.results.published_tables import meaning, read_published, shipped_tables
+from fsray.fewshot.results.record import FewShotHeading, FewShotRecord
 from fsray.presets import AS_PUBLISHED, FT_PAPER, PAPER
-from fsray.results.cells import CellResult
-from fsray.results.record import Heading, StudyRecord
 from fsray.search.records import SearchRecord
 
 FOLLOWING_NO_PAPER = {"pretrained_backbones", "own_images"}
@@ -31,16 +30,16 @@ WHOLE = {name: known.images or 1 for name, known in KNOWN.items()}
 def record_of(study, preset, sizes=WHOLE, **overrides):
     grid = study._grid(preset, {"seed": [0, 1]} | overrides)
     cells = [
-        CellResult(
+        FewShotResult(
             point,
-            experiment_from(grid.settings(point)),
+            grid.settings(point),
             "key",
             "finished",
             accuracies=np.array([40.0 + 2 * point["seed"] + 10 * (point.get("norm") == "fn")]),
         )
         for point in grid.points()
     ]
-    return StudyRecord(compared_with_published(study._heading(preset, grid), grid, sizes), cells)
+    return FewShotRecord(compared_with_published(study._heading(preset, grid), grid, sizes), cells)
 
 
 def standings(record):
@@ -171,7 +170,7 @@ def test_an_arm_that_a_search_tuned_does_not_compare():
 
 def test_a_table_that_was_stored_without_its_settings_does_not_compare():
     record = record_of(load_study("feature_wise"), "paper", method="matchingnet", shots=5)
-    adapter = TypeAdapter(Heading)
+    adapter = TypeAdapter(FewShotHeading)
     stored = adapter.dump_python(record.heading, mode="json")
     assert adapter.validate_python(stored) == record.heading
     stored["published"] = [

@@ -16,7 +16,7 @@ from fsray.fewshot.data import feed
 from fsray.fewshot.data.packed import PackedImages
 from fsray.fewshot.methods.loops.on_batches import BatchTrainer
 from fsray.fewshot.stages import job
-from fsray.report.exhibits.main_table import accuracy_table
+from fsray.report.exhibits.main_table import main_table
 from fsray.report.latex import latex
 from fsray.store.store import Store
 from fsray.tracking.run_records import stage_record
@@ -125,7 +125,7 @@ def test_paired_arms_that_ran_on_different_devices_are_marked(elsewhere, is_mark
 
     cells = make_cells(AXES | {"shots": [1]}, stages=stages, baseline={"norm": "bn"})
     record = make_record(cells, [Claim("", {"norm": "fn"}, {"norm": "bn"})])
-    table = accuracy_table(record)
+    table = main_table(record)
     assert ["‡" in row[1] for row in table.blocks[0].rows] == [False, is_marked]
     assert (r"\ddagger" in latex(table)) == is_marked
     assert ("in 2 of its 8 pairs the arms ran on" in record.verdicts.at[0, "remarks"]) == is_marked

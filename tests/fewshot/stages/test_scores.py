@@ -3,6 +3,7 @@
 import csv
 import io
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,18 +18,17 @@ from fsray.cli.predict_command import _as_csv
 from fsray.fewshot.data.all_classes import AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.data.scoring import confusion_facts, episode_scores
-from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.dotted import experiment_from, flatten
 from fsray.fewshot.exhibits.classes import _about_the_goal
 from fsray.fewshot.labelling.labeller import Label
 from fsray.fewshot.methods.heads.centroid import Centroid
 from fsray.fewshot.methods.loops.predicting import FeatureScene, all_logits
+from fsray.fewshot.results.cell import FewShotResult, TargetImages
 from fsray.fewshot.results.estimates import Estimate
-from fsray.fewshot.results.image_sampling import TargetImages
-from fsray.fewshot.results.own_classes import score, standings
+from fsray.fewshot.results.own_classes import rankings, score
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.measure import _embedding
 from fsray.report.table import Block, Table
-from fsray.results.cells import CellResult
 from fsray.results.folder import as_csv
 
 EXPERIMENTS = {shots: experiment_from({"ways": "all", "shots": shots}) for shots in (5, "all")}
@@ -55,10 +55,10 @@ def standing_of(features, labels, shots="all"):
         axes = {"arm": arm, "target": "mine", "shots": shots, "seed": 0}
         experiment = EXPERIMENTS[shots].model_copy(update={"arm": str(arm)})
         stages = [stage("images"), stage("evaluate", arm, facts=facts)]
-        parts = stages, (), scores.pop("accuracy"), None, scores
-        cells.append(CellResult(axes, experiment, str(arm), "finished", "", *parts))
+        parts = stages, (), scores.pop("accuracy"), scores
+        cells.append(FewShotResult(axes, flatten(experiment), str(arm), "finished", "", *parts))
     images = TargetImages(labels.tolist(), None, list(map(str, np.unique(labels))))
-    return next(standings(cells, {"images": images}))
+    return next(rankings([replace(cell, images=images) for cell in cells]))
 
 
 def test_the_best_of_useless_arms_is_at_chance_and_reaches_no_goal_above_it():
@@ -95,7 +95,7 @@ def test_the_interval_counts_a_group_as_one_image_and_is_never_a_point():
 
 def test_source_accuracy_is_of_the_epoch_that_is_kept():
     stages = [stage("pretrain", curves={"val_accuracy": [40.0, 70.0, 55.0]})]
-    cell = CellResult({}, None, "", "finished", "", stages, (), np.ones(2))
+    cell = FewShotResult({}, None, "", "finished", "", stages, (), np.ones(2))
     assert cell.metrics["source_accuracy"] == 70
 
 

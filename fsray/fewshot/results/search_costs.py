@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from fsray.errors import counted
+from fsray.fewshot.results.cell import FewShotResult, charged_as
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.report import wording
-from fsray.results.cells import CellResult, charged_as, groups
-from fsray.results.record import StudyRecord
+from fsray.results.cells import groups
 from fsray.settings import Value
 
 HEADING = "train + search FLOPs"
@@ -15,7 +16,7 @@ HEADING = "train + search FLOPs"
 class SearchCosts:
     """Each cell is charged its whole search, as it is a shared stage."""
 
-    def __init__(self, record: StudyRecord) -> None:
+    def __init__(self, record: FewShotRecord) -> None:
         self._record = record
         self._searches = {tuple(axes.items()): e for e in record.searches for axes in e.cells}
         self._flops = {each.key: each.cost.flops for each in record.searches}
@@ -23,18 +24,18 @@ class SearchCosts:
         # The baseline arm costs nothing if its weights are fixed and it has no search.
         self.is_ratio = bool(finished) and all(map(self._of_baseline, finished))
 
-    def of_cell(self, cell: CellResult) -> float:
+    def of_cell(self, cell: FewShotResult) -> float:
         """In FLOPs, or relative to the baseline arm's if `is_ratio`."""
         flops = cell.measures["train_flops"] + self.of_search(cell.axes)
         return flops / self._of_baseline(cell) if self.is_ratio else flops
 
-    def mean(self, cells: Sequence[CellResult]) -> float | None:
+    def mean(self, cells: Sequence[FewShotResult]) -> float | None:
         """None unless all the cells are finished."""
         if not cells or any(cell.status != "finished" for cell in cells):
             return None
         return fmean(map(self.of_cell, cells))
 
-    def entry(self, cells: Sequence[CellResult]) -> str:
+    def entry(self, cells: Sequence[FewShotResult]) -> str:
         if (cost := self.mean(cells)) is None:
             return ""
         return wording.ratio(cost) if self.is_ratio else f"{cost:.2e}"
@@ -67,7 +68,7 @@ class SearchCosts:
         search = self._searches.get(tuple(axes.items()))
         return self._flops[search.key] if search else 0
 
-    def _of_baseline(self, cell: CellResult) -> float:
+    def _of_baseline(self, cell: FewShotResult) -> float:
         if not cell.baseline_stages:
             return 0
         baseline = self._record.heading.baseline

@@ -9,22 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from fsray.fewshot.exhibits import arm_rows, words
+from fsray.fewshot.results.cell import TIME_RATIOS, FewShotResult, differ_in_training
+from fsray.fewshot.results.record import FewShotRecord
+from fsray.fewshot.results.search_costs import HEADING, SearchCosts
+from fsray.fewshot.settings import TEST_AXES
 from fsray.report import wording
-from fsray.report.exhibits import arm_rows, drawing
+from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import Chart, Styles
 from fsray.report.table import Block, Table
-from fsray.results.arms import TASK, on_shared_tasks
-from fsray.results.cells import (
-    TIME_RATIOS,
-    CellResult,
-    differ_in_training,
-    groups,
-    over_seeds,
-    values_of,
-)
-from fsray.results.record import StudyRecord
-from fsray.results.search_costs import HEADING, SearchCosts
-from fsray.results.time_ratios import time_ratio
+from fsray.results.arms import on_shared_tests
+from fsray.results.cells import groups, over_seeds, time_ratio, values_of
 
 # Each cost, and its ratio to the baseline arm's.
 _COSTS = {
@@ -52,11 +47,11 @@ class _Cost:
     def unit(self) -> str:
         return "×" if self.is_ratio else ""
 
-    def of_cell(self, cell: CellResult) -> float:
+    def of_cell(self, cell: FewShotResult) -> float:
         return self.searched.of_cell(cell) if self.searched else cell.measures[self.metric]
 
 
-def cost_table(record: StudyRecord) -> Iterator[Table]:
+def cost_table(record: FewShotRecord) -> Iterator[Table]:
     axes, blocks = record.arm_axes, []
     header = list(axes)
     searched = [SearchCosts(record)] if record.searches else []
@@ -75,7 +70,7 @@ def cost_table(record: StudyRecord) -> Iterator[Table]:
             ]
             for arm in groups(cells, axes).values()
         ]
-        blocks.append(Block(wording.task_name(cells), [*header, "device"], rows, len(axes)))
+        blocks.append(Block(words.task_name(cells), [*header, "device"], rows, len(axes)))
     notes = [
         "A cell is charged in full for each stage that it uses, even a shared one. Adaptation "
         "includes the evaluation of all its episodes.",
@@ -90,16 +85,16 @@ def cost_table(record: StudyRecord) -> Iterator[Table]:
     yield Table("Costs", question, blocks, notes, name="costs", folded=True)
 
 
-def _entries(arm: Sequence[CellResult], total: str, ratio: str) -> list[str]:
+def _entries(arm: Sequence[FewShotResult], total: str, ratio: str) -> list[str]:
     if ratio not in TIME_RATIOS:
-        return [wording.entry(arm, total), wording.entry(arm, ratio)]
+        return [words.entry(arm, total), words.entry(arm, ratio)]
     value, sureness = wording.ratio_entries(arm, ratio)
-    return [wording.entry(arm, total), value or wording.entry(arm, ratio), sureness]
+    return [words.entry(arm, total), value or words.entry(arm, ratio), sureness]
 
 
-def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
+def accuracy_against_cost(record: FewShotRecord) -> Iterator[Chart]:
     axes = record.varied_arm_axes
-    everything = list(on_shared_tasks(groups(record.cells, axes)).values())
+    everything = list(on_shared_tests(groups(record.cells, axes), TEST_AXES).values())
     whole = [arm for arm in everything if over_seeds(arm, "accuracy")]
     cells = [cell for arm in whole for cell in arm]
     costs = list(_comparable_costs(record, cells)) if len(whole) > 1 else []
@@ -110,13 +105,13 @@ def accuracy_against_cost(record: StudyRecord) -> Iterator[Chart]:
         figure = _in_rows(arms, axes, costs)
     else:
         arms, figure = whole, _in_planes(whole, Styles(cells, axes), costs)
-    scope = wording.scope({axis: values_of(cells, axis) for axis in TASK})
+    scope = wording.scope({axis: values_of(cells, axis) for axis in TEST_AXES})
     lacking = len(everything) - len(whole)
     caption = (
         f"Means over the tasks that every arm has ({scope}) and over seeds. Accuracy has a bar "
         "from the lowest seed to the highest. Costs are on a log scale, and the bar of a ratio of "
         "times is its 95% interval."
-        + f" Arms that lack results are not drawn: {lacking}." * bool(lacking)
+        + (f" Arms that lack results are not drawn: {lacking}." if lacking else "")
         + drawing.only_first(len(arms), len(whole), "arms")
     )
     yield Chart("accuracy_against_cost", "Accuracy against overhead", caption, figure)
@@ -152,7 +147,7 @@ def _in_rows(arms: arm_rows.Arms, axes: Sequence[str], costs: Sequence[_Cost]) -
 
 
 def _draw_cost(
-    panel: Axes, arm: Sequence[CellResult], cost: _Cost, height: float, style: dict[str, Any]
+    panel: Axes, arm: Sequence[FewShotResult], cost: _Cost, height: float, style: dict[str, Any]
 ) -> float:
     timed = time_ratio(arm, cost.metric) if cost.metric in TIME_RATIOS else None
     place = timed.value if timed else fmean(map(cost.of_cell, arm))
@@ -162,7 +157,7 @@ def _draw_cost(
     return place
 
 
-def _comparable_costs(record: StudyRecord, cells: Sequence[CellResult]) -> Iterator[_Cost]:
+def _comparable_costs(record: FewShotRecord, cells: Sequence[FewShotResult]) -> Iterator[_Cost]:
     """Each as a ratio where all cells have one. Training includes any search."""
     for name, (total, ratio) in _COSTS.items():
         if total.startswith("train") and (record.searches or not differ_in_training(cells)):

@@ -13,23 +13,22 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from fsray.fewshot.parts.registry import registered
 from fsray.host.secrets import redact_code
 from fsray.parts.origins import full_path, is_installed
 from fsray.parts.packages import COMMON
 from fsray.parts.reads import READ_ON_IMPORT, file_state
-from fsray.results.recipe import Recipe
+from fsray.results.heading import Recipe
+from fsray.study.task import Task
 
 _LIBRARIES = (
     *("fsray", "torch", "torchvision", "timm", "numpy", "scipy", "pandas", "pillow"),
     *("ray", "optuna", "mlflow"),
 )
-_DATA_SETTINGS = ("source", "target", "backbone", "search.scored_on")
 _distributions = cache(metadata.packages_distributions)
 
 
 def recipe_of(
-    file: Path | None, settings: Mapping[str, object], flags: Mapping[str, object]
+    file: Path | None, settings: Mapping[str, object], flags: Mapping[str, object], task: Task
 ) -> Recipe:
     sources, libraries = _sources(full_path(file)) if file and file.is_file() else ({}, set())
     versions = {"python": platform.python_version()}
@@ -41,8 +40,12 @@ def recipe_of(
     files = {path.relative_to(root).as_posix(): text for path, (root, text) in sources.items()}
     opened = (name for path in sources for name in READ_ON_IMPORT.get(path, ()))
     named = [
-        *(name for path, (_, text) in sources.items() for name in _named_in(text, path.parent)),
-        *(str(value) for key, value in settings.items() if key not in _DATA_SETTINGS),
+        *(
+            name
+            for path, (_, text) in sources.items()
+            for name in _named_in(text, path.parent, task)
+        ),
+        *(str(value) for key, value in settings.items() if key not in task.data_settings),
     ]
     return Recipe(
         {name: redact_code(text) for name, text in files.items()},
@@ -51,7 +54,7 @@ def recipe_of(
         _states(opened),
         _states(named),
         [str(Path.cwd()), *dict.fromkeys(str(root) for root, _ in sources.values())],
-        bool(registered("dataset")),
+        task.has_own_data,
     )
 
 
@@ -104,13 +107,13 @@ def _published_as(package: str) -> list[str]:
     return [name for name in names if not is_local(metadata.distribution(name))]
 
 
-def _named_in(text: str, folder: Path) -> Iterator[str]:
+def _named_in(text: str, folder: Path, task: Task) -> Iterator[str]:
     """Each of its texts as a path from here and from its folder, but for those of data sets."""
     nodes = list(ast.walk(ast.parse(text)))
     entries = (
         e for n in nodes if isinstance(n, ast.Dict) for e in zip(n.keys, n.values, strict=True)
     )
-    data = (value for key, value in entries if getattr(key, "value", None) in _DATA_SETTINGS)
+    data = (value for key, value in entries if getattr(key, "value", None) in task.data_settings)
     of_data = {node for value in data for node in ast.walk(value)}
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in of_data:

@@ -6,14 +6,15 @@ from statistics import fmean
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.report import wording
 from fsray.report.exhibits import drawing
-from fsray.results.cells import CellResult, over_seeds
+from fsray.results.cells import over_seeds
 
 MOST_IN_ONE_PANEL = len(drawing.COLOURS)
 MOST_ROWS = 40
 
-Arms = Sequence[list[CellResult]]
+Arms = Sequence[list[FewShotResult]]
 
 
 def best_first(arms: Arms) -> Arms:

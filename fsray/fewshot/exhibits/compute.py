@@ -7,19 +7,13 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from fsray.errors import counted
+from fsray.fewshot.results.cell import SAW_UNLABELLED, FewShotResult, mean_accuracy
+from fsray.fewshot.results.record import FewShotRecord
+from fsray.fewshot.results.search_costs import SearchCosts
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, Chart
-from fsray.results.cells import (
-    SAW_UNLABELLED,
-    CellResult,
-    groups,
-    has_fixed_weights,
-    mean_accuracy,
-    over_seeds,
-)
-from fsray.results.record import StudyRecord
-from fsray.results.search_costs import SearchCosts
+from fsray.results.cells import groups, over_seeds
 
 _FEWEST_METHODS = 6  # with fewer, the figure of overheads tells them apart
 _MOST_ARMS = 80
@@ -28,7 +22,7 @@ _ROW_INCHES, _PLOT_INCHES = 0.135, 2.2
 _KINDS = ("class names", "other queries", SAW_UNLABELLED)
 
 
-def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
+def accuracy_against_compute(record: FewShotRecord) -> Iterator[Chart]:
     axes = record.varied_arm_axes
     tasks = len(groups(record.cells, ["target", "shots"]))
     every = groups(record.cells, axes).values()
@@ -64,24 +58,23 @@ def accuracy_against_compute(record: StudyRecord) -> Iterator[Chart]:
         for kind in sorted(set(map(_kind, shown)))
     }
     drawing.add_legend(figure, legend)
+    has_fixed, lacking = any(e[0].has_fixed_weights for e in shown), len(every) - len(arms)
     caption = (
         "Means over targets, shot counts and seeds, numbered from the most accurate. FLOPs are "
         f"those of any search, training, adaptation and {counted(episodes, 'episode')}. The cost "
         "of an arm with fewer episodes is scaled up to that number."
-        + " The training of fixed weights is not counted."
-        * any(has_fixed_weights(arm[0]) for arm in shown)
-        + f" Arms that lack a result for some task are not drawn: {len(every) - len(arms)}."
-        * (len(arms) < len(every))
+        + (" The training of fixed weights is not counted." if has_fixed else "")
+        + (f" Arms that lack a result for some task are not drawn: {lacking}." if lacking else "")
         + drawing.only_first(len(shown), len(arms), "arms")
     )
     yield Chart("accuracy_against_compute", "Accuracy against compute", caption, figure)
 
 
-def _flops(cell: CellResult, episodes: int) -> float:
+def _flops(cell: FewShotResult, episodes: int) -> float:
     evaluating = sum(each.work.flops for each in cell.stages if each.kind == "evaluate")
     more = evaluating * (episodes / len(cell.by_episode["accuracy"]) - 1)
     return cell.measures["train_flops"] + cell.measures["adaptation_flops"] + more
 
 
-def _kind(arm: Sequence[CellResult]) -> int:
+def _kind(arm: Sequence[FewShotResult]) -> int:
     return next((number for number, words in enumerate(_KINDS, 1) if words in arm[0].saw), 0)

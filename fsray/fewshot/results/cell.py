@@ -1,0 +1,357 @@
+"""A few-shot cell's result: its episodes' scores, and the costs of its stages."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsray.errors import unknown
+from fsray.fewshot.data.dataset import Dataset
+from fsray.fewshot.data.scoring import INFLUENCE, RECALL
+from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.settings import STANDING_AXES, STEP_AXES, Experiment
+from fsray.results.cells import CellResult, mean_of
+from fsray.settings import Value
+from fsray.stats.timings import Stages, timed_alike
+from fsray.store.manifest import Manifest
+from fsray.study.metrics import Metric, split_direction
+
+KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
+ACCURACY = Metric("accuracy", unit="%")
+METRICS = (
+    "accuracy",
+    "ci95",
+    "train_seconds",
+    "adapt_seconds",
+    "eval_seconds",
+    "train_overhead",
+    "adaptation_overhead",
+    "train_flops_overhead",
+    "adaptation_flops_overhead",
+)
+# Only a cell that measured its activations has these. They are by the domain of the images.
+ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
+TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
+# Like the accuracy, these have a value for each episode.
+SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
+MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
+
+SAW_UNLABELLED = "unlabelled images"
+_SEEN = {
+    "transductive": "other queries",
+    "count_prior": "count prior",
+    "query_classes": "queries grouped by class",
+    "class_names": "class names",
+}
+
+_TRAIN = ("pretrain",)
+_ADAPT = ("adapt",)
+_EVAL = ("features", "evaluate")
+_COMPUTING = _TRAIN + _ADAPT + _EVAL
+# The measures that come from a clock, and the kinds of stage whose seconds each has.
+TIME_RATIOS = {"train_overhead": _TRAIN, "adaptation_overhead": _ADAPT + _EVAL}
+_TIMES = TIME_RATIOS | {
+    "train_seconds": _TRAIN,
+    "adapt_seconds": _ADAPT,
+    "eval_seconds": _EVAL,
+    "adaptation_seconds": _ADAPT + _EVAL,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TargetImages:
+    """Enough to draw a cell's episodes again."""
+
+    labels: list[int]
+    groups: list[int] | None
+    classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        groups = None if dataset.groups is None else dataset.groups.tolist()
+        return cls(dataset.labels.tolist(), groups, dataset.classes)
+
+
+@dataclass(frozen=True, eq=False)
+class FewShotResult(CellResult):
+    # A result's key knows data by content, and not how a method is spelled.
+    NAMES = ("source", "target", "backbone", "norm", "method", "arm", "measure", *STEP_AXES)
+    FORMS: ClassVar[Mapping[str, str]] = {
+        **CellResult.FORMS,
+        **dict.fromkeys(("norm", "method", "target", "backbone"), "{}"),
+        **{"shots": "{}-shot", "ways": "{}-way"},
+    }
+    MARKED_AXES = ("method", "head", "training", "adaptation")
+    MARK = "transductive"
+    MARK_NOTE = "Transductive: a query's prediction depends on the other queries."
+
+    accuracies: NDArray[np.float64] | None = None
+    scores: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)  # of each episode
+    images: TargetImages | None = None  # of its target, with fixed weights or all classes
+
+    @classmethod
+    def used_settings(
+        cls, settings: Mapping[str, Value], reads: Sequence[str] | None
+    ) -> dict[str, Value]:
+        from fsray.fewshot.results.theta import FT_STAR, THETAS
+
+        used = super().used_settings(settings, reads)
+        if settings.get("feature_wise") == "ft_star":  # it has a θ of its own
+            used = {key: value for key, value in used.items() if not key.startswith("ft.")}
+            used |= {f"ft.{name}": value for name, value in zip(THETAS, FT_STAR, strict=True)}
+        return used
+
+    @classmethod
+    def curves_of(cls, stage: Manifest) -> str:
+        return {"pretrain": "training", "adapt": "adaptation"}.get(charged_as(stage), "")
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        of_the_arm = (each for each in self.settings.items() if each[0] not in STANDING_AXES)
+        test = dict(zip(STANDING_AXES, self.at(STANDING_AXES), strict=True))
+        return _experiment(*of_the_arm).model_copy(update=test)
+
+    @property
+    def sole_name(self) -> str:
+        return self.experiment.method_name
+
+    @property
+    def last_stage(self) -> Manifest:
+        return next(stage for stage in self.stages if stage.kind == "evaluate")
+
+    @cached_property
+    def by_episode(self) -> dict[str, NDArray[np.float64]]:
+        """Values that vary as the episodes' results do, and whose mean is the score."""
+        return {
+            name: each + self.scores.get(INFLUENCE + name, 0)
+            for name, each in self._scores.items()
+            if not name.startswith(INFLUENCE)
+        }
+
+    @property
+    def _scores(self) -> dict[str, NDArray[np.float64]]:
+        """Where no scores are stored, all classes had as many queries: accuracy is balanced."""
+        if self.accuracies is None:
+            return {}
+        return {"accuracy": self.accuracies, "balanced_accuracy": self.accuracies, **self.scores}
+
+    def fact(self, name: str) -> Any:
+        """What the `evaluate` stage reported, or None."""
+        return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
+
+    @property
+    def saw(self) -> list[str]:
+        """Of the target, beside the support set and the query itself."""
+        is_adapted = any(charged_as(stage) == "adapt" for stage in self.stages)
+        seen = (words for fact, words in _SEEN.items() if self.fact(fact))
+        return [SAW_UNLABELLED, *seen] if is_adapted else list(seen)
+
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.fact("transductive"))
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        is_given = any(e.kind == "weights" and "seed" not in e.settings for e in self.stages)
+        return is_given and not self.measures["train_flops"]
+
+    def repeats(self, other: Self, metric: str = "") -> bool:
+        """Keys can differ by a setting that was never read.
+
+        That shows in equal accuracies in every episode, unless all are perfect. Costs are then
+        their own, and equal predictions can come with other confidences.
+        """
+        if self.result_key == other.result_key:
+            return True
+        follows = metric == "ci95" or (is_score(metric) and metric != "calibration_error")
+        if not follows or self.accuracies is None or other.accuracies is None:
+            return False
+        own, others = self.by_episode["accuracy"], other.by_episode["accuracy"]
+        return np.array_equal(own, others) and self.accuracies.min() < 100
+
+    def gains_from_seeds(self, metric: str) -> bool:
+        """With fixed weights, the images are the sample."""
+        return not (is_score(metric) and self.has_fixed_weights)
+
+    @classmethod
+    def sampling(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> dict[str, float]:
+        from fsray.fewshot.results.image_sampling import image_noise
+
+        return {"exact": "flops" in metric, **image_noise(pairs, metric)}
+
+    @classmethod
+    def remarks(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> Iterator[str]:
+        cells = [cell for pair in pairs for cell in pair]
+        if metric.startswith("adaptation"):
+            yield "these costs come from fitting many episodes at once, unlike a paper's timings"
+        if not is_score(metric):
+            return
+        if any(cell.is_marked for cell in cells):
+            yield "some cells are transductive"
+        if any(a.stages and b.stages and not met_same_episodes(a, b) for a, b in pairs):
+            yield "the arms met different episodes, and are paired by seed only"
+        if {cell.has_fixed_weights for cell in cells if cell.stages} == {True}:
+            is_general = cls.sampling(pairs, metric)["image_variance"] > 0
+            scope = "new images of the same kind" if is_general else "these images only"
+            yield "the weights are fixed, so the seeds do not measure the variance of base training"
+            yield f"the test is for {scope}"
+        elif any(one.has_fixed_weights and other.has_fixed_weights for one, other in pairs):
+            yield "only some of its cells have fixed weights, so the test is for these images only"
+
+    def measured(self, domain: str) -> Manifest | None:
+        """The `measure` stage on the `source` or the `target` images."""
+        measures = (stage for stage in self.stages if stage.kind == "measure")
+        return next((stage for stage in measures if stage.settings.get("domain") == domain), None)
+
+    def charged(self, stages: Stages, measure: str) -> Stages:
+        return _charged(stages, _TIMES[measure]) if measure in _TIMES else []
+
+    def is_time_ratio(self, measure: str) -> bool:
+        return measure in TIME_RATIOS
+
+    def computing(self, stages: Stages) -> Stages:
+        return [stage for stage in stages if stage.kind in _COMPUTING]
+
+    @property
+    def seconds(self) -> float:
+        return _cost(self.stages, _ADAPT + _EVAL)[0]
+
+    @property
+    def curves(self) -> dict[str, list[float]]:
+        return {}
+
+    @property
+    def tags(self) -> dict[str, str]:
+        tags = {"fsray.transductive": "true"} if self.is_marked else {}
+        for stage in self.stages:
+            if stage.kind == "measure":
+                tags[f"fsray.stage.measure_{stage.settings.get('domain', 'domains')}"] = stage.key
+            elif stage.kind != "images":
+                if earlier := tags.get(f"fsray.stage.{stage.kind}"):  # episodes, then an adaptation
+                    tags["fsray.stage.training"] = earlier
+                tags[f"fsray.stage.{stage.kind}"] = stage.key
+                if "images" in stage.parents:
+                    role = "source" if stage.kind == "pretrain" else "target"
+                    tags[f"fsray.stage.{role}_images"] = stage.parents["images"]
+                if "source" in stage.parents:
+                    tags["fsray.stage.source_images"] = stage.parents["source"]
+        return tags
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """A shared or reused stage is charged in full. A ratio with no meaning is left out."""
+        if self.accuracies is None:
+            return {}
+        metrics = {
+            "accuracy": float(self.accuracies.mean()),
+            # The papers' interval, which is conditional on one trained model.
+            "ci95": float(1.96 * self.by_episode["accuracy"].std() / np.sqrt(len(self.accuracies))),
+            "train_seconds": _cost(self.stages, _TRAIN)[0],
+            "adapt_seconds": _cost(self.stages, _ADAPT)[0],
+            "eval_seconds": _cost(self.stages, _EVAL)[0],
+        }
+        metrics |= {n: float(each.mean()) for n, each in self._scores.items() if n in SCORES}
+        for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
+            seconds, flops = _cost(self.stages, kinds)
+            baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
+            if baseline_flops:
+                metrics[f"{phase}_flops_overhead"] = flops / baseline_flops
+            if baseline_seconds and timed_alike(*self.timed_sides(f"{phase}_overhead")):
+                metrics[f"{phase}_overhead"] = seconds / baseline_seconds
+        for stage in self.stages:
+            if stage.kind == "pretrain" and stage.curves.get("val_accuracy"):
+                metrics["source_accuracy"] = max(stage.curves["val_accuracy"])  # of the kept epoch
+        for domain, name in ACTIVATIONS.items():
+            if measure := self.measured(domain):
+                metrics[name] = measure.facts["nonzero_percent"]
+        return metrics
+
+    @cached_property
+    def measures(self) -> dict[str, float]:
+        """The metrics, and the totals that their ratios come from."""
+        if self.accuracies is None:
+            return {}
+        recalls = {n: float(np.nanmean(e)) for n, e in self.scores.items() if n.startswith(RECALL)}
+        return self.metrics | {
+            **recalls,
+            "train_flops": float(_cost(self.stages, _TRAIN)[1]),
+            "adaptation_flops": float(_cost(self.stages, _ADAPT + _EVAL)[1]),
+            "adaptation_seconds": self.seconds,
+        }
+
+
+@lru_cache(maxsize=1024)  # validating is slow, and an arm's cells share nearly all settings
+def _experiment(*settings: tuple[str, Value]) -> Experiment:
+    return experiment_from(dict(settings))
+
+
+def metric_named(text: str) -> Metric:
+    """Accuracies are raised and costs lowered."""
+    name, is_higher = split_direction(text)
+    if not is_measure(name):
+        raise unknown("metric", text, [*MEASURES, "recall:CLASS"])
+    is_percent = name.endswith("accuracy") or is_score(name)
+    if is_higher is None:
+        is_higher = is_percent and name != "calibration_error"
+    return Metric(name, is_higher, "%" if is_percent else "")
+
+
+def is_measure(name: str) -> bool:
+    return name in MEASURES or is_score(name)
+
+
+def is_score(name: str) -> bool:
+    """Whether each episode has a value of it."""
+    return name in ("accuracy", *SCORES) or name.startswith((RECALL, INFLUENCE))
+
+
+def with_class_names(
+    scores: Mapping[str, NDArray[np.float64]], classes: Sequence[str]
+) -> dict[str, NDArray[np.float64]]:
+    """The store knows a class by its number alone, since a renamed folder keeps its results."""
+    return {
+        re.sub(rf"(?<={RECALL})\d+$", lambda label: classes[int(label[0])], name): each
+        for name, each in scores.items()
+        if not np.isnan(each).all()
+    }
+
+
+def met_same_episodes(one: FewShotResult, other: FewShotResult) -> bool:
+    digest = one.fact("episodes_digest")
+    return digest is not None and digest == other.fact("episodes_digest")
+
+
+def mean_accuracy(cells: Sequence[FewShotResult]) -> float:
+    return mean_of(cells, "accuracy")
+
+
+def differ_in_training(cells: Sequence[FewShotResult]) -> bool:
+    """By FLOPs, since seconds always differ."""
+    return any(abs(cell.metrics.get("train_flops_overhead", 1) - 1) > 0.01 for cell in cells)
+
+
+spell_all = FewShotResult.spell
+
+
+def spell(axis: str, value: object) -> str:
+    return spell_all({axis: value})
+
+
+def charged_as(stage: Manifest) -> str:
+    """Episodic training reads no target, so it is base training, whatever its place in a chain."""
+    return "pretrain" if stage.kind == "adapt" and "images" not in stage.parents else stage.kind
+
+
+def _charged(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> Stages:
+    return [stage for stage in stages if charged_as(stage) in kinds]
+
+
+def _cost(stages: Iterable[Manifest], kinds: tuple[str, ...]) -> tuple[float, int]:
+    """Seconds and FLOPs."""
+    charged = _charged(stages, kinds)
+    seconds = float(sum(stage.seconds for stage in charged))
+    return seconds, sum(stage.work.flops for stage in charged)

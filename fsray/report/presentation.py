@@ -1,0 +1,238 @@
+"""What tables, the page and MLflow ask of a task. These answers serve any."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import pairwise
+from statistics import fmean, median, stdev
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from fsray.errors import first_few
+from fsray.report import wording
+from fsray.results.cells import CellResult, groups, over_seeds
+from fsray.results.record import StudyRecord
+from fsray.search.records import SearchRecord, TrialRecord
+from fsray.stats.digits import digits_for
+from fsray.stats.paired import ALPHA
+from fsray.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    from fsray.report.page import Exhibit
+    from fsray.results.arms import Arm
+
+Cells = Sequence[CellResult]
+Extras = tuple[dict[str, float], dict[str, str]]  # metrics and tags for a run in MLflow
+
+
+class Presentation:
+    ONE_SEED: ClassVar[str] = "They are of one seed"
+    CELL: ClassVar[str] = "an arm with one seed"
+    # These axes change what is measured, so arms are ranked within each of their values.
+    RANKED_APART: ClassVar[tuple[str, ...]] = ()
+    BESIDE_COSTS: ClassVar[Mapping[str, Sequence[str]]] = {}  # columns that a chosen one brings
+    MEANINGS: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # by axis and value
+    HEADINGS: ClassVar[Mapping[str, str]] = {
+        "time": "Seconds, divided by the baseline arm's.",
+        "also saw": "The reported metrics by which the arm's search chose its settings.",
+    }
+
+    def __init__(self, record: StudyRecord) -> None:
+        self.record, self.metric = record, record.heading.metric
+        self.digits = cache(self._digits)
+
+    # The main table.
+
+    @property
+    def quantity(self) -> str:
+        """The study's metric, to start a sentence."""
+        return self.metric.name
+
+    @property
+    def caption(self) -> str:
+        return self.quantity
+
+    @property
+    def better(self) -> str:
+        return "above" if self.metric.higher_is_better else "below"
+
+    @property
+    def in_points(self) -> str:
+        return ", in points" if self.metric.unit == "%" else ""
+
+    def entry(self, cells: Sequence[Any], metric: str = "") -> str:
+        """By default of the study's metric."""
+        means = over_seeds(cells, metric := metric or self.metric.name) or []
+        own = [digits_for([stdev(means)], means[0])] if len(set(means)) > 1 else []
+        return wording.entry(cells, metric, max([self.digits(metric), *own]))
+
+    def block_title(self, cells: Sequence[Any]) -> str:
+        return cells[0].spell({e: cells[0].axes[e] for e in self.record.heading.test_axes[1:]})  # type: ignore[no-any-return]
+
+    def test_title(self, cells: Sequence[Any]) -> str:
+        """Of cells that share all their test axes."""
+        first = (str(cells[0].axes[axis]) for axis in self.record.heading.test_axes[:1])
+        return ", ".join(filter(None, [*first, self.block_title(cells)]))
+
+    def offered_costs(self) -> dict[str, str]:
+        """Ratios to the baseline arm, by their headings."""
+        is_reported = any("overhead" in cell.reported for cell in self.record.cells)
+        return {} if is_reported else {"time": "overhead"}
+
+    def costs(self) -> dict[str, str]:
+        """Those that some cell has."""
+        offered, cells = self.offered_costs().items(), self.record.cells
+        return {name: ratio for name, ratio in offered if any(ratio in e.metrics for e in cells)}
+
+    def columns(self) -> dict[str, Callable[[Any], str]]:
+        """Those after the costs: the other metrics that the study names in `columns`."""
+        heading = self.record.heading
+        others = () if heading.test_axes else heading.paper.columns
+        names = (name for name in others if name not in (self.metric.name, "time", "also saw"))
+        return {name: partial(self.entry, metric=name) for name in names}
+
+    def entries_note(self, for_paper: bool) -> str:
+        way, seeds = (
+            "Higher" if self.metric.higher_is_better else "Lower",
+            len(self.record.values["seed"]),
+        )
+        if seeds > 1:
+            mean = f"mean ± standard deviation over {seeds} seeds"
+            return f"{self.metric.label}: {mean}. {way} is better."
+        text = f"{self.metric.label}, for one seed. {way} is better."
+        return text if for_paper else f"{text} One seed does not show that one arm beats another."
+
+    def notes(self, header: Sequence[str], for_paper: bool) -> Iterator[str]:
+        """On a table's other columns."""
+        cells = self.record.cells
+        if "time" in header:
+            yield "Time: the seconds of a cell relative to those of the baseline arm's."
+            yield from ["A ratio of times is a geometric mean over seeds."] if for_paper else ()
+        if for_paper and "also saw" not in header:
+            for words, own in groups((e for e in cells if e.saw), lambda e: tuple(e.saw)).items():
+                arms = groups(own, self.record.varied_arm_axes).values()
+                names = (wording.arm_name(arm, self.record.varied_arm_axes) for arm in arms)
+                yield f"Also saw {', '.join(words)}: {first_few(names)}."
+        if lacking := [e for e in cells if e.stages and self.metric.name not in e.measures]:
+            yield (
+                f"{len(lacking):,} of the finished cells did not report {self.metric.name}. The "
+                f"first of them has {first_few(lacking[0].measures, 20)}."
+            )
+
+    def closing_notes(self) -> Iterable[str]:
+        """The last of a table for a paper."""
+        return ()
+
+    # The other tables, and the page.
+
+    def exhibits(self) -> Sequence["Exhibit"]:
+        """What the report shows after the verdicts and the table, in order."""
+        from fsray.report.exhibits import curves, evidence, forest, search_outcomes, tuning
+
+        return [
+            search_outcomes.search_table,
+            forest.forest_plot,
+            evidence.differences_table,
+            tuning.expected_best,
+            tuning.importances_table,
+            tuning.pareto_fronts,
+            search_outcomes.search_charts,
+            search_outcomes.trials_table,
+            evidence.effects_table,
+            curves.training_curves,
+        ]
+
+    def difference_entries(self, row: Mapping[Any, Any]) -> dict[str, str]:
+        return wording.difference_entries(row, wording.digits_of(row, self.metric.unit))
+
+    def differences_notes(self) -> Iterable[str]:
+        return ()
+
+    def noise_notes(self) -> Iterable[str]:
+        """Under the table of effects."""
+        return ()
+
+    def trained(self, cell: Any) -> Sequence[Manifest]:
+        """The stages whose cost stands beside that of a search."""
+        return cell.stages  # type: ignore[no-any-return]
+
+    def curves_title(self, stages: Sequence[Manifest], cells: Sequence[Any]) -> str:
+        return stages[0].kind
+
+    def plane(self, search: SearchRecord, numbers: list[str]) -> list[tuple[str, list[str]]]:
+        """A landscape's dimensions: each one's label, and the settings whose mean it shows."""
+        return [(key, [key]) for key in numbers]
+
+    def add_to_landscape(self, panel: Any, search: SearchRecord, places: Any) -> tuple[Any, str]:
+        """Draws beside the trials at `places`. Returns more for the legend and the caption."""
+        return {}, ""
+
+    def answers(self) -> Iterable[str]:
+        """Sentences that come before those on the best arm."""
+        return ()
+
+    def has_own_answer(self, cell: Any) -> bool:
+        """Whether `answers` says how its arm stands."""
+        return False
+
+    def cautions(self) -> Iterable[str]:
+        return ()
+
+    def next_steps(self) -> Iterable[str]:
+        record = self.record
+        if not record.heading.claims and record.varied_arm_axes and record.values["seed"][1:]:
+            yield "State the comparison that matters as a claim, and test it on fresh seeds."
+
+    @property
+    def has_private_figures(self) -> bool:
+        """Whether the record has the user's data that they show."""
+        return False
+
+    # MLflow.
+
+    def arm_means(self) -> dict[str, str]:
+        """An arm's figures, and the cells' measures that they are means of."""
+        reported = dict.fromkeys(name for cell in self.record.cells for name in cell.reported)
+        costs = {"time_ratio": "overhead", "cell_seconds": "seconds"}
+        return {name: each for name, each in costs.items() if each not in reported} | {
+            f"mean_{name}": name for name in reported
+        }
+
+    def arm_columns(self) -> tuple[list[str], list[str]]:
+        """The other scores and the costs that the view of arms shows."""
+        return [], ["time_ratio" if self.record.heading.baseline else "cell_seconds"]
+
+    def cell_columns(self) -> tuple[list[str], list[str]]:
+        """The other scores and the costs that the view of cells shows."""
+        reported = dict.fromkeys(name for cell in self.record.cells for name in cell.reported)
+        return list(reported), ["overhead" if self.record.heading.baseline else "seconds"]
+
+    def search_columns(self, space: list[str]) -> tuple[list[str], list[str], list[str]]:
+        """The metrics, params and tags that tell a search's trials apart."""
+        return [], space, []
+
+    def arm_extras(self, arm: "Arm") -> Extras:
+        return {}, {}
+
+    @classmethod
+    def trial_extras(cls, search: SearchRecord, trial: TrialRecord) -> Extras:
+        return {}, {}
+
+    @classmethod
+    def score_names(cls, search: SearchRecord) -> list[str]:
+        return [goal.name for goal in search.goals]
+
+    @classmethod
+    def curve_name(cls, search: SearchRecord) -> str:
+        """Of what its pruner saw."""
+        return search.goals[0].name
+
+    def _digits(self, metric: str) -> int:
+        """Two for the usual spread over seeds, and one for a gap between arms that counts."""
+        points = list(filter(None, (over_seeds(e, metric) for e in self.record.by_point.values())))
+        means = sorted(map(fmean, points))
+        if spreads := [stdev(each) for each in points if len(set(each)) > 1]:
+            rows = self.record.differences if metric == self.metric.name else None
+            gaps = () if rows is None else rows["difference"][rows["p_holm"] < ALPHA]
+            sizes = [median(spreads), *(10 * gap for gap in gaps)]
+        else:
+            sizes = [*(e / 10 for e in means), *(10 * (b - a) for a, b in pairwise(means))]
+        return digits_for(sizes, min(map(abs, means), default=0))
