@@ -155,7 +155,7 @@ def _search(record: StudyRecord, grid: GridMark) -> View:
     labels += [SEARCH_TAG] if len(record.searches) > 1 else []
     columns = _of("metrics", [*scores, *metrics])
     columns += [*_of("params", params[:_MOST_COLUMNS]), *_of("tags", labels)]
-    order = _best_first("score", record.searches[0].goals[0])
+    order = _best_first("score", [*record.searches[0].goals, record.heading.metric][0])
     return View("Search", {SEARCHED_TAG: "true", grid.tag: "true"}, order, columns, charts)
 
 

@@ -122,7 +122,9 @@ def test_seeds_are_added_until_the_claim_is_resolved(tmp_path):
 
 def test_a_row_says_that_its_search_saw_the_reported_metric(tmp_path):
     search = Search({"lr": Range(0.0, 1.0)}, trials=3, metric="min:loss", arm={"p": 0.5})
-    results = run(replace(STUDY, search=search), tmp_path, set={"seed": [0, 1]})
+    results = run(
+        replace(STUDY, search=search), tmp_path, set={"seed": [0, 1], "search.oracle": True}
+    )
     assert list(results.cells["saw"]) == ["", "", "loss in its search", "loss in its search"]
     assert [(row[0], row[-1]) for row in results.table.blocks[0].rows] == [
         ("0.0", ""),
