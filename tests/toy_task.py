@@ -23,7 +23,7 @@ class Run(Stage):
         noise = random.Random(f"{self.p} {self.seed}").gauss(0, 0.01)
         loss = 1e-12 * (3 - self.p + (self.lr - 0.3) ** 2 + noise)
         metrics = {"loss": loss, "error": 1 - self.p, "acc@1": 4e9 + 100 * self.p, "p": 7.0}
-        job.progress(1)
+        job.seconds = 1 + self.p + self.seed / 100
         return Outcome(facts={"metrics": metrics}, curves={"loss": [3 * loss, 2 * loss, loss]})
 
 

@@ -111,11 +111,6 @@ class Presentation:
                 arms = groups(own, self.record.varied_arm_axes).values()
                 names = (wording.arm_name(arm, self.record.varied_arm_axes) for arm in arms)
                 yield f"Also saw {', '.join(words)}: {first_few(names)}."
-        if lacking := [e for e in cells if e.stages and self.metric.name not in e.measures]:
-            yield (
-                f"{len(lacking):,} of the finished cells did not report {self.metric.name}. The "
-                f"first of them has {first_few(lacking[0].measures, 20)}."
-            )
 
     def closing_notes(self) -> Iterable[str]:
         """The last of a table for a paper."""

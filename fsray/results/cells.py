@@ -85,7 +85,7 @@ class CellResult:
     def has(self, settings: Mapping[str, object]) -> bool:
         """Any one value of a list will do."""
         return all(
-            self.settings[key] in (value if isinstance(value, list) else [value])
+            self.settings.get(key) in (value if isinstance(value, list) else [value])
             for key, value in settings.items()
         )
 
@@ -196,8 +196,8 @@ def groups(
 
 
 def values_of(cells: Iterable[CellResult], setting: str) -> list[Value]:
-    """Each once, in order of first appearance."""
-    return list(dict.fromkeys(cell.settings[setting] for cell in cells))
+    """Each once, in order of first appearance. Only some arms may have a setting."""
+    return list(dict.fromkeys(cell.settings[setting] for cell in cells if setting in cell.settings))
 
 
 def seen_by(cells: Iterable[CellResult]) -> list[str]:

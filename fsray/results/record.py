@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import pandas as pd
 from pydantic import TypeAdapter
 
+from fsray.errors import first_few
 from fsray.results.cells import CellResult, Pair, groups, values_of
 from fsray.results.contrasts import gains_from_seeds, paired, paired_sample
 from fsray.results.heading import Heading
@@ -60,7 +61,15 @@ class StudyRecord:
     def read_cell(cls, cell: Any, heading: Any, fetch: Fetch) -> CellResult:
         """A finished cell, with what its stages' files add to their manifests."""
         assert isinstance(cell, CellResult)
-        return cell
+        name = heading.metric.name
+        # A search's trial has no study, and needs only the search's metric.
+        if name in cell.measures or cell.is_time_ratio(name) or not heading.study:
+            return cell
+        error = (
+            f"It ran, but reported no {name}. Its metrics are {first_few(cell.measures, 20)}. "
+            "With one of those as `metric`, the same command reuses it."
+        )
+        return replace(cell, status="failed", error=error, stages=(), baseline_stages=())
 
     @classmethod
     def warnings_on(cls, stages: NamedStages) -> Iterable[str]:

@@ -121,7 +121,7 @@ class Collector:
             error = next(filter(None, map(self._errors.get, cell.stages)), "")
             is_failed = error and not error.endswith(PRUNED)  # a seed that was not needed is pruned
             return replace(bare, status="failed", error=error) if is_failed else bare
-        if cell.untuned_stages:
+        if cell.untuned_stages and result.stages:
             untuned = None
             with suppress(DamageError):
                 untuned = self._read(bare, cell.untuned_stages)

@@ -180,7 +180,7 @@ class FewShotRecord(StudyRecord):
         cells = self.cells
         accuracies = [np.empty(0) if cell.accuracies is None else cell.accuracies for cell in cells]
         axes = pd.DataFrame(cell.axes for cell in cells)
-        # A Parquet column has one type, and `shots` can be 5 in one cell and "variable" in the next.
+        # A Parquet column has one type, and `shots` can be both 5 and "variable".
         axes = axes.astype({axis: str for axis in axes if axes[axis].dtype == object})
         frame = axes.loc[axes.index.repeat([len(each) for each in accuracies])].reset_index(
             drop=True

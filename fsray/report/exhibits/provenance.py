@@ -35,7 +35,7 @@ def settings_block(record: StudyRecord) -> Block:
     """The axes first, then what varies with them, then the rest."""
     common = record.common_settings
     varying = dict.fromkeys(
-        [*record.values, *(k for k in record.cells[0].settings if k not in common)]
+        [*record.values, *(k for cell in record.cells for k in cell.settings if k not in common)]
     )
     rows = [[key, ", ".join(map(str, values_of(record.cells, key)))] for key in varying]
     rows += [[key, str(value)] for key, value in common.items()]
