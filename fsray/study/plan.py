@@ -190,12 +190,15 @@ class TaskPlanner(Protocol):
 
     def check_value(self, settings: Point) -> None:
         """Refuses a value in a search's space that no trial could have, as one past a limit."""
+        return
 
     def check_unsearched(self, settings: Point) -> None:
         """Refuses a cell that needs a search and has none."""
+        return
 
     def check_trial(self, trial: Cell, served: Iterable[Point]) -> None:
         """Refuses a trial that would see what the cells with these settings are tested on."""
+        return
 
     def scored_on(self, trial: Point, goals: Sequence[Metric]) -> str:
         """What scores a trial, in a few words."""

@@ -142,10 +142,12 @@ class _Planner(TaskPlanner):
     def node(self, settings: Point, is_trial: bool = False) -> Node:
         task = self._task
         words = tuple(_filled(word, settings) for word in task.words)
-        if words[0] not in _PYTHON and not self._which(words[0], path=_path()):
+        if words[0] in (*_PYTHON, sys.executable):
+            words = "python", *words[1:]
+        elif not self._which(words[0], path=_path()):
             raise InputError(f"The command's program {words[0]} is not found, or not executable.")
         script = _script_among(words)
-        code = (Path(script),) if script else ()
+        code: tuple[Path, ...] = (Path(script),) if script else ()
         if "-m" in words[:-1]:
             code += self._module(words[words.index("-m") + 1])
         given = (each for word in words[1:] for each in (word, word.partition("=")[2]))
@@ -174,7 +176,7 @@ def _script_among(words: Sequence[str]) -> str:
     for before, word in pairwise(words):
         if word.endswith(_SCRIPTS) and os.path.isfile(word):  # noqa: PTH113
             return word
-        if word.endswith(".py") and before in _PYTHON:
+        if word.endswith(".py") and before == "python":
             raise InputError(f"The command runs from {Path.cwd()}, where there is no {word}.")
     return ""
 
@@ -198,8 +200,9 @@ class Command(Run):
     @property
     def keyed_settings(self) -> dict[str, Any]:
         """The script counts by its folder and content, and not by its name."""
-        script = [os.path.relpath(self.folder.path / self.script / "..", self.folder.path)]
-        words = [[*script, self.script_state] if e == self.script != "" else e for e in self.words]
+        here = self.folder.path
+        script = [os.path.relpath(here / self.script / "..", here), self.script_state]
+        words = [script if e and e == self.script else e.split(f"{here}/") for e in self.words]
         return {"code": key_of([words, self.patterns])}
 
     def not_in_the_key(self, reads: dict[str, str]) -> dict[str, str]:
@@ -237,7 +240,7 @@ class Command(Run):
         for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
             with suppress(OSError):
                 os.set_inheritable(number, number <= 2)
-        program = sys.executable if self.words[0] in _PYTHON else self.words[0]
+        program = sys.executable if self.words[0] == "python" else self.words[0]
         os.execvp(program, [program, *self.words[1:]])
 
 

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Folder:
     path: Path
     root: Path  # holds the folder and the user's code, which move together
     host: str
+    planned_at: float
     named: tuple[str, ...]  # what the settings or the code name, and a run may read unseen
     files: dict[Path, bytes]  # a script, its modules and small named files, by their full paths
 
@@ -46,12 +48,13 @@ class Folder:
                 sent[file] = file.read_bytes()
                 room -= len(sent[file])
         names = (os.path.relpath(e) if e.is_relative_to(root) else str(e) for e in named)
-        return cls(here, root, platform.node(), tuple(dict.fromkeys(names)), sent)
+        return cls(here, root, platform.node(), time.time(), tuple(dict.fromkeys(names)), sent)
 
     @contextmanager
     def entered(self) -> Iterator[Path]:
         """Gives the root. A node that has other versions of the files works in a copy of them."""
-        if self.host == platform.node() or self._is_the_same_here():
+        is_here = self.host == platform.node()
+        if is_here or (self.path.is_dir() and not any(map(self._is_outdated, self.files))):
             with chdir(self.path):
                 yield self.root
             return
@@ -72,9 +75,18 @@ class Folder:
                     "files on every node, and name them by their full paths."
                 ) from error
 
-    def _is_the_same_here(self) -> bool:
-        same = (e.is_file() and e.read_bytes() == content for e, content in self.files.items())
-        return self.path.is_dir() and all(same)
+    def edited_modules(self) -> list[str]:
+        """Since the study was planned. Its cells must not run different versions of them."""
+        return [str(each) for each in self.files if each.suffix == ".py" and self._differs(each)]
+
+    def _is_outdated(self, file: Path) -> bool:
+        """In a folder that the nodes share, a file differs only if it was written since."""
+        return not file.is_file() or (
+            self._differs(file) and file.stat().st_ctime < self.planned_at
+        )
+
+    def _differs(self, file: Path) -> bool:
+        return not file.is_file() or file.read_bytes() != self.files[file]
 
 
 def modules_named(name: str, places: Iterable[Path]) -> list[Path]:

@@ -27,7 +27,7 @@ from fsray.errors import InputError, RunError, StageError, unknown
 from fsray.host.loaded_torch import keeping_torch_settings
 from fsray.host.output import Reporter
 from fsray.parts.origins import described
-from fsray.parts.packing import Function, unpack
+from fsray.parts.packing import Function
 from fsray.settings import Dimension, Range, Value
 from fsray.study.grid import Point
 from fsray.study.places import Places
@@ -159,7 +159,7 @@ class Call(Run):
                 else:
                     ending.append(message)
 
-        listeners = [Stream("stdout", curves), errors := Stream("stderr", curves), take]
+        listeners = Stream("stdout", curves), (errors := Stream("stderr", curves)), take
         status, _ = run_guarded(partial(self._in_child, job), listeners, self.timeout)
         match ending:
             case [["done", seconds, has_curves]]:
@@ -167,7 +167,7 @@ class Call(Run):
                 return bool(has_curves)
             case [["failed", text]]:
                 raise RunError(text)
-            case [["no room", number, text, file]]:
+            case [["of the machine", number, text, file]]:
                 raise OSError(number, text, file)
             case [["quit"]]:
                 raise BdbQuit
@@ -188,7 +188,14 @@ class Call(Run):
         except StageError as error:
             send(["failed", str(error)])
         except OSError as error:
-            send(["no room", error.errno, error.strerror, error.filename and str(error.filename)])
+            send(
+                [
+                    "of the machine",
+                    error.errno,
+                    error.strerror,
+                    error.filename and str(error.filename),
+                ]
+            )
         except BdbQuit:
             send(["quit"])
         finally:
@@ -204,13 +211,12 @@ class Call(Run):
         """Gives its seconds, which leave out imports and reporting, and whether it yielded."""
         self._import_libraries()
         _listen()
-        (function,) = _blamed(partial(unpack, self.packed.content))
-        random.seed(self.seed)
-        np.random.seed(self.seed % 2**32)  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            torch.manual_seed(self.seed)
-            torch.set_num_threads(job.threads)
-        with threadpool_limits(job.threads):
+        with self.packed.copy() as function, threadpool_limits(job.threads):
+            random.seed(self.seed)
+            np.random.seed(self.seed % 2**32)  # noqa: NPY002
+            if torch := sys.modules.get("torch"):
+                torch.manual_seed(self.seed)
+                torch.set_num_threads(job.threads)
             start = time.perf_counter()
             result = _blamed(partial(function, **dict(self.settings)))
             rows = _with_returned(result if isinstance(result, Iterator) else iter([result]))

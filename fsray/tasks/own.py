@@ -23,11 +23,12 @@ from fsray.study.task import Task
 from fsray.tasks.folder import Folder
 from fsray.tasks.opened import noting_reads
 from fsray.tasks.output import Curves
+from fsray.tasks.site.sitecustomize import EDITED
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 STANDING: dict[str, Value] = {"seed": 0, "arm": "none"}
 _FIELDS = {
-    "seed": FieldInfo.from_annotation(NonNegativeInt),  # type: ignore[arg-type]
+    "seed": FieldInfo.from_annotation(NonNegativeInt),
     "arm": FieldInfo.from_annotation(str),
 }
 _NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -124,6 +125,7 @@ class Run(Stage):
         with (
             self.folder.entered() as root,
             mock.patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, str(job.threads))),
+            mock.patch.dict(os.environ, {EDITED: os.pathsep.join(self.folder.edited_modules())}),
             noting_reads(job.reads, self.folder.named, root),
         ):
             has_curves = self.carry_out(job, curves)

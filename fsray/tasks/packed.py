@@ -2,16 +2,21 @@
 
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from pickle import PicklingError
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, Self
+from unittest import mock
 
 from fsray.errors import InputError
 from fsray.parts.function_text import nested
 from fsray.parts.packages import COMMON, contents_of
-from fsray.parts.packing import Function, pack
+from fsray.parts.packing import Function, pack, unpack
 from fsray.parts.source import Source
 from fsray.tasks.own import THREAD_VARIABLES
 
@@ -39,14 +44,27 @@ class Packed:
     def of(cls, function: Function) -> Self:
         try:
             source = _Source(function)
-            content = pack([function], source.modules)
+            content = pack([function, *source.definitions], source.modules)
         except (TypeError, PicklingError) as error:
             raise InputError(
                 f"The function uses a global value that cannot be sent to a worker: {error}. Make "
                 "that value inside the function."
             ) from None
-        common = (e for e in source.imports if e.partition(".")[0] in COMMON - {"__main__"})
-        return cls(source.digest, content, source.texts, (*sorted(common),), source.environment)
+        return cls(source.digest, content, source.texts, source.libraries, source.environment)
+
+    @contextmanager
+    def copy(self) -> Iterator[Function]:
+        """With new global values. Its classes have their names, so that `pickle` can save them."""
+        function, *definitions = unpack(self.content)
+        with ExitStack() as stack:
+            for each in reversed(definitions):  # a decorator's wrapper comes first, and wins
+                for name in accumulate(each.__module__.split("."), "{}.{}".format):
+                    if name not in sys.modules:
+                        sys.modules[name] = ModuleType(name)
+                        stack.callback(sys.modules.pop, name)
+                home = sys.modules[each.__module__]
+                stack.enter_context(mock.patch.object(home, each.__qualname__, each, create=True))
+            yield function
 
 
 class _Source(Source):
@@ -55,8 +73,10 @@ class _Source(Source):
     allowed = ("os.environ", "os.getenv", "posix._exit", "sys.modules")
 
     def __init__(self, root: Function) -> None:
-        self.imports: set[str] = set()
-        self._root, self._reads_environment = root, False
+        self._imports: set[str] = set()
+        self._own: set[str] = set()
+        self._names: set[str] = set()
+        self._root = root
         super().__init__(root)
 
     @property
@@ -65,9 +85,27 @@ class _Source(Source):
         return tuple(each for each in beside if not each.endswith(".py"))
 
     @property
+    def definitions(self) -> list[Function]:
+        """The user's classes and functions that it reaches, at the top level of their modules."""
+        found = [each for _, each in self._seen.values() if isinstance(each, type | FunctionType)]
+        return [e for e in found if e.__qualname__.isidentifier() and e.__module__ in self._own]
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        common = {each for each in self._imports if each.partition(".")[0] in COMMON}
+        within = {f"{each}.{name}" for each in common for name in self._names} & sys.modules.keys()
+        # The first optimiser would import this for seconds, which are no part of the run's work.
+        late = (
+            ["torch._dynamo"] if any(e.startswith("torch.optim") for e in within | common) else []
+        )
+        return *sorted(common | within), *late
+
+    @property
     def environment(self) -> dict[str, str]:
+        if self._names.isdisjoint(("environ", "getenv")):
+            return {}
         names = (self._texts - _OF_THE_WORKER) & os.environ.keys()
-        return {name: os.environ[name] for name in sorted(names) if self._reads_environment}
+        return {name: os.environ[name] for name in sorted(names)}
 
     def _files(self) -> list[object]:
         return [*self.environment.items(), *contents_of(self._libraries)]
@@ -81,12 +119,10 @@ class _Source(Source):
         return super()._describe(value)
 
     def _code_of(self, function: FunctionType) -> object:
-        names = (name for code in nested(function.__code__) for name in code.co_names)
-        self._reads_environment |= not {"environ", "getenv"}.isdisjoint(names)
+        self._names.update(name for code in nested(function.__code__) for name in code.co_names)
         text, name = super()._code_of(function), re.escape(function.__code__.co_name)
         return re.sub(rf"^def {name}\(", "def _(", text) if isinstance(text, str) else text
 
     def _is_own(self, name: str) -> bool:
-        if not (is_own := super()._is_own(name)):
-            self.imports.add(name)
+        (self._own if (is_own := super()._is_own(name)) else self._imports).add(name)
         return is_own

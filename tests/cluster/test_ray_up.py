@@ -268,3 +268,30 @@ def test_a_users_steps_run_on_nodes_that_lack_their_file(cluster, undisturbed, t
     assert {each["provenance"]["host"] for each in trainings} == set(WORKERS)
     logs = cluster.copy_of_store().glob("logs/*.txt")
     assert [set(log.read_text().split()) for log in logs] == [{"adapting"}] * 2
+
+
+OWN_SCRIPT = """
+import json, sys
+from own_helper import OFFSET
+print(json.dumps({"score": OFFSET + int(sys.argv[1])}))
+"""
+OWN_STUDY = """
+from fsray import Study
+command = "python own_train.py {seed}"
+Study("ablation_affines", command=command, metric="score", axes={"seed": range(3)}).main()
+"""
+
+
+def test_a_script_runs_on_nodes_that_lack_it_and_its_module(cluster, tmp_path):
+    for name, text in {"own_train.py": OWN_SCRIPT, "own_helper.py": "OFFSET = 10"}.items():
+        cluster["head"].write(f"~/{name}", text)
+    cluster["laptop"].write("/tmp/script_ablation_affines.py", OWN_STUDY)
+    cluster.ray("submit", FILE, "--tmux", "/tmp/script_ablation_affines.py")
+    wait_for(
+        lambda: any(e["kind"] == "run" for e in cluster.manifests()), "a run", cluster.terminal
+    )
+    wait_for_study(cluster, tmp_path)
+    runs = [each for each in cluster.manifests() if each["kind"] == "run"]
+    assert sorted(each["facts"]["metrics"]["score"] for each in runs) == [10, 11, 12]
+    assert {each["provenance"]["host"] for each in runs} & set(WORKERS)
+    assert all("own_helper.py" in each["facts"]["reads"] for each in runs)

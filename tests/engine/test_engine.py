@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fsray import InputError
+from fsray import InputError, Study
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Request, Resources
 from fsray.engine.runner import Runner
@@ -20,6 +20,7 @@ from fsray.engine.schedule import Schedule
 from fsray.engine.stage import Node, Outcome, Stage
 from fsray.store.leases import leased
 from fsray.store.store import Store
+from fsray.study.places import Places
 
 pytestmark = pytest.mark.slow
 
@@ -195,3 +196,24 @@ def test_a_cluster_that_can_grow_is_waited_for_and_asked_for_all_it_can_give(tmp
         runner.prepare()
         assert runner.workers() == 12
     assert ["waiting for it to add one" in line for line in said] == [True]
+
+
+def sees_gpu():
+    return {"score": int(os.environ["CUDA_VISIBLE_DEVICES"])}
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"function": sees_gpu},
+        {"command": "sh -c 'echo GPU $CUDA_VISIBLE_DEVICES'", "metrics": {"score": r"GPU (.+)"}},
+    ],
+)
+def test_a_function_or_command_sees_only_the_gpu_that_ray_gave_it(own, tmp_path):
+    study, places = Study("own", metric="score", **own), Places.of(None, tmp_path, tmp_path)
+    schedule = Schedule(study._planner("demo", (), places, print, True).plan().pending)
+    with runner_for(Request(workers=1, gpus_per_trial=1), tmp_path, []) as runner:
+        runner.run(schedule, lambda: None)
+    assert schedule.errors == {}
+    (done,) = Store(tmp_path).find_all().values()
+    assert done.manifest.facts["metrics"]["score"] in (6, 7)

@@ -23,12 +23,12 @@ def write(name, text):
 
 
 def function_in(file, name="train"):
-    """As `python FILE` defines it."""
+    """As `fsray run FILE` defines it."""
     path = [*sys.path]
     sys.path.insert(0, str(Path.cwd()))
     sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
     try:
-        return runpy.run_path(str(Path(file).absolute()), run_name="__main__")[name]
+        return runpy.run_path(str(Path(file).absolute()), run_name=Path(file).stem)[name]
     finally:
         sys.path[:], sys.dont_write_bytecode = path, before
 

@@ -198,10 +198,12 @@ def test_another_program_is_known_by_the_files_that_it_names():
         assert scores(**study) == [score]
 
 
-def test_a_script_that_is_edited_after_the_plan_gives_no_result():
-    write("train.py", "print('score: 1')")
+@pytest.mark.parametrize("file", ["train.py", "helper.py"])
+def test_code_that_is_edited_after_the_plan_gives_no_result(file):
+    write("train.py", "import helper")
+    write("helper.py", "print('score: 1')")
     (cell,) = plan(command="python train.py", metrics=SCORE).cells
-    write("train.py", "print('score: 2')")
+    write(file, "print('score: 2')")
     with pytest.raises(StageError, match="has changed since"):
         execute(Order.of(cell.node), places().store)
 
@@ -214,7 +216,9 @@ def test_a_node_with_other_files_runs_those_that_it_was_sent(command, monkeypatc
     write("a.txt", "1")
     write("b.txt", "2")
     study = {"command": command, "metrics": SCORE}
-    sent, lacking = (Order.of(cell.node) for cell in plan(["n=a,b"], **study).cells)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: 1e12)  # the node's files are older than the plan
+        sent, lacking = (Order.of(cell.node) for cell in plan(["n=a,b"], **study).cells)
     original = Path(helper).read_text()
     write(helper, "def read(name): return 99")
     monkeypatch.setattr("platform.node", lambda: "worker")

@@ -273,3 +273,25 @@ def test_pruning_leaves_no_process():
         run(function=train, how={"observe": prune})
     assert len(pids) == 2
     assert alive(pids) == []
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_its_own_classes_can_be_pickled(is_watched):
+    write(
+        "study.py",
+        """
+        import multiprocessing, pickle
+
+        class Model:
+            size = 3
+
+        def size_of(model):
+            return model.size
+
+        def train():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return {"score": pool.apply(size_of, [pickle.loads(pickle.dumps(Model()))])}
+        """,
+    )
+    assert scores(function=function_in("study.py"), is_watched=is_watched) == [3]
+    assert "study" not in sys.modules

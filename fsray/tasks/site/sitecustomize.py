@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "FSRAY_OPENED_FILES"  # names the list; nothing is listed while it is not set
+EDITED = "FSRAY_EDITED_MODULES"  # the paths of those that have changed since the plan
 _HERE = Path(__file__).parent
-_READS = ("open", "os.listdir", "os.scandir", "sqlite3.connect", "ctypes.dlopen")
+_READS = ("open", "os.listdir", "os.scandir", "sqlite3.connect")
+_FSRAY = f"{_HERE.parents[1]}/"
 _NOT_THE_USERS = (
-    *("/dev/", "/proc/", "/sys/", "/etc/", "/usr/lib", "/usr/share/"),
-    *(f"{Path(os.__file__).parent}/", f"{_HERE.parents[1]}/"),
+    *("/dev/", "/proc/", "/sys/", "/etc/", "/lib/", "/usr/lib", "/usr/share/"),
+    *(f"{Path(os.__file__).parent}/", _FSRAY),
 )
-# What is opened under these is for a library's import, a look for packages, or a traceback.
-_MACHINERY = ("<frozen importlib", "<frozen zip", "importlib/metadata", "linecache.py")
+# Under these, only a module counts: the rest is a library's import, or a look for packages.
+_IMPORTING = ("<frozen importlib", "<frozen zip", "importlib/metadata")
+_NOT_FOR_THE_RUN = ("/linecache.py", f"{_FSRAY}tasks/output.py")  # a traceback, or a search
 _seen: set[tuple[str, str, str]] = set()
 
 
@@ -43,6 +46,8 @@ def hear(event: str, arguments: "tuple[Any, ...]") -> None:
         _note("write", arguments[1])
     elif event == "import" and arguments[1]:  # a compiled module
         _note("read", arguments[1], is_file=True)
+    elif event == "ctypes.dlopen" and "/" in str(arguments[0]):
+        _note("read", arguments[0], is_file=True)
 
 
 def _note(kind: str, given: Any, is_file: bool = False) -> None:
@@ -55,8 +60,11 @@ def _note(kind: str, given: Any, is_file: bool = False) -> None:
     if "__pycache__" in path and ".pyc" in path:
         # Python then opens the source. It would also miss an edit within a second of the last.
         raise FileNotFoundError(path)
-    if kind == "read" and not (is_file and path.endswith((".py", ".so"))) and _is_for_python():
+    if kind == "read" and not _is_for_the_run(is_file and path.endswith((".py", ".so"))):
         return
+    is_edited = kind == "read" and path in os.environ.get(EDITED, "").split(os.pathsep)
+    if is_edited and (listing, "write", path) not in _seen:
+        raise SystemExit(f"{path} has changed since the study began. Run it again.")
     _seen.add((listing, kind, path))
     _hear_torch_save()
     state: object = signature(path)
@@ -75,16 +83,20 @@ def _is_installed(path: str) -> bool:
     return path.startswith(_NOT_THE_USERS) or "/site-packages" in path or "/dist-packages" in path
 
 
-def _is_for_python() -> bool:
+def _is_for_the_run(is_module: bool) -> bool:
     frame: Any = sys._getframe(3)  # the one that opens the file
+    is_fsrays_thread = False
     while frame:
         file = frame.f_code.co_filename
-        if any(each in file for each in _MACHINERY):
-            return True
+        if file.endswith(_NOT_FOR_THE_RUN):
+            return False
+        if any(each in file for each in _IMPORTING):
+            return is_module
         if not (file.startswith("<frozen") or _is_installed(file)):
-            break
+            return True
+        is_fsrays_thread |= file.startswith(_FSRAY)
         frame = frame.f_back
-    return False
+    return not is_fsrays_thread
 
 
 def _hear_torch_save() -> None:
