@@ -50,7 +50,7 @@ class OwnTask(Task):
             raise InputError(f"timeout is a number of seconds above 0, and not {timeout!r}.")
         super().__init__(metric)
         self.timeout = timeout
-        self.declared = {key: list(map(_plain, each)) for key, each in declared.items()}
+        self._examples = {key: list(map(_plain, each)) for key, each in declared.items()}
 
     @abstractmethod
     def field_of(self, key: str) -> FieldInfo | None:
@@ -58,7 +58,7 @@ class OwnTask(Task):
 
     def parse(self, key: str, value: object) -> Value:
         field = _FIELDS.get(key) or self.field_of(key)
-        parsed = _like_declared(_plain(value), self.declared.get(key, ()), field is None)
+        parsed = _like_declared(_plain(value), self._examples.get(key, ()), field is None)
         if field and isinstance(parsed, Value):
             parsed = parse_as(field, key, parsed)
         if not is_value(parsed):
