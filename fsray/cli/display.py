@@ -135,7 +135,7 @@ def show_steps(steps: Sequence[Mapping[str, Any]]) -> None:
             lines = [f"  {step['name']:<13} {'(yours) ' * step['own']}{step['summary']}".rstrip()]
             lines += [
                 f"Sees: {'; '.join(step['sees'])}",
-                *[f"Settings: {settings}"] * bool(settings),
+                *([f"Settings: {settings}"] if settings else []),
             ]
             console.print(f"\n{'':<16}".join(lines), soft_wrap=True)
 
@@ -146,7 +146,7 @@ def show_promises(rows: Sequence[Mapping[Any, Any]]) -> None:
         console.print(step, style="bold")
         for row in own:
             line = f"  {'kept' if row['kept'] else 'BROKEN':<7}{row['promise']}"
-            console.print(line + f": {row['fault']}" * (not row["kept"]), soft_wrap=True)
+            console.print(line if row["kept"] else f"{line}: {row['fault']}", soft_wrap=True)
 
 
 def show_rows(

@@ -49,7 +49,7 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs, and graphi
 def latex(table: Table, label: str = "") -> str:
     """The caption is the title alone. The first float has the label."""
     title = escape(table.title.removesuffix(".") + ".")
-    first = rf"\caption{{{title}}}" + rf"\label{{{label}}}" * bool(label)
+    first = rf"\caption{{{title}}}" + (rf"\label{{{label}}}" if label else "")
     captions = chain([first], repeat(rf"\caption{{{title} Continued.}}"))
     bodies = [
         [

@@ -12,7 +12,7 @@ from fsray.results.cells import CellResult, groups, over_seeds
 from fsray.results.record import StudyRecord
 from fsray.search.records import SearchRecord, TrialRecord
 from fsray.stats.digits import digits_for
-from fsray.stats.paired import ALPHA
+from fsray.stats.paired import ALPHA, rounding_of
 from fsray.store.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -61,8 +61,10 @@ class Presentation:
     def entry(self, cells: Sequence[Any], metric: str = "") -> str:
         """By default of the study's metric."""
         means = over_seeds(cells, metric := metric or self.metric.name) or []
-        own = [digits_for([stdev(means)], means[0])] if len(set(means)) > 1 else []
-        return wording.entry(cells, metric, max([self.digits(metric), *own]))
+        digits = self.digits(metric)
+        if spread := _spread(means):  # one arm can vary far more or less than the others
+            digits = min(max(digits, own := digits_for([spread])), own + 4)
+        return wording.entry(cells, metric, digits)
 
     def block_title(self, cells: Sequence[Any]) -> str:
         return cells[0].spell({e: cells[0].axes[e] for e in self.record.heading.test_axes[1:]})  # type: ignore[no-any-return]
@@ -224,10 +226,14 @@ class Presentation:
         """Two for the usual spread over seeds, and one for a gap between arms that counts."""
         points = list(filter(None, (over_seeds(e, metric) for e in self.record.by_point.values())))
         means = sorted(map(fmean, points))
-        if spreads := [stdev(each) for each in points if len(set(each)) > 1]:
+        if spreads := list(filter(None, map(_spread, points))):
             rows = self.record.differences if metric == self.metric.name else None
             gaps = () if rows is None else rows["difference"][rows["p_holm"] < ALPHA]
             sizes = [median(spreads), *(10 * gap for gap in gaps)]
         else:
             sizes = [*(e / 10 for e in means), *(10 * (b - a) for a, b in pairwise(means))]
         return digits_for(sizes, min(map(abs, means), default=0))
+
+
+def _spread(values: Sequence[float]) -> float:
+    return stdev(values) if values and max(values) - min(values) > rounding_of(values) else 0

@@ -30,7 +30,7 @@ def keep_earlier(
             return kept
     written_at = max((folder / name).stat().st_mtime for name in tables)
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(written_at))
-    choices = (folder / _EARLIER / (stamp + f"_{n}" * (n > 1)) for n in itertools.count(1))
+    choices = (folder / _EARLIER / (f"{stamp}_{n}" if n > 1 else stamp) for n in itertools.count(1))
     kept = next(choice for choice in choices if not choice.exists())
     held.copy(present, kept)
     return kept

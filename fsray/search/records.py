@@ -14,8 +14,6 @@ from fsray.study.metrics import Metric
 State = Literal["complete", "pruned", "failed"]
 Stages = dict[str, dict[str, Value]]  # by key: a stage's `kind`, and the settings that name it
 _EDGE = 0.05  # of a range
-# Every cell reads the other settings that are in no group.
-_READ_BY_SOME = ("source", "validation", "transductive", "class_names", "prompts")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class TrialRecord:
     times: tuple[float, float]
     stages: Stages = field(default_factory=dict)
     second_score: float | None = None  # where the search has two metrics
-    reads: list[str] | None = None  # as `names_read` has them
+    reads: list[str] | None = None  # the settings or groups that it read, if not all
 
     @property
     def used_point(self) -> dict[str, Value]:
@@ -178,5 +176,6 @@ def spell_value(value: Value) -> str:
 
 
 def is_read(key: str, reads: Collection[str] | None) -> bool:
+    """`reads` has groups, such as `train`, and single settings. It limits only those in groups."""
     group, dot, _ = key.partition(".")
-    return reads is None or key in reads or group in reads or not (dot or key in _READ_BY_SOME)
+    return reads is None or key in reads or group in reads or not dot

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -27,7 +28,7 @@ from fsray.settings import Value
 from fsray.store.keys import key_of
 from fsray.study.grid import Grid, Point
 from fsray.study.places import Places
-from fsray.study.plan import Draft, Resolve, TaskPlanner
+from fsray.study.plan import Draft, Plan, Resolve, TaskPlanner
 from fsray.tasks.folder import Folder, modules_named
 from fsray.tasks.output import Curves, Stream
 from fsray.tasks.own import STANDING, OwnTask, Run, hide_other_gpus
@@ -71,6 +72,13 @@ class CommandTask(OwnTask):
                 + did_you_mean(key, self.placeholders)
             )
         return None
+
+    def planned(self, heading: Any, plan: Plan) -> Any:
+        """A script is in its runs' keys and not among their reads, and an archive needs it."""
+        stages = (node.stage for node in plan.nodes.values())
+        scripts = {e.script: e.script_state for e in stages if isinstance(e, Command) and e.script}
+        recipe = heading.recipe and replace(heading.recipe, reads=heading.recipe.reads | scripts)
+        return replace(heading, recipe=recipe)
 
     def planner(self, places: Places, report: Reporter, download: bool) -> TaskPlanner:
         return _Planner(self)

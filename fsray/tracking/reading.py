@@ -13,7 +13,7 @@ from fsray.host.secrets import redact
 from fsray.settings import Value
 from fsray.study.task import default_task, own_record_class
 from fsray.tracking.addresses import PREFIX_TAG, experiment_prefix
-from fsray.tracking.run_records import CURRENT_CELLS, NAMES_TAG
+from fsray.tracking.run_records import CURRENT_CELLS, NAME_TAG
 from fsray.tracking.tracker import open_client, search_all
 from fsray.tracking.view import TASK_TAG, last_grid_tag
 
@@ -59,12 +59,11 @@ def cell_runs(uri: str, experiment: Experiment, all_grids: bool) -> pd.DataFrame
     values = {pair: _typed(parse, *pair) for pair in texts}
 
     def row(run: Run) -> dict[str, object]:
-        given = json.loads(run.data.tags.get(NAMES_TAG, "{}"))
         found = {"run_id": run.info.run_id, "name": names[run.info.run_id], "status": _status(run)}
         params = {key: values[key, text] for key, text in run.data.params.items()}
         for prefix, own in (("setting.", params), ("metric.", run.data.metrics)):
             for key, value in own.items():
-                name = given.get(key, key)
+                name = run.data.tags.get(NAME_TAG + key, key)
                 found[prefix + name if name in found else name] = value
         return found
 

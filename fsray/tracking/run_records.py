@@ -1,6 +1,5 @@
 """What the MLflow run of a cell, of a shared stage or of a whole study should hold."""
 
-import json
 import math
 import re
 import time
@@ -22,7 +21,7 @@ KIND_TAG = "fsray.kind"
 ERROR_TAG = "fsray.error"
 CURRENT_TAG = "fsray.current"
 RESULT_TAG = "fsray.stage.evaluate"  # the key of a cell's last stage, whatever its kind
-NAMES_TAG = "fsray.names"  # JSON: what the metrics and params that MLflow refuses are called
+NAME_TAG = "fsray.name."  # before a name that stands in for one that MLflow refuses, which it has
 CURVES_TAG = "fsray.curves"
 SAW_TAG = "fsray.saw"
 CURRENT_CELLS = f"tags.`{CURRENT_TAG}` = 'true'"  # as a search filter
@@ -47,14 +46,14 @@ class RunRecord:
     def accepted(self) -> "RunRecord":
         """With only such names as MLflow takes."""
         given = (*self.params, *self.metrics, *self.curves)
-        if not (odd := {new: name for name in given if (new := accepted(name)) != name}):
+        if not (odd := {NAME_TAG + new: name for name in given if (new := accepted(name)) != name}):
             return self
         return replace(
             self,
             params={accepted(name): each for name, each in self.params.items()},
             metrics={accepted(name): each for name, each in self.metrics.items()},
             curves={accepted(name): each for name, each in self.curves.items()},
-            tags=self.tags | {NAMES_TAG: json.dumps(odd)},
+            tags=self.tags | odd,
             known_by=tuple(map(accepted, self.known_by)),
         )
 

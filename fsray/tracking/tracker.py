@@ -163,17 +163,12 @@ class Tracker:
 
         metrics, tags = known.new_metrics(record), known.new_tags(record)
         # MLflow shows the value of the highest step, so a result is the last point of its curve.
-        steps = {name: len(curve) for name, curve in record.curves.items()}
-        points = [
-            Metric(name, value, int(1000 * now), steps[name] + 1 if steps.get(name) else 0)
-            for name, value in metrics.items()
-            if record.curves.get(name, [])[-1:] != [value]
-        ]
+        curves, points = curves_by_epoch(record.curves), []
+        for name, value in metrics.items():
+            step, last = curves[name][-1] if name in curves else (-1, None)
+            points += [] if value == last else [Metric(name, value, int(1000 * now), step + 1)]
         # A run that only gains a tag has its curves already.
-        curves = (
-            {} if known.status == record.status == "FINISHED" else curves_by_epoch(record.curves)
-        )
-        for name, curve in curves.items():
+        for name, curve in () if known.status == record.status == "FINISHED" else curves.items():
             points += [Metric(name, value, end, epoch) for epoch, value in curve]
         params = known.new_params(record)
         self._client.log_batch(

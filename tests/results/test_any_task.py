@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -139,6 +141,30 @@ def test_a_row_says_that_its_search_saw_the_reported_metric(tmp_path):
     assert len(runs_of(tmp_path, "trial")[2]) >= 3
 
 
+def test_a_cell_without_the_studys_metric_has_failed_and_says_what_it_has(tmp_path):
+    results = run(ToyStudy("toy", metric="los", axes={"seed": [0]}), tmp_path)
+    assert not results.finished
+    assert "reported no los. Its metrics are loss, error" in results.cells["error"][0]
+
+
+def test_an_archive_has_the_script_and_the_modules_of_a_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text("SCALE = 3")
+    Path("train.py").write_text("import model, sys; print('loss', model.SCALE + int(sys.argv[1]))")
+    Path("mine.py").write_text(
+        "import fsray\nstudy = fsray.Study('own', command='python train.py {seed}', "
+        "metric='min:loss', metrics={'loss': r'loss (\\d+)'}, axes={'seed': [0, 1]})"
+    )
+    results = run(runpy.run_path("mine.py")["study"], tmp_path / "out")
+    assert write_archive(results.folder, tmp_path / "own.zip")[1] == []
+    with zipfile.ZipFile(tmp_path / "own.zip") as archive:
+        assert "--data" not in archive.read("README.md").decode()
+        archive.extractall(tmp_path / "theirs")
+    monkeypatch.chdir(tmp_path / "theirs")
+    again = run(runpy.run_path("study/mine.py")["study"], tmp_path / "again")
+    assert list(again.cells["loss"]) == list(results.cells["loss"]) == [3, 4]
+
+
 def test_what_only_a_few_shot_study_takes_is_refused(tmp_path):
     with pytest.raises(InputError, match="--goal is for few-shot"):
         run(STUDY, tmp_path, goal=80)
@@ -179,6 +205,6 @@ def test_a_few_shot_study_can_be_of_another_metric():
     record = make_record(cells, metric=default_task("calibration_error").metric)
     assert list(record.differences["difference"]) == pytest.approx(-plain.differences["difference"])
     table = main_table(record)
-    assert table.notes[0].startswith("Calibration_error in percent")
+    assert table.notes[0].startswith("calibration_error in percent")
     means = (each.blocks[0].rows[0][1].split()[0] for each in (table, main_table(plain)))
     assert sum(map(float, means)) == pytest.approx(100)

@@ -71,7 +71,7 @@ def distributions(record: FewShotRecord) -> Iterator[Chart]:
         caption = (
             "Each layer's spatial means, pooled over images, channels and seeds: the median, the "
             "middle half, and the 1st to the 99th percentile."
-            + drawn * (len(arms) < len(everything))
+            + (drawn if len(arms) < len(everything) else "")
             + drawing.only_first(_MOST_FIGURES, len(figures), "pairs of backbone and target")
         )
         name = re.sub(r"[^a-z0-9]+", "_", f"activations {where}".lower().replace(" on ", " "))

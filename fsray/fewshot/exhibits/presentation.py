@@ -68,7 +68,7 @@ class FewShotPresentation(Presentation):
 
     @property
     def quantity(self) -> str:
-        return self.metric.name[0].upper() + self.metric.name[1:]
+        return "Accuracy" if self.metric.name == "accuracy" else self.metric.name
 
     @property
     def caption(self) -> str:

@@ -40,6 +40,9 @@ TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
 
+# Every cell reads the other settings that are in no group.
+_READ_BY_SOME = {"source", "validation", "transductive", "class_names", "prompts"}
+
 SAW_UNLABELLED = "unlabelled images"
 _SEEN = {
     "transductive": "other queries",
@@ -99,7 +102,8 @@ class FewShotResult(CellResult):
     ) -> dict[str, Value]:
         from fsray.fewshot.results.theta import FT_STAR, THETAS
 
-        used = super().used_settings(settings, reads)
+        unread = () if reads is None else _READ_BY_SOME.difference(reads)
+        used = {k: v for k, v in super().used_settings(settings, reads).items() if k not in unread}
         if settings.get("feature_wise") == "ft_star":  # it has a θ of its own
             used = {key: value for key, value in used.items() if not key.startswith("ft.")}
             used |= {f"ft.{name}": value for name, value in zip(THETAS, FT_STAR, strict=True)}

@@ -203,7 +203,9 @@ class FewShotRecord(StudyRecord):
     def _measure_columns(self) -> tuple[Sequence[str], Sequence[str]]:
         found = dict.fromkeys(name for cell in self.cells for name in cell.measures)
         later = [name for name in MEASURES[len(METRICS) :] if name in found]
-        return METRICS, [*later, *(name for name in found if name not in MEASURES)]
+        later += (name for name in found if name not in MEASURES)
+        first = list(dict.fromkeys([self.heading.metric.name, *METRICS]))
+        return first, [name for name in later if name not in first]
 
     def _own_columns(self, cell: FewShotResult) -> dict[str, object]:
         """The setting `transductive`, which can be an axis, says only what was asked for."""
