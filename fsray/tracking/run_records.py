@@ -75,9 +75,10 @@ def cell_record(cell: CellResult, reads: Sequence[str] | None = None) -> RunReco
     tags = {KIND_TAG: "cell", CURRENT_TAG: "true"}
     if cell.status != "finished":
         return RunRecord(cell.key, cell.name, "FAILED", params, tags | {ERROR_TAG: cell.error})
-    last, baseline = cell.last_stage, cell.baseline_stages
+    last = cell.last_stage
+    baseline = [stage.key for stage in cell.baseline_stages if stage.kind == last.kind]
     tags |= cell.tags | _provenance(last) | {RESULT_TAG: last.key, "fsray.device": cell.device}
-    tags["fsray.baseline"] = baseline[-1].key if baseline else "none"
+    tags["fsray.baseline"] = baseline[-1] if baseline else "none"
     tags |= {CURVES_TAG: cell.curves_of(last)} if any(cell.curves.values()) else {}
     tags |= {SAW_TAG: ", ".join(cell.saw)} if cell.saw else {}
     return RunRecord(

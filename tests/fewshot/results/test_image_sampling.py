@@ -167,6 +167,7 @@ def test_a_study_of_fixed_weights_gives_both_intervals_and_keeps_them(data, tmp_
     assert "the test is for new images of the same kind" in verdict_line(claim)
     assert read_record(results.folder).verdicts.equals(results.claims)
 
-    without = replace(read_record(results.folder), targets={}).verdicts
+    record = read_record(results.folder)
+    without = replace(record, cells=[replace(e, images=None) for e in record.cells]).verdicts
     assert without.at[0, "high"] == pytest.approx(claim["these_images_high"])
     assert "these images only" in without.at[0, "remarks"]
