@@ -151,6 +151,10 @@ class Presentation:
         """The stages whose cost stands beside that of a search."""
         return cell.stages  # type: ignore[no-any-return]
 
+    def code_of(self, stage: Manifest) -> list[str]:
+        """Stages that differ in this get a figure of curves each."""
+        return sorted(stage.code)
+
     def curves_title(self, stages: Sequence[Manifest], cells: Sequence[Any]) -> str:
         return stages[0].kind
 

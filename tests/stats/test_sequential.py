@@ -93,7 +93,8 @@ def test_the_command_takes_seeds_in_rising_order_whatever_the_files(tmp_path):
     for name, seeds in (("numbers", scores["seed"]), ("names", "run" + scores["seed"].map(str))):
         scores.assign(seed=seeds).to_csv(file := tmp_path / f"{name}.csv", index=False)
         words = "compare", file, "--by", "norm", "--baseline", "bn", "--metric", "score"
-        rows = json.loads(fsray_command(*words, "--until-resolved", 20, "--json").stdout)
+        words += ("--until-resolved",)
+        rows = json.loads(fsray_command(*words, 20, "--json").stdout)
         found = pd.DataFrame(rows).set_index("table").sort_index()[["seeds", "low", "high", "p"]]
         np.testing.assert_allclose(found, resolved(differences, 20)[found.columns])
     assert "negligible" in fsray_command(*words, 20, "--negligible", 3).stdout

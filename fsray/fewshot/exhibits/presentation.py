@@ -178,6 +178,11 @@ class FewShotPresentation(Presentation):
     def trained(self, cell: FewShotResult) -> Sequence[Manifest]:
         return [stage for stage in cell.stages if stage.kind in ("pretrain", "adapt")]
 
+    def code_of(self, stage: Manifest) -> list[str]:
+        """All of a user's steps of a kind have one entry in `code`."""
+        own = {"own_training", "own_adaptation"} & stage.settings.keys()
+        return [*sorted(stage.code), *(stage.settings[e]["name"] for e in stage.code if e in own)]
+
     def curves_title(self, stages: Sequence[Manifest], cells: Sequence[FewShotResult]) -> str:
         methods = ", ".join(dict.fromkeys(cell.experiment.method_name for cell in cells))
         if stages[0].kind != "pretrain":

@@ -65,7 +65,7 @@ class FewShotHeading(Heading):
     targets: dict[str, TargetImages] = field(default_factory=dict, compare=False)
 
     def unit_of(self, metric: str) -> str:
-        return metric_named(metric).unit
+        return "%" if metric.endswith(("percent", "ci95")) else metric_named(metric).unit
 
     def images_key(self, cell: FewShotResult) -> str:
         return next((stage.key for stage in cell.stages if stage.key in self.targets), "")

@@ -12,7 +12,6 @@ from fsray.results.record import StudyRecord
 from fsray.store.manifest import Manifest, curves_by_epoch
 
 _MOST_LINES = 200
-_OWN = {"own_training", "own_adaptation"}
 
 # A stage, and the cells that use it.
 Use = tuple[Manifest, list[CellResult]]
@@ -27,22 +26,13 @@ def training_curves(record: StudyRecord) -> Iterator[Chart]:
                 uses.setdefault(stage.key, (stage, []))[1].append(cell)
     families: dict[tuple[str, ...], list[Use]] = {}
     for stage, cells in uses.values():
-        families.setdefault((stage.kind, *sorted(stage.code), *_own_names(stage)), []).append(
-            (stage, cells)
-        )
+        families.setdefault((stage.kind, *record.shown.code_of(stage)), []).append((stage, cells))
     seen: Counter[str] = Counter()
     for (kind, *_), family in families.items():
         seen[kind] += 1
         yield _chart(
             record, f"curves_{kind}" + (f"_{seen[kind]}" if seen[kind] > 1 else ""), family
         )
-
-
-def _own_names(stage: Manifest) -> list[str]:
-    """All of a user's steps of a kind have one entry in `code`."""
-    return [
-        stage.settings[name]["name"] for name in stage.code if name in _OWN & stage.settings.keys()
-    ]
 
 
 def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:

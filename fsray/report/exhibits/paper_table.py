@@ -27,7 +27,8 @@ def _chosen(record: StudyRecord, block: Block) -> Block:
     others = range(labels, len(block.header))
 
     def places(column: str) -> list[int]:
-        if column == ALL_TARGETS or (column == "mean" and targets == 1):
+        are_all = column == ALL_TARGETS or (column == "mean" and targets == 1)
+        if are_all and record.heading.test_axes:
             return list(others[:targets])
         names = [column, f"{column}, 95%", *(record.shown.BESIDE_COSTS.get(column, ()))]
         return [at for at in others if block.header[at] in names]
