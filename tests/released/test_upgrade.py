@@ -88,7 +88,7 @@ def no_figures(monkeypatch):
     from fsray.results import folder as results
 
     write = results.write_results
-    for module in ("running.whole_run", "api.housekeeping"):
+    for module in ("running.whole_run", "running.housekeeping"):
         monkeypatch.setattr(
             f"fsray.{module}.write_results", lambda *a, **_: write(*a, with_figures=False)
         )
