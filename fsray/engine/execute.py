@@ -68,7 +68,8 @@ def execute(
     if order.stage.code != order.description["code"]:
         raise StageError("fsray's code changed after this study was planned. Run it again.")
     parents = {role: store.get(key) for role, key in order.description["parents"].items()}
-    if (finished := store.find(order.key)) and not finished.manifest.is_partial:
+    needed = order.stage.needed_files
+    if (finished := store.find(order.key)) and finished.manifest.is_whole(needed):
         if finished.was_made_from(parents):  # another study did it, or a parent came out the same
             return finished
         store.withdraw(order.key)
@@ -89,4 +90,4 @@ def execute(
             finished_at=time.time(),
             provenance=provenance(job, order.commit, order.run),
         )
-        return store.publish(folder, report)
+        return store.publish(folder, report, needed)

@@ -53,7 +53,8 @@ class Leases:
         return bool(holder_of(self.store, key, self.command))
 
     def _is_done(self, order: Order) -> bool:
-        if (finished := self.store.find(order.key)) is None or finished.manifest.is_partial:
+        finished = self.store.find(order.key)
+        if finished is None or not finished.manifest.is_whole(order.stage.needed_files):
             return False
         parents = order.description["parents"].items()
         return finished.was_made_from({role: self.store.get(key) for role, key in parents})

@@ -28,6 +28,8 @@ class Stage(Settings):
     kind: ClassVar[str]
     # A stage that reads the user's files or a model cache runs where the command was typed.
     runs_in_driver: ClassVar[bool] = False
+    # Its large files that no table reads. A plan verifies them only for a stage that will.
+    bulk_files: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def run(self, job: Any) -> Outcome:
@@ -55,6 +57,11 @@ class Stage(Settings):
     def own_code(self) -> tuple[Code, ...]:
         """That of the user's parts among its fields."""
         return tuple(code for _, each in self for code in getattr(each, "own_code", ()))
+
+    @property
+    def needed_files(self) -> frozenset[str]:
+        """Those that not every stored result has. One that lacks any is computed again."""
+        return frozenset()
 
     @property
     def family(self) -> str:

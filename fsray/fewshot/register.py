@@ -1,8 +1,8 @@
-"""Decorators that make a function or class a step of a method, a backbone, a norm or a data set.
+"""Decorators for your own steps of a method, backbones, norms, data sets and metrics.
 
-Its name is then a value of `method`, `backbone`, `norm` or `target`, unless the decorator is given
-another. Each parameter with a default becomes the setting `NAME.parameter`, checked against its
-annotation.
+A function's name is then a value of `method`, `backbone`, `norm`, `target` or `metric`, unless the
+decorator is given another. Each parameter with a default becomes the setting `NAME.parameter`,
+checked against its annotation.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 from fsray.fewshot.parts.declaration import Kind, Registered
 from fsray.fewshot.parts.registry import add_part
 
-__all__ = ["adaptation", "backbone", "dataset", "head", "norm", "training"]
+__all__ = ["adaptation", "backbone", "dataset", "head", "metric", "norm", "training"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,15 +24,21 @@ class _Decorator:
     def __call__(self, function: F, /) -> F: ...
 
     @overload
-    def __call__(self, name: str = "", /, *, transductive: bool = False) -> Callable[[F], F]: ...
+    def __call__(
+        self, name: str = "", /, *, transductive: bool = False, higher_is_better: bool = True
+    ) -> Callable[[F], F]: ...
 
-    def __call__(self, first: Any = "", /, *, transductive: bool = False) -> Any:
+    def __call__(
+        self, first: Any = "", /, *, transductive: bool = False, higher_is_better: bool = True
+    ) -> Any:
         if transductive and self._kind != "head":
             raise TypeError("Only a head can be transductive.")
+        if not higher_is_better and self._kind != "metric":
+            raise TypeError("Only a metric takes higher_is_better.")
 
         def register(function: F) -> F:
             name = first if first and isinstance(first, str) else function.__name__
-            add_part(Registered(self._kind, name, function, transductive))
+            add_part(Registered(self._kind, name, function, transductive, higher_is_better))
             return function
 
         return register if isinstance(first, str) else register(first)
@@ -69,6 +75,14 @@ head = _Decorator(
     `(encoder, support, labels, query)` gets images instead, and a copy of the encoder to change.
     A last argument called `names` gets the names of the episode's classes.
     Give `transductive=True` if a query's logits depend on the other queries.
+    """,
+)
+metric = _Decorator(
+    "metric",
+    """`(logits, labels) -> float`, on one episode's queries as NumPy arrays.
+
+    `logits` is [queries, ways], and a label is the column of its query's class. The name is then a
+    metric like `accuracy`. Give `higher_is_better=False` for one such as a loss.
     """,
 )
 dataset = _Decorator(

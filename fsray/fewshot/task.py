@@ -8,7 +8,7 @@ from typing import Any
 from fsray.errors import InputError, unknown
 from fsray.fewshot.parts.registry import REGISTRY, registered
 from fsray.fewshot.parts.values import default_settings, parse_value
-from fsray.fewshot.results.cell import KINDS, MEASURES, is_score, metric_named
+from fsray.fewshot.results.cell import KINDS, MEASURES, is_measure, metric_named
 from fsray.fewshot.settings import ALL, TEST_AXES
 from fsray.host.output import Reporter
 from fsray.host.paths import Location
@@ -70,7 +70,7 @@ class FewShot(Task):
     def planned(self, heading: Any, plan: Plan) -> Any:
         from fsray.fewshot.planning.outlining import targets_of
 
-        return replace(heading, targets=targets_of(plan))
+        return replace(heading, targets=targets_of(plan), own_metrics=list(registered("metric")))
 
     @property
     def has_own_data(self) -> bool:
@@ -80,19 +80,33 @@ class FewShot(Task):
         return key.partition(".")[0] in REGISTRY
 
     def metric_named(self, text: str) -> Metric:
+        (name, is_higher), own = split_direction(text), registered("metric")
+        if name in own:
+            return Metric(name, own[name].higher_is_better if is_higher is None else is_higher)
+        if not is_measure(name):
+            raise unknown("metric", text, [*MEASURES, *own, "recall:CLASS"])
         return metric_named(text)
 
     def claim_metric(self, text: str) -> Metric:
         """A claim about a cost says that it is higher, unless it says `min:`."""
         metric = self.metric_named(text)
-        if split_direction(text)[1] is None and metric.name != self.metric.name:
-            return replace(metric, higher_is_better=True)
-        return metric
+        if split_direction(text)[1] is not None:
+            return metric
+        if metric.name == self.metric.name:
+            return self.metric
+        return (
+            metric
+            if metric.name in registered("metric")
+            else replace(metric, higher_is_better=True)
+        )
 
     def search_metric(self, text: str) -> Metric:
         name, is_higher = split_direction(text)
-        if name not in _OF_TRIALS and not is_score(name):
-            raise unknown("search.metric", text, [*_OF_TRIALS, "recall:CLASS"])
+        if name in registered("metric"):
+            return self.metric_named(text)
+        if name not in _OF_TRIALS and (name in MEASURES or not is_measure(name)):
+            known = [*_OF_TRIALS, *registered("metric"), "recall:CLASS"]
+            raise unknown("search.metric", text, known)
         if is_higher is None and name.endswith("percent"):
             raise InputError(f"Say which way is better: min:{name} or max:{name}.")
         return self.metric_named(text)

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,20 @@ class Results:
     earlier: Path | None = None
     """Where the results are kept that these replaced."""
     _verdicts: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    _read_predictions: Callable[[], pd.DataFrame] | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_read_predictions": None}  # it holds the whole plan
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """In a few-shot study, a row for each query. It is read from the store when asked for."""
+        if self._read_predictions is None:
+            raise InputError(
+                "Only what `Study.run` returns can name each query's image. Run the study again; "
+                "it computes nothing that the store has."
+            )
+        return self._read_predictions()
 
     @property
     def finished(self) -> bool:

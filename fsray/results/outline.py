@@ -17,13 +17,13 @@ from fsray.search.records import SearchRecord
 from fsray.settings import Value
 from fsray.store.manifest import FORMAT, require_known_format
 from fsray.store.store import Store
-from fsray.study.plan import Plan
+from fsray.study.plan import Cell, Plan
 
 
 @dataclass(frozen=True)
 class OutlineCell:
     settings: dict[str, Value]  # its axes, and the settings that come with them
-    stages: list[str]  # parents first, and the result's last
+    stages: list[str]  # the result's last, and otherwise parents first
     baseline_stages: list[str]
     untuned_stages: list[str] = field(default_factory=list)
     reads: list[str] | None = None  # the settings or groups that it reads, if not all
@@ -68,20 +68,26 @@ def outline_of(
     grid, cells, stages = plan.grid, [], dict[str, OutlineStage]()
     for cell in plan.cells:
         baseline = list(cell.baseline.lineage) if cell.baseline else []
-        untuned = list(cell.untuned.node.lineage) if cell.untuned else []
+        untuned = _result_last(cell.untuned.scored, cell.untuned) if cell.untuned else []
         own = grid.own_settings(cell.axes)
-        cells.append(OutlineCell(own, list(cell.lineage), baseline, untuned, cell.reads()))
+        cells.append(
+            OutlineCell(own, _result_last(cell.lineage, cell), baseline, untuned, cell.reads())
+        )
         for key, node in cell.lineage.items():
             if key not in stages:
                 stages[key] = OutlineStage(node.stage.kind, cell.identity_of(node, grid))
     for cell in plan.cells:
-        for key, node in cell.untuned.node.lineage.items() if cell.untuned else ():
+        for key, node in cell.untuned.scored.items() if cell.untuned else ():
             if key not in stages:
                 identity = cell.identity_of(node, grid) or cell.axes
                 stages[key] = OutlineStage(node.stage.kind, identity | {"tuned": False})
     heading = grid.task.planned(heading or heading_of(grid.task), plan)
     words = plan.notes, plan.warnings
     return Outline(heading, grid.axes, grid.fixed, cells, stages, *words, list(searches))
+
+
+def _result_last(keys: Iterable[str], cell: Cell) -> list[str]:
+    return sorted(keys, key=lambda key: key == cell.node.key)
 
 
 def save_outline(outline: Outline, store: Store) -> str:

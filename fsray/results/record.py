@@ -45,6 +45,7 @@ class StudyRecord:
     CELL: ClassVar[type[CellResult]] = CellResult
     DEFAULTS: ClassVar[Mapping[str, Value]] = {}  # of settings that a stored cell may lack
     FILES: ClassVar[tuple[str, ...]] = ()  # that hold it together with record.json
+    UNREAD: ClassVar[tuple[str, ...]] = ()  # the files of its stages that it needs none of
     # The settings that name data and weights, which no archive holds.
     DATA: ClassVar[tuple[str, ...]] = ()
     WEIGHTS: ClassVar[tuple[str, ...]] = ()

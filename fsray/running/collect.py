@@ -50,11 +50,12 @@ class Collector:
         return [fresh.get(index) or self._final[index] for index in indices]
 
     def shared_stages(self) -> Iterator[tuple[Manifest, dict[str, Value]]]:
-        """Each finished stage that is no cell's last, with the settings that name it."""
+        """Each finished stage before the cells' results, with the settings that name it."""
         self._look_again()
         for key, stage in self.outline.stages.items():
-            if key not in self._ends and key in self._artifacts:
-                yield self._artifacts[key].manifest, stage.identity
+            done = self._artifacts.get(key)
+            if done and self._ends.isdisjoint([key, *done.manifest.parents.values()]):
+                yield done.manifest, stage.identity
 
     def attempts(self) -> list[str]:
         """What names every artifact that is done. A stage that is done again gets a new one."""
@@ -104,7 +105,7 @@ class Collector:
         self._artifacts |= self.store.find_all([key for key in new if not self._is_due(key)])
 
     def _fetch(self, key: str) -> Path:
-        return self.store.fetch(self._artifacts[key])
+        return self.store.fetch(self._artifacts[key].without(self.kind.UNREAD))
 
     def _result(self, index: int) -> CellResult:
         cell, heading = self.outline.cells[index], self.outline.heading

@@ -29,6 +29,11 @@ class Planner:
     rounds: Rounds | None = None
     claims: Sequence[Claim] = ()
 
+    def __post_init__(self) -> None:
+        reported = {self.grid.task.metric.name, *(claim.column for claim in self.claims)}
+        searched = {goal.name for search in self.searching.chosen for goal in search.goals}
+        self.of_task.expect(reported, searched)
+
     @cached_property
     def searches(self) -> Searches:
         store = self.places.store

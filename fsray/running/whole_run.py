@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 from rich.console import Console
@@ -90,11 +91,17 @@ def run_study(
             logbook.note(errors=dict(schedule.errors))
             write_progress(record(interrupted=True), folder)
 
+        def with_predictions(results: Results) -> Results:
+            cells = [plan.cells[at] for at in seeding.needed] if seeding else plan.cells
+            done = list(compress(cells, results.cells["status"] == "finished"))
+            read = partial(planner.of_task.predictions, done, store)
+            return replace(results, _read_predictions=read)
+
         receipt = None if schedule.nodes else read_receipt(folder, [digest, *collector.attempts()])
         if receipt and _is_logged(receipt, link, collector):
             results = write_summary(record(interrupted=False), folder)
             write_receipt(folder, [digest, *collector.attempts()], link)
-            return results
+            return with_predictions(results)
 
         interrupted = False
         with live_progress(schedule, runner.workers, console, logbook) as tick:
@@ -127,7 +134,7 @@ def run_study(
             logbook.note(state="interrupted" if interrupted else "failed")
         elif not link.trouble:
             write_receipt(folder, [note_outline()[1], *collector.attempts()], link)
-        return results
+        return with_predictions(results)
 
 
 def _prepared(planner: Planner) -> Plan:

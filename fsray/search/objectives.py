@@ -181,6 +181,8 @@ def _objective(
     earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
     is_idle = set(results) == {result_key({})}
     key = earlier or _key(search, trial, results)
+    if definitions := planner.definitions(trial, search.goals):
+        key = key_of([key, definitions])
     return Objective(grid.task, search, trial, cells, key, plan.problems, is_idle)
 
 

@@ -113,7 +113,7 @@ class SearchSteering:
 
     def _settle(self, trial: _Trial) -> bool:
         schedule, lineage = self._schedule, trial.cell.lineage.keys()
-        ends = [node.key for node in (trial.cell.node, *trial.cell.measures)]
+        ends = [node.key for node in trial.cell.ends]
         if any(map(schedule.is_unsettled, ends)):
             return False
         state: State = "complete"

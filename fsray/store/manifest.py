@@ -1,6 +1,6 @@
 """What the store knows about a finished stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -87,6 +87,9 @@ class Manifest(Report):
     checksums: dict[str, str]
     stored_under: str = ""  # the key in its files' names, if that is not its own
     is_partial: bool = False  # it lacks a file that its stage gives today, so a run replaces it
+
+    def is_whole(self, needed_files: Set[str]) -> bool:
+        return not self.is_partial and self.checksums.keys() >= needed_files
 
     @property
     def prefix(self) -> str:

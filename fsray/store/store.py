@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -44,6 +44,11 @@ class Artifact:
     def prefix(self) -> str:
         """Its folder's name within the store."""
         return self.manifest.prefix
+
+    def without(self, names: Container[str]) -> "Artifact":
+        """For a reader that need not fetch or verify some of its files."""
+        rest = {name: each for name, each in self.manifest.checksums.items() if name not in names}
+        return Artifact(self.manifest.model_copy(update={"checksums": rest}), self.folder)
 
     def was_made_from(self, parents: Mapping[str, "Artifact"]) -> bool:
         return self.manifest.inputs == {role: parent.content for role, parent in parents.items()}
@@ -166,7 +171,9 @@ class Store:
                     self.files.delete(file.relative_to(self.root).as_posix())
                 shutil.rmtree(folder)
 
-    def publish(self, folder: Path, report: Report) -> Artifact:
+    def publish(
+        self, folder: Path, report: Report, needed_files: Set[str] = frozenset()
+    ) -> Artifact:
         """Make an attempt the result for its key, or return the attempt that got there first."""
         files = sorted(folder.iterdir())
         manifest = Manifest(
@@ -180,7 +187,7 @@ class Store:
         name, content = _manifest(report.key), manifest.model_dump_json(indent=1).encode()
         if not self.files.create(name, content):
             earlier = self.find(report.key)
-            if earlier is None or earlier.manifest.is_partial:
+            if earlier is None or not earlier.manifest.is_whole(needed_files):
                 self.files.write(name, content)
         self.drop_checkpoint(report.key)
         return self.get(report.key)

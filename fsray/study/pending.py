@@ -7,7 +7,7 @@ from fsray.store.store import Store
 
 
 def find_pending(
-    nodes: Mapping[str, Node], results: Collection[str], store: Store
+    nodes: Mapping[str, Node], results: Collection[str], store: Store, reads_bulk: bool = False
 ) -> tuple[dict[str, Node], list[str]]:
     """The nodes to run, and the keys of those among them that are damaged in the store.
 
@@ -16,14 +16,14 @@ def find_pending(
     """
     found = store.find_all(nodes)
     pending: dict[str, Node] = {}
-    verified: set[str] = set()
+    verified: set[tuple[str, bool]] = set()
     damaged: list[str] = []
     while True:
         for key, node in nodes.items():
             parents = {role: parent.key for role, parent in node.parents.items()}
             if (
                 key not in found
-                or found[key].manifest.is_partial
+                or not found[key].manifest.is_whole(node.stage.needed_files)
                 or not pending.keys().isdisjoint(parents.values())
                 or not found[key].was_made_from(
                     {role: found[each] for role, each in parents.items()}
@@ -31,9 +31,13 @@ def find_pending(
             ):
                 pending[key] = node
         inputs = {parent.key for node in pending.values() for parent in node.parents.values()}
-        to_verify = list(((inputs | set(results)) & found.keys()) - verified)
-        verified.update(to_verify)
-        intact = store.files.map(store.is_intact, [found[key] for key in to_verify])
+        is_whole = dict.fromkeys(results, reads_bulk) | dict.fromkeys(inputs, True)
+        to_verify = [e for e in is_whole if e in found and (e, is_whole[e]) not in verified]
+        verified.update(is_whole.items())
+        parts = [
+            found[e].without(() if is_whole[e] else nodes[e].stage.bulk_files) for e in to_verify
+        ]
+        intact = store.files.map(store.is_intact, parts)
         newly_damaged = [key for key, is_so in zip(to_verify, intact, strict=True) if not is_so]
         if not newly_damaged:
             return {key: node for key, node in nodes.items() if key in pending}, damaged

@@ -3,11 +3,20 @@
 import gc
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
@@ -18,6 +27,9 @@ from fsray.study.grid import Grid, Point
 from fsray.study.metrics import Metric
 from fsray.study.pending import find_pending
 from fsray.study.repeats import Repeats
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_PROBLEMS_SHOWN = 8
 
@@ -54,14 +66,23 @@ class Cell:
         return {}
 
     @property
+    def ends(self) -> list[Node]:
+        return [*self.measures, self.node]
+
+    @property
     def needs(self) -> dict[str, Node]:
-        return self.lineage | self.untuned.node.lineage if self.untuned else self.lineage
+        return self.lineage | self.untuned.scored if self.untuned else self.lineage
+
+    @property
+    def scored(self) -> dict[str, Node]:
+        """Its lineage, without what neither leads to its result nor follows from that."""
+        ends = (end for end in self.ends if self.node.key in end.lineage)
+        return {key: node for end in ends for key, node in end.lineage.items()}
 
     @cached_property
     def lineage(self) -> dict[str, Node]:
-        """Every node that the cell needs, parents first and `node` last."""
-        ends = (*self.measures, self.node)
-        return {key: node for end in ends for key, node in end.lineage.items()}
+        """Every node that the cell needs, parents first."""
+        return {key: node for end in self.ends for key, node in end.lineage.items()}
 
 
 @dataclass(frozen=True)
@@ -91,7 +112,7 @@ class Plan:
         pending = {key: node for key, node in nodes.items() if key in self.pending}
         damaged = self.damaged
         if damaged and store:
-            ends = {e.node.key for cell in cells for e in (cell, cell.untuned) if e}
+            ends = {end.key for cell in cells for e in (cell, cell.untuned) if e for end in e.ends}
             pending, damaged = find_pending(nodes, ends, store)
         return replace(self, cells=cells, nodes=nodes, pending=pending, damaged=damaged)
 
@@ -153,6 +174,10 @@ class TaskPlanner(Protocol):
             [Cell(e, node_at(e), node_at(e | baseline) if baseline else None) for e in points]
         )
 
+    def expect(self, reported: Collection[str], searched: Collection[str]) -> None:
+        """Before any plan: the metrics that the study and its claims name, and its searches."""
+        return
+
     def completed(self, grid: Grid) -> Grid:
         """The grid with any defaults that are known only from the task's inputs."""
         return grid
@@ -204,6 +229,14 @@ class TaskPlanner(Protocol):
         """What scores a trial, in a few words."""
         return " and ".join(each.name for each in goals)
 
+    def definitions(self, trial: Point, goals: Sequence[Metric]) -> list[object]:
+        """For a search's key: what decides a trial's score, beside the key of its last stage."""
+        return []
+
+    def predictions(self, cells: Sequence[Cell], store: Store) -> "pd.DataFrame":
+        """A row for each prediction of these finished cells."""
+        raise InputError("Only a few-shot study keeps predictions.")
+
     def search_name(self, trial: Point) -> str:
         """The start of a search's name in Optuna. No rename may change it."""
         return "search"
@@ -239,7 +272,7 @@ def make_plan(
     if grid.holes:
         notes.append(f"The study leaves out {grid.spell_holes()}.")
     nodes = {key: node for cell in cells for key, node in cell.lineage.items()}
-    pending, damaged = find_pending(nodes, {cell.node.key for cell in cells}, store)
+    pending, damaged = find_pending(nodes, {end.key for e in cells for end in e.ends}, store)
     words = list(dict.fromkeys(notes)), list(dict.fromkeys(draft.warnings))
     return Plan(grid, cells, nodes, pending, damaged, *words, problems)
 

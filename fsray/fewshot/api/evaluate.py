@@ -11,7 +11,7 @@ from fsray.engine.schedule import Schedule
 from fsray.errors import InputError
 from fsray.fewshot.planning.cell import cells_of
 from fsray.fewshot.planning.planner import FewShotPlanner
-from fsray.fewshot.results.cell import SCORES, FewShotResult, TargetImages
+from fsray.fewshot.results.cell import FewShotResult, TargetImages
 from fsray.fewshot.results.image_sampling import new_images_interval
 from fsray.fewshot.settings import NO_SOURCE
 from fsray.host.paths import Location, path_or_name
@@ -24,6 +24,8 @@ from fsray.store.logbook import Logbook
 from fsray.study.grid import Grid
 from fsray.study.places import DEFAULT_OUT, Places
 from fsray.study.plan import make_plan
+
+_SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
 
 
 def evaluate(
@@ -101,7 +103,7 @@ def evaluate(
             "accuracy": cell.metrics["accuracy"],
             "ci95": cell.metrics["ci95"],
             "episodes": len(cell.by_episode["accuracy"]),
-            **{name: cell.metrics[name] for name in SCORES},
+            **{name: cell.metrics[name] for name in _SCORES},
             **new_images_interval(cell, pool),
         }
         for cell in collector.cells()

@@ -6,7 +6,8 @@ episode's own result lies above or below, to first order. Influences sum to zero
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from fsray.fewshot.data.sampling import PADDING, EpisodePool, Episodes
 
 Floats = NDArray[np.float64]
 Confusion = Sequence[Sequence[int]]  # rows of a class, what it was taken for, and how often
+Scored = Sequence[tuple[NDArray[Any], Indices]]  # each episode's logits and labels
 
 RECALL = "recall:"  # and a class
 INFLUENCE = "influence:"  # and a score
 MOST_RECALLED_CLASSES = 200
 _CONFIDENCE_BINS = 15
+_LOGITS_AT_ONCE = 2**18
 _MISTAKES, _IMAGES_OF_A_MISTAKE = 6, 5
 _STEP = 1e-6  # of the finite difference that gives an influence
 
@@ -57,9 +60,63 @@ def scores_of(counts: NDArray[Any], recalled: Sequence[int] = ()) -> dict[str, F
             "accuracy": right.sum(axis=-1) / asked.sum(axis=-1),
             "balanced_accuracy": np.nanmean(recalls, axis=-1),
             "macro_f1": np.nanmean(2 * right / (asked + said), axis=-1),
+            "worst_class_accuracy": np.nanmin(recalls, axis=-1),
         }
     scores |= {f"{RECALL}{label}": recalls[..., way] for way, label in enumerate(recalled)}
     return {name: 100 * each for name, each in scores.items()}
+
+
+def pooled_scores(
+    name: str, metric: Callable[[NDArray[Any], Indices], float], folds: Scored
+) -> dict[str, Floats]:
+    """A metric of all the folds' queries together. The jackknife gives each fold's influence."""
+
+    def without(fold: int | None) -> float:
+        logits, labels = zip(*(each for at, each in enumerate(folds) if at != fold), strict=True)
+        return metric(np.concatenate(logits), np.concatenate(labels))
+
+    value, others = without(None), len(folds) - 1
+    own = [-others * without(fold) for fold in range(len(folds))] if others else [0.0]
+    return _of_all_queries(name, value, np.array(own))
+
+
+def auroc_scores(episodes: Scored, are_folds: bool) -> dict[str, Floats]:
+    if are_folds:
+        return pooled_scores("auroc", lambda *each: float(auroc(*each)), episodes)
+    values = []
+    for (queries, ways), group in groupby(episodes, lambda each: each[0].shape):
+        alike, size = list(group), max(_LOGITS_AT_ONCE // (queries * ways), 1)
+        for start in range(0, len(alike), size):
+            logits, labels = zip(*alike[start : start + size], strict=True)
+            values.append(auroc(np.stack(logits), np.stack(labels)))
+    return {"auroc": np.concatenate(values)}
+
+
+def auroc(logits: NDArray[Any], labels: Indices) -> Floats:
+    """The mean over classes of each one against the rest, from logits [..., queries, ways].
+
+    A class with no query is left out, and where all the queries are of one class it is NaN.
+    """
+    shares = np.swapaxes(softmax(logits), -1, -2).copy()
+    (ways, count), order = shares.shape[-2:], shares.argsort()
+    is_own = np.take_along_axis(labels[..., None, :] == np.arange(ways)[:, None], order, axis=-1)
+    # Equal shares all get the mean of their first and last rank.
+    ordered, places = np.take_along_axis(shares, order, axis=-1), np.arange(count)
+    first = np.where(np.diff(ordered, prepend=-1) > 0, places, 0)
+    last = np.where(np.diff(ordered, append=2) > 0, places, count)[..., ::-1]
+    ranks = np.maximum.accumulate(first, -1) + np.minimum.accumulate(last, -1)[..., ::-1]
+    own = is_own.sum(axis=-1)
+    pairs = own * (count - own)
+    wins = ((ranks * is_own).sum(axis=-1) - own * (own - 1)) / 2
+    with np.errstate(invalid="ignore"):
+        percent: Floats = 100 * (wins / pairs.clip(min=1)).sum(axis=-1) / (pairs > 0).sum(axis=-1)
+    return percent
+
+
+def softmax(logits: NDArray[Any]) -> Floats:
+    powers: Floats = np.exp(logits.astype(float) - logits.max(axis=-1, keepdims=True))
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return powers
 
 
 def class_counts(episodes: Episodes, predictions: Indices) -> Indices:

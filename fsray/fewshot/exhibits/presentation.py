@@ -94,7 +94,9 @@ class FewShotPresentation(Presentation):
         if not is_score(self.metric.name):
             return super().entries_note(for_paper)
         episodes, seeds = words.episode_counts(self.record.cells), len(self.record.values["seed"])
-        what = f"{self.quantity} in {'%' if for_paper else 'percent'}"
+        what = self.quantity
+        if self.metric.unit:
+            what += " in %" if for_paper else " in percent"
         if seeds > 1:
             return f"{what}: mean ± standard deviation over {seeds} seeds of {episodes}."
         if for_paper:

@@ -18,7 +18,9 @@ from fsray.parts.origins import described
 from fsray.settings import Range, Settings, Value
 
 # `settings` is a group of them that is no step's, such as the transformation's.
-Kind = Literal["backbone", "norm", "dataset", "training", "adaptation", "head", "settings"]
+Kind = Literal[
+    "backbone", "norm", "dataset", "training", "adaptation", "head", "metric", "settings"
+]
 
 # What fsray passes to each kind of part.
 INPUTS: dict[Kind, tuple[tuple[str, ...], ...]] = {
@@ -28,6 +30,7 @@ INPUTS: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "training": (("model", "images", "labels"),),
     "adaptation": (("encoder", "batches"), ("encoder", "batches", "source")),
     "head": (("support", "labels", "query"), ("encoder", "support", "labels", "query")),
+    "metric": (("logits", "labels"),),
     "settings": ((),),
 }
 _BORROWABLE = Experiment.model_fields.keys() - {"of_parts"}
@@ -41,6 +44,7 @@ class Registered:
     name: str
     function: Callable[..., Any]
     transductive: bool = False
+    higher_is_better: bool = True
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"

@@ -1,6 +1,6 @@
 """From an experiment to its nodes, by way of the data sets and fixed weights that it names."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from fsray.fewshot.planning.combinations import check_combination
 from fsray.fewshot.planning.datasets import DatasetFinder, Datasets, Wanted
 from fsray.fewshot.planning.head_candidates import head_candidates
 from fsray.fewshot.planning.limits import check_limits
+from fsray.fewshot.planning.metrics import Derived
 from fsray.fewshot.planning.network_checks import check_own_parts
 from fsray.fewshot.settings import ALL, Aspect, Experiment
 from fsray.fewshot.stages.intake import Images, InitialWeights, PackedFiles, PretrainedWeights
@@ -37,7 +38,7 @@ from fsray.study.grid import Grid
 
 @dataclass(frozen=True)
 class Chain:
-    """An experiment's `evaluate` node, those that measure its encoder, and the data they read."""
+    """An experiment's `evaluate` node, those that measure it or its encoder, and their data."""
 
     node: Node
     measures: list[Node]
@@ -58,11 +59,16 @@ class Inputs:
     ) -> None:
         self.finder, self._download = DatasetFinder(data, workspace, bring), download
         self._weights_by_request: dict[Hashable, Node] = {}
+        self._of_cells = self._of_trials = Derived()
         forget_digests()
 
     @property
     def problems(self) -> list[InputError]:
         return self.finder.problems
+
+    def expect(self, reported: Collection[str], searched: Collection[str]) -> None:
+        """Cells get all the user's metrics, and trials only those that score them."""
+        self._of_cells, self._of_trials = Derived.of(reported, True), Derived.of(searched, False)
 
     def completed(self, grid: Grid) -> Grid:
         """The grid with the size and preprocessing of each backbone's weights as defaults."""
@@ -80,6 +86,7 @@ class Inputs:
 
         `like` is the experiment's chain under another seed, whose data need not be found again.
         """
+        derived = self._of_trials if is_trial else self._of_cells
         if like:
             datasets = like.datasets
             materials = replace(like.materials, weights=self._weights(experiment))
@@ -89,13 +96,14 @@ class Inputs:
             check_combination(experiment, self.finder.domains(experiment))
             check_own_parts(experiment)
             datasets = self.finder.datasets(experiment, is_trial)
-            materials = self._materials(experiment, datasets)
+            materials = replace(self._materials(experiment, datasets), needed_files=derived.files)
         target, fewest = datasets.target.dataset, experiment.min_class_size
         if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.
             experiment = experiment.model_copy(update={"min_class_size": 0})
         method = like.method if like and not like.method.reads_seed else method_of(experiment)
-        return Chain(*nodes_of(experiment, materials, method), datasets, materials, method)
+        node, measures = nodes_of(experiment, materials, method)
+        return Chain(node, measures + derived.nodes(node, experiment), datasets, materials, method)
 
     def _materials(self, experiment: Experiment, datasets: Datasets) -> Materials:
         target = datasets.target.dataset

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -11,9 +12,14 @@ import torch
 
 from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
-from fsray.fewshot.planning.cell import few_shot
+from fsray.fewshot.data.dataset import Dataset
+from fsray.fewshot.data.sampling import EpisodePool
+from fsray.fewshot.planning.cell import FewShotCell, few_shot
 from fsray.fewshot.planning.miniature import miniatures
 from fsray.fewshot.results.cell import KINDS
+from fsray.fewshot.results.predictions import LOGITS_FILE, stored_bytes
+from fsray.fewshot.settings import Pool
+from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.stage import image_count
 from fsray.fewshot.stages.timing import Timing, time_nodes
 from fsray.store.keys import key_of
@@ -31,7 +37,8 @@ def _likeness(due: Due) -> str:
 
 
 def estimate_costs(dues: Sequence[Sequence[Due]], resources: Resources) -> list[dict[str, Any]]:
-    works = [[(due, _likeness(due)) for due in each] for each in dues]
+    # A user's metric could be timed only after a whole evaluation, and stores little.
+    works = [[(e, _likeness(e)) for e in each if e.node.stage.kind != "metric"] for each in dues]
     samples: dict[str, Node] = {}
     for due, likeness in itertools.chain(*works):
         if likeness not in samples:
@@ -56,6 +63,8 @@ def _scaled(
         seconds[kind] += due.times * took
         growth = image_count(node) / image_count(sample) if kind in ("images", "features") else 1
         sizes[kind] += round(due.times * growth * timings[likeness][0].bytes)
+        if isinstance(node.stage, Evaluation):
+            sizes[kind] += due.times * _prediction_bytes(node.stage, few_shot(due.cell))
 
     in_driver = seconds["images"] + seconds["weights"]
     in_trials = sum(seconds.values()) - in_driver
@@ -72,6 +81,19 @@ def _scaled(
             if kind in sizes
         },
     }
+
+
+def _prediction_bytes(stage: Evaluation, cell: FewShotCell) -> int:
+    sampler = stage.sampler.model_copy(update={"seed": 0})
+    return _drawn_bytes(
+        sampler, cell.datasets.target.dataset, cell.experiment.pool, LOGITS_FILE in stage.needs
+    )
+
+
+@lru_cache(maxsize=256)
+def _drawn_bytes(sampler: Any, target: Dataset, pool: Pool, needs_logits: bool) -> int:
+    episodes = sampler.draw(EpisodePool.of(target.labels, target.groups, pool))
+    return round(stored_bytes(episodes, needs_logits))
 
 
 def _time(samples: Mapping[str, Node], resources: Resources) -> dict[str, Sequence[Timing]]:

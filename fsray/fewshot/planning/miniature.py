@@ -23,10 +23,11 @@ _SHOTS_OF_A_VARIABLE_EPISODE = 20
 
 
 def miniatures(cell: FewShotCell) -> Iterator[tuple[Node, Node]]:
-    """Each of the cell's nodes and its miniature, parents first. A step costs the same in both."""
+    """Each node but a metric's, and its miniature, parents first. A step costs the same in both."""
     brief = _with_few_steps(cell.experiment)
     evaluation, measures = nodes_of(brief, _with_few_images(cell.materials, brief))
-    for real, small in zip((*cell.measures, cell.node), (*measures, evaluation), strict=True):
+    timed = (each for each in cell.ends if each.stage.kind != "metric")
+    for real, small in zip(timed, (*measures, evaluation), strict=True):
         yield from _pairs(real, small)
 
 

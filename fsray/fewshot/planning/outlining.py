@@ -40,7 +40,7 @@ def _target_of(cell: FewShotCell, known: Container[str]) -> dict[str, TargetImag
 
 def identity(node: Node, settings: Mapping[str, Value], model: list[str]) -> dict[str, Value]:
     kind = node.stage.kind
-    if kind == "evaluate":
+    if kind in ("evaluate", "metric"):
         return {}
     if isinstance(node.stage, Images) and node.stage.dataset:
         return {"data": node.stage.dataset.name}

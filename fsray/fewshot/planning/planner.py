@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
+import pandas as pd
+
 from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
 from fsray.errors import InputError
@@ -14,7 +16,7 @@ from fsray.fewshot.data.sampling import POOL_WORDS
 from fsray.fewshot.dotted import experiment_from, experiment_reader
 from fsray.fewshot.methods.method import method_of
 from fsray.fewshot.methods.steps.step import Situation
-from fsray.fewshot.parts.registry import available
+from fsray.fewshot.parts.registry import available, code_of
 from fsray.fewshot.planning.cell import FewShotCell, few_shot
 from fsray.fewshot.planning.chains import Chain, Inputs
 from fsray.fewshot.planning.data_checks import check_data
@@ -168,6 +170,16 @@ class FewShotPlanner(Inputs, TaskPlanner):
 
     def scored_on(self, trial: Point, goals: Sequence[Metric]) -> str:
         return f"{trial['target']} ({POOL_WORDS[experiment_from(trial).pool]})"
+
+    def definitions(self, trial: Point, goals: Sequence[Metric]) -> list[object]:
+        own, of_parts = self._of_trials.own, experiment_from(trial).of_parts
+        parts = [(goal, own[goal.name]) for goal in goals if goal.name in own]
+        return [[str(goal), code_of(e).digest, e.settings_in(of_parts)] for goal, e in parts]
+
+    def predictions(self, cells: Sequence[Cell], store: Store) -> pd.DataFrame:
+        from fsray.fewshot.api.predictions import prediction_frame
+
+        return prediction_frame(list(map(few_shot, cells)), store)
 
     def search_name(self, trial: Point) -> str:
         return str(trial["method"])

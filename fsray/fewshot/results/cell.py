@@ -1,5 +1,6 @@
 """A few-shot cell's result: its episodes' scores, and the costs of its stages."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fsray.errors import unknown
 from fsray.fewshot.data.dataset import Dataset
 from fsray.fewshot.data.scoring import INFLUENCE, RECALL
 from fsray.fewshot.dotted import experiment_from
@@ -20,7 +20,7 @@ from fsray.stats.timings import Stages, timed_alike
 from fsray.store.manifest import Manifest
 from fsray.study.metrics import Metric, split_direction
 
-KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate")
+KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate", "metric")
 ACCURACY = Metric("accuracy", unit="%")
 METRICS = (
     "accuracy",
@@ -37,8 +37,17 @@ METRICS = (
 ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
 TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
 # Like the accuracy, these have a value for each episode.
-SCORES = ("balanced_accuracy", "macro_f1", "calibration_error")
+SCORES = ("balanced_accuracy", "macro_f1", "calibration_error", "worst_class_accuracy", "auroc")
 MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
+_OF_WHOLE_CELLS = set(MEASURES) - {"accuracy", *SCORES}
+# No confidence bears on these, nor on a recall.
+_OF_PREDICTED_CLASSES = (
+    "accuracy",
+    "ci95",
+    "balanced_accuracy",
+    "macro_f1",
+    "worst_class_accuracy",
+)
 
 # Every cell reads the other settings that are in no group.
 _READ_BY_SOME = {"source", "validation", "transductive", "class_names", "prompts"}
@@ -143,6 +152,11 @@ class FewShotResult(CellResult):
             return {}
         return {"accuracy": self.accuracies, "balanced_accuracy": self.accuracies, **self.scores}
 
+    @property
+    def own_metrics(self) -> dict[str, Manifest]:
+        """The stages of the user's metrics, by name."""
+        return {e.settings["metric"]["name"]: e for e in self.stages if e.kind == "metric"}
+
     def fact(self, name: str) -> Any:
         """What the `evaluate` stage reported, or None."""
         return next((s.facts.get(name) for s in self.stages if s.kind == "evaluate"), None)
@@ -171,8 +185,13 @@ class FewShotResult(CellResult):
         """
         if self.result_key == other.result_key:
             return True
-        follows = metric == "ci95" or (is_score(metric) and metric != "calibration_error")
-        if not follows or self.accuracies is None or other.accuracies is None:
+        follows = metric in _OF_PREDICTED_CLASSES or metric.startswith(RECALL)
+        if (
+            not follows
+            or metric in self.own_metrics
+            or self.accuracies is None
+            or other.accuracies is None
+        ):
             return False
         own, others = self.by_episode["accuracy"], other.by_episode["accuracy"]
         return np.array_equal(own, others) and self.accuracies.min() < 100
@@ -234,6 +253,9 @@ class FewShotResult(CellResult):
         for stage in self.stages:
             if stage.kind == "measure":
                 tags[f"fsray.stage.measure_{stage.settings.get('domain', 'domains')}"] = stage.key
+            elif stage.kind == "metric":  # a tag, unlike a param, can follow an edit
+                metric = stage.settings["metric"]
+                tags[f"fsray.metric.{metric['name']}"] = json.dumps(metric)
             elif stage.kind != "images":
                 if earlier := tags.get(f"fsray.stage.{stage.kind}"):  # episodes, then an adaptation
                     tags["fsray.stage.training"] = earlier
@@ -258,7 +280,8 @@ class FewShotResult(CellResult):
             "adapt_seconds": _cost(self.stages, _ADAPT)[0],
             "eval_seconds": _cost(self.stages, _EVAL)[0],
         }
-        metrics |= {n: float(each.mean()) for n, each in self._scores.items() if n in SCORES}
+        named = (name for name in (*SCORES, *self.own_metrics) if name in self._scores)
+        metrics |= {name: float(np.nanmean(self._scores[name])) for name in named}
         for phase, kinds in (("train", _TRAIN), ("adaptation", _ADAPT + _EVAL)):
             seconds, flops = _cost(self.stages, kinds)
             baseline_seconds, baseline_flops = _cost(self.baseline_stages, kinds)
@@ -294,10 +317,8 @@ def _experiment(*settings: tuple[str, Value]) -> Experiment:
 
 
 def metric_named(text: str) -> Metric:
-    """Accuracies are raised and costs lowered."""
+    """One of fsray's own. Accuracies are raised and costs lowered."""
     name, is_higher = split_direction(text)
-    if not is_measure(name):
-        raise unknown("metric", text, [*MEASURES, "recall:CLASS"])
     is_percent = name.endswith("accuracy") or is_score(name)
     if is_higher is None:
         is_higher = is_percent and name != "calibration_error"
@@ -305,12 +326,12 @@ def metric_named(text: str) -> Metric:
 
 
 def is_measure(name: str) -> bool:
-    return name in MEASURES or is_score(name)
+    return name in MEASURES or name.startswith((RECALL, INFLUENCE))
 
 
 def is_score(name: str) -> bool:
-    """Whether each episode has a value of it."""
-    return name in ("accuracy", *SCORES) or name.startswith((RECALL, INFLUENCE))
+    """Whether each episode has a value of that metric, as it has of any of the user's."""
+    return name not in _OF_WHOLE_CELLS
 
 
 def with_class_names(

@@ -25,13 +25,13 @@ from fsray.fewshot.results.cell import (
     METRICS,
     FewShotResult,
     TargetImages,
-    is_score,
     met_same_episodes,
     metric_named,
     spell_all,
     with_class_names,
 )
 from fsray.fewshot.results.own_classes import rankings
+from fsray.fewshot.results.predictions import BULK_FILES, read_metric
 from fsray.fewshot.results.published_tables import PublishedTable
 from fsray.fewshot.settings import TEST_AXES, Experiment
 from fsray.results.heading import Heading
@@ -61,10 +61,13 @@ class FewShotHeading(Heading):
     kinds: tuple[str, ...] = KINDS
     published: list[PublishedTable] = field(default_factory=list)
     goal: float | None = None  # a balanced accuracy
+    own_metrics: list[str] = field(default_factory=list, compare=False)
     # Of cells with fixed weights or all classes, by the key of their `images` stage.
     targets: dict[str, TargetImages] = field(default_factory=dict, compare=False)
 
     def unit_of(self, metric: str) -> str:
+        if metric in self.own_metrics:
+            return ""
         return "%" if metric.endswith(("percent", "ci95")) else metric_named(metric).unit
 
     def images_key(self, cell: FewShotResult) -> str:
@@ -77,6 +80,7 @@ class FewShotRecord(StudyRecord):
     CELL = FewShotResult
     DEFAULTS: ClassVar[Mapping[str, Value]] = flatten(Experiment())
     FILES = (EPISODES_FILE,)
+    UNREAD = BULK_FILES
     DATA = ("source", "target")
     WEIGHTS = ("backbone",)
 
@@ -89,6 +93,8 @@ class FewShotRecord(StudyRecord):
     def read_cell(cls, cell: FewShotResult, heading: FewShotHeading, fetch: Fetch) -> FewShotResult:
         folder, images = fetch(cell.result_key), heading.targets.get(heading.images_key(cell))
         scores = with_class_names(read_scores(folder), images.classes if images else ())
+        for stage in cell.own_metrics.values():
+            scores |= read_metric(fetch(stage.key))
         return replace(cell, accuracies=read_accuracies(folder), scores=scores, images=images)
 
     @classmethod
@@ -141,7 +147,8 @@ class FewShotRecord(StudyRecord):
     def with_own_files(self, files: Mapping[str, bytes], kept: Any) -> Self | None:
         try:
             episodes = pyarrow.parquet.ParquetFile(BytesIO(files[EPISODES_FILE]))
-            table = episodes.read(list(filter(is_score, episodes.schema_arrow.names)))
+            names = episodes.schema_arrow.names
+            table = episodes.read(names[names.index("episode") + 1 :])
         except (pyarrow.ArrowException, OSError) as error:
             raise ValueError(error) from None
         ends = np.cumsum([count for count, _ in kept])

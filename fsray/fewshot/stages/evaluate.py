@@ -7,14 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
 from fsray.engine.stage import Outcome
+from fsray.errors import CheckpointError
 from fsray.fewshot.data.all_classes import AllClassesSampler
 from fsray.fewshot.data.sampling import EpisodePool, Episodes, EpisodeSampler
-from fsray.fewshot.data.scoring import confusion_facts, episode_scores, labels_of_ways
+from fsray.fewshot.data.scoring import auroc_scores, confusion_facts, episode_scores, labels_of_ways
 from fsray.fewshot.data.variable_episodes import VariableSampler
 from fsray.fewshot.methods.choice import Choice
 from fsray.fewshot.methods.chunks import in_chunks, needing_memory_for
@@ -29,6 +31,16 @@ from fsray.fewshot.methods.prompts import ClassNames, Wording
 from fsray.fewshot.methods.steps.head import Head
 from fsray.fewshot.models.encoder import at_length
 from fsray.fewshot.results.accuracies import write_accuracies, write_scores
+from fsray.fewshot.results.predictions import (
+    BULK_FILES,
+    LOGITS_FILE,
+    MOST_LOGITS,
+    is_asked,
+    logit_count,
+    read_logits,
+    ways_of,
+    write_predictions,
+)
 from fsray.fewshot.settings import ALL, FeatureLength, Pool, Precision
 from fsray.fewshot.stages.encoding import EncoderStage, require_finite
 from fsray.fewshot.stages.features import load_features
@@ -47,9 +59,10 @@ Draw = Callable[[EpisodePool], Episodes]
 
 
 class Evaluation(StepStage):
-    """Gives the accuracy and the other scores of each episode."""
+    """Gives the predictions for the queries, and the scores of each episode."""
 
     kind = "evaluate"
+    bulk_files = BULK_FILES
 
     precision: Precision
     sampler: EpisodeSampler | VariableSampler | AllClassesSampler
@@ -57,6 +70,7 @@ class Evaluation(StepStage):
     wording: Wording | None = None
     # The head with other settings, among which each episode chooses by its support set.
     candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
+    needs: frozenset[str] = Field(default=frozenset(), exclude=True)  # of its files of predictions
 
     @abstractmethod
     def scene(self, job: TorchJob, draw: Draw) -> tuple[Scene, EpisodePool]: ...
@@ -67,6 +81,10 @@ class Evaluation(StepStage):
     def fit(self, head: Choice[Any], scene: Scene) -> Predictor:
         predictor = self._fit(head, scene)
         return predictor.without_padding() if head.step.is_transductive else predictor
+
+    @property
+    def needed_files(self) -> frozenset[str]:
+        return self.needs
 
     @property
     def has_folds(self) -> bool:
@@ -127,6 +145,9 @@ class Evaluation(StepStage):
             job.require_all_restored()
         episodes, parts = predictor.episodes, [resumed[0]] if resumed else []
         done = len(resumed[0]["predictions"]) if resumed else 0
+        keeps_logits = LOGITS_FILE in self.needs or logit_count(episodes) <= MOST_LOGITS
+        if resumed and keeps_logits and "logits" not in resumed[0]:
+            raise CheckpointError("it has no logits")
 
         def predict(part: slice) -> dict[str, Tensor]:
             with job.timed():
@@ -135,7 +156,8 @@ class Evaluation(StepStage):
                 require_finite([logits.amax(dim=2)], f"The logits of the {self.step}", self._advice)
                 predictions = logits.argmax(dim=2).cpu()
             confidences = logits.mT.softmax(dim=1).amax(dim=1).float().cpu()
-            return {"predictions": predictions, "confidences": confidences}
+            kept = {"logits": _without_padding(logits, episodes[part])} if keeps_logits else {}
+            return {"predictions": predictions, "confidences": confidences, **kept}
 
         def state() -> dict[str, Tensor]:
             return {name: torch.cat([each[name] for each in parts]) for name in parts[-1]}
@@ -167,12 +189,16 @@ class Evaluation(StepStage):
         pool: EpisodePool,
         predictions: Any,
         confidences: Any,
+        logits: Any = None,
     ) -> dict[str, Any]:
         has_all = isinstance(self.sampler, AllClassesSampler)
         labels = labels_of_ways(episodes, pool) if has_all else []
         scores = episode_scores(
             episodes, predictions, confidences.astype(float), labels, self.has_folds
         )
+        write_predictions(job.folder, episodes, pool, predictions, confidences, logits)
+        if logits is not None:
+            scores |= auroc_scores(read_logits(job.folder), self.has_folds)
         write_accuracies(job.folder, scores.pop("accuracy"))
         write_scores(job.folder, scores)
         return confusion_facts(episodes, predictions, pool) if has_all else {}
@@ -213,6 +239,13 @@ class Evaluation(StepStage):
             "trained_head": trained,
             "names": names,
         }
+
+
+def _without_padding(logits: Tensor, episodes: Episodes) -> Tensor:
+    """End to end, on the CPU, and in a type that NumPy has."""
+    is_way = np.arange(logits.shape[2]) < ways_of(episodes)[:, None, None]
+    wide = logits.detach().to("cpu", torch.promote_types(logits.dtype, torch.float32))
+    return torch.from_numpy(wide.numpy()[is_asked(episodes)[..., None] & is_way])
 
 
 def _given(job: TorchJob, stage: type[HeadInput]) -> Tensor | None:

@@ -48,6 +48,7 @@ class Materials:
     wording: Wording | None = None  # for a head that asks for class names
     class_sizes: tuple[int, ...] = ()  # in the target's pool, for `ways=all`
     head_candidates: tuple[tuple[tuple[str, Value], ...], ...] = ()  # for `nested`
+    needed_files: frozenset[str] = frozenset()  # of an evaluation's predictions
 
     @property
     def sources_by_role(self) -> dict[str, Node]:
@@ -159,6 +160,7 @@ def _evaluated(
         "sampler": sampler,
         "wording": materials.wording,
         "candidates": candidates,
+        "needs": materials.needed_files,
     }
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
     head |= _head_inputs(experiment, materials, method.head.step, encoder)

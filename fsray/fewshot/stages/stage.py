@@ -34,6 +34,7 @@ CODE_VERSIONS = {
     "variable_episodes": 1,
     "features": 1,
     "measure": 1,
+    "metric": 1,
     "on_batches": 1,
     "episodic": 1,
     "learners": 1,

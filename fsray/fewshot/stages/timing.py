@@ -23,7 +23,7 @@ _MANIFEST_BYTES = 2000
 class Timing:
     fixed_seconds: float  # loading and saving
     seconds: float  # what grows with the stage's effort
-    bytes: int
+    bytes: int  # without an evaluation's predictions
 
 
 class _EnoughError(Exception):
@@ -65,7 +65,8 @@ def _time(node: Node, store: Store, device: str, sharing: int) -> Timing:
     except _EnoughError as stopped:
         return Timing(0, stopped.seconds, 4 * _MANIFEST_BYTES)
     seconds, whole = artifact.manifest.seconds, time.perf_counter() - marks[0][1]
-    size = sum(file.stat().st_size for file in artifact.folder.iterdir())
+    files = (e for e in artifact.folder.iterdir() if e.name not in node.stage.bulk_files)
+    size = sum(file.stat().st_size for file in files)
     return Timing(whole - seconds, seconds, size + _MANIFEST_BYTES)
 
 

@@ -19,6 +19,7 @@ from fsray.fewshot.methods.loops.on_batches import BatchTrainer
 from fsray.fewshot.methods.loops.predicting import Predictor
 from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.results.accuracies import SCORES_FILE, read_scores
+from fsray.fewshot.results.predictions import LOGITS_FILE, read_logits
 from fsray.fewshot.stages import job
 from fsray.fewshot.stages.stage import TorchStage
 from fsray.store.store import Store
@@ -56,9 +57,14 @@ def again(node, store):
 
 
 def assert_same_results(one, other):
-    """To the bit, but for the calibration error: confidences are rounded by the size of a pass."""
-    checksums = [each.manifest.checksums | {SCORES_FILE: ""} for each in (one, other)]
+    """To the bit, but for logits and the calibration error: the size of a pass rounds them."""
+    checksums = [
+        each.manifest.checksums | {SCORES_FILE: "", LOGITS_FILE: ""} for each in (one, other)
+    ]
     assert checksums[0] == checksums[1]
+    if one.manifest.kind == "evaluate":
+        pairs = zip(read_logits(one.folder), read_logits(other.folder), strict=True)
+        assert all(a == pytest.approx(b, rel=1e-4, abs=1e-5) for (a, _), (b, _) in pairs)
     ours, theirs = (read_scores(each.folder) for each in (one, other))
     assert ours.keys() == theirs.keys()
     for name, scores in ours.items():
