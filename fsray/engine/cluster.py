@@ -2,13 +2,17 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from fsray.engine.interrupts import raise_if_asked, uninterrupted
 from fsray.engine.resources import Resources
@@ -52,8 +56,29 @@ def ray_for(resources: Resources) -> Iterator[None]:
                 include_dashboard=False,
                 _temp_dir=folder,
             ),
+            _agents_ending_with_this_process(),
         ):
             yield
+
+
+@contextmanager
+def _agents_ending_with_this_process() -> Iterator[None]:
+    """After `kill -9`, Ray's agents would try for a minute to tell its dead server of the loss."""
+    from ray._private import worker
+
+    (raylet,) = worker._global_node.all_processes["raylet"]  # type: ignore[union-attr]
+    agents = []
+    for each in psutil.Process(raylet.process.pid).children():
+        with suppress(psutil.Error):
+            if re.search(r"agent[./]|Agent", str(each.cmdline()[:3])):
+                agents.append(str(each.pid))
+    script = ["sh", "-c", 'read -r _; kill -KILL "$@"', "fsray", *agents]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(script, **pipes, start_new_session=True) as waiting:
+        try:
+            yield
+        finally:
+            waiting.kill()
 
 
 @contextmanager

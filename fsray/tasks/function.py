@@ -236,7 +236,11 @@ def _blamed(work: Callable[[], Any]) -> Any:
     except (Exception, SystemExit) as error:
         if isinstance(error, BdbQuit) or is_lack_of_room(error):
             raise
-        traceback.print_exception(error)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        if frames:
+            traceback.print_exception(type(error), error, frames)
         raise RunError(described(error)) from None
 
 

@@ -1,7 +1,7 @@
 """Studies of a function and of a script from their files, on Ray, outside the checkout."""
 
-import json
 from pathlib import Path
+from zipfile import ZipFile
 
 import pandas as pd
 import pytest
@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from fsray import Claim, Range, Search, StageError, Study
 from fsray.cli.app import app
+from fsray.results.archive import write_archive
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
@@ -82,9 +83,8 @@ def assert_tuned_judged_tracked_and_reported(done, claim, metric):
     assert done.survivors == []
     results = done.out / "own" / "demo"
     cells = pd.read_csv(results / "cells.csv")
-    assert len(pd.read_csv(results / "trials.csv")) == 6
-    (verdict,) = json.loads((results / "summary.json").read_text())["claims"]
-    assert verdict["verdict"] == "supported"
+    assert len(pd.read_csv(results / "tables/trials.csv")) == 6
+    assert list(pd.read_csv(results / "claims.csv")["verdict"]) == ["supported"]
     assert claim in (results / "report.html").read_text()
     client = MlflowClient(default_uri(done.out))
     logged = [client.get_run(each).data.metrics[metric] for each in cells["run_id"]]
@@ -115,6 +115,10 @@ def test_a_script_is_a_study_that_survives_kill_9(tmp_path):
     starts = Path("starts").read_text().splitlines()
     assert (len(starts), len(set(starts))) == (17, 16)  # only the killed run began twice
 
+    write_archive(Path("fsray-out/own/demo"), Path("own.zip"))
+    with ZipFile("own.zip") as archive:
+        assert archive.read("train.py").decode() == NETWORK.lstrip()
+
 
 def descend(seed: int, x: float = 0.5, gain: float = 0.0):
     if x < 0.2:
@@ -134,7 +138,7 @@ def test_a_search_prunes_and_outlasts_failed_trials_and_seeds_are_added_until_re
         claims=[Claim("It gains", {"gain": 1}, {"gain": 0})],
     ).run(in_process=True, until_resolved=9, set={"search.trials": 7}, progress=False)
     assert results.finished
-    trials = pd.read_csv("fsray-out/own/demo/trials.csv")
+    trials = pd.read_csv("fsray-out/own/demo/tables/trials.csv")
     assert list(trials["state"][:4]) == ["failed", "complete", "complete", "complete"]
     assert "pruned" in set(trials["state"])
     assert list(results.claims["verdict"]) == ["supported"]
