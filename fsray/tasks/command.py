@@ -249,7 +249,9 @@ class Command(Run):
             with suppress(OSError):
                 os.set_inheritable(number, number <= 2)
         program = sys.executable if self.words[0] == "python" else self.words[0]
-        os.execvp(program, [program, *self.words[1:]])
+        listening = f"PYTHONPATH={os.environ['PYTHONPATH'].partition(os.pathsep)[0]}{os.pathsep}"
+        words = [re.sub("^PYTHONPATH=", lambda _: listening, each) for each in self.words[1:]]
+        os.execvp(program, [program, *words])
 
 
 def _json_in(line: str) -> dict[str, object]:

@@ -38,7 +38,7 @@ class Folder:
         named += _named_by(texts, places)
         waiting = list(dict.fromkeys([*code, *(e for e in named if e.suffix in (".py", ".sh"))]))
         for file in waiting:
-            modules, files = _reached_by(file, list(dict.fromkeys([file.parent, *places])))
+            modules, files = _reached_by(file, places)
             named += files
             scripts = (each for each in files if each.suffix in (".py", ".sh"))
             waiting += [each for each in dict.fromkeys([*modules, *scripts]) if each not in waiting]
@@ -75,6 +75,10 @@ class Folder:
                     "files on every node, and name them by their full paths."
                 ) from error
 
+    @property
+    def modules(self) -> list[str]:
+        return [os.path.relpath(each, self.path) for each in self.files if each.suffix == ".py"]
+
     def edited_modules(self) -> list[str]:
         """Since the study was planned. Its cells must not run different versions of them."""
         return [str(each) for each in self.files if each.suffix == ".py" and self._differs(each)]
@@ -97,11 +101,20 @@ def modules_named(name: str, places: Iterable[Path]) -> list[Path]:
 
 
 def _reached_by(file: Path, places: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The user's modules that a file imports, and the files that it names."""
+    """The user's modules that a file imports, and the files that it names.
+
+    `places`, where both are looked for, gains its folder and any that it puts on PYTHONPATH.
+    """
+    places += [file.parent] if file.parent not in places else []
     with suppress(OSError, SyntaxError, ValueError):
         if file.suffix != ".py":
             code = re.sub(r"(?m)(^|\s)#.*", "", file.read_text())
-            return [], _named_by(re.findall(r"[\w./+-]+", code), places)
+            for paths in re.findall(r"PYTHONPATH=(\S+)", code):
+                places += map(full_path, re.findall(r"[\w.][\w./+-]*", paths))
+            run = [
+                e for name in re.findall(r" -m +(\w+)", code) for e in modules_named(name, places)
+            ]
+            return run, _named_by(re.findall(r"[\w./+-]+", code), places)
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
         imports = {e.name for node in nodes if isinstance(node, ast.Import) for e in node.names}
         imports |= {e.module for e in nodes if isinstance(e, ast.ImportFrom) and e.module}

@@ -19,13 +19,16 @@ _CHANGED = "changed while it ran"  # the state of no file, so the run is repeate
 
 
 @contextmanager
-def noting_reads(reads: dict[str, str], named: Collection[str], root: Path) -> Iterator[None]:
+def noting_reads(
+    reads: dict[str, str], named: Collection[str], modules: Collection[str], root: Path
+) -> Iterator[None]:
     """Gives `reads` the state of each input of the Python processes that start in the block.
 
     A file in `named` counts too unless the block changes it, since compiled code reads unseen.
+    So do `modules` if no Python reported, as under `python -I` or another PYTHONPATH.
     Paths within `root` are relative, so that the folder can move.
     """
-    start, before = time.time_ns(), {name: signature(name) for name in named}
+    start, before = time.time_ns(), {name: signature(name) for name in (*named, *modules)}
     paths = filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
     with tempfile.NamedTemporaryFile("r", prefix="fsray-opened-") as listing:
         variables = {VARIABLE: listing.name, "PYTHONPATH": os.pathsep.join(paths)}
@@ -37,7 +40,7 @@ def noting_reads(reads: dict[str, str], named: Collection[str], root: Path) -> I
         is_near = path in relative or Path(path).is_relative_to(root)
         reads[os.path.relpath(path) if is_near else path] = state
     opened = {path for _, path, *_ in entries}
-    for name in named:
+    for name in named if entries else (*named, *modules):
         if str(full_path(name)) in opened or signature(name) != before[name]:
             continue
         if Path(name).is_file():

@@ -126,7 +126,7 @@ class Run(Stage):
             self.folder.entered() as root,
             mock.patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, str(job.threads))),
             mock.patch.dict(os.environ, {EDITED: os.pathsep.join(self.folder.edited_modules())}),
-            noting_reads(job.reads, self.folder.named, root),
+            noting_reads(job.reads, self.folder.named, self.folder.modules, root),
         ):
             has_curves = self.carry_out(job, curves)
             metrics = curves.last(self.advice)

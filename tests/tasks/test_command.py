@@ -235,3 +235,13 @@ def test_it_gets_the_trials_threads_and_no_gpu_of_anothers(monkeypatch):
     command = ["sh", "-c", "echo score: $OMP_NUM_THREADS$CUDA_VISIBLE_DEVICES"]
     assert metrics(command=command, metrics=SCORE, how={"threads": 2}) == [{"score": 2}]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+
+
+@pytest.mark.parametrize("command", ["sh run.sh", "env PYTHONPATH=src python train.py"])
+def test_modules_count_also_under_another_pythonpath(command):
+    write("run.sh", "export PYTHONPATH=src\npython train.py")
+    write("train.py", "import helper")
+    for score in (1, 22):
+        write("src/helper.py", f"print('score: {score}')")
+        assert scores(command=command, metrics=SCORE) == [score]
+        assert is_stored(command=command, metrics=SCORE)
