@@ -58,7 +58,8 @@ RUN_REDUCED = f"""
 import fsray
 def reduced(self, *args, run=fsray.Study.run, set=(), **options):
     fewer = {{"search.trials": 2}} if self.search else {{}}
-    results = run(self, *args, set={REDUCED} | fewer | dict(set), **options)
+    smaller = {{}} if self.function or self.command else {REDUCED}
+    results = run(self, *args, set=smaller | fewer | dict(set), **options)
     assert results.finished, results.cells
     return results
 fsray.Study.run = reduced
