@@ -12,7 +12,7 @@ import pytest
 import recording
 from helpers import draw_episodes, fsray_command
 
-from fsray import InputError, export_encoder, load_runs
+from fsray import InputError, export_encoder, load_runs, register
 from fsray.store.disk import DiskFiles
 from fsray.store.files import open_files
 from fsray.store.keys import key_of
@@ -340,3 +340,14 @@ def test_the_upgrade_waits_for_an_earlier_fsray_that_is_running(tmp_path):
 def test_episodes_are_those_that_stored_results_met():
     support = draw_episodes(np.arange(8).repeat(25)).support[4]
     assert support.tolist() == [187, 199, 141, 138, 47, 30]
+
+
+def test_a_metric_has_old_cells_evaluated_again_to_the_same_accuracies(data, tmp_path):
+    out = unpacked("3567bcd", tmp_path)
+    stored = tables(out)[out / "stored/methods/cells.csv"][:1]
+    register.metric("share")(lambda logits, labels: (logits.argmax(axis=1) == labels).mean())
+    results = run("stored", "methods", data, out, set=AS_IT_WAS | {"method": "baseline"})
+    assert computed(results) == {"evaluate": 1, "metric": 1}
+    for column in ("accuracy", "run_id"):
+        assert results.cells[column].tolist() == stored[column].tolist()
+    np.testing.assert_allclose(100 * results.cells["share"], stored["accuracy"])

@@ -5,10 +5,11 @@ import json
 import pytest
 from helpers import BRIEF, CPU, METHODS, TINY, as_options, fsray_command, plan_for, run_without_ray
 
-from fsray import InputError, Range, Search, Study
+from fsray import InputError, Range, Search, Study, register
 from fsray.engine.execute import Order, execute
 from fsray.fewshot.planning import estimate
 from fsray.fewshot.planning.miniature import miniatures
+from fsray.fewshot.results.predictions import BULK_FILES
 from fsray.fewshot.stages.timing import Timing
 from fsray.store.store import Store
 
@@ -85,3 +86,15 @@ def test_the_command_shows_it_and_needs_the_data(data, tmp_path):
     assert (cost["workers"], list(cost["stages"])[1]) == (2, "pretrain")
     with pytest.raises(InputError, match="An estimate needs the data"):
         estimate_of({"target": "eurosat"}, data, tmp_path)
+
+
+@pytest.mark.usefixtures("a_second_for_each_unit_of_effort")
+def test_the_disk_of_predictions_is_counted_and_a_metric_is_not_timed(data, tmp_path):
+    settings = {"source": "none", "target": "glyphs", "ways": 5, "queries": 15, "episodes": 200}
+    register.metric("first")(lambda logits, labels: logits[0, 0])
+    stages = estimate_of(settings, data, tmp_path)["stages"]
+    assert "metric" not in stages
+    run_without_ray(data, tmp_path / "store", settings)
+    files = (each for name in BULK_FILES for each in tmp_path.rglob(name))
+    size = sum(each.stat().st_size for each in files)
+    assert stages["evaluate"]["disk_bytes"] == pytest.approx(size, rel=0.1)
