@@ -66,7 +66,7 @@ def _agents_ending_with_this_process() -> Iterator[None]:
     """After `kill -9`, Ray's agents would try for a minute to tell its dead server of the loss."""
     from ray._private import worker
 
-    (raylet,) = worker._global_node.all_processes["raylet"]  # type: ignore[union-attr]
+    (raylet,) = worker._global_node.all_processes["raylet"]  # type: ignore[attr-defined]
     agents = []
     for each in psutil.Process(raylet.process.pid).children():
         with suppress(psutil.Error):
