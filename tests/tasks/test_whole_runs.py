@@ -129,6 +129,7 @@ def descend(seed: int, x: float = 0.5, gain: float = 0.0):
         yield {"val": x + 1 / epoch, "test": gain + seed % 3 * (0.01 + gain / 50)}
 
 
+@pytest.mark.slow
 def test_a_search_prunes_and_outlasts_failed_trials_and_seeds_are_added_until_resolved():
     first = [{"x": each} for each in (0.1, 0.2, 0.21, 0.22)]
     results = Study(
