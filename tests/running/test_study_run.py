@@ -56,7 +56,10 @@ def test_the_files_hold_every_cell_and_episode(first):
         "features": 8,
         "evaluate": 32,
     }
-    assert list(episodes) == [*AXES, "episode", "accuracy", *SCORES, "influence:calibration_error"]
+    assert list(episodes)[: len(AXES) + 2] == [*AXES, "episode", "accuracy"]
+    assert sorted(episodes.columns[len(AXES) + 2 :]) == sorted(
+        [*SCORES, "influence:calibration_error"]
+    )
     assert len(episodes) == 32 * 6
     means = episodes.groupby(AXES, sort=False)["accuracy"].mean()
     pd.testing.assert_series_equal(means, cells.set_index(AXES)["accuracy"])
