@@ -87,6 +87,10 @@ def seconds(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def whole_seconds(value: float) -> str:
+    return f"{value:.2g}" if value < 1 else f"{value:,.0f}"
+
+
 def signed(value: float, digits: int = 2) -> str:
     return ABSENT if math.isnan(value) else number(value, digits, "+").replace("-", "−")
 

@@ -67,7 +67,7 @@ class StudyRecord:
         if name in cell.measures or cell.is_time_ratio(name) or not heading.study:
             return cell
         error = (
-            f"It ran, but reported no {name}. Its metrics are {first_few(cell.measures, 20)}. "
+            f"It ran, but reported no {name}. Its metrics are {first_few(cell.reported, 20)}. "
             "With one of those as `metric`, the same command reuses it."
         )
         return replace(cell, status="failed", error=error, stages=(), baseline_stages=())

@@ -373,7 +373,7 @@ def test_a_metric_may_have_any_scale(rows, scale, shift):
 )
 def test_the_verdict_follows_the_metrics_direction(compare, metric, verdict):
     words = compare(losses(1e-4), "--metric", metric).stdout.splitlines()[2].split()
-    assert (words[1], words[-1]) == ("−0.0000135", verdict)
+    assert (words[1], words[-1]) == ("−1.35e−05", verdict)
 
 
 def test_an_infinite_loss_is_a_failed_run(rows):

@@ -22,6 +22,7 @@ from fsray.engine.resources import Resources
 from fsray.engine.schedule import Schedule
 from fsray.fewshot import register
 from fsray.fewshot.results.cell import KINDS
+from fsray.report.wording import whole_seconds
 from fsray.results.record_files import read_record
 from fsray.search.proposals import Ledger
 from fsray.search.records import Cost, SearchRecord, TrialRecord
@@ -273,7 +274,7 @@ def test_trials_train_without_the_domain_that_scores_them_and_cells_with_all(sea
     assert plain.has({"ft.gamma": 0.3, "episodic.lr": 1e-3})
 
     rows = (searched.results.folder / "tables" / "search.csv").read_text().splitlines()[1:]
-    assert [row.split(",")[-3] for row in rows] == ["0", f"{search.cost.seconds:.0f}"]
+    assert [row.split(",")[-3] for row in rows] == ["0", whole_seconds(search.cost.seconds)]
     assert (searched.results.folder / "figures" / "best_so_far.pdf").exists()
 
 

@@ -71,7 +71,7 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
                     trial.state,
                     *map(spell_value, trial.point.values()),
                     *(search.spell_score(trial, goal) for goal in range(len(search.goals))),
-                    f"{cost.seconds:,.0f}",
+                    wording.whole_seconds(cost.seconds),
                 ]
                 for trial, cost in zip(search.trials, search.costs_so_far, strict=True)
             ],
@@ -110,7 +110,7 @@ def _compute(record: StudyRecord, arm: Sequence[CellResult]) -> list[str]:
     search = sum((each.cost for each in record.searches if arm[0].axes in each.cells), Cost())
     total = Cost(seconds, flops) + search
     return [
-        *(f"{each:,.0f}" for each in (seconds, search.seconds, total.seconds)),
+        *map(wording.whole_seconds, (seconds, search.seconds, total.seconds)),
         f"{total.flops:.2e}",
     ]
 

@@ -50,6 +50,6 @@ def _tuning(record: StudyRecord, arm: Sequence[CellResult], costs: int) -> list[
         digits = shown.digits(metric.name)
         before = wording.mean_and_spread(untuned, digits)
         gain = wording.signed(metric.worth(fmean(tuned) - fmean(untuned)), digits)
-    spent = (f"{search.cost.seconds:,.0f}", f"{search.cost.flops:.2e}")[:costs]
+    spent = (wording.whole_seconds(search.cost.seconds), f"{search.cost.flops:.2e}")[:costs]
     point = spell_point(search.best.used_point)
     return [before, shown.entry(arm), gain, str(search.budget), *spent, point]
