@@ -82,7 +82,7 @@ def commands(page) -> Iterator[list[str]]:
 
 
 def examples(page):
-    return [each for each in blocks(page, "python") if "FewShotRecord" not in each]
+    return [each for each in blocks(page, "python") if "StudyRecord" not in each]
 
 
 def call(folder, *words):
