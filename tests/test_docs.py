@@ -326,7 +326,7 @@ def test_the_example_of_a_figure_draws_one(tmp_path):
         "drawing": drawing,
         "Chart": drawing.Chart,
         "Iterator": Iterator,
-        "FewShotRecord": object,
+        "StudyRecord": object,
     }
     exec(example, scope)
     assert [chart.name for chart in scope["seed_spread"](make_record())] == ["seed_spread"]
