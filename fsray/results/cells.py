@@ -97,6 +97,12 @@ class CellResult:
     def reported(self) -> dict[str, float]:
         return dict(self.last_stage.facts.get("metrics", {})) if self.stages else {}
 
+    def not_finite(self, metrics: Iterable[str]) -> str:
+        """Why it has failed, if one of these metrics ended with no finite value."""
+        ended = self.last_stage.facts.get("not_finite", ())
+        name = next((each for each in metrics if each in ended), "")
+        return name and f"Its last value of {name} is NaN, infinite or no number."
+
     @cached_property
     def metrics(self) -> dict[str, float]:
         """A reported metric keeps its name, even `seconds`. A ratio with no meaning is left out."""

@@ -63,13 +63,16 @@ class StudyRecord:
         """A finished cell, with what its stages' files add to their manifests."""
         assert isinstance(cell, CellResult)
         name = heading.metric.name
-        # A search's trial has no study, and needs only the search's metric.
-        if name in cell.measures or cell.is_time_ratio(name) or not heading.study:
+        if not heading.study:  # a search's trial, which needs only the search's metric
             return cell
-        error = (
-            f"It ran, but reported no {name}. Its metrics are {first_few(cell.reported, 20)}. "
-            "With one of those as `metric`, the same command reuses it."
-        )
+        claimed = (claim.column for claim in heading.claims if _is_about(claim, cell))
+        if not (error := cell.not_finite([name, *claimed])):
+            if name in cell.measures or cell.is_time_ratio(name):
+                return cell
+            error = (
+                f"It ran, but reported no {name}. Its metrics are {first_few(cell.reported, 20)}. "
+                "With one of those as `metric`, the same command reuses it."
+            )
         return replace(cell, status="failed", error=error, stages=(), baseline_stages=())
 
     @classmethod

@@ -29,7 +29,7 @@ def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial]) -> None:
         }
         for trial in trials
     ]
-    content = {"format": FORMAT, "trials": rows, "checksum": key_of(rows)}
+    content = {"format": FORMAT, "trials": rows, "checksum": _checksum(rows)}
     files.write(_file(name), json.dumps(content).encode())
 
 
@@ -37,11 +37,16 @@ def load_trials(files: Files, name: str) -> list[FrozenTrial]:
     """A damaged copy holds none: the search starts again, and finds its stages in the store."""
     try:
         content = json.loads(files.read(_file(name)) or b"")
-        number, is_sound = int(content["format"]), key_of(content["trials"]) == content["checksum"]
+        number = int(content["format"])
+        is_sound = _checksum(content["trials"]) == content["checksum"]
     except (ValueError, KeyError, TypeError):
         return []
     require_known_format(number, f"{files.location}/{_file(name)}")
     return [_trial(row) for row in content["trials"]] if is_sound else []
+
+
+def _checksum(rows: object) -> str:
+    return key_of(json.loads(json.dumps(rows), parse_constant=str))  # a curve can hold NaN
 
 
 def _trial(row: dict[str, Any]) -> FrozenTrial:

@@ -9,6 +9,7 @@ from typing import Literal
 from fsray.errors import counted
 from fsray.settings import Value
 from fsray.stats.digits import PERCENT, digits_for, number
+from fsray.store.manifest import Curve
 from fsray.study.metrics import Metric
 
 State = Literal["complete", "pruned", "failed"]
@@ -32,7 +33,7 @@ class TrialRecord:
     state: State
     score: float | None
     is_first: bool  # one of the points to try first
-    curve: list[float]  # what the pruner saw
+    curve: Curve  # what the pruner saw
     costs: dict[str, Cost]  # by the key of a stage; of a stopped one, as far as it came
     error: str
     times: tuple[float, float]

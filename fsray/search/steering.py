@@ -122,7 +122,7 @@ class SearchSteering:
             measures = trial.job.measures(trial.plan)
             metrics = [goal.name for goal in trial.proposals.goals]
             if lacking := [each for each in metrics if each not in measures]:
-                state, error = "failed", f"Its cell has no {lacking[0]}."
+                state, error = "failed", f"It ended with no finite value of {lacking[0]}."
             else:
                 score = [measures[each] for each in metrics]
         elif not schedule.stopped.isdisjoint(lineage):

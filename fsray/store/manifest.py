@@ -1,15 +1,19 @@
 """What the store knows about a finished stage."""
 
+import math
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from fsray.errors import InputError
 
 FORMAT = 2
 _VALIDATED = "val_epoch"
 RESULT_FILE = "episodes.parquet"  # a stage that has this file never loses any
+
+# JSON has null for NaN.
+Curve = list[Annotated[float, BeforeValidator(lambda each: math.nan if each is None else each)]]
 
 
 def require_known_format(number: int, what: str) -> None:
@@ -74,7 +78,7 @@ class Report(Record):
     work: Work
     provenance: Provenance
     facts: dict[str, Any] = {}
-    curves: dict[str, list[float]] = {}
+    curves: dict[str, Curve] = {}
     waited_seconds: float | None = None  # among its seconds, for images
     peak_bytes: int | None = None  # of the device's memory, in its last try
 

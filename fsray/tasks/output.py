@@ -6,11 +6,11 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from fsray.engine.attempts import WATCHED_LOG
 from fsray.engine.job import UNKNOWN_SHARE, Job, Observation, is_looked_at
-from fsray.errors import DivergenceError, RunError
+from fsray.errors import RunError
 
 _LONGEST_LINE = 2**20
 _PROGRESS_SECONDS = 0.5
@@ -27,16 +27,16 @@ class Curves:
         self._start = self._told = time.monotonic()
 
     def add(self, row: Mapping[str, object]) -> None:
-        """Leaves out what is no number, unless its name has had one."""
+        """Once a name has had a number, any value that is not a finite one becomes NaN."""
         is_due = False
         for name, value in row.items():
             if name not in self.values and not isinstance(value, int | float):
                 continue
             curve = self.values.setdefault(name, [])
-            if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
-                shown = "NaN" if isinstance(value, float) and math.isnan(value) else repr(value)
-                raise DivergenceError(f"It reported {shown} as value {len(curve) + 1} of {name}.")
-            curve.append(float(value))
+            if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+                curve.append(float(value))
+            else:
+                curve.append(math.nan)
             is_due |= is_looked_at(len(curve))
         if is_due:
             curves = {name: each.copy() for name, each in self.values.items()}
@@ -48,10 +48,13 @@ class Curves:
             self._told = time.monotonic()
             self._job.progress(UNKNOWN_SHARE)
 
-    def last(self, advice: str) -> dict[str, float]:
+    def facts(self, advice: str) -> dict[str, Any]:
+        """A metric that ends as NaN has no result, which fails only what needs that metric."""
         if not self.values:
             raise RunError(f"It reported no metric. {advice}")
-        return {name: curve[-1] for name, curve in self.values.items()}
+        last = {name: curve[-1] for name, curve in self.values.items()}
+        metrics = {name: value for name, value in last.items() if not math.isnan(value)}
+        return {"metrics": metrics, "not_finite": [name for name in last if name not in metrics]}
 
 
 class Stream:

@@ -6,7 +6,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -129,8 +129,8 @@ class Run(Stage):
             noting_reads(job.reads, self.folder.named, self.folder.modules, root),
         ):
             has_curves = self.carry_out(job, curves)
-            metrics = curves.last(self.advice)
-        facts: dict[str, Any] = {"metrics": metrics, READS: self.not_in_the_key(job.reads)}
+            facts = curves.facts(self.advice)
+        facts[READS] = self.not_in_the_key(job.reads)
         return Outcome(facts=facts, curves=curves.values if has_curves else {})
 
     def not_in_the_key(self, reads: dict[str, str]) -> dict[str, str]:

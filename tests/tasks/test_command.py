@@ -11,7 +11,7 @@ from own_studies import alive, is_stored, keys, metrics, places, plan, run, scor
 
 from fsray import InputError, Range, Search, StageError
 from fsray.engine.execute import Order, execute
-from fsray.errors import DivergenceError, RunError
+from fsray.errors import RunError
 
 SCORE = {"score": r"score: ([\d.]+)"}
 
@@ -95,6 +95,14 @@ def test_metrics_are_read_from_any_kind_of_output():
     assert "score: -0.25" in log_of(done)
 
 
+def test_an_earlier_value_never_stands_in_for_a_last_one_that_is_not_finite():
+    lines = ["score: 1", '{"a": 1, "b": Infinity}', "score: nan", '{"a": null, "b": 2}']
+    (done,) = run(command=["printf", r"%s\n", *lines], metrics=SCORE)
+    assert done.facts["metrics"] == {"b": 2}
+    assert done.facts["not_finite"] == ["score", "a"]
+    assert str(done.curves["b"]) == "[nan, 2.0]"
+
+
 FAULTY = """
 import os, signal, subprocess, sys, time
 fault = sys.argv[1]
@@ -107,27 +115,24 @@ if fault == "exits":
     sys.exit("no such data")
 if fault == "crashes":
     signal.raise_signal(signal.SIGSEGV)
-print({"nan": "score: nan", "null": '{"loss": null}'}.get(fault, ""))
-time.sleep(600 if fault in ("hangs", "nan") else 0)
+time.sleep(600 if fault == "hangs" else 0)
 """
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind", "cause"),
+    ("fault", "cause"),
     [
-        ("exits", RunError, "exit status 1. Its last line of errors: no such data"),
-        ("crashes", RunError, "Segmentation fault"),
-        ("hangs", RunError, "timeout of 3 s"),
-        ("silent", RunError, "no metric"),
-        ("nan", DivergenceError, "NaN as value 2 of score"),
-        ("null", DivergenceError, "None as value 2 of loss"),
+        ("exits", "exit status 1. Its last line of errors: no such data"),
+        ("crashes", "Segmentation fault"),
+        ("hangs", "timeout of 3 s"),
+        ("silent", "no metric"),
     ],
 )
-def test_a_fault_fails_its_own_cell_and_leaves_no_process(fault, kind, cause):
+def test_a_fault_fails_its_own_cell_and_leaves_no_process(fault, cause):
     write("faulty.py", FAULTY)
     study = {"command": "python faulty.py {fault}", "metrics": SCORE, "timeout": 3}
     failed, fine = run({"fault": [fault, "none"]}, **study)
-    assert type(failed) is kind
+    assert type(failed) is RunError
     assert cause in str(failed)
     assert fine.facts["metrics"] == {"score": 1, "loss": 1}
     assert len(pids := Path("pids").read_text().split()) == 4

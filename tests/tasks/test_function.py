@@ -1,7 +1,6 @@
 """A function as a task: its settings, its metrics, its key and its failures."""
 
 import ctypes
-import math
 import os
 import random
 import shutil
@@ -30,7 +29,7 @@ from own_studies import (
 )
 
 from fsray import InputError, Range, Search, Study
-from fsray.errors import DivergenceError, RunError, Stopped
+from fsray.errors import RunError, Stopped
 
 
 @pytest.fixture(autouse=True)
@@ -231,8 +230,6 @@ def faulty(fault: str):
             signal.raise_signal(signal.SIGSEGV)
         case "hangs":
             ctypes.PyDLL(None).sleep(600)  # which keeps the interpreter's lock
-        case "nan":
-            yield {"score": math.nan}
         case "number":
             yield 0.5
 
@@ -245,16 +242,15 @@ def faulty(fault: str):
         ("vanishes", "exit status 0"),
         ("crashes", "Segmentation fault"),
         ("hangs", "timeout of 2 s"),
-        ("nan", "NaN as value 2 of score"),
         ("number", "It gave 0.5 in place of its metrics"),
         ("silent", "no metric"),
     ],
 )
 def test_a_fault_fails_its_own_cell_with_its_cause(fault, cause):
     failed, fine = run({"fault": [fault, "none"]}, function=faulty, timeout=2)
-    assert type(failed) is (DivergenceError if fault == "nan" else RunError)
+    assert type(failed) is RunError
     assert cause in str(failed)
-    assert fault == "nan" or Path(str(failed).split()[-1]).read_text().startswith("so far\n")
+    assert Path(str(failed).split()[-1]).read_text().startswith("so far\n")
     assert fine.facts["metrics"] == {"score": 1}
 
 

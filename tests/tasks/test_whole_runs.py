@@ -1,5 +1,7 @@
 """Studies of a function and of a script from their files, on Ray, outside the checkout."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -145,6 +147,40 @@ def test_a_search_prunes_and_outlasts_failed_trials_and_seeds_are_added_until_re
     assert list(trials["state"][:4]) == ["failed", "complete", "complete", "complete"]
     assert "pruned" in set(trials["state"])
     assert list(results.claims["verdict"]) == ["supported"]
+
+
+def diverge(seed: int, x: float = 0.5, arm_of: str = "fine"):
+    yield {"val": x, "test": 1, "best": math.inf, "norm": 1}
+    yield {
+        "val": math.nan if x < 0.2 else x,
+        "test": math.inf if arm_of == "test" else 2,
+        "best": math.nan if arm_of == "best" else 3,
+        "norm": math.inf,
+    }
+
+
+def test_only_a_last_value_that_is_used_must_be_finite():
+    study = Study(
+        "own",
+        function=diverge,
+        metric="test",
+        axes={"arm_of": ["fine", "test", "best"]},
+        search=Search(
+            {"x": Range(0.0, 1.0)}, trials=2, first=[{"x": 0.1}, {"x": 0.3}], metric="min:val"
+        ),
+        claims=[Claim("Better", {"arm_of": "fine"}, {"arm_of": "best"}, metric="best")],
+    )
+    results = study.run(in_process=True, progress=False)
+    cells = results.cells
+    assert list(cells["status"]) == ["finished", "failed", "failed"]
+    assert list(cells.loc[0, ["val", "test", "best"]]) == [0.3, 2, 3]
+    assert "last value of test is NaN" in cells["error"][1]
+    assert "last value of best is NaN" in cells["error"][2]
+    assert "norm" not in cells
+    assert CliRunner().invoke(app, ["report", "own"]).exit_code == 0
+
+    again = replace(study, metric="val", claims=(), search=None, settings={"x": 0.3})
+    assert again.plan()["stages"]["run"] == {"total": 3, "cached": 3}
 
 
 def test_a_search_whose_trials_all_failed_starts_anew():
