@@ -23,11 +23,11 @@ from fsray.fewshot.models.norms import use_batch_statistics
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.parts.registry import built_in
 from fsray.fewshot.settings import Precision
-from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.features import load_features
 from fsray.fewshot.stages.head_inputs import HeadInput, load_values
 from fsray.fewshot.stages.pretrain import Pretrain
+from fsray.fewshot.stages.stage import EncoderStage
 from fsray.presets import AUTHORS_FORMS
 from fsray.store.store import Artifact
 from fsray.streams import seeding_globals, stream

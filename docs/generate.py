@@ -9,8 +9,7 @@ import jupytext
 from pydantic import TypeAdapter
 from sphinx.pycode import ModuleAnalyzer
 
-from fsray.fewshot.api.meanings import summary_of
-from fsray.fewshot.api.steps import describe_steps
+from fsray.fewshot.api.steps import describe_steps, summary_of
 from fsray.fewshot.dotted import GROUPS
 from fsray.fewshot.methods.choice import choose
 from fsray.fewshot.parts.registry import built_in

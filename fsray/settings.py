@@ -1,4 +1,4 @@
-"""Settings of any node: their values, their ranges, and how a caller gives them."""
+"""Settings of any task: their values, their ranges, and how a caller gives them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

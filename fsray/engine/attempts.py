@@ -49,7 +49,7 @@ def attempt(work: Callable[[], object], store: Store, key: str, is_watched: bool
         where = log.end()
         if is_device_lost(error):
             raise
-        text = described(error) + f" Its output and traceback: {where}" * bool(where)
+        text = described(error) + (f" Its output and traceback: {where}" if where else "")
         is_telling = isinstance(error, RunError | OutOfMemoryError)
         raise (type(error) if is_telling else StageError)(text) from error
     finally:

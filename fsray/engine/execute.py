@@ -1,22 +1,28 @@
-"""Runs one stage and publishes its artifact, in a Tune trial or anywhere else."""
+"""Runs one stage, and publishes its artifact with the hardware and code that produced it."""
 
+import json
+import platform
+import subprocess
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 from fsray.engine.job import Job, Observer
-from fsray.engine.provenance import commit, provenance
 from fsray.engine.stage import Node, Outcome, Stage
 from fsray.errors import StageError
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import Bundle, copies_of
 from fsray.parts.reads import READS, inputs_among, watching
-from fsray.store.manifest import Report
+from fsray.store.manifest import Provenance, Report
 from fsray.store.store import Artifact, Store
+
+_LIBRARIES = ("fsray", "torch", "numpy", "pillow", "timm")
 
 
 @dataclass(frozen=True)
@@ -91,3 +97,41 @@ def execute(
             provenance=provenance(job, order.commit, order.run),
         )
         return store.publish(folder, report, needed)
+
+
+def provenance(job: Job, commit: str, run: str) -> Provenance:
+    return Provenance(
+        device=job.device_name,
+        threads=job.threads,
+        sharing=job.sharing,
+        libraries=_library_versions(),
+        commit=commit,
+        host=platform.node(),
+        run=run,
+        alone=job.alone,
+    )
+
+
+@cache
+def commit() -> str:
+    """Of fsray when this process first asks, with `-dirty` if it has uncommitted changes."""
+    checkout = Path(__file__).parents[2]
+    try:
+        if (checkout / ".git").exists():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(
+                command, cwd=checkout, capture_output=True, text=True, check=True
+            ).stdout.strip()
+        installed_from = metadata.distribution("fsray").read_text("direct_url.json") or "{}"
+        return str(json.loads(installed_from)["vcs_info"]["commit_id"])
+    except (OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return "unknown"
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        for installed in metadata.distributions(name=library):
+            versions.setdefault(library, installed.version)
+    return versions

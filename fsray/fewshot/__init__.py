@@ -1,1 +1,1 @@
-"""Cross-domain few-shot learning, the node that fsray ships with."""
+"""Cross-domain few-shot learning, the task that fsray ships with."""

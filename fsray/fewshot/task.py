@@ -49,7 +49,7 @@ class FewShot(Task):
     def declared(
         self, heading: Any, grid: Grid, published: Sequence[Location], goal: float | None
     ) -> Any:
-        from fsray.fewshot.api.meanings import meanings_of
+        from fsray.fewshot.api.steps import meanings_of
         from fsray.fewshot.results.published_tables import read_published
 
         if goal is not None and not (1 < goal <= 100 and ALL in grid.values("ways")):

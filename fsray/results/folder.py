@@ -14,8 +14,7 @@ import pandas as pd
 from fsray.errors import InputError
 from fsray.printable import printable
 from fsray.report.exhibits.evidence import verdict_rows
-from fsray.report.exhibits.main_table import main_table
-from fsray.report.exhibits.paper_table import paper_table
+from fsray.report.exhibits.main_table import main_table, paper_table
 from fsray.report.notebook import as_markdown, in_notebook
 from fsray.report.paper import TableWriter
 from fsray.report.table import Table, csv_line

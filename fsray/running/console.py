@@ -46,7 +46,7 @@ def print_rows(
         table.add_column(heading, justify="left" if position < label_columns else "right")
     for at, row in enumerate(rows):
         cells = enumerate(map(on_one_line, row))
-        table.add_row(*(Text(text, "bold" * ((at, i) in bold)) for i, text in cells))
+        table.add_row(*(Text(text, "bold" if (at, i) in bold else "") for i, text in cells))
     # A table squeezed into the window would lose digits; a line that wraps loses nothing.
     table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
     console.print(table, "", crop=False)

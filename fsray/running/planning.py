@@ -1,21 +1,25 @@
-"""A study's plan, which its searches can change."""
+"""A study's plan, which its searches can change, and what `--plan` shows of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from fsray.engine.resources import Machine, Request
+from fsray.engine.stage import Node
 from fsray.errors import InputError
+from fsray.results.heading import Heading
 from fsray.results.verdicts import Rounds
 from fsray.running.search_phase import Searches
-from fsray.search.objectives import objectives_of, with_best_points
+from fsray.search.objectives import objectives_of, tuning_warnings, with_best_points
 from fsray.search.space import Searching
-from fsray.search.tuning_notes import tuning_warnings
-from fsray.settings import Value
+from fsray.settings import Range, Value
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
 from fsray.study.places import Places
-from fsray.study.plan import Plan, TaskPlanner, make_plan
+from fsray.study.plan import Cell, Due, Plan, TaskPlanner, make_plan
 
 
 @dataclass(frozen=True)
@@ -88,3 +92,66 @@ def _check_metrics(plan: Plan, claims: Sequence[Claim]) -> None:
         )
         for cell in arm + versus if arm and versus else ():
             cell.check_metric(claim.column, f"The claim {claim.text!r}")
+
+
+def preview(planner: Planner, heading: Heading, to_estimate: Request | None) -> dict[str, Any]:
+    """Where seeds are added, it is of the least work, and `at_most` of the most."""
+    plans = _least_and_most(planner, heading) if heading.rounds else [planner.plan()]
+    sizes: list[dict[str, Any]] = [{"cells": len(e.cells), "stages": e.counts()} for e in plans]
+    if to_estimate:
+        if problems := plans[0].problems:
+            raise InputError("\n".join(["An estimate needs the data.", *problems]))
+        works = [list(_work(planner, plan)) for plan in plans]
+        costs = planner.of_task.estimate(works, to_estimate.on_machine(Machine.here()))
+        sizes = [size | {"estimate": cost} for size, cost in zip(sizes, costs, strict=True)]
+    seeds = {cell.axes["seed"]: None for cell in plans[0].cells}
+    return {
+        "preset": heading.preset,
+        "cells": len(plans[0].cells),
+        "axes": plans[0].grid.axes | ({"seed": list(seeds)} if heading.rounds else {}),
+        **sizes[0],
+        "searches": planner.searches.counts(),
+        "warnings": [
+            *plans[0].warnings,
+            *planner.of_task.disk_warnings(plans[0], planner.places.store),
+        ],
+        "problems": plans[0].problems,
+        **({"at_most": {"seeds": len(heading.rounds.seeds), **sizes[1]}} if heading.rounds else {}),
+    }
+
+
+def _least_and_most(planner: Planner, heading: Heading) -> list[Plan]:
+    from fsray.results.outline import outline_of
+    from fsray.running.rounds import SeedSteering
+
+    plan = planner.plan()
+    seeding = SeedSteering(plan, outline_of(plan, heading), store := planner.places.store, None)
+    return [plan.narrowed(each, store) for each in (seeding.needed, seeding.needed_at_most)]
+
+
+def _work(planner: Planner, plan: Plan) -> Iterator[Due]:
+    """A search's trials count as if none were pruned, and those that they share count once."""
+    seen: set[str] = set()
+
+    def pending(plan: Plan) -> Iterator[tuple[Node, Cell]]:
+        for cell in filter(None, (e for each in plan.cells for e in (each, each.untuned))):
+            for key, node in cell.lineage.items():
+                if key in plan.pending and key not in seen:
+                    seen.add(key)
+                    yield node, cell
+
+    yield from (Due(node, cell, 1) for node, cell in pending(plan))
+    searches, where = planner.searches, (planner.of_task, planner.places.store)
+    for objective, record in zip(searches.objectives, searches.records(), strict=True):
+        search, shared = objective.search, set[str]()
+        if left := search.trials - len(record.trials):
+            corner = {
+                key: each.low if isinstance(each, Range) else each[0]
+                for key, each in search.dimensions.items()
+            }
+            with suppress(InputError):
+                shared.update(
+                    objective.plan(corner, *where).nodes if corner != search.middle else ()
+                )
+            for node, cell in pending(objective.plan(search.middle, *where)):
+                yield Due(node, cell, 1 if node.key in shared or not node.parents else left)

@@ -1,5 +1,6 @@
-"""Live progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+"""Live progress on standard error, and a warning when a stage has stopped showing any."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,13 +12,14 @@ from rich.progress import Progress as Bar
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.schedule import Progress, Schedule
 from fsray.errors import counted
+from fsray.parts.guards import patience_seconds
 from fsray.running.console import duration
-from fsray.running.stall_warning import warning_of_stalls
 from fsray.store.logbook import Logbook
 
 _BAR_INTERVAL_SECONDS = 0.25
 _LINE_INTERVAL_SECONDS = 10.0
 _COUNTING_SHARE = 0.01  # of the time, since each count goes through every node
+_USUAL_PAUSES = 5  # a stage whose epochs are long is given that many of them
 
 
 @contextmanager
@@ -25,7 +27,7 @@ def live_progress(
     schedule: Schedule, workers: Callable[[], int], console: Console, logbook: Logbook
 ) -> Iterator[Callable[[], None]]:
     """Gives a function to call often; it redraws when that is due."""
-    columns = SpinnerColumn(), BarColumn(12), TextColumn("{node.description}", markup=False)
+    columns = SpinnerColumn(), BarColumn(12), TextColumn("{task.description}", markup=False)
     bar = Bar(*columns, console=console, transient=True, disable=not console.is_interactive)
     row = bar.add_task("", total=1)
     start, due, line_due, told = time.monotonic(), 0.0, 0.0, 0
@@ -74,3 +76,41 @@ def describe(progress: Progress) -> str:
     if progress.seconds_left is not None:
         parts.append(f"{duration(progress.seconds_left)} left")
     return ", ".join(parts)
+
+
+@contextmanager
+def warning_of_stalls(schedule: Schedule, console: Console) -> Iterator[None]:
+    """From a thread, since the stage that hangs may be in this process."""
+    patience, ended = patience_seconds(), threading.Event()
+
+    def watch() -> None:
+        told: dict[str, float] = {}
+        while not ended.wait(min(patience / 4, 10)):
+            silent = {
+                key: seconds
+                for key, (seconds, longest_before) in schedule.silences().items()
+                if seconds > max(patience, _USUAL_PAUSES * longest_before)
+            }
+            told = {key: told[key] for key in told.keys() & silent}
+            if due := [key for key in silent if silent[key] > 2 * told.get(key, 0)]:
+                told |= silent
+                warning = _warning(schedule, due[0], silent[due[0]], len(silent) - 1)
+                console.print(warning, soft_wrap=True)
+
+    watcher = threading.Thread(target=watch, name="fsray-silence", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def _warning(schedule: Schedule, key: str, seconds: float, others: int) -> str:
+    stage = schedule.nodes[key].stage
+    also = f", and {others:,} more are silent too" if others else ""
+    return (
+        f"A stage of {stage.label} has shown no progress for {duration(seconds)}{also}. It "
+        "may hang, wait for a node, or only be slow. Stopping the run keeps its last checkpoint. "
+        f"What it printed in a worker is in the store's logs/{key}.txt."
+    )

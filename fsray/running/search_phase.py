@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,17 +11,20 @@ from rich.console import Console
 
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
-from fsray.errors import StageError
+from fsray.errors import InputError, StageError
+from fsray.host.paths import absolute
+from fsray.parts.reads import READS, changed_among, file_state
 from fsray.results.outline import outline_of
 from fsray.results.record import heading_of, record_class
+from fsray.results.record_files import read_record
 from fsray.running.collect import Collector
-from fsray.running.earlier_trials import current_key, taken_searches
 from fsray.running.mirror import log_searches_soon
 from fsray.running.progress import live_progress
 from fsray.search.objectives import Objective
 from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point
 from fsray.search.steering import SearchJob, SearchSteering
 from fsray.settings import Range
+from fsray.store.keys import key_of
 from fsray.store.logbook import Logbook
 from fsray.store.store import Store
 from fsray.study.claims import Claim
@@ -198,3 +201,36 @@ def _described(plan: Plan) -> tuple[Stages, list[str] | None]:
     outline = outline_of(plan)
     stages = {key: {"kind": stage.kind, **stage.identity} for key, stage in outline.stages.items()}
     return stages, outline.cells[0].reads
+
+
+def current_key(
+    objective: Objective, trials_of: Callable[[Objective], list[TrialRecord]], store: Store
+) -> str:
+    """The search's key, or a new one if its trials read a file that has changed since.
+
+    A failed run leaves no list of what it read, so a user's code that only ever failed starts anew.
+    """
+    state_of = cache(file_state)
+    while True:
+        trials = trials_of(objective)
+        stages = store.find_all({key for trial in trials for key in trial.stages})
+        reads = (each.manifest.facts.get(READS, {}) for each in stages.values())
+        only_failed = {e.state for e in trials} == {"failed"} and "run" in objective.task.kinds
+        if not (only_failed or any(changed_among(each, state_of) for each in reads)):
+            break
+        objective = replace(objective, key=key_of([objective.key, READS]))
+    return objective.key
+
+
+def taken_searches(objectives: Sequence[Objective]) -> Sequence[SearchRecord]:
+    """One for each objective, from the results that `search.trials_from` names, or else none."""
+    if not (folder := next(filter(None, (e.search.trials_from for e in objectives)), None)):
+        return ()
+    searches = read_record(absolute(folder)).searches
+    theirs = [({key for t in e.trials for key in t.point}, len(e.trials)) for e in searches]
+    if theirs != [(set(each.search.dimensions), each.search.trials) for each in objectives]:
+        raise InputError(
+            f"The searches in {folder} have other settings or budgets than this study's. Leave out "
+            "search.trials_from to search afresh."
+        )
+    return searches

@@ -118,7 +118,7 @@ class Study:
         a search of that many trials. With `ways=all`, the report says how many labels reach the
         balanced accuracy `goal`.
         """
-        from fsray.engine.debugging import InProcessRunner
+        from fsray.engine.in_process import InProcessRunner
         from fsray.engine.resources import Request
         from fsray.engine.runner import Runner
         from fsray.running.study_code import recipe_of
@@ -172,7 +172,7 @@ class Study:
         With `estimate` it needs the data, and times a few steps of each kind of stage here.
         """
         from fsray.engine.resources import Request
-        from fsray.running.preview import preview
+        from fsray.running.planning import preview
 
         heading = self._heading(preset, self._grid(preset, set), until_resolved)
         places, report = Places.of(data, out, storage), step_reporter(stderr_console())

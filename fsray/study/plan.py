@@ -25,8 +25,7 @@ from fsray.settings import Dimension, Value
 from fsray.store.store import Store
 from fsray.study.grid import Grid, Point
 from fsray.study.metrics import Metric
-from fsray.study.pending import find_pending
-from fsray.study.repeats import Repeats
+from fsray.study.reuse import Repeats, find_pending
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -229,7 +229,7 @@ def test_ray_up_on_a_running_cluster_sends_changed_code_to_every_node(cluster):
     ray_up(cluster)
     for name in ("head", *WORKERS):
         assert change in cluster[name].path("~/.fsray/checkout/fsray/engine/stage.py").read_text()
-    asked = "from fsray.engine.provenance import commit; print(commit())"
+    asked = "from fsray.engine.execute import commit; print(commit())"
     commit = cluster["head"].output(f"~/.fsray/venv/bin/python -c '{asked}'")
     assert commit == cluster["laptop"].output("git rev-parse HEAD") + "-dirty"
     assert cluster["head"].reaches("127.0.0.1", 5000)

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import pytest
 from helpers import CPU, TINY, as_options, fsray_command, of_kind, plan_for, run_without_ray
 
-from fsray.engine.debugging import InProcessRunner
 from fsray.engine.execute import Order, execute
-from fsray.engine.in_process import run_input_stages
+from fsray.engine.in_process import InProcessRunner, run_input_stages
 from fsray.engine.resources import Request
 from fsray.engine.schedule import Schedule
 from fsray.fewshot.stages import job

@@ -2,6 +2,7 @@ import io
 
 import pytest
 from helpers import FITTED, accuracies, plan_for
+from rich.console import Console
 
 from fsray import InputError
 from fsray.engine.in_process import run_here
@@ -12,6 +13,8 @@ from fsray.results.outline import outline_of
 from fsray.running.collect import Collector
 from fsray.running.console import PlainConsole
 from fsray.running.first_results import hurry_first_results
+from fsray.running.progress import live_progress
+from fsray.store.logbook import Logbook
 from fsray.store.store import Store
 
 GIB = 2**30
@@ -151,3 +154,13 @@ def test_the_driver_takes_its_own_stages_while_others_await_an_empty_device(
         finish_inputs(schedule)
         assert [node.key for node in iter(schedule.take, None)] == [crowded.key]
     assert {schedule.nodes[key].stage.kind for key in schedule.finished} == {"images"}
+
+
+def test_a_terminal_shows_the_progress_as_a_bar(tmp_path):
+    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True)
+    with (
+        Logbook(Store(tmp_path)) as logbook,
+        live_progress(Schedule({}), lambda: 1, console, logbook) as tick,
+    ):
+        tick()
+    assert "0 stages done" in console.file.getvalue()

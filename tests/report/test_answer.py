@@ -7,9 +7,9 @@ from scipy import stats
 from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_record
 
 from fsray import Claim, Study
-from fsray.fewshot.api.meanings import meanings_of
+from fsray.fewshot.api.steps import meanings_of
 from fsray.fewshot.parts.values import default_settings
-from fsray.fewshot.planning.read_settings import unread
+from fsray.fewshot.planning.protocol import unread
 from fsray.report import answer, page
 from fsray.results.arms import standings
 from fsray.results.verdicts import Rounds

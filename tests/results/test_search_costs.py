@@ -7,8 +7,7 @@ from synthetic import make_cells, make_record, stage
 
 from fsray.fewshot.exhibits.costs import accuracy_against_cost
 from fsray.fewshot.results.search_costs import HEADING, SearchCosts
-from fsray.report.exhibits.main_table import main_table
-from fsray.report.exhibits.paper_table import paper_table
+from fsray.report.exhibits.main_table import main_table, paper_table
 from fsray.report.paper import PaperForm
 from fsray.search.records import Cost, SearchRecord, TrialRecord
 from fsray.tracking.arm_runs import arm_records

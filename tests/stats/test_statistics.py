@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, plain_stages, stage
 
-from fsray.fewshot.exhibits.noise import noise
+from fsray.fewshot.exhibits.words import noise
 from fsray.report.exhibits.evidence import effects_table
 from fsray.stats import effects
 from fsray.stats.differences import paired_differences

@@ -44,9 +44,8 @@ from fsray.running.progress import live_progress
 from fsray.settings import Overrides, settings_from
 from fsray.store.logbook import Logbook
 from fsray.study.grid import Grid
-from fsray.study.pending import find_pending
 from fsray.study.places import DEFAULT_OUT, Places
-from fsray.study.repeats import Repeats
+from fsray.study.reuse import Repeats, find_pending
 
 _PENALTIES_TRIED = 5
 _TASK = {"source": NO_SOURCE, "pool": "all", "ways": ALL, "shots": ALL, "skip_unreadable": True}

@@ -14,7 +14,7 @@ from fsray.fewshot.planning.cell import FewShotCell
 from fsray.fewshot.results.predictions import PREDICTIONS_FILE, read_predictions
 from fsray.running.console import stderr_console
 from fsray.store.store import Store
-from fsray.study.pending import find_pending
+from fsray.study.reuse import find_pending
 
 
 def prediction_frame(cells: Sequence[FewShotCell], store: Store) -> pd.DataFrame:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from fsray.fewshot.data import dicom, tiff
+from fsray.fewshot.data import dicom
 from fsray.fewshot.data.dataset import Item
 
 MAX_PIXELS = 256_000_000  # the largest phone sensors give 200 million
@@ -29,6 +29,10 @@ SUFFIXES = (
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
 
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+_KIND, _WIDTH, _HEIGHT = 254, 256, 257
+_REDUCED_OR_MASK = 0b101
+_GEO_TAGS = {33550, 33922, 34264, 34735}
+_BIG_TIFF = 43
 
 
 class FileChangedError(ValueError):
@@ -117,7 +121,7 @@ def facts_of(content: bytes) -> FileFacts:
         image = _open_with_pillow(content)
         area = image.width * image.height
         is_deep = image.format in ("PNG", "TIFF") and ";16" in str(image.tile[:1])
-        if image.format == "TIFF" and tiff.has_band_as_alpha(image):
+        if image.format == "TIFF" and has_band_as_alpha(image):
             digest += " without its last band"  # which changes its pixels
         if image.mode.startswith("I"):
             return FileFacts(digest, area, int(np.asarray(image).max()))
@@ -136,7 +140,7 @@ def white_of(brightest: int) -> int:
 def is_see_through(path: str) -> bool:
     """Whether most of it would be laid over white with a transparency that is only partial."""
     with suppress(Exception), Image.open(path, formats=("PNG", "TIFF")) as image:
-        if image.mode in ("RGBA", "LA") and not tiff.has_band_as_alpha(image):
+        if image.mode in ("RGBA", "LA") and not has_band_as_alpha(image):
             return 2 * sum(image.getchannel("A").histogram()[1:240]) > image.width * image.height
     return False
 
@@ -201,7 +205,7 @@ def _open_with_pillow(content: bytes) -> ImageFile.ImageFile:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
         bands = "a TIFF that is damaged, or has bands other than grey or RGB; save three as RGB"
-        raise ValueError(bands if tiff.is_tiff(content) else "not an image") from None
+        raise ValueError(bands if is_tiff(content) else "not an image") from None
     except Image.DecompressionBombError:
         raise ValueError(_TOO_MANY_PIXELS) from None
     _require_size(image.size)
@@ -209,14 +213,14 @@ def _open_with_pillow(content: bytes) -> ImageFile.ImageFile:
 
 
 def _open(content: bytes, opaque: bool, white: int) -> Image.Image:
-    if dicom.is_dicom(content) and not tiff.is_tiff(content):
+    if dicom.is_dicom(content) and not is_tiff(content):
         return dicom.read_dicom(content, _require_size)
     image = _open_with_pillow(content)
     # A camera's MPO file is a JPEG with previews attached.
     has_several = getattr(image, "is_animated", False) and image.format != "MPO"
-    if has_several and not (image.format == "TIFF" and tiff.has_one_picture(content, image.size)):
+    if has_several and not (image.format == "TIFF" and has_one_picture(content, image.size)):
         raise ValueError("several frames or pages; save the one that you mean")
-    if image.mode in ("RGBA", "LA") and (opaque or tiff.has_band_as_alpha(image)):
+    if image.mode in ("RGBA", "LA") and (opaque or has_band_as_alpha(image)):
         return image.convert("RGB")
     if image.mode.startswith("I;16") and image.getexif().get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
         # Pillow allows for this at 8 bits only.
@@ -238,3 +242,34 @@ def to_rgb(image: Image.Image, white: int = WHITE) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def is_tiff(content: bytes) -> bool:
+    return content[:4] in TiffImagePlugin.PREFIXES
+
+
+def has_one_picture(content: bytes, size: tuple[int, int]) -> bool:
+    """Whether the pages after the first are only its smaller copies and masks."""
+    # Seeking an image to a mask's page fails, since Pillow has no mode for it.
+    tags = TiffImagePlugin.ImageFileDirectory_v2(content[: 16 if _BIG_TIFF in content[2:4] else 8])
+    file, seen = io.BytesIO(content), set[int]()
+    while (offset := tags.next) and offset not in seen:
+        file.seek(offset)
+        tags.load(file)
+        if seen and not tags.get(_KIND, 0) & _REDUCED_OR_MASK:
+            width, height = tags.get(_WIDTH, 0), tags.get(_HEIGHT, 0)
+            is_to_scale = abs(width * size[1] - height * size[0]) <= max(size)
+            if not (is_to_scale and 2 * width <= size[0] + 1):
+                return False
+        seen.add(offset)
+    return True
+
+
+def has_band_as_alpha(image: Image.Image) -> bool:
+    """Mapping tools tag near infrared as alpha. A map's true alpha is all or nothing."""
+    return (
+        isinstance(image, TiffImagePlugin.TiffImageFile)
+        and image.mode in ("RGBA", "LA")
+        and not _GEO_TAGS.isdisjoint(image.tag_v2)
+        and any(image.getchannel("A").histogram()[1:255])
+    )

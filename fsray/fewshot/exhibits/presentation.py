@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from fsray.fewshot.exhibits import words
 from fsray.fewshot.exhibits.beside_published import protocol_notes
-from fsray.fewshot.exhibits.noise import noise_notes
+from fsray.fewshot.exhibits.words import noise_notes
 from fsray.fewshot.results.cell import FewShotResult, differ_in_training, is_score
 from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.results.search_costs import HEADING, SearchCosts

@@ -1,14 +1,18 @@
-"""How a few-shot study's figures and tasks read."""
+"""How a few-shot study's figures, tasks and sources of noise read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+import pandas as pd
 
 from fsray.fewshot.results.cell import TIME_RATIOS, FewShotResult, spell
+from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.settings import ALL
 from fsray.report import wording
 from fsray.results.cells import over_seeds, values_of
+from fsray.stats.paired import ROUNDING, of_complete
 
 
 def entry(cells: Sequence[FewShotResult], metric: str, is_main: bool = False) -> str:
@@ -44,3 +48,59 @@ def task_name(cells: Sequence[FewShotResult]) -> str:
     """Such as `5-way 1-shot`, with only what these cells have in common."""
     values = {axis: values_of(cells, axis) for axis in ("ways", "shots")}
     return " ".join(spell(axis, each[0]) for axis, each in values.items() if len(each) == 1)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How one cell's accuracy varies from seed to seed."""
+
+    spread: float
+    episode_share: float  # of the variance; the rest comes from the seeds' weights
+
+
+def noise(scores: pd.DataFrame, axes: Sequence[str]) -> Noise | None:
+    """From the cells that have all their seeds. `ci95` is a cell's interval over its episodes."""
+    episodes = scores["episodes"]
+    from_episodes = (scores["ci95"] / 1.96) ** 2 * episodes / (episodes - 1)
+    groups = scores.assign(from_episodes=from_episodes).groupby(list(axes), sort=False)
+    variance = of_complete(groups["accuracy"], "var").dropna()
+    expected = groups["from_episodes"].mean()[variance.index].mean()
+    if not variance.mean() > ROUNDING or np.isnan(expected):
+        return None
+    return Noise(float(np.sqrt(variance.mean())), min(float(expected / variance.mean()), 1))
+
+
+def noise_notes(record: FewShotRecord) -> Iterator[str]:
+    """Cells whose seeds differ in other things are not pooled, since their shares differ."""
+    grid, cells = record.full_grid[0], record.cells
+    scores = record.frame.assign(
+        episodes=[len(cell.by_episode.get("accuracy", ())) for cell in cells],
+        cause=[_made_by_the_seed(cell) for cell in cells],
+    ).loc[grid.index]
+    if not (overall := noise(scores, record.axes)):
+        return
+    seeds = grid["seed"].nunique()
+    share = overall.spread**2 * (seeds - 1) / seeds / grid["score"].var(ddof=0)
+    yield (
+        f"From seed to seed a cell's accuracy has a standard deviation of {overall.spread:.2f} "
+        f"points, which is {share:.1%} of all variance."
+    )
+    for cause, part in scores.groupby("cause", sort=False):
+        scope = "Of that" if len(part) == len(scores) else f"In {len(part):,} of the cells"
+        if not cause:
+            yield f"{scope}, all comes from the episodes, since every seed has the same weights."
+        elif found := noise(part, record.axes):
+            yield (
+                f"{scope}, about {found.episode_share:.0%} comes from drawing episodes and "
+                f"{1 - found.episode_share:.0%} from the seed's {cause!s}. More episodes lessen "
+                "only the first."
+            )
+
+
+def _made_by_the_seed(cell: FewShotResult) -> str:
+    """Besides its episodes."""
+    if cell.timed("train_seconds"):
+        return "training"
+    is_drawn = any(each.kind == "weights" and "seed" in each.settings for each in cell.stages)
+    causes = {"random weights": is_drawn, "adaptation": cell.timed("adapt_seconds")}
+    return " and ".join(cause for cause, applies in causes.items() if applies)

@@ -28,9 +28,9 @@ from fsray.fewshot.methods.loops.predicting import (
 )
 from fsray.fewshot.models.encoder import Encoder, at_length
 from fsray.fewshot.results.estimates import Estimate
-from fsray.fewshot.stages.encoding import require_finite
 from fsray.fewshot.stages.evaluate import Evaluation
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import require_finite
 from fsray.streams import stream
 
 # The new images that share one fit of the head. Features are small, and images are not.

@@ -77,7 +77,8 @@ class Registered:
             if not calls:
                 return ()
             given = _without_default(list(inspect.signature(calls[0]).parameters.values())[1:])
-        names = ("names",) * (self.kind == "head" and [e.name for e in given[-1:]] == ["names"])
+        asks_for_names = self.kind == "head" and [e.name for e in given[-1:]] == ["names"]
+        names = ("names",) if asks_for_names else ()
         for form in (each + names for each in INPUTS[self.kind]):
             if len(form) == len(given) and all(e.kind <= e.POSITIONAL_OR_KEYWORD for e in given):
                 return form

@@ -32,7 +32,7 @@ class FewShotCell(Cell):
         return not (is_score(metric) and has_fixed_weights(self.experiment))
 
     def reads(self) -> list[str]:
-        from fsray.fewshot.planning.names_read import names_read
+        from fsray.fewshot.planning.outlining import names_read
 
         return names_read(self)
 

@@ -6,8 +6,8 @@ from functools import cache
 
 from fsray.fewshot.models.architecture import Architecture
 from fsray.fewshot.models.traits import traits_of
-from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.intake import Images
+from fsray.fewshot.stages.stage import EncoderStage
 from fsray.store.store import Store
 from fsray.study.plan import Plan
 

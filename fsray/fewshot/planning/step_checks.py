@@ -30,7 +30,7 @@ from fsray.fewshot.models.encoder import Encoder, initial_encoder
 from fsray.fewshot.models.weights import savable
 from fsray.fewshot.planning.network_checks import are_close, made_up
 from fsray.fewshot.settings import Augment, Train
-from fsray.fewshot.stages.encoding import require_disabled_affines
+from fsray.fewshot.stages.stage import require_disabled_affines
 from fsray.host.output import silenced
 from fsray.parts.code import bundle_of
 from fsray.parts.copies import copies_of

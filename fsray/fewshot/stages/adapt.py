@@ -13,11 +13,10 @@ from fsray.fewshot.data.sampling import split_20_80
 from fsray.fewshot.methods.loops.batches import Batches, SourceBatches
 from fsray.fewshot.methods.loops.on_target import TargetScene
 from fsray.fewshot.settings import Augment
-from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
 from fsray.fewshot.stages.job import TorchJob
 from fsray.fewshot.stages.pretrain import CLASSIFIER_FILE
-from fsray.fewshot.stages.stage import StepStage
+from fsray.fewshot.stages.stage import EncoderStage, StepStage, require_disabled_affines
 
 
 class Adapt(StepStage, EncoderStage):

@@ -42,7 +42,6 @@ from fsray.fewshot.results.predictions import (
     write_predictions,
 )
 from fsray.fewshot.settings import ALL, FeatureLength, Pool, Precision
-from fsray.fewshot.stages.encoding import EncoderStage, require_finite
 from fsray.fewshot.stages.features import load_features
 from fsray.fewshot.stages.head_inputs import (
     HeadInput,
@@ -52,7 +51,7 @@ from fsray.fewshot.stages.head_inputs import (
     load_values,
 )
 from fsray.fewshot.stages.job import TorchJob
-from fsray.fewshot.stages.stage import CODE_VERSIONS, StepStage
+from fsray.fewshot.stages.stage import CODE_VERSIONS, EncoderStage, StepStage, require_finite
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 
 Draw = Callable[[EpisodePool], Episodes]

@@ -13,8 +13,8 @@ from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
-from fsray.fewshot.stages.encoding import EncoderStage, require_finite
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import EncoderStage, require_finite
 
 _FILE = "features.safetensors"
 

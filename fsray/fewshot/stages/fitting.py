@@ -8,8 +8,8 @@ from torch import Tensor
 from fsray.engine.job import Observation
 from fsray.errors import CheckpointError, DivergenceError
 from fsray.fewshot.methods.loops.trainer import Curves, Steps, Trainer, Validation, losses_among
-from fsray.fewshot.stages.encoding import require_finite
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import require_finite
 from fsray.parts.origins import described
 from fsray.streams import seeding_globals, stream
 

@@ -18,8 +18,8 @@ from fsray.fewshot.methods.prompts import Wording, class_vectors
 from fsray.fewshot.methods.steps.head import Views
 from fsray.fewshot.models.weights import save_tensors
 from fsray.fewshot.settings import Pool
-from fsray.fewshot.stages.encoding import EncoderStage, require_finite
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import EncoderStage, require_finite
 from fsray.streams import stream
 
 _FILE, _NAME = "values.safetensors", "values"

@@ -15,8 +15,8 @@ from fsray.fewshot.methods.activations import record_activations
 from fsray.fewshot.methods.features import extract_features
 from fsray.fewshot.methods.flops import count_work
 from fsray.fewshot.settings import Pool
-from fsray.fewshot.stages.encoding import EncoderStage, require_finite
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.stage import EncoderStage, require_finite
 from fsray.fewshot.stages.train_episodes import source_role
 from fsray.streams import stream
 

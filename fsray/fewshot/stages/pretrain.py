@@ -9,10 +9,9 @@ from fsray.fewshot.methods.loops.trainer import Validation
 from fsray.fewshot.models.encoder import initial_encoder
 from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment, Train
-from fsray.fewshot.stages.encoding import EncoderStage, require_disabled_affines
 from fsray.fewshot.stages.fitting import fit, kept_epoch
 from fsray.fewshot.stages.job import TorchJob
-from fsray.fewshot.stages.stage import StepStage
+from fsray.fewshot.stages.stage import EncoderStage, StepStage, require_disabled_affines
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 

@@ -1,22 +1,26 @@
-"""What all few-shot stages share: versions of code, and how torch is set up for them."""
+"""What few-shot stages share: versions of code, how torch is set up, and the encoder."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, InstanceOf
-from torch import nn
+from torch import Tensor, nn
 
 from fsray.engine.job import Job
 from fsray.engine.stage import Node, Outcome, Stage
-from fsray.errors import CheckpointError, OutOfMemoryError
+from fsray.errors import CheckpointError, DivergenceError, OutOfMemoryError, StageError
+from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.feed import Feed
 from fsray.fewshot.device import forget_peak, peak_bytes, release_memory, using_threads
 from fsray.fewshot.methods.choice import Choice
 from fsray.fewshot.methods.chunks import needing_memory_for
+from fsray.fewshot.models.architecture import Architecture
+from fsray.fewshot.models.encoder import Encoder
+from fsray.fewshot.models.norms import has_learned_disabled_affines
 from fsray.fewshot.models.precision import products_in
 from fsray.fewshot.settings import Precision
 from fsray.fewshot.stages.job import TorchJob
@@ -48,6 +52,10 @@ CODE_VERSIONS = {
     "cross_validation": 1,
     "nested": 3,
 }
+_OF_THE_ENCODER = (
+    "The encoder overflows or divides by zero on these images. If it was trained here, a lower "
+    "rate may help."
+)
 
 
 class TorchStage(Stage):
@@ -150,3 +158,41 @@ def _warm_up(device: torch.device) -> None:
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(6, 2)).to(device)
     model(torch.ones(2, 3, 8, 8, device=device)).sum().backward()
     torch.optim.Adam(model.parameters()).step()
+
+
+class EncoderStage(TorchStage):
+    architecture: Architecture
+    image_size: int
+    precision: Precision
+
+    @property
+    def number_format(self) -> Precision:
+        return self.precision
+
+    def effort(self, node: Node) -> float:
+        """In forward passes of a 16 px image."""
+        return super().effort(node) * (self.image_size / 16) ** 2
+
+    def open_images(self, job: TorchJob, role: str = "images") -> ImageBank:
+        bank = ImageBank.open(job.inputs[role].folder, job.device)
+        bank = replace(bank, sharing=job.sharing, feed=job.feed)
+        return bank if job.is_short_of_memory else bank.resident_if_it_fits()
+
+    def load_encoder(self, job: TorchJob) -> Encoder:
+        encoder = Encoder.load(self.architecture, job.inputs["encoder"].folder, job.device)
+        encoder.precision = self.precision
+        return encoder
+
+
+def require_disabled_affines(encoder: Encoder, norm: str) -> None:
+    if has_learned_disabled_affines(encoder, norm):
+        raise StageError(
+            f"It changed a γ or β that norm={norm} disables. Leave alone the parameters that "
+            "come with requires_grad off."
+        )
+
+
+def require_finite(tensors: Iterable[Tensor], what: str, advice: str = _OF_THE_ENCODER) -> None:
+    """An argmax over NaN still names a class, so NaN would pass for an accuracy."""
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise DivergenceError(f"{what} are not finite. {advice}")

@@ -21,10 +21,9 @@ from fsray.fewshot.models.feature_wise import FeatureWise
 from fsray.fewshot.models.norms import freeze_disabled_affines
 from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment
-from fsray.fewshot.stages.encoding import EncoderStage
 from fsray.fewshot.stages.fitting import fit, kept_epoch
 from fsray.fewshot.stages.job import TorchJob
-from fsray.fewshot.stages.stage import StepStage
+from fsray.fewshot.stages.stage import EncoderStage, StepStage
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
 

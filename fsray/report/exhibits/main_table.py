@@ -1,14 +1,17 @@
 """The main table: a row for each arm, a column for each test, and a block for each kind of test."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 from fsray.errors import counted
 from fsray.report import wording
 from fsray.report.exhibits.evidence import sampling_notes
-from fsray.report.exhibits.tuning_gains import tuning_blocks, untuned_failures
+from fsray.report.paper import ALL_TARGETS
 from fsray.report.table import Block, Table
 from fsray.results.cells import CellResult, groups, over_seeds, seen_by
 from fsray.results.record import Point, StudyRecord
+from fsray.search.records import spell_point
 from fsray.stats.paired import ALPHA, FEWEST_SEEDS
 
 
@@ -106,3 +109,104 @@ def _failures(cells: Sequence[CellResult]) -> Iterator[str]:
     for group in groups(failed, lambda cell: cell.error.partition(" Its output")[0]).values():
         others = f" and {len(group) - 1} more" if len(group) > 1 else ""
         yield f"Failed: {group[0].name}{others}. {group[0].error}"
+
+
+def paper_table(record: StudyRecord, table: Table) -> Table:
+    """From the whole main table, whose first blocks are one for each kind of test."""
+    heading = record.heading
+    count = len(groups(record.cells, heading.test_axes[1:]))
+    blocks = [_chosen(record, block) for block in table.blocks[:count]]
+    caption = heading.paper.caption or f"{record.shown.caption} ({heading.title})"
+    notes = " ".join(_notes(record, blocks))
+    return Table(caption, "", [*blocks, *table.blocks[count:]], [notes])
+
+
+def _chosen(record: StudyRecord, block: Block) -> Block:
+    """A ratio of times keeps its interval beside it, and any cost brings that of the search."""
+    labels, targets = block.label_columns, len(record.tests)
+    others = range(labels, len(block.header))
+
+    def places(column: str) -> list[int]:
+        are_all = column == ALL_TARGETS or (column == "mean" and targets == 1)
+        if are_all and record.heading.test_axes:
+            return list(others[:targets])
+        names = [column, f"{column}, 95%", *(record.shown.BESIDE_COSTS.get(column, ()))]
+        return [at for at in others if block.header[at] in names]
+
+    wanted = dict.fromkeys(at for column in record.heading.paper.columns for at in places(column))
+    kept = [*range(labels), *(wanted or others)]
+    return replace(
+        block,
+        header=[block.header[at] for at in kept],
+        rows=[[row[at] for at in kept] for row in block.rows],
+        bold=frozenset((row, kept.index(at)) for row, at in block.bold if at in kept),
+    )
+
+
+def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
+    heading, cells, shown = record.heading, record.cells, record.shown
+    header, names = blocks[0].header[blocks[0].label_columns :], heading.paper.names
+    yield shown.entries_note(for_paper=True)
+    if heading.rounds:
+        yield (
+            "Seeds were added until claims resolved, and the tests allow for that. Means and costs "
+            f"use the {wording.first_seeds(heading.rounds.first)}."
+        )
+    if any(block.bold for block in blocks):
+        values = record.reference.items()
+        baseline = "/".join(
+            names.get(str(value), record.CELL.spell({axis: value})) for axis, value in values
+        )
+        yield f"Bold: {shown.better} {baseline} ({wording.TEST}, Holm's p < {ALPHA})."
+    yield from wording.marks_note(cells)
+    if wording.device_mark(cells):
+        yield wording.OTHER_DEVICE_NOTE
+    yield from shown.notes(header, for_paper=True)
+    if any(cell.status != "finished" for cell in cells):
+        yield "An entry with failed or unfinished runs shows their count in place of a mean."
+    yield from shown.closing_notes()
+
+
+def tuning_blocks(record: StudyRecord) -> Iterator[Block]:
+    """Over the first round's seeds, and only if some cell was also run untuned."""
+    rounds, record = record.heading.rounds, record.first_round
+    seeds = f", {wording.first_seeds(rounds.first)}" if rounds else ""
+    errors = record.summary.get("untuned_errors", {})
+    if not errors and all(cell.untuned is None for cell in record.cells):
+        return
+    axes = record.varied_arm_axes
+    has_flops = any(search.cost.flops for search in record.searches)
+    costs = ["search seconds", "search FLOPs"] if has_flops else ["search seconds"]
+    header = [*axes, "untuned", "tuned", "gain", "trials", *costs, "point"]
+    for cells in groups(record.cells, record.heading.test_axes).values():
+        rows = [
+            [*wording.labels(arm, axes), *_tuning(record, arm, len(costs))]
+            for arm in groups(cells, axes).values()
+        ]
+        title = ": ".join(filter(None, ["Untuned and tuned", record.shown.test_title(cells)]))
+        yield Block(title + seeds, header, rows, len(axes))
+
+
+def untuned_failures(record: StudyRecord) -> Iterator[str]:
+    if errors := record.summary.get("untuned_errors"):
+        (name, error), *others = errors.items()
+        more = f" and {len(others)} more" if others else ""
+        yield f"Failed untuned: {name}{more}. {error}"
+
+
+def _tuning(record: StudyRecord, arm: Sequence[CellResult], costs: int) -> list[str]:
+    shown, failed = record.shown, record.summary.get("untuned_errors", {})
+    search = next((each for each in record.searches if arm[0].axes in each.cells), None)
+    if search is None or search.best is None:
+        return [shown.entry(arm), wording.ABSENT, "", "0", *[""] * costs, ""]
+    untuned, metric = [cell.untuned for cell in arm if cell.untuned is not None], shown.metric
+    before = gain = wording.ABSENT
+    if count := sum(cell.name in failed for cell in arm):
+        before = "failed" if count == len(arm) else f"failed {count}/{len(arm)}"
+    elif len(untuned) == len(arm) and (tuned := over_seeds(arm, metric.name)):
+        digits = shown.digits(metric.name)
+        before = wording.mean_and_spread(untuned, digits)
+        gain = wording.signed(metric.worth(fmean(tuned) - fmean(untuned)), digits)
+    spent = (wording.whole_seconds(search.cost.seconds), f"{search.cost.flops:.2e}")[:costs]
+    point = spell_point(search.best.used_point)
+    return [before, shown.entry(arm), gain, str(search.budget), *spent, point]

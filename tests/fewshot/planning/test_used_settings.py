@@ -4,7 +4,7 @@ import pytest
 from helpers import METHODS, TINY, plan_for
 
 from fsray.fewshot.dotted import experiment_from, flatten
-from fsray.fewshot.planning.names_read import names_read
+from fsray.fewshot.planning.outlining import names_read
 from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.stages.recipes import nodes_of
 from fsray.tracking.run_records import cell_record

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsray.errors import InputError, first_few
-from fsray.fewshot.data.layouts import column_roles, json_sheet
+from fsray.fewshot.data.layouts import column_roles
 from fsray.fewshot.data.layouts.column_roles import NoLabelsError
 from fsray.fewshot.data.layouts.label_checks import plain_spelling
 from fsray.fewshot.data.layouts.label_sheet import (
     GIVE_A_HEADER,
+    JSON_SUFFIXES,
     column_with_images,
     is_file_name,
+    read_json_sheet,
     read_label_sheet,
 )
 from fsray.fewshot.data.layouts.listing import part_named, part_of
@@ -84,8 +86,8 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
 
 
 def _sheet(path: Path, options: Options, locator: Locator) -> Sheet:
-    if path.suffix.lower() in json_sheet.SUFFIXES:
-        return json_sheet.read_json_sheet(path, bool(options.image))
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return read_json_sheet(path, bool(options.image))
     named = (name for name in options.columns.values() if name != NONE)
     headings = [name for name in named if not name.isdecimal()]
     return read_label_sheet(path, locator, headings)
