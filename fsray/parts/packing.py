@@ -5,14 +5,18 @@ import pickle
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import cache, lru_cache
 from importlib import import_module
 from types import CodeType, ModuleType
 from typing import Any
 
+from fsray.parts.origins import is_installed
+
 Function = Callable[..., Any]
+_CACHED: Any = type(cache(len))
 
 
-def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> bytes:
+def pack(functions: Sequence[Any], own_modules: Iterable[ModuleType]) -> bytes:
     """With all that they reach in the user's modules. What they share, their copies share."""
     import cloudpickle
 
@@ -34,6 +38,8 @@ def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> by
             # and cannot pickle a module of a class of its own.
             if isinstance(value, ModuleType) and type(value) is not ModuleType:
                 return import_module, (value.__name__,)
+            if is_own_cached(value):  # which pickle would look up by its name
+                return _cached, (value.__wrapped__, value.cache_parameters())
             recipe = super().reducer_override(value)
             if isinstance(value, type) and recipe is not NotImplemented and len(recipe) > 2:
                 # Given its tracking id, cloudpickle fills the same class again for every copy.
@@ -52,9 +58,19 @@ def pack(functions: Sequence[Function], own_modules: Iterable[ModuleType]) -> by
     return packed.getvalue()
 
 
-def unpack(packed: bytes) -> list[Function]:
-    functions: list[Function] = pickle.loads(packed)
+def unpack(packed: bytes) -> list[Any]:
+    functions: list[Any] = pickle.loads(packed)
     return functions
+
+
+def is_own_cached(value: Any) -> bool:
+    """Whether it is a function of the user's under `functools.cache` or `lru_cache`."""
+    code = getattr(value.__wrapped__, "__code__", None) if type(value) is _CACHED else None
+    return code is not None and not is_installed(code.co_filename)
+
+
+def _cached(function: Function, parameters: dict[str, Any]) -> Function:
+    return lru_cache(**parameters)(function)
 
 
 class _Call:

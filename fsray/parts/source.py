@@ -140,11 +140,10 @@ class Source:
             "open" in code.co_names and not _WRITING_MODES.isdisjoint(map(str, constants))
         )
         for at, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME" and self._is_own(step.argval or "__main__"):
-                raise InputError(
-                    f"{function.__qualname__} imports {step.argval or 'a module'} as it runs, so "
-                    "its code would not reach the workers. Import it at the top of the file."
-                )
+            if step.opname == "IMPORT_NAME":
+                name = "." * steps[at - 2].argval + step.argval
+                if name.startswith(".") or self._is_own(name):
+                    yield self._imported_by(function, name, steps[at - 1].argval or ())
             if step.opname in GLOBALS:
                 value = function.__globals__.get(step.argval)
                 self._refuse_patch(value, steps[at + 1 :], function)
@@ -154,6 +153,13 @@ class Source:
                     self._note(value.__name__)
                     value = getattr(value, dot.argval, None)
                 yield value
+
+    def _imported_by(self, function: FunctionType, name: str, members: Sequence[str]) -> object:
+        """What an import of the user's own module gives, within a function's body."""
+        raise InputError(
+            f"{function.__qualname__} imports {name} as it runs, so its code would not reach the "
+            "workers. Import it at the top of the file."
+        )
 
     def _refuse_patch(
         self, owner: Any, after: Sequence[dis.Instruction], function: FunctionType

@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib.util import resolve_name
 from itertools import accumulate
 from pathlib import Path
 from pickle import PicklingError
@@ -16,10 +17,11 @@ from unittest import mock
 from fsray.errors import InputError
 from fsray.parts.function_text import nested
 from fsray.parts.packages import COMMON, contents_of
-from fsray.parts.packing import Function, pack, unpack
+from fsray.parts.packing import Function, is_own_cached, pack, unpack
 from fsray.parts.source import Source
 from fsray.tasks.own import THREAD_VARIABLES
 
+_PICKLERS = "cloudpickle", "joblib.externals.cloudpickle"
 # They describe the worker, which sets them itself.
 _OF_THE_WORKER = {
     "CUDA_VISIBLE_DEVICES",
@@ -44,7 +46,9 @@ class Packed:
     def of(cls, function: Function) -> Self:
         try:
             source = _Source(function)
-            content = pack([function, *source.definitions], source.modules)
+            if source.imported:  # again, now that each package has all its modules
+                source = _Source(function)
+            content = pack([function, source.imported, *source.definitions], source.modules)
         except (TypeError, PicklingError) as error:
             raise InputError(
                 f"The function uses a global value that cannot be sent to a worker: {error}. Make "
@@ -55,16 +59,35 @@ class Packed:
     @contextmanager
     def copy(self) -> Iterator[Function]:
         """With new global values. Its classes have their names, so that `pickle` can save them."""
-        function, *definitions = unpack(self.content)
+        function, imported, *definitions = unpack(self.content)
+        homes = {name for each in definitions for name in _with_packages(each.__module__)}
+        lacking = {name: ModuleType(name) for name in homes - sys.modules.keys()}
         with ExitStack() as stack:
+            for module in (lacking | imported).values():
+                stack.enter_context(_as_imported(module))
             for each in reversed(definitions):  # a decorator's wrapper comes first, and wins
-                for name in accumulate(each.__module__.split("."), "{}.{}".format):
-                    if name not in sys.modules:
-                        sys.modules[name] = ModuleType(name)
-                        stack.callback(sys.modules.pop, name)
-                home = sys.modules[each.__module__]
-                stack.enter_context(mock.patch.object(home, each.__qualname__, each, create=True))
+                if each.__module__ not in imported:
+                    home, name = sys.modules[each.__module__], each.__qualname__
+                    stack.enter_context(mock.patch.object(home, name, each, create=True))
             yield function
+
+
+def _with_packages(module: str) -> Iterator[str]:
+    return accumulate(module.split("."), "{}.{}".format)
+
+
+@contextmanager
+def _as_imported(module: ModuleType) -> Iterator[None]:
+    """joblib's workers get its code by value, or else they would run the study's file again."""
+    name = module.__name__
+    with ExitStack() as stack:
+        stack.callback(sys.modules.update, {name: sys.modules[name]} if name in sys.modules else {})
+        sys.modules[name] = module
+        stack.callback(sys.modules.pop, name)
+        for each in filter(None, map(sys.modules.get, _PICKLERS)):
+            each.register_pickle_by_value(module)
+            stack.callback(each.unregister_pickle_by_value, module)
+        yield
 
 
 class _Source(Source):
@@ -73,6 +96,7 @@ class _Source(Source):
     allowed = ("os.environ", "os.getenv", "posix._exit", "sys.modules")
 
     def __init__(self, root: Function) -> None:
+        self.imported: dict[str, ModuleType] = {}  # the user's, within a function's body
         self._imports: set[str] = set()
         self._own: set[str] = set()
         self._names: set[str] = set()
@@ -116,7 +140,18 @@ class _Source(Source):
             near = Path(value).relative_to(Path.cwd())
             is_own_file = value == getattr(self._root, "__globals__", {}).get("__file__")
             return "from here", type(value).__name__, str(near.parent if is_own_file else near)
-        return super()._describe(value)
+        return super()._describe(value.__wrapped__ if is_own_cached(value) else value)
+
+    def _imported_by(self, function: FunctionType, name: str, members: Sequence[str]) -> object:
+        try:
+            name = resolve_name(name, function.__globals__.get("__package__"))
+            module = __import__(name, fromlist=members)
+        except ImportError:  # the function may do without
+            return None
+        for each in _with_packages(name):
+            self._note(each)
+            self.imported[each] = sys.modules[each]
+        return [getattr(module, each, None) for each in members] or module
 
     def _code_of(self, function: FunctionType) -> object:
         self._names.update(name for code in nested(function.__code__) for name in code.co_names)

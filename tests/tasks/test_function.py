@@ -291,3 +291,64 @@ def test_its_own_classes_can_be_pickled(is_watched):
     )
     assert scores(function=function_in("study.py"), is_watched=is_watched) == [3]
     assert "study" not in sys.modules
+
+
+IMPORTS_AS_IT_RUNS = """
+def train():
+    import own_package.sizes
+    from own_package.model import Net
+    try:
+        import no_such_library
+    except ImportError:
+        pass
+    return {"score": Net().size() + own_package.sizes.MORE}
+"""
+NET = """
+from functools import cache
+
+@cache
+def size():
+    from .sizes import SIZE
+    return SIZE
+
+class Net:
+    def size(self):
+        return size() + size() + size.cache_info().hits
+"""
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_it_may_import_own_modules_as_it_runs_and_cache_functions(is_watched, monkeypatch):
+    def forget():
+        for name in [each for each in sys.modules if each.startswith("own_package")]:
+            del sys.modules[name]
+
+    write("study.py", IMPORTS_AS_IT_RUNS)
+    write("own_package/__init__.py", "")
+    write("own_package/model.py", NET)
+    write("own_package/sizes.py", "")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for size, more in [(2, 0), (3, 0), (3, 10)]:
+        write("own_package/sizes.py", f"SIZE, MORE = {size}, {more}")
+        study = {"function": function_in("study.py"), "axes": {"seed": [0, 1]}}
+        assert scores(**study, is_watched=is_watched) == [2 * size + 1 + more] * 2
+        forget()
+        assert is_stored(**study)
+        forget()
+
+
+def test_joblibs_workers_do_not_run_the_studys_file():
+    text = """
+    from joblib import Parallel, delayed
+
+    def square(x):
+        return x * x
+
+    def train():
+        return {"score": sum(Parallel(2)(delayed(square)(x) for x in range(4)))}
+    """
+    write("study.py", text)
+    assert scores(function=function_in("study.py")) == [14]
+    write("study.py", f"{text}\n    seeds = 9")
+    assert is_stored(function=function_in("study.py"))
