@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from fsray.search.space import Search
     from fsray.settings import Range
     from fsray.study.claims import Claim
+    from fsray.study.components import Component
 
 __all__ = [
     "Adaptation",
     "Claim",
+    "Component",
     "Head",
     "InputError",
     "Learner",
@@ -52,6 +54,7 @@ __all__ = [
 _HOMES = {
     "Adaptation": "fewshot.methods.steps.adaptation",
     "Claim": "study.claims",
+    "Component": "study.components",
     "Head": "fewshot.methods.steps.head",
     "Learner": "fewshot.methods.steps.learner",
     "Range": "settings",

@@ -54,6 +54,8 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
             + (f": {_cost(most['estimate'])}." if cost else "."),
             soft_wrap=True,
         )
+    if designs := plan.get("designs"):
+        _show_designs(designs)
     for search in plan["searches"]:
         console.print(
             f"{search['name']}: {search['done']} of {search['trials']} trials done, scored on "
@@ -68,11 +70,27 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
             console.print(f"- {problem}", soft_wrap=True)
 
 
+def _show_designs(designs: Sequence[Mapping[str, Any]]) -> None:
+    rows = [
+        [each["design"], "yes" if each["chosen"] else "", f"{each['rows']:,}", f"{each['cells']:,}"]
+        for each in designs
+    ]
+    show_rows(["design", "chosen", "rows", "cells"], rows, label_columns=2)
+    for name, pairs in (item for each in designs for item in each["confounds"].items()):
+        others = ", ".join(map(" × ".join, pairs))
+        _console().print(f"The fraction confounds {name} with {others}.", soft_wrap=True)
+
+
 def show_results(results: "Results", out: Path, tracking_uri: str | None) -> None:
     console, table, summary = _console(), results.table, results.summary
     console.print(f"\n{table.title}", style="bold")
     console.print(f"{table.question}\n", soft_wrap=True)
     show_blocks(table)
+    for each in results._effect_tables:
+        console.print(f"\n{each.title}", style="bold")
+        show_blocks(each)
+    if results._answer:
+        console.print(f"\n{results._answer}", style="bold", soft_wrap=True)
     _show_verdicts(results)
 
     computed = sum(count["computed"] for count in summary["stages"].values())

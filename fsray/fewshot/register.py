@@ -25,11 +25,11 @@ class _Decorator:
 
     @overload
     def __call__(
-        self, name: str = "", /, *, transductive: bool = False, higher_is_better: bool = True
+        self, name: str = "", /, *, transductive: bool | str = False, higher_is_better: bool = True
     ) -> Callable[[F], F]: ...
 
     def __call__(
-        self, first: Any = "", /, *, transductive: bool = False, higher_is_better: bool = True
+        self, first: Any = "", /, *, transductive: bool | str = False, higher_is_better: bool = True
     ) -> Any:
         if transductive and self._kind != "head":
             raise TypeError("Only a head can be transductive.")
@@ -74,7 +74,8 @@ head = _Decorator(
 
     `(encoder, support, labels, query)` gets images instead, and a copy of the encoder to change.
     A last argument called `names` gets the names of the episode's classes.
-    Give `transductive=True` if a query's logits depend on the other queries.
+    Give `transductive=True` if a query's logits depend on the other queries, or the name of the
+    setting that makes them do so, unless it is False or 0.
     """,
 )
 metric = _Decorator(

@@ -33,7 +33,7 @@ def on_claims(record: StudyRecord) -> str:
             f"{'Both' if len(verdicts) == 2 else f'All {len(verdicts)}'} claims are {verdicts[0]}."
         )
     parts = [f"{n} {agreeing(n, 'is')} {v}" for v in _VERDICTS if (n := counts[v])]
-    return f"Of {len(verdicts)} claims, {_listed(parts)}."
+    return f"Of {len(verdicts)} claims, {listed(parts)}."
 
 
 def on_tests(record: StudyRecord) -> list[tuple[str, str]]:
@@ -110,7 +110,7 @@ def _leader(standing: Standing, record: StudyRecord) -> str:
     best = standing.ranked[0]
     rest = record.heading.test_axes[1:]
     kinds = [_spell(cells, rest) for cells in groups(best, rest).values()]
-    scope = [f"the mean of {_listed(kinds)}" if kinds[1:] else kinds[0]]
+    scope = [f"the mean of {listed(kinds)}" if kinds[1:] else kinds[0]]
     if rounds := record.heading.rounds:
         scope.append(wording.first_seeds(rounds.first))
     where = f"On {record.CELL.spell(standing.test)}, " if standing.test else ""
@@ -163,8 +163,8 @@ def _remarks(standing: Standing, record: StudyRecord) -> Iterator[str]:
 
 
 def _claims(numbers: Sequence[int]) -> str:
-    return f"{'claims' if numbers[1:] else 'claim'} {_listed(list(map(str, numbers)))}"
+    return f"{'claims' if numbers[1:] else 'claim'} {listed(list(map(str, numbers)))}"
 
 
-def _listed(parts: Sequence[str]) -> str:
+def listed(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

@@ -13,7 +13,7 @@ import jinja2
 
 from fsray.errors import counted
 from fsray.report import answer
-from fsray.report.exhibits import evidence, forest, search_outcomes
+from fsray.report.exhibits import ablation, evidence, forest, search_outcomes
 from fsray.report.exhibits.drawing import Chart, chart_files, house_style
 from fsray.report.exhibits.evidence import claims_rule, claims_table, verdict_rows
 from fsray.report.paper import TableWriter
@@ -23,7 +23,13 @@ from fsray.results.record import PRIVATE, StudyRecord
 
 Exhibit = Callable[[Any], Iterable[Chart | Table]]  # a function of the record
 # These keep each point's seeds apart, so they get the seeds that only some points have too.
-_BY_POINT = (search_outcomes.search_table, forest.forest_plot, evidence.differences_table)
+_OF_COMPONENTS = (ablation.effect_tables, ablation.effects_figure)
+_BY_POINT = (
+    *_OF_COMPONENTS,
+    search_outcomes.search_table,
+    forest.forest_plot,
+    evidence.differences_table,
+)
 _HEADINGS = {
     "time, 95%": (
         "The 95% interval of the time ratio over seeds. If it includes 1, the arm is not shown to "
@@ -63,7 +69,8 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
     for claims in claims_table(record):
         add_table(claims)
     with house_style():
-        for make in shown.exhibits() if with_figures else ():
+        exhibits: list[Exhibit] = [*_OF_COMPONENTS, ablation.sensitivity_curves, *shown.exhibits()]
+        for make in exhibits if with_figures else ():
             try:
                 for exhibit in make(record if make in _BY_POINT else record.first_round):
                     if isinstance(exhibit, Chart):
@@ -81,6 +88,7 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         script=script,
         # The page's policy lets no other script run.
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        on_components=" ".join(ablation.which_matter(record)),
         on_claims=answer.on_claims(record),
         shown=shown,
         on_tests=answer.on_tests(record),

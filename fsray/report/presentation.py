@@ -179,7 +179,7 @@ class Presentation:
 
     def next_steps(self) -> Iterable[str]:
         record = self.record
-        if not record.heading.claims and record.varied_arm_axes and record.values["seed"][1:]:
+        if not record.heading.watched and record.varied_arm_axes and record.values["seed"][1:]:
             yield "State the comparison that matters as a claim, and test it on fresh seeds."
 
     @property

@@ -176,7 +176,9 @@ class CellResult:
         return True
 
     @classmethod
-    def sampling(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> dict[str, float]:
+    def sampling(
+        cls, pairs: Sequence[tuple[Self, Self]], metric: str, weights: Sequence[float] = ()
+    ) -> dict[str, float]:
         """What `paired_tests` should know of the pairs besides their differences."""
         return {}
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from fsray.errors import agreeing, counted
 from fsray.report import wording
-from fsray.results.cells import Cell, CellResult, Pair, values_of
+from fsray.results.cells import Cell, CellResult, Pair, groups, values_of
 from fsray.settings import Value
 from fsray.stats.paired import rounding_of
 from fsray.stats.timings import are_replicates, timed_alike
-from fsray.study.claims import Claim
+from fsray.study.claims import Claim, Effect
 
 Trials = Mapping[CellResult, int]  # of the search that tuned each cell
 
@@ -29,22 +29,28 @@ def paired(
     return [(cell, partners[at]) for cell in one if (at := cell.at(by)) in partners]
 
 
-def paired_sample(pairs: Sequence[Pair], metric: str) -> dict[str, Any]:
-    """As `paired_tests` takes it: the mean difference of each seed that is complete."""
+def paired_sample(
+    pairs: Sequence[Pair], metric: str, weights: Sequence[float] = ()
+) -> dict[str, Any]:
+    """As `paired_tests` takes it: the mean difference of each seed that is complete.
+
+    Each pair's difference is first multiplied by its weight.
+    """
+    weights = weights or [1] * len(pairs)
     differences: dict[Value, list[float]] = defaultdict(list)
     values = [
         (a.measures.get(metric, math.nan), b.measures.get(metric, math.nan)) for a, b in pairs
     ]
-    for pair, (one, other) in zip(pairs, values, strict=True):
+    for pair, weight, (one, other) in zip(pairs, weights, values, strict=True):
         is_unlike = _is_timed_unlike(pair, metric)
-        differences[pair[0].axes["seed"]].append(math.nan if is_unlike else one - other)
+        differences[pair[0].axes["seed"]].append(math.nan if is_unlike else weight * (one - other))
     means = (fmean(differences[seed]) for seed in sorted(differences))
     whole = [each for each in means if not math.isnan(each)]
     return {
         "by_seed": np.array([fmean(whole)] if whole and _is_timed_once(pairs, metric) else whole),
         "missing": len(differences) - len(whole),
         "rounding": rounding_of(value for pair in values for value in pair),
-        **(pairs[0][0].sampling(pairs, metric) if pairs else {}),
+        **(pairs[0][0].sampling(pairs, metric, weights) if pairs else {}),
     }
 
 
@@ -74,11 +80,14 @@ class Contrast:
     repeats: int
     unpaired: int
     arms: str  # in words
+    weights: Sequence[float] = ()  # of the pairs, if they differ
 
     @classmethod
     def of(cls, claim: Claim, cells: Sequence[CellResult], as_planned: bool = False) -> Self:
         """With `as_planned`, no result has a part in which pairs it has."""
         others = [axis for axis in cells[0].axes if axis not in claim.arm]
+        if isinstance(claim, Effect):
+            return cls._of_effect(claim, cells, others)
         eligible = [cell for cell in cells if cell.has(claim.where)]
         arm, versus = ([e for e in eligible if e.has(side)] for side in (claim.arm, claim.versus))
         found = paired(arm, versus, others)
@@ -92,6 +101,18 @@ class Contrast:
         arms = f"{cells[0].spell(claim.arm)} − {cells[0].spell(claim.versus)}"
         return cls(claim, others, pairs, len(found) - len(pairs), unpaired, arms)
 
+    @classmethod
+    def _of_effect(cls, effect: Effect, cells: Sequence[CellResult], others: list[str]) -> Self:
+        """Over the seeds and tests for which the grid has all of its arms."""
+        steps = list(zip(effect.arm["arm"], effect.versus["arm"], strict=True))
+        found = ({e.axes["arm"]: e for e in each} for each in groups(cells, others).values())
+        whole = [arms for arms in found if all(on in arms and off in arms for on, off in steps)]
+        pairs = [(arms[on], arms[off]) for arms in whole for on, off in steps]
+        if all(one.repeats(other) for one, other in pairs):
+            return cls(effect, others, [], len(pairs), 0, effect.text)
+        weights = [len(steps) * weight for _ in whole for weight in effect.weights]
+        return cls(effect, others, pairs, 0, 0, effect.text, weights)
+
     @property
     def cells(self) -> list[CellResult]:
         return [cell for pair in self.pairs for cell in pair]
@@ -101,7 +122,7 @@ class Contrast:
         """As `paired_tests` takes it. What is missing is counted in cells."""
         metric = self.claim.column
         whole = [pair for pair in self.pairs if all(metric in cell.measures for cell in pair)]
-        return paired_sample(self.pairs, metric) | {
+        return paired_sample(self.pairs, metric, self.weights) | {
             "missing": self._absent + sum(_is_timed_unlike(pair, metric) for pair in whole),
             "margin": self.claim.margin or 0,
             "negligible": self.claim.negligible or 0,
@@ -133,7 +154,7 @@ class Contrast:
             yield f"{lone} no counterpart in the grid and {be} left out"
         if absent := self._absent:
             have = agreeing(absent, "has")
-            yield f"no verdict while {absent:,} of its {len(cells):,} cells {have} no {metric}"
+            yield f"no verdict while {absent:,} of its {len(set(cells)):,} cells {have} no {metric}"
         if unequal := [(trials[a], trials[b]) for a, b in pairs if trials[a] != trials[b]]:
             ours, theirs = unequal[0]
             budget = counted(ours, "trial")
@@ -153,4 +174,4 @@ class Contrast:
 
     @property
     def _absent(self) -> int:
-        return sum(self.claim.column not in cell.measures for cell in self.cells)
+        return sum(self.claim.column not in cell.measures for cell in set(self.cells))

@@ -13,11 +13,12 @@ import pandas as pd
 
 from fsray.errors import InputError
 from fsray.printable import printable
+from fsray.report.exhibits.ablation import effect_tables, which_matter, with_check_marks
 from fsray.report.exhibits.evidence import verdict_rows
 from fsray.report.exhibits.main_table import main_table, paper_table
 from fsray.report.notebook import as_markdown, in_notebook
 from fsray.report.paper import TableWriter
-from fsray.report.table import Table, csv_line
+from fsray.report.table import Table, csv_line, escape_markdown
 from fsray.results.earlier import keep_earlier
 from fsray.results.record import PRIVATE, StudyRecord
 from fsray.results.record_files import RECORD, read_record, record_files
@@ -47,9 +48,15 @@ class Results:
     """Each arm minus the baseline arm, with a paired test."""
     effects: pd.DataFrame = field(default_factory=pd.DataFrame)
     """How much each axis matters."""
+    components: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """In an ablation, each component's effect by each measure, with its verdict."""
+    interactions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """In a factorial ablation, the effect of one component with another minus without."""
     earlier: Path | None = None
     """Where the results are kept that these replaced."""
     _verdicts: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    _effect_tables: list[Table] = field(default_factory=list, repr=False)
+    _answer: str = field(default="", repr=False)
     _read_predictions: Callable[[], pd.DataFrame] | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,11 +83,16 @@ class Results:
         if in_notebook():
             sys.modules["IPython"].display.display(self)
         else:
-            print(printable(as_markdown(self.table, self._verdicts)))
+            print(printable(self._markdown()))
 
     def _repr_markdown_(self) -> str:
         figures = (each for each in written_files(self.folder) if each.suffix == ".png")
-        return as_markdown(self.table, self._verdicts, figures)
+        return self._markdown(figures)
+
+    def _markdown(self, figures: Iterable[Path] = ()) -> str:
+        parts = [escape_markdown(self._answer) + "\n"] if self._answer else []
+        parts += (each.markdown() for each in self._effect_tables)
+        return "\n".join([*parts, as_markdown(self.table, self._verdicts, figures)])
 
 
 def write_results(
@@ -108,10 +120,17 @@ def result_files(record: StudyRecord) -> dict[str, bytes]:
 def _derived_files(record: StudyRecord, results: Results, with_figures: bool) -> dict[str, bytes]:
     from fsray.report.page import report_files
 
-    frames = ("cells", "claims", "differences", "effects")
+    frames = ["cells", "claims", "differences", "effects"]
+    if record.findings:
+        frames += ["components", "interactions"]
+        main = main_table(record)
+        plain = replace(main, blocks=[replace(each, bold=frozenset()) for each in main.blocks])
+        paper = with_check_marks(record, paper_table(record, plain))
+    else:
+        paper = paper_table(record, results.table)
     return {
         **{f"{name}.csv": as_csv(getattr(results, name)) for name in frames},
-        **TableWriter(record).files(results.table, paper=paper_table(record, results.table)),
+        **TableWriter(record).files(results.table, paper=paper),
         **_summary_file(record),
         **report_files(record, results.table, with_figures),
     }
@@ -139,7 +158,7 @@ def _summary_file(record: StudyRecord) -> dict[str, bytes]:
 
 
 def _results(record: StudyRecord, folder: Path) -> Results:
-    return Results(
+    results = Results(
         cells=record.frame,
         summary=record.summary,
         table=main_table(record),
@@ -149,6 +168,16 @@ def _results(record: StudyRecord, folder: Path) -> Results:
         effects=record.effects,
         _verdicts=list(verdict_rows(record)),
         **record.own_results,
+    )
+    if not record.findings:
+        return results
+    return replace(
+        results,
+        table=with_check_marks(record, results.table),
+        components=record.findings.components,
+        interactions=record.findings.interactions,
+        _effect_tables=list(effect_tables(record)),
+        _answer=" ".join(which_matter(record)),
     )
 
 

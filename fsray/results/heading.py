@@ -6,6 +6,7 @@ from fsray.report.paper import PaperForm
 from fsray.results.verdicts import Rounds
 from fsray.settings import Value
 from fsray.study.claims import Claim
+from fsray.study.components import Ablation
 from fsray.study.metrics import Metric
 
 
@@ -36,6 +37,7 @@ class Heading:
     baseline: dict[str, Value] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
     rounds: Rounds | None = None  # with --until-resolved
+    ablation: Ablation | None = None
     # No result depends on these.
     meanings: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)  # by axis
     paper: PaperForm = field(default_factory=PaperForm, compare=False)
@@ -44,6 +46,11 @@ class Heading:
     @property
     def title(self) -> str:
         return f"{self.study}, {self.preset} preset"
+
+    @property
+    def watched(self) -> list[Claim]:
+        """What `--until-resolved` adds seeds for."""
+        return [*self.claims, *(self.ablation.watched(self.metric) if self.ablation else ())]
 
     def unit_of(self, metric: str) -> str:
         return self.metric.unit if metric == self.metric.name else ""

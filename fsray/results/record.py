@@ -15,6 +15,7 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from fsray.errors import first_few
+from fsray.results.ablation import Findings
 from fsray.results.cells import CellResult, Pair, groups, values_of
 from fsray.results.contrasts import gains_from_seeds, paired, paired_sample
 from fsray.results.heading import Heading
@@ -228,10 +229,20 @@ class StudyRecord:
         return zip(cells, self.differences.to_dict("records"), strict=True)
 
     @cached_property
-    def verdicts(self) -> pd.DataFrame:
+    def budgets(self) -> dict[CellResult, int]:
+        """The trials of the search that tuned each cell."""
         trials = {tuple(axes.items()): e.budget for e in self.searches for axes in e.cells}
-        budgets = {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
-        return judge(self.heading.claims, self.cells, budgets, self.heading.rounds)
+        return {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        return judge(self.heading.claims, self.cells, self.budgets, self.heading.rounds)
+
+    @cached_property
+    def findings(self) -> Findings | None:
+        """Of a study with components."""
+        ablation = self.heading.ablation
+        return Findings(self, ablation) if ablation and ablation.needs else None
 
     @cached_property
     def full_grid(self) -> tuple[pd.DataFrame, list[tuple[str, object]]]:
@@ -263,9 +274,13 @@ class StudyRecord:
         """What the task adds to each row of `differences`."""
         return pd.DataFrame(index=range(len(self.compared)))
 
+    @cached_property
+    def _watched(self) -> list[Claim]:
+        return self.heading.watched
+
     def _was_watched(self, pairs: Sequence[Pair]) -> bool:
         """Whether claims could have added seeds to both sides."""
-        claims, metric = self.heading.claims, self.heading.metric.name
+        claims, metric = self._watched, self.heading.metric.name
         if not gains_from_seeds(pairs[:1], metric):
             return False
         return all(any(_is_about(claim, cell) for claim in claims) for cell in pairs[0])

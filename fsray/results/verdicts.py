@@ -12,7 +12,7 @@ from fsray.results.contrasts import Contrast, Trials, gains_from_seeds
 from fsray.stats.paired import ALPHA, for_these_images, paired_tests, why_untested
 from fsray.stats.power import seeds_needed
 from fsray.stats.sequential import FIRST_ROUND, check_most_seeds
-from fsray.study.claims import Claim
+from fsray.study.claims import Claim, Effect
 from fsray.study.grid import Grid
 
 COLUMNS = (
@@ -106,7 +106,9 @@ class SequentialTest:
             | {"looked": self._is_watched and gains_from_seeds(each.pairs, each.claim.column)}
             for each in self.contrasts.values()
         )
-        return paired_tests(pd.DataFrame(samples))
+        families = [each.family if isinstance(each, Effect) else "" for each in self._claims]
+        by_family = pd.DataFrame(samples).groupby(np.array(families))
+        return pd.concat(paired_tests(each) for _, each in by_family).sort_index()
 
 
 def judge(

@@ -105,11 +105,16 @@ def preview(planner: Planner, heading: Heading, to_estimate: Request | None) -> 
         costs = planner.of_task.estimate(works, to_estimate.on_machine(Machine.here()))
         sizes = [size | {"estimate": cost} for size, cost in zip(sizes, costs, strict=True)]
     seeds = {cell.axes["seed"]: None for cell in plans[0].cells}
+    designs = {}
+    if heading.ablation and heading.ablation.needs:
+        of_a_row = len(plans[0].cells) // len(plans[0].grid.axes["arm"])
+        designs["designs"] = list(heading.ablation.costs(of_a_row))
     return {
         "preset": heading.preset,
         "cells": len(plans[0].cells),
         "axes": plans[0].grid.axes | ({"seed": list(seeds)} if heading.rounds else {}),
         **sizes[0],
+        **designs,
         "searches": planner.searches.counts(),
         "warnings": [
             *plans[0].warnings,

@@ -35,7 +35,7 @@ class SeedSteering:
         self._baseline = outline.heading.baseline
         self._sound: set[str] = set()  # pending only for cells that have not been added
         self.collector = Collector(outline, store, self.is_due, self.schedule.errors)
-        self._test = SequentialTest(outline.heading.claims, is_watched=True)
+        self._test = SequentialTest(outline.heading.watched, is_watched=True)
         self._index: dict[Value, dict[_Point, int]] = defaultdict(dict)
         for index, cell in enumerate(plan.cells):
             self._index[cell.axes["seed"]][_point(cell.axes)] = index
@@ -45,7 +45,7 @@ class SeedSteering:
             at for seed in seeds[: self._seeds] for at in self._index[seed].values()
         )
         self._unsettled = set(self._add(self.needed))
-        first_look = SequentialTest(outline.heading.claims, is_watched=True)
+        first_look = SequentialTest(outline.heading.watched, is_watched=True)
         first_look.look(self.collector.some_cells(self.needed))
         self._follow(list(first_look.contrasts.values()))  # at first, of every claim
         while self._seeds not in self._rounds.looks:

@@ -15,7 +15,8 @@ from fsray.running.console import stderr_console, step_reporter
 from fsray.search.space import Declared, choose_searches, is_search_key
 from fsray.settings import Overrides, Value, settings_from
 from fsray.study.claims import Claim, check_claims
-from fsray.study.grid import Grid
+from fsray.study.components import FULL, Ablation, Components, ablation_of, declared_components
+from fsray.study.grid import Grid, Point
 from fsray.study.places import DEFAULT_OUT, Places
 from fsray.study.task import Task, default_task
 from fsray.tracking.addresses import default_uri, given_tracking_uri
@@ -45,6 +46,11 @@ class Study:
         axes: The settings that vary in every preset, each with its values.
         baseline: The arm that overhead is relative to, as a value for some of the axes.
         arms: Settings by name. They make the axis `arm`, whose first value is the baseline's.
+        components: The parts of the method that `settings` describes: each one's name, and the
+            settings that take it out, or a `Component`. A list of names sets each to False.
+        design: The rows that an ablation runs. One or a list of `leave_one_out`, `add_one_in`,
+            `ladder`, `factorial` and `fractional`.
+        sensitivity: For some numeric settings, the values at which the full method also runs.
         one_at_a_time: Only the baseline, and the cells that change one of its values.
         settings: Settings that hold in every preset.
         presets: Settings by preset name. A list of values makes an axis, and so does a mapping
@@ -81,6 +87,9 @@ class Study:
     claims: Sequence[Claim] = ()
     published: Sequence[Location] = ()
     arms: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    components: Components = ()
+    design: str | Sequence[str] = "leave_one_out"
+    sensitivity: Mapping[str, Iterable[float]] = field(default_factory=dict)
     one_at_a_time: bool = False
     names: Mapping[str, str] = field(default_factory=dict)
     columns: Sequence[str] = ()
@@ -114,7 +123,8 @@ class Study:
         `StageError` or `KeyboardInterrupt`, since its cells are not known yet.
 
         With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
-        `until_resolved` adds seeds, up to that many, while a claim is open. `tune` gives every arm
+        `until_resolved` adds seeds, up to that many, while a claim or a component's effect is open.
+        `tune` gives every arm
         a search of that many trials. With `ways=all`, the report says how many labels reach the
         balanced accuracy `goal`.
         """
@@ -129,7 +139,7 @@ class Study:
         grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
         flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
         recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags, self._task)
-        heading = replace(self._heading(preset, grid, until_resolved, goal), recipe=recipe)
+        heading = replace(self._heading(preset, grid, until_resolved, goal, set), recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)
         request = Request(workers, cpus_per_trial, gpus_per_trial, self.timed_alone)
         say = partial(console.print, soft_wrap=True)
@@ -174,7 +184,7 @@ class Study:
         from fsray.engine.resources import Request
         from fsray.running.planning import preview
 
-        heading = self._heading(preset, self._grid(preset, set), until_resolved)
+        heading = self._heading(preset, self._grid(preset, set), until_resolved, overrides=set)
         places, report = Places.of(data, out, storage), step_reporter(stderr_console())
         places.has_store()  # refuses one that cannot be read
         planner = self._planner(preset, set, places, report, estimate, heading.rounds, tune)
@@ -204,6 +214,10 @@ class Study:
         from fsray.tasks.function import FunctionTask
 
         layers = [*self.presets.values(), self.settings, self._axes(), self.baseline]
+        layers += [
+            self.sensitivity,
+            *(e.off for e in declared_components(self.components).values()),
+        ]
         shared = self.metric, declared_values(map(_of_cells, layers), self.search), self.timeout
         if self.function is not None:
             return FunctionTask(self.function, *shared)
@@ -225,12 +239,30 @@ class Study:
                 raise InputError(f"The arm {name!r} needs its settings, like {{'norm': 'fn'}}.")
         return {"arm": self.arms, **self.axes} if self.arms else self.axes
 
+    @property
+    def _is_ablation(self) -> bool:
+        if not isinstance(self.sensitivity, Mapping):
+            raise InputError("`sensitivity` has values by setting, like {'lr': [0.01, 0.1, 1]}.")
+        if self.design != "leave_one_out" and not self.components:
+            raise InputError("`design` is for a study with `components`.")
+        return bool(self.components or self.sensitivity)
+
+    def _ablation(self, preset: str, overrides: Overrides) -> tuple[Ablation, dict[str, Point]]:
+        if "arm" in self._axes():
+            raise InputError("`components` and `sensitivity` make the arms, so leave out `arms`.")
+        full = Grid.of(*map(_of_cells, self._layers(preset, overrides)), task=self._task)
+        return ablation_of(self.components, self.design, self.sensitivity, full)
+
     def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
         layers = self._layers(preset, overrides)
-        grid = Grid.of(*map(_of_cells, layers), first=self._axes(), task=self._task)
+        arms, first, of_cells = self.arms, [*self._axes()], list(map(_of_cells, layers))
+        if self._is_ablation:  # its arms come last, so that `set` changes the full method alone
+            arms, first = self._ablation(preset, overrides)[1], ["arm", *first]
+            of_cells += [{"arm": arms}, *({"arm": e["arm"]} for e in layers if "arm" in e)]
+        grid = Grid.of(*of_cells, first=first, task=self._task)
         for arm in (*grid.axes.get("arm", ()), *filter(None, [self._baseline().get("arm")])):
-            if self.arms and arm not in self.arms:
-                raise unknown("arm", str(arm), self.arms)
+            if arms and arm not in arms:
+                raise unknown("arm", str(arm), arms)
         if self.one_at_a_time:
             grid = grid.around(self._baseline())
         return grid.leaving_out(hole for hole in self.leave_out if hole.keys() - layers[-1].keys())
@@ -250,6 +282,7 @@ class Study:
         layers = self._layers(preset, overrides)
         settings = {key: value for layer in layers for key, value in layer.items()}
         search = choose_searches(self._task, self.search, settings, tune, held=layers[-1].keys())
+        search = replace(search, holds_arms=self._is_ablation)
         of_task = self._task.planner(places, report, download=for_run)
         grid = of_task.completed(self._grid(preset, overrides))
         if rounds:
@@ -267,12 +300,19 @@ class Study:
             for axis, values in needed.items()
             if axis not in self._task.standing_axes and not isinstance(values, str)
         }
+        if self._is_ablation:
+            firsts["arm"] = FULL
         return {
             key: self._task.parse(key, value) for key, value in {**firsts, **self.baseline}.items()
         }
 
     def _heading(
-        self, preset: str, grid: Grid, until_resolved: int | None = None, goal: float | None = None
+        self,
+        preset: str,
+        grid: Grid,
+        until_resolved: int | None = None,
+        goal: float | None = None,
+        overrides: Overrides = (),
     ) -> "Heading":
         from fsray.report.paper import PaperForm
         from fsray.results.record import heading_of
@@ -293,11 +333,13 @@ class Study:
             preset=preset,
             question=self.question,
             baseline=self._baseline(),
-            claims=(claims := check_claims(self.claims, task)),
-            rounds=None if until_resolved is None else Rounds.of(grid, until_resolved, claims),
+            claims=check_claims(self.claims, task),
+            ablation=self._ablation(preset, overrides)[0] if self._is_ablation else None,
             meanings={"arm": {arm: f"{e or 'No change'}." for arm, e in arms.items()}},
             paper=PaperForm.checked(self.names, self.columns, self.caption, tests),
         )
+        if until_resolved is not None:
+            heading = replace(heading, rounds=Rounds.of(grid, until_resolved, heading.watched))
         declared: Heading = task.declared(heading, grid, self.published, goal)
         return declared
 

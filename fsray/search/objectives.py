@@ -62,6 +62,8 @@ def objectives_of(
         parts = [(search, arm)]
         if search.is_auto:
             parts = list(_in_declared_spaces(search, arm, searching.held, grid, planner, store))
+        elif searching.holds_arms:
+            parts = list(_beside_arms_settings(search, arm, grid))
         for new in (e for part in parts for e in _objectives_of_one(*part, grid, planner, store)):
             if new.key in earlier:
                 raise InputError(
@@ -97,6 +99,18 @@ def _in_declared_spaces(
         if space:
             first = [{key: trial[key] for key in space}]
             yield replace(search, space=space, first=first).checked(grid.task, {}), cells
+
+
+def _beside_arms_settings(
+    search: Search, cells: list[Point], grid: Grid
+) -> Iterator[tuple[Search, list[Point]]]:
+    """A search for each arm, without the settings that the arm gives."""
+    for arm in dict.fromkeys(cell["arm"] for cell in cells):
+        given = grid.links.get(("arm", arm), {})
+        if space := {key: each for key, each in search.dimensions.items() if key not in given}:
+            points = dict.fromkeys(tuple((key, e[key]) for key in space) for e in search.first)
+            own = replace(search, space=space, first=list(map(dict, points)))
+            yield own, [cell for cell in cells if cell["arm"] == arm]
 
 
 def _ends(dimension: Dimension) -> list[Value]:

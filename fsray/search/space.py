@@ -145,6 +145,7 @@ class Searching:
     passed_over: Sequence[str] = ()  # the names of a mapping's searches for other arms
     shows_untuned: bool = False  # whether the tuned cells are computed without their point too
     held: Collection[str] = ()  # what the user has set for this run, which no step's space moves
+    holds_arms: bool = False  # whether no search moves a setting that an arm gives
 
 
 def choose_searches(

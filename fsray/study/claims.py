@@ -71,6 +71,15 @@ class Claim:
         return replace(self, arm=arm, versus=versus, where=where, metric=str(metric))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Effect(Claim):
+    """That a weighted sum of differences is for the better. Each side has a list of arms."""
+
+    family: str  # Holm's correction is over those that share this
+    of: tuple[str, ...]  # a component, or a pair
+    weights: Sequence[float]
+
+
 def check_claims(claims: Sequence[Claim], task: Task) -> list[Claim]:
     if len(claims) > MOST_CLAIMS:
         raise InputError(

@@ -151,6 +151,15 @@ def summary_record(
         tags[f"fsray.claim.{number}"] = f"{row['verdict']}: {row['claim']}"
         for part in ("difference", "low", "high", "p_holm"):
             metrics |= {} if math.isnan(row[part]) else {f"claim_{number}/{part}": row[part]}
+    if found := record.findings:
+        names = list(found.ablation.needs)
+        for row in found.components.to_dict("records"):
+            # MLflow refuses most symbols, so two names can differ only in their number.
+            own = metric_name({"arm": row["component"]}, record.CELL)
+            stem = f"component_{names.index(row['component']) + 1}_{own}/{row['measure']}"
+            tags[f"fsray.{stem}"] = f"{row['verdict']}: {row['component']}"
+            for part in () if row["missing"] else ("difference", "low", "high", "p_holm"):
+                metrics |= {} if math.isnan(row[part]) else {f"{stem}/{part}": row[part]}
     claims = (Contrast.of(e, record.cells, as_planned=True) for e in record.heading.claims)
     key = key_of([[run_key(cell.key) for cell in record.cells], [each.text for each in claims]])
     params = {f"grid.{axis}": ",".join(map(str, each)) for axis, each in record.values.items()}

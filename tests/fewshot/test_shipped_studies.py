@@ -8,6 +8,7 @@ from fsray.study.places import Places
 PAPER_CELLS = {
     "ablation_affines": 1600,
     "feature_wise": 450,
+    "gamma_and_beta": 320,
     "imagenet_affines": 480,
     "learned_feature_wise": 360,
     "meta_dataset": 90,
@@ -44,6 +45,8 @@ def test_every_preset_plans_and_the_demo_needs_no_data(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "preset", "after"),
     [
+        ("gamma_and_beta", "demo", ["ablation_affines"]),
+        ("gamma_and_beta", "paper", ["ablation_affines"]),
         ("sparsity", "demo", ["ablation_affines"]),
         ("sparsity", "small", ["ablation_affines"]),
         ("sparsity", "paper", ["ablation_affines", "imagenet_affines"]),

@@ -165,7 +165,11 @@ def _choice(
     borrowed: tuple[tuple[str, object], ...],
 ) -> Choice[Any]:
     settings = tuple(part.settings_in(of_parts).items())
-    form = part.inputs, part.makes_an_object, part.transductive
+    switch, values = part.transductive, dict(settings)
+    if isinstance(switch, str) and switch not in values:
+        raise InputError(f"{part} is transductive by {switch!r}, which is none of its settings.")
+    is_transductive = bool(values[switch]) if isinstance(switch, str) else switch
+    form = part.inputs, part.makes_an_object, is_transductive
     choice: Choice[Step] = Choice(part.kind, part.name, maker, settings, borrowed, *form)
     with part.blamed("to be made"):
         if part.makes_an_object and not part.is_built_in:

@@ -43,7 +43,7 @@ class Registered:
     kind: Kind
     name: str
     function: Callable[..., Any]
-    transductive: bool = False
+    transductive: bool | str = False  # or the setting that makes it so
     higher_is_better: bool = True
 
     def __str__(self) -> str:

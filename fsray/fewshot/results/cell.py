@@ -201,10 +201,12 @@ class FewShotResult(CellResult):
         return not (is_score(metric) and self.has_fixed_weights)
 
     @classmethod
-    def sampling(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> dict[str, float]:
+    def sampling(
+        cls, pairs: Sequence[tuple[Self, Self]], metric: str, weights: Sequence[float] = ()
+    ) -> dict[str, float]:
         from fsray.fewshot.results.image_sampling import image_noise
 
-        return {"exact": "flops" in metric, **image_noise(pairs, metric)}
+        return {"exact": "flops" in metric, **image_noise(pairs, metric, weights)}
 
     @classmethod
     def remarks(cls, pairs: Sequence[tuple[Self, Self]], metric: str) -> Iterator[str]:

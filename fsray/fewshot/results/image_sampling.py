@@ -28,15 +28,18 @@ _Term = tuple[float, FewShotResult, Any, Any]
 
 
 def image_noise(
-    pairs: Sequence[tuple[FewShotResult, FewShotResult]], metric: str = "accuracy"
+    pairs: Sequence[tuple[FewShotResult, FewShotResult]],
+    metric: str = "accuracy",
+    weights: Sequence[float] = (),
 ) -> dict[str, float]:
     """Of the pairs' mean difference, for `paired_tests`. Zeros where seeds are the sample."""
-    pairs = [pair for pair in pairs if all(metric in cell.by_episode for cell in pair)]
+    both = zip(pairs, weights or [1] * len(pairs), strict=True)
+    whole = [(pair, weight) for pair, weight in both if all(metric in e.by_episode for e in pair)]
     weighted = []
-    for sign, cell in (each for pair in pairs for each in zip((1, -1), pair, strict=True)):
+    for sign, cell in (each for pair, w in whole for each in zip((w, -w), pair, strict=True)):
         if (images := cell.images) is None or not cell.has_fixed_weights:
             return _noise([], metric)
-        weighted.append((sign / len(pairs), cell, images))
+        weighted.append((sign / len(whole), cell, images))
     return _noise(weighted, metric)
 
 
