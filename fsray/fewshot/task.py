@@ -76,6 +76,14 @@ class FewShot(Task):
     def has_own_data(self) -> bool:
         return bool(registered("dataset"))
 
+    def check_columns(self, columns: Sequence[str], tests: Sequence[str]) -> None:
+        from fsray.fewshot.exhibits.presentation import FewShotPresentation
+
+        known = [*FewShotPresentation.COLUMNS, *tests, *MEASURES, *registered("metric")]
+        for column in columns:
+            if column not in known and not is_measure(column):
+                raise unknown("column", column, known)
+
     def is_typed_by_the_user(self, key: str) -> bool:
         return key.partition(".")[0] in REGISTRY
 

@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 
 from fsray.errors import counted
-from fsray.report import answer
-from fsray.report.exhibits import ablation, evidence, forest, search_outcomes
+from fsray.report import answer, wording
+from fsray.report.exhibits import ablation, evidence, forest, labels, search_outcomes
 from fsray.report.exhibits.drawing import Chart, chart_files, house_style
 from fsray.report.exhibits.evidence import claims_rule, claims_table, verdict_rows
 from fsray.report.paper import TableWriter
@@ -61,7 +61,12 @@ def report_files(record: StudyRecord, table: Table, with_figures: bool = True) -
         """The page is passed on, so it only refers to a figure with the user's images."""
         is_private = chart.name.startswith(PRIVATE)
         is_drawn = shown.has_private_figures or not is_private
-        images = chart_files(chart, origin, record.CELL.MARK) if is_drawn else {}
+        caption = f"{chart.caption} ({origin})"
+        if any(wording.MARK in label for label in labels.put_names(chart.figure, writer.names)):
+            caption += f" {wording.MARK} {record.CELL.MARK_NOTE}"
+        labels.lay_out(chart.figure)
+        chart = replace(chart, caption=caption)
+        images = chart_files(chart) if is_drawn else {}
         files.update({f"figures/{chart.name}.{suffix}": each for suffix, each in images.items()})
         png = None if is_private else base64.b64encode(images["png"])
         sections.append({"chart": chart, "png": png})

@@ -1,14 +1,13 @@
-"""Tables as they go into a paper: in the user's names, and with nothing of this machine."""
+"""Tables and labels for a paper: in the user's names, and with nothing of this machine."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from fsray.errors import InputError, unknown
-from fsray.report.latex import latex
+from fsray.errors import InputError
+from fsray.report.latex import Raw, escape, latex
 from fsray.report.table import Block, Table
 from fsray.report.wording import MARK
 
@@ -16,39 +15,33 @@ if TYPE_CHECKING:
     from fsray.results.record import StudyRecord
 
 ALL_TARGETS = "targets"
-COLUMNS = (ALL_TARGETS, "mean", "time", "FLOPs", "train time", "train FLOPs", "also saw")
+RAW = "latex:"  # starts a name or a caption that is LaTeX
 
 _START = r"(?:~|\.\.?)?/"
 # Within a setting, such as `a+/data/b`, a path can hold spaces. Within a sentence it cannot.
 _IN_A_SETTING = re.compile(rf"(?:^|(?<=[:+]))({_START}[^+]+)")
 _IN_A_SENTENCE = re.compile(rf"(?<![^\s(='\"]){_START}(?:[^\s/]+/)+(?=[^\s/])")
 
+# What can stand around a name in a longer text. So `mean` is not one in "the mean over seeds".
+_BEFORE = r"^|[/=(]|[,.:;×+−] |\b(?:of|on|with|without|only|above|below|best) "
+_AFTER = rf"$|[/=,:;)]|\.(?!\w)| (?:[{MARK}×+]|minus |on |\(a )"
+
 
 @dataclass(frozen=True)
 class PaperForm:
-    """What a study says of its LaTeX tables."""
+    """What a study says of its LaTeX tables and its figures."""
 
     names: dict[str, str] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)  # of the main table; none means all
     caption: str = ""
 
     @classmethod
-    def checked(
-        cls,
-        names: Mapping[str, str],
-        columns: Iterable[str],
-        caption: str,
-        tests: Iterable[str] | None,
-    ) -> "PaperForm":
-        """`tests` are those of all presets. Where a task has none, any metric is a column."""
+    def checked(cls, names: Mapping[str, str], columns: Iterable[str], caption: str) -> "PaperForm":
         if not isinstance(names, Mapping) or not all(isinstance(e, str) for e in names.values()):
             raise InputError("`names` gives texts for fsray's names, like {'bn': 'BatchNorm'}.")
         if isinstance(columns, str):
             raise InputError(f"Give `columns` as a list: [{columns!r}].")
-        known, chosen = [*COLUMNS, *(tests or ())], list(dict.fromkeys(columns))
-        for column in chosen:
-            if not isinstance(column, str) or (tests is not None and column not in known):
-                raise unknown("column", str(column), known)
+        chosen = list(dict.fromkeys(map(str, columns)))
         return cls({str(name): text for name, text in names.items()}, chosen, str(caption))
 
 
@@ -65,49 +58,71 @@ def short_paths(values: Iterable[object]) -> dict[str, str]:
     return {path: end(parts[path]) for path in sorted(paths, key=len, reverse=True)}
 
 
-def for_a_paper(table: Table, names: Mapping[str, str], paths: Mapping[str, str]) -> Table:
-    """A name is replaced where it is a whole label or heading."""
+class Names:
+    """Puts a study's names for fsray's, in all tables and figures."""
 
-    def plain(text: str) -> str:
-        for path, end in paths.items():
+    def __init__(self, names: Mapping[str, str], paths: Mapping[str, str]) -> None:
+        self._paths = paths
+        self._names = {self.plain(name): text for name, text in names.items() if name}
+        known = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True))) or "(?!)"
+        self._pattern = re.compile(f"({_BEFORE})({known})(?={_AFTER})")
+
+    def plain(self, text: str) -> str:
+        for path, end in self._paths.items():
             text = text.replace(path, end)
         return _IN_A_SENTENCE.sub("", text)
 
-    def named(text: str) -> str:
-        name = text.removesuffix(f" {MARK}")
-        return names[name] + text[len(name) :] if name in names else plain(text)
+    def spell(self, text: str, of_text: Callable[[str], str], of_raw: Callable[[str], str]) -> str:
+        """Where `of_raw` gives nothing for a name's LaTeX, fsray's name stays."""
+        pieces = []
+        for at, piece in enumerate(self._pattern.split(self.plain(text))):
+            name = self._names[piece] if at % 3 == 2 else piece
+            if at % 3 == 2 and name.startswith(RAW):
+                pieces.append(of_raw(name.removeprefix(RAW)) or of_text(piece))
+            else:
+                pieces.append(of_text(name))
+        return "".join(pieces)
 
-    def block(each: Block) -> Block:
-        labels = each.label_columns
-        rows = [[*map(named, row[:labels]), *map(plain, row[labels:])] for row in each.rows]
-        header = list(map(named, each.header))
-        return replace(each, title=named(each.title), header=header, rows=rows)
+    def in_a_table(self, text: str) -> str:
+        named = self.spell(text, str, str)
+        has_raw = named != self.spell(text, str, lambda _: "")
+        return Raw(self.spell(text, escape, "{{{}}}".format)) if has_raw else named
 
-    return replace(
-        table,
-        title=plain(table.title),
-        question=plain(table.question),
-        blocks=list(map(block, table.blocks)),
-        notes=list(map(plain, table.notes)),
-    )
+    def table(self, table: Table) -> Table:
+        named, plain = self.in_a_table, self.plain
+
+        def block(each: Block) -> Block:
+            labels = each.label_columns
+            rows = [[*map(named, row[:labels]), *map(plain, row[labels:])] for row in each.rows]
+            axes, others = each.header[:labels], each.header[labels:]
+            # The p of a test is not the axis `p`.
+            header = [*map(named, axes), *(e if e in axes else named(e) for e in others)]
+            return replace(each, title=named(each.title), header=header, rows=rows)
+
+        title = table.title
+        return replace(
+            table,
+            title=Raw(title.removeprefix(RAW)) if title.startswith(RAW) else plain(title),
+            question=named(table.question),
+            blocks=list(map(block, table.blocks)),
+            notes=list(map(named, table.notes)),
+        )
 
 
 class TableWriter:
     def __init__(self, record: "StudyRecord") -> None:
         self._record = record
+        paths = short_paths({v for cell in record.cells for v in cell.settings.values()})
+        self.names = Names(record.heading.paper.names, paths)
 
     def files(self, table: Table, folder: str = "", paper: Table | None = None) -> dict[str, bytes]:
         """`paper` takes the table's place in LaTeX."""
         heading = self._record.heading
         parts = [heading.study, heading.preset, *([table.name] if folder else [])]
         label = "tab:" + re.sub(r"[^A-Za-z0-9]+", "-", "-".join(parts))
-        printed = for_a_paper(paper or table, heading.paper.names, self._paths)
+        printed = self.names.table(paper or table)
         return {
             f"{folder}{table.name}.md": table.markdown().encode(),
             f"{folder}{table.name}.csv": table.csv().encode("utf-8-sig"),  # or Excel garbles the ±
             f"{folder}{table.name}.tex": latex(printed, label).encode(),
         }
-
-    @cached_property
-    def _paths(self) -> dict[str, str]:
-        return short_paths({v for cell in self._record.cells for v in cell.settings.values()})

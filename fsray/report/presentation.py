@@ -1,7 +1,7 @@
 """What tables, the page and MLflow ask of a task. These answers serve any."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -28,6 +28,8 @@ class Presentation:
     CELL: ClassVar[str] = "an arm with one seed"
     # These axes change what is measured, so arms are ranked within each of their values.
     RANKED_APART: ClassVar[tuple[str, ...]] = ()
+    COLUMNS: ClassVar[tuple[str, ...]] = ("time", "also saw")  # to choose from, beside metrics
+    OWN_SECONDS: ClassVar[str] = "run seconds"  # those of `trained`
     BESIDE_COSTS: ClassVar[Mapping[str, Sequence[str]]] = {}  # columns that a chosen one brings
     MEANINGS: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # by axis and value
     HEADINGS: ClassVar[Mapping[str, str]] = {
@@ -84,12 +86,18 @@ class Presentation:
         offered, cells = self.offered_costs().items(), self.record.cells
         return {name: ratio for name, ratio in offered if any(ratio in e.metrics for e in cells)}
 
+    @cached_property
+    def other_metrics(self) -> list[str]:
+        """Those that the study names in `columns`."""
+        return [
+            e
+            for e in self.record.heading.paper.columns
+            if e not in (self.metric.name, *self.COLUMNS)
+        ]
+
     def columns(self) -> dict[str, Callable[[Any], str]]:
-        """Those after the costs: the other metrics that the study names in `columns`."""
-        heading = self.record.heading
-        others = () if heading.test_axes else heading.paper.columns
-        names = (name for name in others if name not in (self.metric.name, "time", "also saw"))
-        return {name: partial(self.entry, metric=name) for name in names}
+        """Those after the costs."""
+        return {name: partial(self.entry, metric=name) for name in self.other_metrics}
 
     def entries_note(self, for_paper: bool) -> str:
         way, seeds = (

@@ -29,7 +29,6 @@ class CellResult:
     NAMES: ClassVar[tuple[str, ...]] = ("arm",)  # the settings that no stage's key tells
     FORMS: ClassVar[Mapping[str, str]] = {"arm": "{}", "seed": "seed-{}"}  # or else AXIS=VALUE
     MARKED_AXES: ClassVar[tuple[str, ...]] = ()  # a row's mark goes beside the first that it has
-    MARK: ClassVar[str] = "tuned on a reported metric"
     MARK_NOTE: ClassVar[str] = (
         "Tuned on a reported metric: the arm's search chose by it, so the arm seems too good."
     )

@@ -32,11 +32,12 @@ class Planner:
     places: Places
     rounds: Rounds | None = None
     claims: Sequence[Claim] = ()
+    columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         reported = {self.grid.task.metric.name, *(claim.column for claim in self.claims)}
         searched = {goal.name for search in self.searching.chosen for goal in search.goals}
-        self.of_task.expect(reported, searched)
+        self.of_task.expect(reported.union(self.columns), searched)
 
     @cached_property
     def searches(self) -> Searches:

@@ -63,9 +63,10 @@ class Study:
             arm in the ranges that its code declares.
         claims: What the study should show. Each gets a verdict.
         published: Tables of a paper's figures to show beside the results: names, or CSV files.
-        names: What the LaTeX tables call a value, an axis or a column, such as `{"bn": "BN"}`.
+        names: What LaTeX tables and figures call a value, an axis or a column, such as
+            `{"bn": "BN"}`. A name that starts with `latex:` is LaTeX.
         columns: Those of `table.tex`, in order: a target, `targets` for all of them, `mean`,
-            `time`, `FLOPs`, `train time`, `train FLOPs` or `also saw`. By default it has all.
+            `time`, `FLOPs`, `train time`, `train FLOPs`, `also saw` or any metric.
         caption: Of `table.tex`.
     """
 
@@ -289,7 +290,15 @@ class Study:
             grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
         claims = check_claims(self.claims, self._task)
         return Planner(
-            grid, self._baseline(), search, self.timed_alone, of_task, places, rounds, claims
+            grid,
+            self._baseline(),
+            search,
+            self.timed_alone,
+            of_task,
+            places,
+            rounds,
+            claims,
+            self.columns,
         )
 
     def _baseline(self) -> dict[str, Value]:
@@ -318,11 +327,13 @@ class Study:
         from fsray.results.record import heading_of
         from fsray.results.verdicts import Rounds
 
-        task, tests = self._task, None
-        if task.test_axes:  # a column can name a test that only another preset has
-            presets = self.presets.values() if self.columns else ()
-            grids = grid, *(Grid.of(_of_cells(each), task=task) for each in presets)
+        task, paper = self._task, PaperForm.checked(self.names, self.columns, self.caption)
+        if (
+            task.test_axes and paper.columns
+        ):  # a column can name a test that only another preset has
+            grids = grid, *(Grid.of(_of_cells(each), task=task) for each in self.presets.values())
             tests = [str(test) for each in grids for test in each.values(task.test_axes[0])]
+            task.check_columns(paper.columns, list(dict.fromkeys(tests)))
         arms = {
             str(arm): ", ".join(f"{k}={v}" for k, v in grid.links.get(("arm", arm), {}).items())
             for arm in grid.axes.get("arm", ())
@@ -336,7 +347,7 @@ class Study:
             claims=check_claims(self.claims, task),
             ablation=self._ablation(preset, overrides)[0] if self._is_ablation else None,
             meanings={"arm": {arm: f"{e or 'No change'}." for arm, e in arms.items()}},
-            paper=PaperForm.checked(self.names, self.columns, self.caption, tests),
+            paper=paper,
         )
         if until_resolved is not None:
             heading = replace(heading, rounds=Rounds.of(grid, until_resolved, heading.watched))

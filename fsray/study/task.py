@@ -72,6 +72,10 @@ class Task(ABC):
     def search_metric(self, text: str) -> Metric:
         return self.metric_named(text)
 
+    def check_columns(self, columns: Sequence[str], tests: Sequence[str]) -> None:
+        """Any name will do, unless a task knows its metrics before it runs."""
+        return
+
     def is_typed_by_the_user(self, key: str) -> bool:
         """Whether a setting's type comes from the user's code, where it may be an accident."""
         return True

@@ -1,6 +1,7 @@
 """The LaTeX tables in a study's own names."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from helpers import TINY
@@ -8,8 +9,8 @@ from synthetic import AXES, ORIGIN, make_cells, make_record, rich_record, stage
 
 from fsray import InputError, Study
 from fsray.fewshot.exhibits.presentation import FewShotPresentation
-from fsray.report.exhibits import evidence
-from fsray.report.paper import PaperForm, short_paths
+from fsray.report.exhibits import drawing, evidence, forest, labels
+from fsray.report.paper import Names, PaperForm, short_paths
 from fsray.results.folder import write_results
 
 
@@ -82,3 +83,42 @@ def test_a_wrong_form_is_refused_before_anything_runs(form, message, data, tmp_p
     with pytest.raises(InputError, match=message):
         Study("s", presets={"demo": TINY}, **form).run(data=data, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_names_take_symbols_and_latex_only_when_asked(tmp_path):
+    names = {"fn": "λ₁ × ✓ $x$", "bn": r"latex:$\beta$~\cite{bn}", "mean": "Avg."}
+    tex = tex_of(rich_record(seeds=5, paper=PaperForm(names)), tmp_path)
+    assert r"$\lambda$\textsubscript{1} $\times$ \ifdefined\checkmark" in tex
+    assert r"\$x\$ & startup" in tex
+    assert r"Bold: above {$\beta$~\cite{bn}}" in tex
+    assert r"mean $\pm$ standard deviation" in tex
+
+
+def test_a_column_can_be_any_metric(tmp_path):
+    cells = [replace(e, scores={"macro_f1": e.accuracies / 2}) for e in make_cells()]
+    record = make_record(cells, paper=PaperForm(columns=["macro_f1", "isic"]))
+    seeds = record.frame.query("norm == 'fn' and shots == 5").groupby("seed")["accuracy"].mean() / 2
+    tex = tex_of(record, tmp_path)
+    assert r"norm & macro\_f1 & isic \\" in tex
+    assert rf"fn & {seeds.mean():.2f} $\pm$ {seeds.std():.2f} & " in tex
+
+
+@pytest.mark.parametrize("targets", [["isic"], ["isic", "b", "c"]])
+def test_a_figure_has_the_names_whole_and_apart(targets):
+    long = "a name that is far too long for one line of any panel of a figure"
+    names = {"fn": long, "bn": r"latex:$\beta$", "isic": long, "5-shot": long, "maml": "$5 ^$"}
+    names["startup"] = r"latex:\cite{startup}"
+    with drawing.house_style():
+        (chart,) = forest.forest_plot(rich_record(targets))
+        figure = chart.figure
+        labels.put_names(figure, Names(names, {}))
+        labels.lay_out(figure)
+        figure.draw_without_rendering()
+    texts = [*figure.axes[0].get_yticklabels(), *figure.texts, *figure.legends[0].texts]
+    texts += [panel.title for panel in figure.axes]
+    shown = [" ".join(text.get_text().split()) for text in texts]
+    assert {long, f"{long}/startup", rf"{long}/\$5 ^\$ †"} <= set(shown)
+    assert r"accuracy minus that of $\beta$/baseline, in points" in shown
+    boxes = [text.get_window_extent() for text in texts if text.get_text()]
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.get_points())

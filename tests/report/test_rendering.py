@@ -17,11 +17,13 @@ from synthetic import AXES, make_cells, make_record, rich_record
 from fsray import Claim
 from fsray.report.exhibits.main_table import main_table
 from fsray.report.latex import latex
+from fsray.report.paper import PaperForm
 from fsray.results.folder import write_results
 
 pytestmark = pytest.mark.rendering
 
 ODD = r"[*]<img src=x>\end{table} #$%&_^~|`'" + '"é中γ'
+NAMED = PaperForm({"fn": "λ₁² ✓ ✗ Δ ℓ → ∞", "bn": r"latex:$\beta_1$", "maml": "very long " * 20})
 CELL = "{norm}/{method}/{target}/{shots}-shot/seed-{seed}"
 OFFLINE = [
     "--disable-background-networking",
@@ -58,7 +60,7 @@ def results(studies):
 @pytest.fixture(scope="module")
 def odd_names(tmp_path_factory):
     claims = [Claim(ODD, {"norm": "fn"}, {"norm": "bn"})]
-    record = rich_record(("eurosat", ODD), claims=claims, question=ODD)
+    record = rich_record(("eurosat", ODD), claims=claims, question=ODD, paper=NAMED)
     return write_results(record, tmp_path_factory.mktemp("odd")).folder
 
 
@@ -237,7 +239,7 @@ def compiles(folder, name):
     command = [program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", name]
     log = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     assert log.returncode == 0, log.stdout[-2000:]
-    assert not re.search(r"Float too large|Overfull \\hbox \(\d\d", log.stdout), log.stdout[-2000:]
+    assert not re.search(r"Float too large|Overfull \\hbox", log.stdout), log.stdout[-2000:]
     return (folder / name).with_suffix(".pdf").stat().st_size > 0
 
 
@@ -247,7 +249,8 @@ def test_every_table_compiles_within_a_paper(results, odd_names, tmp_path):
         rf"\input{{{shutil.copy(file, tmp_path / f'{number}.tex').name}}}\clearpage"
         for number, file in enumerate(tables)
     )
-    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs}"
+    preamble += r"\textwidth=455pt \columnsep=17pt"
     (tmp_path / "paper.tex").write_text(rf"{preamble}\begin{{document}}{inputs}\end{{document}}")
     assert len(tables) > 10
     assert compiles(tmp_path, "paper.tex")

@@ -69,6 +69,7 @@ def test_each_figure_is_a_pdf_and_a_png(written):
     for name, content in figures.items():
         assert content.startswith(b"%PDF" if name.endswith(".pdf") else b"\x89PNG")
         assert b"/Type3" not in content
+        assert any("demo preset".encode(code) in content for code in ("ascii", "utf-16-be"))
 
 
 def test_names_stay_text(written):

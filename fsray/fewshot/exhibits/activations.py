@@ -62,9 +62,9 @@ def distributions(record: FewShotRecord) -> Iterator[Chart]:
         for panel, (side, title) in zip(grid, _SIDES.items(), strict=True):
             _draw(panel, [_samples(arm, side) for arm in arms], layers)
             panel.set_title(title)
-        grid[0].set_yticks(range(len(layers)), [drawing.short(layer) for layer in layers])
+        grid[0].set_yticks(range(len(layers)), layers)
         grid[0].set_ylim(len(layers) - 0.5, -0.5)
-        where = f"{drawing.short(backbone)} on {drawing.short(target)}"
+        where = f"{backbone} on {target}"
         figure.supxlabel(f"spatial mean of a channel: {where}")
         drawing.add_legend(figure, drawing.legend_of(wording.arm_name(arm, axes) for arm in arms))
         drawn = f" {len(arms)} of {len(everything)} arms {agreeing(len(arms), 'is')} drawn."

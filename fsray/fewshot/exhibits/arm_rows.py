@@ -27,7 +27,7 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     """Arm number n is at the height n."""
     figure, grid = drawing.panels(count, 0.3 + 0.17 * len(arms), columns, sharey=True)
-    names = [drawing.short(wording.arm_name(arm, axes)) for arm in arms]
+    names = [wording.arm_name(arm, axes) for arm in arms]
     grid[0].set_yticks(range(len(arms)), names)
     grid[0].set_ylim(len(arms) - 0.5, -0.5)
     for panel in grid:

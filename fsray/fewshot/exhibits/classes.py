@@ -161,7 +161,7 @@ def _matrix(
     name: str, ranking: Ranking, classes: list[str], shares: np.ndarray, about: str
 ) -> Chart:
     shown = np.sort(np.argsort(shares.diagonal(), kind="stable")[:_MOST_CLASSES])
-    names, shares = [drawing.short(classes[at], 24) for at in shown], shares[np.ix_(shown, shown)]
+    names, shares = [classes[at] for at in shown], shares[np.ix_(shown, shown)]
     side = min(drawing.WIDTH, 2.8 + 0.3 * len(shown))
     figure = Figure(figsize=(side, side), layout="constrained")
     panel = figure.subplots()
@@ -209,7 +209,7 @@ def _pictures(
     for panel in grid.flat:
         panel.set_axis_off()
     for (label, *panels), (truth, said, share, images) in zip(grid, mistakes, strict=True):
-        pair = f"{drawing.short(truth, 28)}\ntaken for {drawing.short(said, 22)}"
+        pair = f"{truth}\ntaken for {said}"
         label.text(1, 0.5, f"{pair}\n{share:.0%} of the time", ha="right", va="center")
         for panel, image in zip(panels, images, strict=False):
             if (key := (ranking.best[0].axes["target"], image)) in record.pictures:
@@ -228,7 +228,7 @@ def _numbered(record: FewShotRecord) -> Iterator[tuple[str, Ranking]]:
 
 
 def _title(words: str, ranking: Ranking) -> str:
-    return f"{words}: {drawing.short(ranking.best[0].axes['target'])}"
+    return f"{words}: {ranking.best[0].axes['target']}"
 
 
 def _name(record: FewShotRecord, arm: Sequence[FewShotResult]) -> str:

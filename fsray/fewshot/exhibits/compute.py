@@ -47,7 +47,7 @@ def accuracy_against_compute(record: FewShotRecord) -> Iterator[Chart]:
         point = flops, mean_accuracy(arm)
         panel.plot(*point, "o", color=colour, markersize=10, mfc="white", alpha=0.9)
         panel.text(*point, str(place + 1), color=colour, size=6, ha="center", va="center_baseline")
-        name = drawing.short(wording.arm_name(arm, axes), 52)
+        name = wording.arm_name(arm, axes)
         at = place // rows / 2 - 0.05, 1 - (place % rows + 0.5) / rows
         key.text(*at, f"{place + 1:>2}  {name}", color=colour, size=7, va="center")
     panel.set(xscale="log", xlabel="FLOPs of a cell", ylabel="accuracy, %")

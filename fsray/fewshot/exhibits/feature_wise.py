@@ -61,7 +61,7 @@ def domain_maps(record: FewShotRecord) -> Iterator[Chart]:
             for points, colour, marker in zip(domains, COLOURS, MARKERS, strict=False):
                 x, y = np.transpose(points)
                 panel.scatter(x, y, 7, colour, marker=marker, linewidths=0)
-            panel.set(title=drawing.short(wording.arm_name([cell], axes)), xticks=[], yticks=[])
+            panel.set(title=wording.arm_name([cell], axes), xticks=[], yticks=[])
             panel.spines[:].set(visible=True, color="#BBBBBB")
         seen = str(source).split("+") if len(domains) > 2 else [str(source)] * (len(domains) - 1)
         drawing.add_legend(

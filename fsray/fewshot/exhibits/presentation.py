@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from fsray.fewshot.exhibits import words
 from fsray.fewshot.exhibits.beside_published import protocol_notes
 from fsray.fewshot.exhibits.words import noise_notes
-from fsray.fewshot.results.cell import FewShotResult, differ_in_training, is_score
+from fsray.fewshot.results.cell import FewShotResult, differ_in_training, is_measure, is_score
 from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.results.search_costs import HEADING, SearchCosts
 from fsray.fewshot.results.theta import HAND_TUNED, THETAS, given_theta, learned_theta, theta_of
 from fsray.fewshot.settings import ALL
+from fsray.report.paper import ALL_TARGETS
 from fsray.report.presentation import Extras, Presentation
 from fsray.search.records import SearchRecord, TrialRecord
 from fsray.stats.digits import PERCENT
@@ -35,6 +36,8 @@ class FewShotPresentation(Presentation):
     ONE_SEED = "The ± is over episodes alone"
     CELL = "an arm on one target, shot count and seed"
     RANKED_APART = ("ways", "queries", "pool", "dirichlet", "novel_classes", "min_class_size")
+    COLUMNS = (ALL_TARGETS, "mean", *_ADAPTATION, *_TRAINING, "also saw")
+    OWN_SECONDS = "training seconds"
     BESIDE_COSTS: ClassVar[Mapping[str, Sequence[str]]] = dict.fromkeys(
         _ADAPTATION | _TRAINING, (HEADING,)
     )
@@ -75,8 +78,14 @@ class FewShotPresentation(Presentation):
         return f"Few-shot {self.metric.name}"
 
     def entry(self, cells: Sequence[FewShotResult], metric: str = "") -> str:
+        if metric in self.record.heading.own_metrics:  # of any size, so it needs its own digits
+            return super().entry(cells, metric)
         if metric or self.metric.unit:
-            return words.entry(cells, metric or self.metric.name, is_main=not metric)
+            return words.entry(
+                cells,
+                metric or self.metric.name,
+                is_main=not metric or metric in self.other_metrics,
+            )
         return super().entry(cells)
 
     def block_title(self, cells: Sequence[FewShotResult]) -> str:
@@ -87,8 +96,14 @@ class FewShotPresentation(Presentation):
         shows_training = differ_in_training(self.record.cells) and not self.record.searches
         return _ADAPTATION | (_TRAINING if shows_training else {})
 
+    @cached_property
+    def other_metrics(self) -> list[str]:
+        heading = self.record.heading
+        return [e for e in heading.paper.columns if is_measure(e) or e in heading.own_metrics]
+
     def columns(self) -> dict[str, Callable[[Any], str]]:
-        return {HEADING: self._searched.entry} if self.record.searches else {}
+        searched = {HEADING: self._searched.entry} if self.record.searches else {}
+        return super().columns() | searched
 
     def entries_note(self, for_paper: bool) -> str:
         if not is_score(self.metric.name):
@@ -109,6 +124,8 @@ class FewShotPresentation(Presentation):
     def notes(self, header: Sequence[str], for_paper: bool) -> Iterator[str]:
         searches = [self._searched.note] if self.record.searches else []
         costs = [each for each in header if each in self.BESIDE_COSTS]
+        if self.other_metrics and len(self.record.tests) > 1:
+            yield f"{', '.join(self.other_metrics)}: averaged over the targets."
         if for_paper:
             yield from searches
             yield from self._paper_notes(header, costs)
@@ -310,7 +327,6 @@ class FewShotPresentation(Presentation):
         return SearchCosts(self.record)
 
     def _paper_notes(self, header: Sequence[str], costs: Sequence[str]) -> Iterator[str]:
-        names = self.record.heading.paper.names
         if costs:
             training = " (or of training, where marked)" if _TRAINING.keys() & costs else ""
             yield (
@@ -320,12 +336,13 @@ class FewShotPresentation(Presentation):
         if {"time", "train time"}.intersection(header):
             yield "A ratio of times is a geometric mean over seeds."
         if "also saw" in header:
-            yield f"{names.get('also saw', 'Also saw')}: what an arm had beside the support set."
+            heading = "also saw" if "also saw" in self.record.heading.paper.names else "Also saw"
+            yield f"{heading}: what an arm had beside the support set."
             return
         methods: dict[str, dict[str, None]] = {}  # a table must say so even without that column
         for cell in self.record.cells:
             for seen in cell.saw:
-                methods.setdefault(seen, {})[names.get(cell.sole_name, cell.sole_name)] = None
+                methods.setdefault(seen, {})[cell.sole_name] = None
         for seen, own in methods.items():
             yield f"Also saw {seen}: {', '.join(own)}."
 

@@ -42,7 +42,7 @@ def accuracy_by_shots(record: FewShotRecord) -> Iterator[Chart]:
     for panel, target in zip(grid, targets, strict=True):
         at, lows, highs, colours = zip(*bars[panel], strict=True)
         panel.vlines(at, lows, highs, colors=colours, linewidth=0.7, alpha=0.6)
-        panel.set_title(drawing.short(target, 24))
+        panel.set_title(str(target))
         panel.set_xticks(range(len(shots)), list(map(str, shots)))
         panel.set_xlim((-0.6, 0.6) if len(shots) == 1 else (-0.2, len(shots) - 0.8))
         panel.grid(False, axis="x")
@@ -71,7 +71,7 @@ def _in_rows(record: FewShotRecord, targets: list[Value], shots: list[Value]) ->
                     offset = 0.4 * (series - (len(counts) - 1) / 2) / len(counts)
                     arm_rows.draw_seeds(panel, row + offset, seeds, series)
     for panel, target in zip(grid, targets, strict=True):
-        panel.set_title(drawing.short(target, 24))
+        panel.set_title(str(target))
     figure.supxlabel("accuracy, %")
     drawing.add_legend(figure, drawing.legend_of((spell("shots", n) for n in counts), mfc="white"))
     caption = (

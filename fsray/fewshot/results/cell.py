@@ -98,7 +98,6 @@ class FewShotResult(CellResult):
         **{"shots": "{}-shot", "ways": "{}-way"},
     }
     MARKED_AXES = ("method", "head", "training", "adaptation")
-    MARK = "transductive"
     MARK_NOTE = "Transductive: a query's prediction depends on the other queries."
 
     accuracies: NDArray[np.float64] | None = None

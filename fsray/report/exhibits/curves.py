@@ -58,7 +58,7 @@ def _chart(record: StudyRecord, name: str, family: Sequence[Use]) -> Chart:
             if points := curves.get(curve):
                 # A line needs two points, so a lone one keeps its marker.
                 panel.plot(*zip(*points, strict=True), **style, markersize=4 * (len(points) == 1))
-        panel.set_title(drawing.short(curve))
+        panel.set_title(str(curve))
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     figure.supxlabel("epoch")
     if styled:

@@ -13,17 +13,14 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
-from matplotlib.text import Text
 from numpy.typing import ArrayLike
 
 from fsray.errors import agreeing
 from fsray.report import wording
 from fsray.results.cells import CellResult, groups
 
-_LONGEST_ENTRY = 44  # of a legend: room for a head and a published backbone
-WIDTH = 7.0  # inches: the text of a two-column paper
+COLUMN, WIDTH = 3.3, 7.0  # inches: a column of a paper, and its two columns
 MOST_PANELS = 12
 DPI = 180
 
@@ -33,7 +30,6 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "<", ">")
 _DASHES = ("-", "--", ":", "-.", (0, (6, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (3, 4)))
 
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a $ in a name is a $
     "font.size": 9,
     "axes.titlesize": 9,
     "figure.labelsize": 9,
@@ -68,18 +64,12 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def chart_files(chart: Chart, origin: str, mark: str) -> dict[str, bytes]:
-    """By suffix. `origin` is printed along an edge, so that a figure names its preset."""
-    figure = chart.figure
-    # Left to savefig, the layout would be worked out and the figure drawn twice for each format.
-    figure.set_layout_engine(None)
-    ConstrainedLayoutEngine(rect=(0, 0, 0.975, 1)).execute(figure)
-    if any(text.get_text().endswith(wording.MARK) for text in figure.findobj(Text)):
-        origin += f"; {wording.MARK} {mark}"
-    figure.text(0.997, 0.02, origin, rotation=90, ha="right", va="bottom", size=6, color="#666")
+def chart_files(chart: Chart) -> dict[str, bytes]:
+    """By suffix. Their metadata has the title and the caption."""
+    figure, about = chart.figure, {"Title": chart.title, "Subject": chart.caption}
     png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=DPI)
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    figure.savefig(png, format="png", dpi=DPI, metadata=about)
+    figure.savefig(pdf, format="pdf", metadata={**about, "CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
@@ -90,7 +80,7 @@ def panels(
     columns = columns or (2 if count == 4 else min(count, 3))
     rows = math.ceil(count / columns)
     figure = Figure(
-        figsize=(WIDTH if count > 1 else 5.0, rows * height + 0.8), layout="constrained"
+        figsize=(WIDTH if count > 1 else COLUMN, rows * height + 0.8), layout="constrained"
     )
     grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for spare in grid[count:]:
@@ -100,7 +90,7 @@ def panels(
 
 def add_legend(figure: Figure, *kinds: Legend) -> None:
     """Above the panels. Each kind of entry starts a row."""
-    labels = [short(label, _LONGEST_ENTRY) for entries in kinds for label in entries]
+    labels = [label for entries in kinds for label in entries]
     if not labels:
         return
     fitting = max(int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, labels)))), 1)
@@ -115,7 +105,7 @@ def add_legend(figure: Figure, *kinds: Legend) -> None:
     by_column = list(itertools.chain(*itertools.zip_longest(*rows, fillvalue=blank)))
     figure.legend(
         [Line2D([], [], **style) for _, style in by_column],
-        [short(label, _LONGEST_ENTRY) for label, _ in by_column],
+        [label for label, _ in by_column],
         loc="outside upper center",
         ncols=width,
         columnspacing=1.2,
@@ -137,12 +127,6 @@ def draw_boxes(panel: Axes, rows: ArrayLike, boxes: Iterable[ArrayLike], series:
     panel.hlines(rows, lowest, highest, color=COLOURS[series], linewidth=0.8)
     panel.hlines(rows, lower, upper, color=COLOURS[series], linewidth=4)
     panel.plot(median, rows, MARKERS[series], color=COLOURS[series], mfc="white", ms=3.5)
-
-
-def short(name: object, most: int = 32) -> str:
-    """The end of a long name stays, since paths differ there."""
-    text = " ".join(str(name).split())
-    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
 
 
 def only_first(shown: int, total: int, what: str) -> str:

@@ -37,7 +37,7 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
             own = rows[[cell.at(tests) == (*test, *rest) for cell in cells]]
             offset = 0.75 * (index - (len(series) - 1) / 2) / len(series)
             _draw(panel, own.assign(row=own["row"] + offset), index)
-        panel.set_title(drawing.short(test[0], 24) if test else "")
+        panel.set_title(str(test[0]) if test else "")
         panel.grid(False, axis="y")
         panel.hlines(
             np.arange(1, len(row_of)) - 0.5,
@@ -48,13 +48,11 @@ def forest_plot(record: StudyRecord) -> Iterator[Chart]:
         )
         panel.locator_params(axis="x", nbins=5)
         panel.tick_params(axis="y", length=0)
-    names = [drawing.short(wording.arm_name(arms[arm], axes)) for arm in row_of]
+    names = [wording.arm_name(arms[arm], axes) for arm in row_of]
     grid[0].set_yticks(range(len(names)), names)
     grid[0].set_ylim(len(names) - 0.5, -0.5)
     reference = record.CELL.spell(record.reference)
-    figure.supxlabel(
-        f"{shown.metric.name} minus that of {drawing.short(reference)}{shown.in_points}"
-    )
+    figure.supxlabel(f"{shown.metric.name} minus that of {reference}{shown.in_points}")
     labels = (record.CELL.spell(dict(zip(tests[1:], e, strict=True))) for e in series if e)
     legend = drawing.legend_of(labels, mfc="white")
     if (rows["p_holm"] < ALPHA).any():

@@ -52,7 +52,9 @@ def _block(
                 row += wording.ratio_entries(even, metric)
             else:
                 row.append(shown.entry(even, metric) if over_seeds(even, metric) else "")
-        row += (entry(even) for entry in columns.values())
+        for name, entry in columns.items():
+            is_partial = name in shown.other_metrics and len(by_test) < len(tests)
+            row.append(wording.ABSENT if is_partial else entry(even))
         rows.append([*row, ", ".join(seen_by(arm))] if shows_seen else row)
     title = shown.block_title(cells) + ("" if arm_axes else wording.mark(cells))
     header = [*arm_axes, *(str(test[0]) if test else shown.metric.name for test in tests)]
@@ -145,7 +147,7 @@ def _chosen(record: StudyRecord, block: Block) -> Block:
 
 def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
     heading, cells, shown = record.heading, record.cells, record.shown
-    header, names = blocks[0].header[blocks[0].label_columns :], heading.paper.names
+    header = blocks[0].header[blocks[0].label_columns :]
     yield shown.entries_note(for_paper=True)
     if heading.rounds:
         yield (
@@ -153,10 +155,7 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
             f"use the {wording.first_seeds(heading.rounds.first)}."
         )
     if any(block.bold for block in blocks):
-        values = record.reference.items()
-        baseline = "/".join(
-            names.get(str(value), record.CELL.spell({axis: value})) for axis, value in values
-        )
+        baseline = record.CELL.spell(record.reference)
         yield f"Bold: {shown.better} {baseline} ({wording.TEST}, Holm's p < {ALPHA})."
     yield from wording.marks_note(cells)
     if wording.device_mark(cells):

@@ -24,7 +24,7 @@ def search_table(record: StudyRecord) -> Iterator[Table]:
     if not record.searches:
         return
     axes, blocks, shown = record.varied_arm_axes, [], record.shown
-    costs = ["training seconds", "search seconds", "total seconds"]
+    costs = [shown.OWN_SECONDS, "search seconds", "total seconds"]
     costs += ["total FLOPs"] if any(search.cost.flops for search in record.searches) else []
     differences = {
         cells[0].at(record.axes): shown.difference_entries(row)
@@ -45,7 +45,7 @@ def search_table(record: StudyRecord) -> Iterator[Table]:
         blocks.append(Block(shown.test_title(cells), header, rows, len(axes)))
     notes = [
         *(search.summary for search in record.searches),
-        "Compute is the cost of one model, averaged over the seeds. It includes all its training, "
+        "Compute is the cost of one run, averaged over the seeds. It includes any training, "
         "and the whole search for an arm that needed one. The cost of any hand-tuning by a "
         "method's authors is unknown.",
         *wording.marks_note(record.cells),
@@ -131,7 +131,7 @@ def _landscape(
     scored = search.scored
     x, y = np.transpose([place(trial) for trial in scored])
     dots = panel.scatter(x, y, 110, [trial.score or 0 for trial in scored], edgecolors="#333333")
-    figure.colorbar(dots, label=f"{search.goals[0].label} on {drawing.short(search.scored_on, 44)}")
+    figure.colorbar(dots, label=f"{search.goals[0].label} on {search.scored_on}")
     legend = draw_marks(
         panel, "best", [place(search.best)] if search.best else [], "o", 16, COLOURS[1]
     )

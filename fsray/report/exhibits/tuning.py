@@ -32,7 +32,7 @@ def expected_best(record: StudyRecord) -> Iterator[Chart]:
     figure, (panel,) = drawing.panels(1, height=2.6)
     legend: drawing.Legend = {}
     for search, colour, marker in zip(searches, COLOURS, MARKERS, strict=False):
-        style = legend[drawing.short(search.name, 48)] = {"color": colour, "marker": marker}
+        style = legend[search.name] = {"color": colour, "marker": marker}
         panel.plot(range(1, len(search.trials) + 1), search.expected_best, ms=3, **style)
     panel.set(xlabel="trials", ylabel=f"expected best {searches[0].goals[0].label}")
     panel.locator_params(axis="x", integer=True)
