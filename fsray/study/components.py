@@ -123,7 +123,7 @@ def ablation_of(
         {row for each in chosen for row in designs.rows(each)},
         key=lambda row: (
             len(row),
-            [(name in row) == (2 * len(row) > len(needs)) for name in needs],
+            [(name in row) == (len(row) == len(needs) - 1) for name in needs],
         ),
     )
     arms: dict[str, Point] = {

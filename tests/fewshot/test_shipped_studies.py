@@ -45,8 +45,8 @@ def test_every_preset_plans_and_the_demo_needs_no_data(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "preset", "after"),
     [
-        ("gamma_and_beta", "demo", ["ablation_affines"]),
-        ("gamma_and_beta", "paper", ["ablation_affines"]),
+        ("gamma_and_beta", "demo", ["imagenet_affines"]),
+        ("gamma_and_beta", "paper", ["imagenet_affines"]),
         ("sparsity", "demo", ["ablation_affines"]),
         ("sparsity", "small", ["ablation_affines"]),
         ("sparsity", "paper", ["ablation_affines", "imagenet_affines"]),

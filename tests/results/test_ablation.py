@@ -217,7 +217,7 @@ def test_a_whole_run_adds_seeds_for_open_effects_and_writes_every_file(tmp_path)
     study = study_of(["a", "c"], 3, metric="min:loss", sensitivity={"lr": [1e-3, 1e-2, 0.1]})
     results = study.run(out=tmp_path, in_process=True, progress=False, until_resolved=9)
     seeds = results.cells.groupby("arm").size().to_dict()
-    assert seeds == {"no a": 9, "no c": 7, "full": 9, "lr=0.001": 3, "lr=0.1": 3}
+    assert seeds == {"no a": 9, "no c": 8, "full": 9, "lr=0.001": 3, "lr=0.1": 3}
     written = pd.read_csv(results.folder / "components.csv")
     assert list(written)[:6] == ["component", "measure", "difference", "low", "high", "p_holm"]
     assert list(written["verdict"]) == ["unresolved", "helps"]

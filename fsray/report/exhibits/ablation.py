@@ -35,7 +35,7 @@ def with_check_marks(record: StudyRecord, table: Table) -> Table:
     """A form of the main table, with a column for each component and one of differences."""
     parts = list(groups(record.cells, record.heading.test_axes[1:]).values())
     blocks = [_checked(record, *each) for each in zip(table.blocks, parts, strict=False)]
-    note = f"{DIFFERENCE}: the row minus the full method. Bold: the best mean, which is no test."
+    note = f"{DIFFERENCE}: minus the full method, paired by seed. Bold: the best mean."
     first, *notes = (each for each in table.notes if not each.startswith(("Bold:", "No entry")))
     blocks += table.blocks[len(parts) :]
     return replace(table, blocks=blocks, notes=[f"{first} {note}", *notes])
@@ -62,8 +62,7 @@ def _checked(record: StudyRecord, block: Block, cells: Sequence[CellResult]) -> 
             bold |= {(len(rows) + row, at + shift) for row, e in enumerate(means) if e == best}
         for arm, row in own:
             on = ablation.rows[str(arm[0].axes["arm"])]
-            gap = metric.worth(_mean(record, arm) - _mean(record, full))
-            shown = "" if arm is full else wording.signed(gap, record.shown.digits(metric.name))
+            shown = "" if arm is full else _size(record, _gap(record, arm, full))
             names = [str(value) for value in arm[0].at(others)]
             names += [CHECK if name in on else "" for name in ablation.needs]
             rows.append([*names, *row[labels:end], (shown + wording.mark(arm)).strip(), *row[end:]])
@@ -71,6 +70,15 @@ def _checked(record: StudyRecord, block: Block, cells: Sequence[CellResult]) -> 
     return replace(
         block, header=header, rows=rows, label_columns=labels + shift, bold=frozenset(bold)
     )
+
+
+def _gap(record: StudyRecord, arm: Sequence[CellResult], full: Sequence[CellResult]) -> float:
+    """Over the seeds that both have."""
+    if math.isnan(_mean(record, arm) + _mean(record, full)):
+        return math.nan
+    pairs = paired(arm, full, [*record.heading.test_axes, "seed"])
+    sample = paired_sample(pairs, record.heading.metric.name)
+    return math.nan if sample["missing"] else fmean(sample["by_seed"])
 
 
 def _mean(record: StudyRecord, arm: Sequence[CellResult], test: object = None) -> float:
@@ -226,6 +234,8 @@ def sensitivity_curves(record: StudyRecord) -> Iterator[Chart | Table]:
         values = sorted({float(e.settings[key]) for e in record.cells if e.axes["arm"] in arms})
         if values and values[0] > 0 and values[-1] >= 20 * values[0]:
             panel.set_xscale("log")
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.minorticks_off()
         panel.set_xlabel(key)
     grid[0].set_ylabel(metric.label)
     names = (wording.arm_name(cells, axes) for cells in series if axes)
