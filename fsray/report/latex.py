@@ -9,17 +9,21 @@ from itertools import groupby
 from fsray.report.table import Block, Table
 
 _COLUMN, _PAGE = 219, 455  # points: the narrowest of the usual two-column styles, ACL's
-_GAP = 8  # points between a table's columns
+_GAP, _TIGHT = 8, 4  # points between a table's columns, and where that keeps it in a column
 _MOST_LINES = 42  # a float cannot break across pages
 _MOST_WAITING_FLOATS = 12
 _MOST_LINES_WITH_NOTES = 50
 _LONGEST_NOTE = 2000
 _MARKS = ([], ["✓"], ["✗"], ["×"])  # a column of these is centred
-# In points, of Computer Modern at 8 pt, which is wider than Times. Any other character has 7.
+# In points, of Computer Modern at 8 pt, which is wider than Times. Any other character has 6.7.
 _WIDTHS = {
-    **dict.fromkeys("0123456789acegkoqsvxyz_*†‡/", 4.3),
+    **dict.fromkeys("0123456789agkoqvxy_*/", 4.3),
     **dict.fromkeys("bdhnpu", 4.8),
-    **dict.fromkeys(" .,:;'!()[]-fijlrtI", 3),
+    **dict.fromkeys("cez†‡ℓ₀₁₂₃²", 3.8),
+    **dict.fromkeys("()rstI", 3.4),
+    **dict.fromkeys(" -fj", 2.85),
+    **dict.fromkeys(".,:;'![]il", 2.4),
+    **dict.fromkeys("m%Δ", 7.1),
     **dict.fromkeys("MW", 8.7),
 }
 
@@ -61,7 +65,7 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs.
   \documentclass[twocolumn]{article}\usepackage{booktabs,amssymb}
   \begin{document}\def\fsrayend{\end{document}}
 \fi"""
-_SIZE = rf"\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP // 2}pt}}"
+_SIZE = r"\fontsize{8}{10}\selectfont"
 
 Row = list[list[str]]  # the lines of each entry
 
@@ -132,10 +136,13 @@ def _tabulars(blocks: Sequence[Block]) -> Iterator[tuple[float, int, list[str]]]
     (header, *rows), widths = _wrapped(blocks)
     marks = {at for at in range(labels) if all(row[at] in _MARKS for row in rows)}
     for columns in _split(widths, labels):
-        width = sum(widths[c] for c in columns)
+        width = sum(widths[c] for c in columns) - _GAP
+        tight = width - (_GAP - _TIGHT) * (len(columns) - 1)
+        width, gap = (tight, _TIGHT) if tight <= _COLUMN < width else (width, _GAP)
         sides = ["c" if c in marks else "l" if c < labels else "r" for c in columns]
         entries = [_entry(header[c], side, "b") for c, side in zip(columns, sides, strict=True)]
         top = [rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}", r"\toprule", _line(entries)]
+        top.insert(0, rf"\setlength{{\tabcolsep}}{{{gap / 2}pt}}")
         end = [r"\bottomrule", r"\end{tabular}\par\smallskip"]
         body: list[str] = []
         height = 0
@@ -206,9 +213,9 @@ def _width(text: str) -> float:
     """An estimate that errs on the wide side."""
     if isinstance(text, Raw):
         return sum(
-            _WIDTHS.get(e, 7) for e in re.sub(r"[${}^_]", "", re.sub(r"\\[a-zA-Z]+", "M", text))
+            _WIDTHS.get(e, 6.7) for e in re.sub(r"[${}^_]", "", re.sub(r"\\[a-zA-Z]+", "X", text))
         )
-    return sum(40 if "U+" in _character(char) else _WIDTHS.get(char, 7) for char in text)
+    return sum(40 if "U+" in _character(char) else _WIDTHS.get(char, 6.7) for char in text)
 
 
 def _entry(lines: Sequence[str], side: str, level: str) -> str:

@@ -23,7 +23,7 @@ _IN_A_SETTING = re.compile(rf"(?:^|(?<=[:+]))({_START}[^+]+)")
 _IN_A_SENTENCE = re.compile(rf"(?<![^\s(='\"]){_START}(?:[^\s/]+/)+(?=[^\s/])")
 
 # What can stand around a name in a longer text. So `mean` is not one in "the mean over seeds".
-_BEFORE = r"^|[/=(]|[,.:;×+−] |\b(?:of|on|with|without|only|above|below|best) "
+_BEFORE = r"^|[/=(]|[,.:;×+−] |\b(?:of|on|no|with|without|only|above|below|best) "
 _AFTER = rf"$|[/=,:;)]|\.(?!\w)| (?:[{MARK}×+]|minus |on |\(a )"
 
 

@@ -14,6 +14,7 @@ from fsray.fewshot.results.theta import HAND_TUNED, THETAS, given_theta, learned
 from fsray.fewshot.settings import ALL
 from fsray.report.paper import ALL_TARGETS
 from fsray.report.presentation import Extras, Presentation
+from fsray.results.cells import groups
 from fsray.search.records import SearchRecord, TrialRecord
 from fsray.stats.digits import PERCENT
 from fsray.store.manifest import Manifest
@@ -339,10 +340,11 @@ class FewShotPresentation(Presentation):
             heading = "also saw" if "also saw" in self.record.heading.paper.names else "Also saw"
             yield f"{heading}: what an arm had beside the support set."
             return
-        methods: dict[str, dict[str, None]] = {}  # a table must say so even without that column
-        for cell in self.record.cells:
-            for seen in cell.saw:
-                methods.setdefault(seen, {})[cell.sole_name] = None
+        methods: dict[str, list[str]] = {}  # a table must say so even without that column
+        for name, cells in groups(self.record.cells, lambda cell: cell.sole_name).items():
+            for seen in dict.fromkeys(each for cell in cells for each in cell.saw):
+                is_partly = any(cell.stages and seen not in cell.saw for cell in cells)
+                methods.setdefault(seen, []).append(f"{name}, in some rows" if is_partly else name)
         for seen, own in methods.items():
             yield f"Also saw {seen}: {', '.join(own)}."
 

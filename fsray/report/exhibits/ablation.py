@@ -50,7 +50,10 @@ def _checked(record: StudyRecord, block: Block, cells: Sequence[CellResult]) -> 
     kept = [(arm, row) for arm, row in both if arm[0].axes["arm"] in ablation.rows]
     tests = {str(test[0]) if test else metric.name: test for test in record.tests}
     scores = [at for at, e in enumerate(block.header) if at >= labels and e in (*tests, "mean")]
-    end, shift = max(scores, default=labels - 1) + 1, len(others) + len(ablation.needs) - labels
+    # Beside a difference, a row's mark would read as its significance.
+    marks = [""] if any(wording.mark(arm) for arm, _ in kept) else []
+    front = [*others, *ablation.needs, *marks]
+    end, shift = max(scores, default=labels - 1) + 1, len(front) - labels
     rows: list[list[str]] = []
     bold = set()
     for group in groups((arm[0] for arm, _ in kept), others).values():
@@ -65,8 +68,9 @@ def _checked(record: StudyRecord, block: Block, cells: Sequence[CellResult]) -> 
             shown = "" if arm is full else _size(record, _gap(record, arm, full))
             names = [str(value) for value in arm[0].at(others)]
             names += [CHECK if name in on else "" for name in ablation.needs]
-            rows.append([*names, *row[labels:end], (shown + wording.mark(arm)).strip(), *row[end:]])
-    header = [*others, *ablation.needs, *block.header[labels:end], DIFFERENCE, *block.header[end:]]
+            names += [wording.mark(arm).strip() for _ in marks]
+            rows.append([*names, *row[labels:end], shown, *row[end:]])
+    header = [*front, *block.header[labels:end], DIFFERENCE, *block.header[end:]]
     return replace(
         block, header=header, rows=rows, label_columns=labels + shift, bold=frozenset(bold)
     )
@@ -207,7 +211,9 @@ def effects_figure(record: StudyRecord) -> Iterator[Chart]:
     panel.set_ylim(len(names) - 0.5, -0.5)
     panel.grid(False, axis="y")
     panel.set_xlabel(f"{record.heading.metric.name}, with minus without{record.shown.in_points}")
-    drawing.add_legend(figure, drawing.legend_of(_MEASURES[each] for each in measures))
+    drawing.add_legend(
+        figure, drawing.legend_of((_MEASURES[each] for each in measures), mfc="white")
+    )
     caption = (
         f"Each component's effect, paired by seed, with its 95% interval. A filled mark has "
         f"p < {ALPHA} after Holm's correction; the intervals lack that correction."
@@ -248,6 +254,7 @@ def sensitivity_curves(record: StudyRecord) -> Iterator[Chart | Table]:
     yield Chart("sensitivity", "Sensitivity", caption, figure)
     header = ["setting", *axes, "value", metric.name, DIFFERENCE, "95% interval"]
     notes = [record.shown.entries_note(True), f"{DIFFERENCE}: minus the full method, by seed."]
+    notes += wording.marks_note(record.cells)
     yield Table("Sensitivity", "", [Block("", header, rows, len(axes) + 2)], notes, "sensitivity")
 
 
