@@ -137,7 +137,10 @@ class Study:
         from fsray.tracking.link import Link
 
         # A live bar would draw over a debugger's prompt.
-        grid, console = self._grid(preset, set), stderr_console(progress, redrawn=not in_process)
+        grid, console = (
+            self._grid(preset, set, tune),
+            stderr_console(progress, redrawn=not in_process),
+        )
         flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
         recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags, self._task)
         heading = replace(self._heading(preset, grid, until_resolved, goal, set), recipe=recipe)
@@ -185,7 +188,9 @@ class Study:
         from fsray.engine.resources import Request
         from fsray.running.planning import preview
 
-        heading = self._heading(preset, self._grid(preset, set), until_resolved, overrides=set)
+        heading = self._heading(
+            preset, self._grid(preset, set, tune), until_resolved, overrides=set
+        )
         places, report = Places.of(data, out, storage), step_reporter(stderr_console())
         places.has_store()  # refuses one that cannot be read
         planner = self._planner(preset, set, places, report, estimate, heading.rounds, tune)
@@ -248,17 +253,20 @@ class Study:
             raise InputError("`design` is for a study with `components`.")
         return bool(self.components or self.sensitivity)
 
-    def _ablation(self, preset: str, overrides: Overrides) -> tuple[Ablation, dict[str, Point]]:
+    def _ablation(
+        self, preset: str, overrides: Overrides, is_tuned: bool = True
+    ) -> tuple[Ablation, dict[str, Point]]:
         if "arm" in self._axes():
             raise InputError("`components` and `sensitivity` make the arms, so leave out `arms`.")
         full = Grid.of(*map(_of_cells, self._layers(preset, overrides)), task=self._task)
-        return ablation_of(self.components, self.design, self.sensitivity, full)
+        return ablation_of(self.components, self.design, self.sensitivity, full, is_tuned)
 
-    def _grid(self, preset: str, overrides: Overrides = ()) -> Grid:
+    def _grid(self, preset: str, overrides: Overrides = (), tune: int | None = None) -> Grid:
         layers = self._layers(preset, overrides)
         arms, first, of_cells = self.arms, [*self._axes()], list(map(_of_cells, layers))
         if self._is_ablation:  # its arms come last, so that `set` changes the full method alone
-            arms, first = self._ablation(preset, overrides)[1], ["arm", *first]
+            arms = self._ablation(preset, overrides, is_tuned=bool(tune or self.search))[1]
+            first.insert(0, "arm")
             of_cells += [{"arm": arms}, *({"arm": e["arm"]} for e in layers if "arm" in e)]
         grid = Grid.of(*of_cells, first=first, task=self._task)
         for arm in (*grid.axes.get("arm", ()), *filter(None, [self._baseline().get("arm")])):
@@ -285,7 +293,7 @@ class Study:
         search = choose_searches(self._task, self.search, settings, tune, held=layers[-1].keys())
         search = replace(search, holds_arms=self._is_ablation)
         of_task = self._task.planner(places, report, download=for_run)
-        grid = of_task.completed(self._grid(preset, overrides))
+        grid = of_task.completed(self._grid(preset, overrides, tune))
         if rounds:
             grid = replace(grid, axes=grid.axes | {"seed": list[Value](rounds.seeds)})
         claims = check_claims(self.claims, self._task)

@@ -104,7 +104,11 @@ def declared_components(given: Components) -> dict[tuple[str, ...], Component]:
 
 
 def ablation_of(
-    components: Components, design: str | Sequence[str], sensitivity: Mapping[str, Any], full: Grid
+    components: Components,
+    design: str | Sequence[str],
+    sensitivity: Mapping[str, Any],
+    full: Grid,
+    is_tuned: bool,
 ) -> tuple[Ablation, dict[str, Point]]:
     """With each arm's settings. `full` is the grid of the full method."""
     parts = declared_components(components)
@@ -138,7 +142,7 @@ def ablation_of(
     if len(arms) < len(rows):
         raise InputError("Two rows would have one name. Rename the components that have a +.")
     on = {arm: [e for e in needs if e in row] for arm, row in zip(arms, rows, strict=True)}
-    curves = {key: _curve(key, values, full) for key, values in sensitivity.items()}
+    curves = {key: _curve(key, values, full, is_tuned) for key, values in sensitivity.items()}
     arms |= {arm: point for each in curves.values() for arm, point in each.items()}
     return Ablation(needs, chosen, on, {key: list(each) for key, each in curves.items()}), arms
 
@@ -197,11 +201,12 @@ def _name(row: Row, order: Sequence[str]) -> str:
     return f"only {' + '.join(on)}" if on else "none"
 
 
-def _curve(key: str, given: Any, full: Grid) -> dict[str, Point]:
+def _curve(key: str, given: Any, full: Grid, is_tuned: bool) -> dict[str, Point]:
+    """`full` stands for its own value, unless a search may move it."""
     is_list = isinstance(given, Collection) and not isinstance(given, str)
     values, own = full.task.parse_all(key, given if is_list else ()), _full_value(key, full)
     if set(values) <= {own} or any(isinstance(each, str | bool) for each in (own, *values)):
         raise InputError(
             f"`sensitivity` takes a list of other numbers for {key}, whose value is {own!r}."
         )
-    return {f"{key}={value}": {key: value} for value in sorted(values) if value != own}
+    return {f"{key}={value}": {key: value} for value in sorted(values) if is_tuned or value != own}

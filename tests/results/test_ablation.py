@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 
 from fsray import Component, InputError, Range, Search, Study
-from fsray.report.exhibits.ablation import which_matter, with_check_marks
+from fsray.report.exhibits.ablation import sensitivity_curves, which_matter, with_check_marks
 from fsray.report.exhibits.main_table import main_table
 from fsray.results.cells import CellResult
 from fsray.results.contrasts import Contrast
-from fsray.results.folder import rewrite_results
+from fsray.results.folder import result_files, rewrite_results
 from fsray.results.record import StudyRecord
 from fsray.stats.paired import paired_tests
 from fsray.study.places import Places
@@ -210,6 +210,35 @@ def test_no_search_moves_a_setting_of_a_component_that_is_off(tmp_path):
     found = study._planner("demo", (), places, print, False).searches.objectives
     spaces = {each.cells[0]["arm"]: list(each.search.dimensions) for each in found}
     assert spaces == {"no c": ["lr"], "no rate": ["size"], "full": ["lr", "size"]}
+
+
+def test_a_curve_has_the_full_methods_value_once_unless_a_search_can_move_it():
+    study = study_of((), sensitivity={"lr": [0.1, 0.01]})
+    assert study._grid("demo").axes["arm"] == ["full", "lr=0.1"]
+    assert study._grid("demo", tune=3).axes["arm"] == ["full", "lr=0.01", "lr=0.1"]
+    _, table = sensitivity_curves(planted(study, lambda s: 100 * s["lr"] + s["seed"]))
+    assert [(row[1], row[3]) for row in table.blocks[0].rows] == [("0.01", ""), ("0.1", "+9.0")]
+
+
+def test_a_command_gets_the_settings_of_each_row(tmp_path):
+    study = Study(
+        "theirs",
+        command="echo {act} {rate}",
+        metric="score",
+        settings={"act": "gelu", "rate": 0.5},
+        components={"GELU": {"act": "relu"}, "dropout": {"rate": 0}},
+    )
+    grid = study._grid("demo")
+    rows = {e["arm"]: (grid.settings(e)["act"], grid.settings(e)["rate"]) for e in grid.points()}
+    assert rows == {"no GELU": ("relu", 0.5), "no dropout": ("gelu", 0), "full": ("gelu", 0.5)}
+    assert study.plan(out=tmp_path)["stages"]["run"]["total"] == 3
+
+
+def test_a_study_without_components_has_none_of_their_files(tmp_path):
+    study = study_of((), axes={"a": [True, False], "seed": [0, 1]})
+    files = result_files(planted(study, tangled, 1))
+    assert not [name for name in files if "components" in name or "interactions" in name]
+    assert "designs" not in study.plan(out=tmp_path)
 
 
 @pytest.mark.slow

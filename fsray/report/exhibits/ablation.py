@@ -115,6 +115,7 @@ def which_matter(record: StudyRecord) -> Iterator[str]:
         yield "An effect that lacks a cell's result has no verdict."
     elif len(rest) == len(rows) and len(record.values["seed"]) < FEWEST_SEEDS:
         yield f"A verdict over seeds takes {FEWEST_SEEDS} of them."
+        return
     pairs = list(found.stand_ins())
     for one, other, joint in pairs:
         yield (

@@ -13,7 +13,8 @@ from fsray.fewshot.contract.promises import PROMISES
 from fsray.fewshot.methods.choice import Choice
 from fsray.fewshot.methods.method import available_steps
 from fsray.fewshot.stages import adapt
-from fsray.presets import AUTHORS_FORMS
+from fsray.presets import AUTHORS_FORMS, DEMO
+from fsray.study.places import Places
 
 LABELS, OTHER_QUERIES, ORDER, WORKERS, KILL, KEYS = PROMISES
 
@@ -27,6 +28,23 @@ def test_every_built_in_step_keeps_every_promise():
     rows = fsray.check_steps()
     assert rows[~rows["kept"]].to_dict("records") == []
     assert len(rows) == len(available_steps()) * (1 + len(PROMISES))
+
+
+def test_a_head_is_transductive_only_where_the_setting_that_it_names_is_on(tmp_path):
+    @register.head(transductive="centre")
+    def centring(support, labels, query, centre: bool = True):
+        query = query - query.mean(dim=0) if centre else query
+        return query @ support.T @ torch.nn.functional.one_hot(labels).float()
+
+    study = fsray.Study(
+        "marks",
+        settings={"method": "centring"},
+        components=["centring.centre"],
+        presets={"demo": DEMO},
+    )
+    plan = study._planner("demo", (), Places.of(None, tmp_path, None), print, False).plan()
+    marks = {cell.axes["arm"]: cell.node.stage.step.step.is_transductive for cell in plan.cells}
+    assert marks == {"no centring.centre": False, "full": True}
 
 
 @pytest.mark.slow

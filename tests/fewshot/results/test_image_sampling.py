@@ -88,6 +88,16 @@ def test_the_interval_covers_the_truth_and_that_of_the_seeds_does_not(size, grou
     assert np.median([row["high"] - row["difference"] for row in rows]) < 3 * spread
 
 
+def test_a_weighted_contrast_has_the_image_variance_of_the_difference_that_it_comes_to():
+    random = np.random.RandomState(0)
+    cells = cells_on(*sample_of_images(random, 12), random, seeds=2)
+    pairs = list(zip(cells[1::2], cells[::2], strict=True))
+    both_ways = [*pairs, *(pair[::-1] for pair in pairs)]
+    tripled = image_noise(both_ways, weights=[8, 8, 2, 2])["image_variance"]
+    assert tripled == pytest.approx(9 * image_noise(pairs)["image_variance"])
+    assert tripled > 0
+
+
 def test_the_variance_is_that_of_a_plain_loop_over_images():
     random = np.random.RandomState(0)
     images, gains = sample_of_images(random, size := 12)

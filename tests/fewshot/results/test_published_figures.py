@@ -50,7 +50,8 @@ def standings(record):
 @pytest.mark.parametrize("name", shipped_studies())
 def test_a_shipped_studys_claims_have_their_cells_in_every_preset(name):
     study = load_study(name)
-    assert bool(study.claims) == (name != "own_images")  # which only asks for the best arm
+    is_tested = bool(study.claims or study.components)
+    assert is_tested == (name != "own_images")  # which only asks for the best arm
     for preset in study.presets:
         assert not record_of(study, preset).verdicts["remarks"].str.contains("no such pair").any()
 
