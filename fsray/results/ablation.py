@@ -43,7 +43,9 @@ class Findings:
             for name, ratio in self.record.shown.costs().items()
         }
         return (
-            pd.DataFrame(names).join(tests[_STATISTICS]).assign(**costs, remarks=tests["remarks"])
+            pd.DataFrame(names)
+            .join([tests[_STATISTICS], tests.filter(like="these_images")])
+            .assign(**costs, remarks=tests["remarks"])
         )
 
     @cached_property

@@ -111,9 +111,10 @@ def which_matter(record: StudyRecord) -> Iterator[str]:
     if rest := [row["component"] for row in rows if row["verdict"] == "unresolved"]:
         parts.append(f"{listed(rest)} {agreeing(len(rest), 'is')} unresolved")
     yield f"For {record.heading.metric.name}, {'; '.join(parts)}."
+    are_few = len(record.values["seed"]) < FEWEST_SEEDS and "these_images_p" not in rows[0]
     if any(row["missing"] for row in rows):
         yield "An effect that lacks a cell's result has no verdict."
-    elif len(rest) == len(rows) and len(record.values["seed"]) < FEWEST_SEEDS:
+    elif len(rest) == len(rows) and are_few:
         yield f"A verdict over seeds takes {FEWEST_SEEDS} of them."
         return
     pairs = list(found.stand_ins())
@@ -165,7 +166,8 @@ def effect_tables(record: StudyRecord) -> Iterator[Table]:
     notes = [
         f"Effect: {record.heading.metric.label} with the component minus without"
         + (f", averaged over {listed(varied)} within each seed." if varied else ".")
-        + f" A verdict needs {wording.TEST}, with Holm's p < {ALPHA} among the components.",
+        + f" A verdict needs Holm's p < {ALPHA} among the components.",
+        wording.NEW_IMAGES_NOTE if "these_images_p" in frame else f"p is by {wording.TEST}.",
         *(
             ["A cost is what the component adds, as a share of the baseline arm's."]
             if costs
