@@ -142,8 +142,9 @@ def _tabulars(blocks: Sequence[Block]) -> Iterator[tuple[float, int, list[str]]]
         sides = ["c" if c in marks else "l" if c < labels else "r" for c in columns]
         entries = [_entry(header[c], side, "b") for c, side in zip(columns, sides, strict=True)]
         top = [rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}", r"\toprule", _line(entries)]
-        top.insert(0, rf"\setlength{{\tabcolsep}}{{{gap / 2}pt}}")
-        end = [r"\bottomrule", r"\end{tabular}\par\smallskip"]
+        # Spaces within an entry must stay narrower than those between entries.
+        top.insert(0, rf"{{\tabcolsep={gap // 2}pt" + (r"\spaceskip=1.5pt" if gap < _GAP else ""))
+        end = [r"\bottomrule", r"\end{tabular}}\par\smallskip"]
         body: list[str] = []
         height = 0
         for (block, at), row in zip(places, rows, strict=True):

@@ -1,6 +1,7 @@
 """For a study with `ways=all`: the answer, the arms, the labels needed, and what gets confused."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -209,7 +210,7 @@ def _pictures(
     for panel in grid.flat:
         panel.set_axis_off()
     for (label, *panels), (truth, said, share, images) in zip(grid, mistakes, strict=True):
-        pair = f"{truth}\ntaken for {said}"
+        pair = "\n".join(textwrap.fill(each, 32) for each in (truth, f"taken for {said}"))
         label.text(1, 0.5, f"{pair}\n{share:.0%} of the time", ha="right", va="center")
         for panel, image in zip(panels, images, strict=False):
             if (key := (ranking.best[0].axes["target"], image)) in record.pictures:

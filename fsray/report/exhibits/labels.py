@@ -27,12 +27,12 @@ def put_names(figure: Figure, names: Names) -> list[str]:
     # Panels that share an axis share its labels.
     axes = {id(axis.major): axis for axis in _axes_with_names(figure)}.values()
     ticks = [(e, e.get_major_formatter().format_ticks(list(e.get_majorticklocs()))) for e in axes]
-    for text in figure.findobj(Text):
+    numbers = {e for panel in figure.axes for e in panel.texts if e.get_text().isdigit()}
+    for text in set(figure.findobj(Text)) - numbers:
         text.set_text(named(text.get_text()))
     for axis, labels in ticks:
-        axis.set_ticks(
-            axis.get_majorticklocs(), [_wrapped(named(e), _LONGEST_LINE) for e in labels]
-        )
+        most = 999 if any(e.get_rotation() for e in axis.get_ticklabels()) else _LONGEST_LINE
+        axis.set_ticks(axis.get_majorticklocs(), [_wrapped(named(e), most) for e in labels])
     return [text.get_text() for text in figure.findobj(Text)]
 
 
@@ -44,6 +44,11 @@ def lay_out(figure: Figure) -> None:
     rows = [e for axis in named if axis is axis.axes.yaxis for e in axis.get_ticklabels()]
     if any(_length(label) > 0.45 * figure.bbox.width for label in rows):
         figure.set_figwidth(max(WIDTH, figure.get_figwidth()))
+    # Labels must leave room for the panels, or there is no layout to start from.
+    lines = [label.get_text().count("\n") for label in rows]
+    turned = [e for axis in named for e in axis.get_ticklabels() if e.get_rotation()]
+    below = max((e.get_window_extent().height / figure.dpi for e in turned), default=0)
+    figure.set_figheight(figure.get_figheight() + 0.15 * sum(lines) + max(below - 2, 0))
     _fit_legend(figure)
     for text in figure.texts:
         _fit(text, figure.bbox.height if text.get_rotation() else figure.bbox.width)
@@ -62,6 +67,8 @@ def lay_out(figure: Figure) -> None:
                 is_turned = True
         if not (added or stretch > 1 or is_turned):
             return
+        if figure.axes[0].images:  # its cells stay square
+            figure.set_figwidth(figure.get_figwidth() * stretch)
         figure.set_figheight((figure.get_figheight() + added) * stretch)
     engine.execute(figure)
 

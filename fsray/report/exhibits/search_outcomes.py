@@ -127,7 +127,7 @@ def _landscape(
     def place(trial: TrialRecord) -> tuple[float, ...]:
         return tuple(fmean(float(trial.point[key]) for key in keys) for _, keys in dimensions)
 
-    figure, (panel,) = drawing.panels(1, height=3.4)
+    figure, (panel,) = drawing.panels(1, height=2.4)
     scored = search.scored
     x, y = np.transpose([place(trial) for trial in scored])
     dots = panel.scatter(x, y, 110, [trial.score or 0 for trial in scored], edgecolors="#333333")
