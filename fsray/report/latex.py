@@ -14,7 +14,7 @@ _MOST_LINES = 42  # a float cannot break across pages
 _MOST_WAITING_FLOATS = 12
 _MOST_LINES_WITH_NOTES = 50
 _LONGEST_NOTE = 2000
-_MARKS = ([], ["✓"], ["✗"], ["×"])  # a column of these is centred
+_MARKS = ("", "✓", "✗", "×")  # a column of these is centred
 # In points, of Computer Modern at 8 pt, which is wider than Times. Any other character has 6.7.
 _WIDTHS = {
     **dict.fromkeys("0123456789agkoqvxy_*/", 4.3),
@@ -134,7 +134,7 @@ def _tabulars(blocks: Sequence[Block]) -> Iterator[tuple[float, int, list[str]]]
     if not places:
         return
     (header, *rows), widths = _wrapped(blocks)
-    marks = {at for at in range(labels) if all(row[at] in _MARKS for row in rows)}
+    marks = {at for at in range(labels) if all("".join(row[at]) in _MARKS for row in rows)}
     for columns in _split(widths, labels):
         width = sum(widths[c] for c in columns) - _GAP
         tight = width - (_GAP - _TIGHT) * (len(columns) - 1)
