@@ -56,7 +56,7 @@ _MATH = (
     "←leftarrow ↔leftrightarrow ⊕oplus ⊗otimes ⊙odot …ldots"
 )
 _SYMBOLS |= {each[0]: f"$\\{each[1:]}$" for each in _MATH.split()}
-_SYMBOLS |= dict.fromkeys("✓✔", r"\ifdefined\checkmark\checkmark\else$\surd$\fi{}")
+_SYMBOLS |= dict.fromkeys("✓✔", r"\checkmark{}")
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 # \begin{document} makes \@nodocument a \relax, which tells an \input from a run on this file.
@@ -65,7 +65,7 @@ _OPENING = r"""% \input this, or compile it alone. It needs booktabs.
   \documentclass[twocolumn]{article}\usepackage{booktabs,amssymb}
   \begin{document}\def\fsrayend{\end{document}}
 \fi"""
-_SIZE = r"\fontsize{8}{10}\selectfont"
+_SIZE = r"\fontsize{8}{10}\selectfont\providecommand{\checkmark}{$\surd$}"
 
 Row = list[list[str]]  # the lines of each entry
 

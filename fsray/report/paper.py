@@ -91,9 +91,12 @@ class Names:
     def table(self, table: Table) -> Table:
         named, plain = self.in_a_table, self.plain
 
+        def entry(text: str) -> str:
+            return re.sub(r"^-(?=\d)", "−", plain(text))
+
         def block(each: Block) -> Block:
             labels = each.label_columns
-            rows = [[*map(named, row[:labels]), *map(plain, row[labels:])] for row in each.rows]
+            rows = [[*map(named, row[:labels]), *map(entry, row[labels:])] for row in each.rows]
             axes, others = each.header[:labels], each.header[labels:]
             # The p of a test is not the axis `p`.
             header = [*map(named, axes), *(e if e in axes else named(e) for e in others)]

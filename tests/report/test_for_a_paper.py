@@ -88,7 +88,7 @@ def test_a_wrong_form_is_refused_before_anything_runs(form, message, data, tmp_p
 def test_names_take_symbols_and_latex_only_when_asked(tmp_path):
     names = {"fn": "λ₁ × ✓ $x$", "bn": r"latex:$\beta$~\cite{bn}", "mean": "Avg."}
     tex = tex_of(rich_record(seeds=5, paper=PaperForm(names)), tmp_path)
-    assert r"$\lambda$\textsubscript{1} $\times$ \ifdefined\checkmark" in tex
+    assert r"$\lambda$\textsubscript{1} $\times$ \checkmark{}" in tex
     assert r"\$x\$ & startup" in tex
     assert r"Bold: above {$\beta$~\cite{bn}}" in tex
     assert r"mean $\pm$ standard deviation" in tex

@@ -90,8 +90,11 @@ def _formulas(raw: str) -> str:
 
 
 def _wrapped(text: str, most: int) -> str:
-    has_formula = "$" in text.replace(r"\$", "")
-    return text if has_formula else "\n".join(textwrap.fill(e, most) for e in text.split("\n"))
+    """A formula stays on one line."""
+    held = re.sub(r"(?<!\\)\$.*?\$", lambda formula: formula[0].replace(" ", "\0"), text)
+    is_plain = "$" not in text
+    wrapper = textwrap.TextWrapper(most, break_long_words=is_plain, break_on_hyphens=is_plain)
+    return "\n".join(map(wrapper.fill, held.split("\n"))).replace("\0", " ")
 
 
 def _length(text: Text) -> float:
