@@ -267,7 +267,7 @@ def _values(name: str, pattern: re.Pattern[str], line: str) -> Iterator[float]:
     for found in matches:
         exponent = _EXPONENT.match(line, found.end(1))
         try:
-            yield float(found[1].rstrip(".,") + (exponent[0] if exponent else ""))
+            yield float(found[1].rstrip(".,;%|)]") + (exponent[0] if exponent else ""))
         except ValueError:
             raise RunError(f"The pattern of {name} took {found[1]!r:.60}, not a number.") from None
     for odd in _UNUSUAL.finditer(line) if not matches and len(line) < _LONGEST_RETRIED_LINE else ():

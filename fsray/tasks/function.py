@@ -37,7 +37,7 @@ from fsray.tasks.output import Curves, Stream
 from fsray.tasks.own import STANDING, OwnTask, Run, hide_other_gpus, is_value
 from fsray.tasks.packed import Packed
 from fsray.tasks.process import failure, run_guarded
-from fsray.tasks.site.sitecustomize import hear
+from fsray.tasks.site.sitecustomize import hear, hear_torch_save
 
 Row = Mapping[str, object]
 
@@ -211,6 +211,7 @@ class Call(Run):
         """Gives its seconds, which leave out imports and reporting, and whether it yielded."""
         self._import_libraries()
         _listen()
+        hear_torch_save()
         with self.packed.copy() as function, threadpool_limits(job.threads):
             random.seed(self.seed)
             np.random.seed(self.seed % 2**32)  # noqa: NPY002

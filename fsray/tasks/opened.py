@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from fsray.errors import StageError
 from fsray.parts.origins import full_path
 from fsray.parts.reads import MISSING, file_state
 from fsray.tasks.site import sitecustomize
@@ -32,9 +33,12 @@ def noting_reads(
     paths = filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
     with tempfile.NamedTemporaryFile("r", prefix="fsray-opened-") as listing:
         variables = {VARIABLE: listing.name, "PYTHONPATH": os.pathsep.join(paths)}
-        with mock.patch.dict(os.environ, variables):
-            yield
-        entries = list(map(json.loads, listing))
+        try:
+            with mock.patch.dict(os.environ, variables):
+                yield
+        finally:
+            entries = list(map(json.loads, listing))
+            _refuse_clash(entries)
     relative = {path for _, path, is_relative, _ in entries if is_relative}
     for path, state in _inputs(entries, start).items():
         is_near = path in relative or Path(path).is_relative_to(root)
@@ -49,6 +53,15 @@ def noting_reads(
             within = [name, *map(str, Path(name).rglob("*"))]
             if not any(_is_newer(signature(each), start) for each in within):
                 reads |= {each: file_state(each) for each in within}
+
+
+def _refuse_clash(entries: list[list[Any]]) -> None:
+    """It is no fault of the run's settings, so a search keeps its trial open."""
+    if paths := [path for kind, path, *_ in entries if kind == "clash"]:
+        raise StageError(
+            f"It wrote {paths[0]} and went to read it back, but another run had overwritten it. "
+            "Give each run a file of its own, or run with --workers 1."
+        )
 
 
 def _inputs(entries: list[list[Any]], start: int) -> dict[str, str]:

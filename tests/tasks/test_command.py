@@ -1,6 +1,7 @@
 """A command as a task: its arguments, its output, its key and its failures."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import sys
@@ -93,6 +94,45 @@ def test_metrics_are_read_from_any_kind_of_output():
     assert done.curves == {"loss": [3, 2], "score": [1, 2, 1.5e-05, -0.25]}
     assert done.facts["metrics"] == {"loss": 2, "score": -0.25}
     assert "score: -0.25" in log_of(done)
+
+
+def test_punctuation_after_a_number_is_no_part_of_it():
+    command = ["echo", "(score: 93.5%),"]
+    assert scores(command=command, metrics={"score": r"score: (\S+)"}) == [93.5]
+
+
+CHECKPOINTS = """
+import os, sys, time
+from pathlib import Path
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+if (seed := sys.argv[1]) == "2":
+    wait_for("saved-1")
+Path("best.pt").write_text(seed)
+with open("all.log", "a") as log:
+    log.write(seed)
+Path(f"saved-{seed}").touch()
+wait_for("saved-2")
+Path("all.log").read_text()
+print("score:", Path("best.pt").read_text())
+"""
+
+
+def test_a_run_never_reads_back_the_checkpoint_of_one_beside_it():
+    write("train.py", CHECKPOINTS)
+    study = {"command": "python train.py {seed}", "metrics": SCORE, "timeout": 100}
+    places()
+    other = multiprocessing.get_context("fork").Process(target=lambda: run(["seed=2"], **study))
+    other.start()
+    (failed,) = run(["seed=1"], **study)
+    other.join()
+    assert type(failed) is StageError
+    assert "best.pt and went to read it back" in str(failed)
+    assert is_stored(["seed=2"], **study)
+    assert scores(["seed=1,2"], **study) == [1, 2]
 
 
 def test_an_earlier_value_never_stands_in_for_a_last_one_that_is_not_finite():

@@ -1,13 +1,14 @@
 """Lists the files that a Python process of a run opens. It imports nothing of fsray.
 
 Python imports a module of this name as it starts. Each line of the list is the JSON of `read`,
-`write` or `start`, a full path, whether it was opened by a relative one, and its state.
+`write`, `clash` or `start`, a full path, whether it was opened by a relative one, and its state.
 """
 
 import hashlib
 import json
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -26,6 +27,7 @@ _NOT_THE_USERS = (
 _IMPORTING = ("<frozen importlib", "<frozen zip", "importlib/metadata")
 _NOT_FOR_THE_RUN = ("/linecache.py", f"{_FSRAY}tasks/output.py")  # a traceback, or a search
 _seen: set[tuple[str, str, str]] = set()
+_saved: set[tuple[str, str]] = set()  # by list and path: what this run wrote from the start
 
 
 def signature(path: str) -> "list[int] | None":
@@ -39,23 +41,31 @@ def signature(path: str) -> "list[int] | None":
 
 def hear(event: str, arguments: "tuple[Any, ...]") -> None:
     if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
-        _note("write", arguments[0])
+        _note("write", arguments[0], is_whole=not arguments[2] & os.O_APPEND)
     elif event in _READS:
         _note("read", arguments[0] or ".", is_file=event == "open")
     elif event == "os.rename":
-        _note("write", arguments[1])
-    elif event == "import" and arguments[1]:  # a compiled module
-        _note("read", arguments[1], is_file=True)
+        _note("write", arguments[1], is_whole=True)
+    elif event == "import":
+        hear_torch_save()
+        _note("read", arguments[1], is_file=True)  # of a compiled module
     elif event == "ctypes.dlopen" and "/" in str(arguments[0]):
         _note("read", arguments[0], is_file=True)
 
 
-def _note(kind: str, given: Any, is_file: bool = False) -> None:
+def _note(kind: str, given: Any, is_file: bool = False, is_whole: bool = False) -> None:
     listing = os.environ.get(VARIABLE)
     if not listing or not isinstance(given, (str, bytes, os.PathLike)):
         return
     path = os.path.abspath(name := os.fsdecode(given))  # noqa: PTH100 (it resolves `..`)
-    if path == listing or _is_installed(path) or (listing, kind, path) in _seen:
+    if path == listing or _is_installed(path):
+        return
+    if is_whole:
+        _sign(listing, path)
+    elif is_file and (listing, path) in _saved and _last_writer(listing, path) != listing:
+        _append(listing, ["clash", path, False, None])
+        raise SystemExit(f"Another run has overwritten {path}.")
+    if (listing, kind, path) in _seen:
         return
     if "__pycache__" in path and ".pyc" in path:
         # Python then opens the source. It would also miss an edit within a second of the last.
@@ -66,12 +76,33 @@ def _note(kind: str, given: Any, is_file: bool = False) -> None:
     if is_edited and (listing, "write", path) not in _seen:
         raise SystemExit(f"{path} has changed since the study began. Run it again.")
     _seen.add((listing, kind, path))
-    _hear_torch_save()
     state: object = signature(path)
     if kind == "write" and (listing, "read", path) in _seen and Path(path).is_file():
         with Path(path).open("rb") as file:  # to tell later whether it was only written back
             state = hashlib.sha256(file.read(2**24)).hexdigest()
     _append(listing, [kind, path, not Path(name).is_absolute(), state])
+
+
+def _mark(listing: str, path: str) -> Path:
+    """A link, shared by this machine's runs, to the list of the last that overwrote a file."""
+    name = hashlib.sha256(os.fsencode(path)).hexdigest()
+    return Path(listing).with_name(f"fsray-writers-{os.getuid()}") / name
+
+
+def _sign(listing: str, path: str) -> None:
+    _saved.add((listing, path))
+    with suppress(OSError):
+        (mark := _mark(listing, path)).unlink(missing_ok=True)
+        if Path(path).is_file():
+            mark.parent.mkdir(0o700, exist_ok=True)
+            mark.symlink_to(listing)
+
+
+def _last_writer(listing: str, path: str) -> str:
+    try:
+        return os.readlink(_mark(listing, path))  # noqa: PTH115 (the script's Python may be old)
+    except OSError:
+        return listing
 
 
 def _append(listing: str, entry: "list[object]") -> None:
@@ -99,14 +130,14 @@ def _is_for_the_run(is_module: bool) -> bool:
     return not is_fsrays_thread
 
 
-def _hear_torch_save() -> None:
+def hear_torch_save() -> None:
     """It writes in compiled code, so a checkpoint that is loaded first would pass for an input."""
     torch: Any = sys.modules.get("torch")
     save = vars(torch).get("save") if torch else None
     if save and save.__module__ == "torch.serialization":
 
         def noting_save(obj: object, f: object, *others: object, **named: object) -> None:
-            _note("write", f)
+            _note("write", f, is_whole=True)
             save(obj, f, *others, **named)
 
         torch.save = noting_save
