@@ -58,8 +58,8 @@ def pack(functions: Sequence[Any], own_modules: Iterable[ModuleType]) -> bytes:
     return packed.getvalue()
 
 
-def unpack(packed: bytes) -> list[Any]:
-    functions: list[Any] = pickle.loads(packed)
+def unpack(packed: bytes) -> list[Function]:
+    functions: list[Function] = pickle.loads(packed)
     return functions
 
 
@@ -69,7 +69,7 @@ def is_own_cached(value: Any) -> bool:
     return code is not None and not is_installed(code.co_filename)
 
 
-def _cached(function: Function, parameters: dict[str, Any]) -> Function:
+def _cached(function: Function, parameters: dict[str, Any]) -> object:
     return lru_cache(**parameters)(function)
 
 

@@ -216,15 +216,15 @@ class Study:
                 raise InputError("`timeout` is for a study of a function or a command.")
             return default_task(self.metric)
         from fsray.tasks.command import CommandTask
-        from fsray.tasks.declared import declared_values
         from fsray.tasks.function import FunctionTask
+        from fsray.tasks.task import values_in_the_study
 
         layers = [*self.presets.values(), self.settings, self._axes(), self.baseline]
         layers += [
             self.sensitivity,
             *(e.off for e in declared_components(self.components).values()),
         ]
-        shared = self.metric, declared_values(map(_of_cells, layers), self.search), self.timeout
+        shared = self.metric, values_in_the_study(map(_of_cells, layers), self.search), self.timeout
         if self.function is not None:
             return FunctionTask(self.function, *shared)
         return CommandTask(self.command or "", self.metrics, *shared)

@@ -31,8 +31,9 @@ from fsray.study.places import Places
 from fsray.study.plan import Draft, Plan, Resolve, TaskPlanner
 from fsray.tasks.folder import Folder, modules_named
 from fsray.tasks.output import Curves, Stream
-from fsray.tasks.own import STANDING, OwnTask, Run, hide_other_gpus
 from fsray.tasks.process import failure, run_guarded
+from fsray.tasks.run import Run, hide_other_gpus
+from fsray.tasks.task import SHARED_DEFAULTS, UserTask
 
 _PLACEHOLDER = r"\{([A-Za-z_][\w.-]*)(?::([<>+#0-9.,]*[defgs]))?\}"
 _OF_A_SHELL = re.compile(r"\|\|?|&&?|;|\d?>.*|<")
@@ -46,7 +47,7 @@ _UNUSUAL = re.compile(
 _LONGEST_RETRIED_LINE = 2000
 
 
-class CommandTask(OwnTask):
+class CommandTask(UserTask):
     name = "command"
 
     def __init__(
@@ -54,16 +55,16 @@ class CommandTask(OwnTask):
         command: str | Sequence[str],
         patterns: Mapping[str, str],
         metric: str,
-        declared: Mapping[str, Sequence[object]],
+        examples: Mapping[str, Sequence[object]],
         timeout: float | None,
     ) -> None:
-        super().__init__(metric, declared, timeout)
+        super().__init__(metric, examples, timeout)
         self.words, self.patterns = _words_of(command), _checked(patterns)
         found = (each[1] for word in self.words for each in _fields_in(word).finditer(word))
         self.placeholders = list(dict.fromkeys(filter(None, found)))
 
     def defaults(self) -> dict[str, Value]:
-        return dict(STANDING)
+        return dict(SHARED_DEFAULTS)
 
     def field_of(self, key: str) -> FieldInfo | None:
         if key not in self.placeholders:
@@ -217,7 +218,7 @@ class Command(Run):
         own = os.path.relpath(self.folder.path / self.script, self.folder.path)
         return {name: e for name, e in reads.items() if (name, e) != (own, self.script_state)}
 
-    def carry_out(self, job: Job, curves: Curves) -> bool:
+    def execute(self, job: Job, curves: Curves) -> bool:
         if self.script and file_state(self.script) != self.script_state:
             raise StageError(f"{self.script} has changed since the study began. Run it again.")
         patterns = {name: re.compile(each) for name, each in self.patterns}

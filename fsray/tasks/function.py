@@ -33,26 +33,27 @@ from fsray.study.grid import Point
 from fsray.study.places import Places
 from fsray.study.plan import TaskPlanner
 from fsray.tasks.folder import Folder
+from fsray.tasks.function_code import FunctionCode
 from fsray.tasks.output import Curves, Stream
-from fsray.tasks.own import STANDING, OwnTask, Run, hide_other_gpus, is_value
-from fsray.tasks.packed import Packed
 from fsray.tasks.process import failure, run_guarded
+from fsray.tasks.run import Run, hide_other_gpus
 from fsray.tasks.site.sitecustomize import hear, hear_torch_save
+from fsray.tasks.task import SHARED_DEFAULTS, UserTask, is_value
 
 Row = Mapping[str, object]
 
 
-class FunctionTask(OwnTask):
+class FunctionTask(UserTask):
     name = "function"
 
     def __init__(
         self,
         function: Function,
         metric: str,
-        declared: Mapping[str, Sequence[object]],
+        examples: Mapping[str, Sequence[object]],
         timeout: float | None,
     ) -> None:
-        super().__init__(metric, declared, timeout)
+        super().__init__(metric, examples, timeout)
         if not callable(function):
             raise InputError(f"Give `function` the function itself, and not {function!r}.")
         self.function, given = function, inspect.signature(function).parameters.values()
@@ -66,7 +67,9 @@ class FunctionTask(OwnTask):
             if each.default is each.empty or isinstance(each.default, Value | np.generic | None)
         }
         if any(each.kind is each.VAR_KEYWORD for each in given):
-            others = [key for key in declared if key not in {*STANDING, *(e.name for e in named)}]
+            others = [
+                key for key in examples if key not in {*SHARED_DEFAULTS, *(e.name for e in named)}
+            ]
             self.fields |= dict.fromkeys(others) | ({} if "seed" in self.fields else {"seed": None})
         self._others = {each.name: each.default for each in named if each.name not in self.fields}
         self._defaults = {
@@ -74,7 +77,7 @@ class FunctionTask(OwnTask):
         }
 
     def defaults(self) -> dict[str, Value]:
-        return STANDING | self._defaults
+        return SHARED_DEFAULTS | self._defaults
 
     def field_of(self, key: str) -> FieldInfo | None:
         if key in self._others:
@@ -110,8 +113,8 @@ def _field(parameter: inspect.Parameter, function: Function) -> FieldInfo | None
 
 class _Planner(TaskPlanner):
     def __init__(self, task: FunctionTask) -> None:
-        self._task, self._packed = task, Packed.of(task.function)
-        self._folder = cache(partial(Folder.here, (), texts=self._packed.texts))
+        self._task, self._code = task, FunctionCode.of(task.function)
+        self._folder = cache(partial(Folder.here, (), texts=self._code.texts))
 
     def node(self, settings: Point, is_trial: bool = False) -> Node:
         task = self._task
@@ -123,7 +126,7 @@ class _Planner(TaskPlanner):
         own = tuple(sorted(each for each in settings.items() if each[0] in task.fields))
         texts = tuple(value for _, value in own if isinstance(value, str))
         where: dict[str, Any] = {"folder": self._folder(texts), "timeout": task.timeout}
-        return Node(Call(settings=own, seed=int(settings["seed"]), packed=self._packed, **where))
+        return Node(Call(settings=own, seed=int(settings["seed"]), function=self._code, **where))
 
     def space(self, settings: Point) -> dict[str, Dimension]:
         fields = ((key, e) for key, e in self._task.fields.items() if e and key in settings)
@@ -134,14 +137,14 @@ class Call(Run):
     advice = "Return or yield a mapping of numbers, such as {'accuracy': 0.9}."
 
     seed: int
-    packed: InstanceOf[Packed] = Field(repr=False)
+    function: InstanceOf[FunctionCode] = Field(repr=False)
 
     @property
     def keyed_settings(self) -> dict[str, Any]:
-        return {"code": self.packed.digest, "settings": dict(self.settings), "seed": self.seed}
+        return {"code": self.function.digest, "settings": dict(self.settings), "seed": self.seed}
 
-    def carry_out(self, job: Job, curves: Curves) -> bool:
-        os.environ.update(self.packed.environment)
+    def execute(self, job: Job, curves: Curves) -> bool:
+        os.environ.update(self.function.environment)
         if WATCHED_LOG.get() and not self.timeout:  # for a debugger
             with keeping_torch_settings():
                 job.seconds, has_curves = self._call(job, curves.add)
@@ -167,7 +170,7 @@ class Call(Run):
                 return bool(has_curves)
             case [["failed", text]]:
                 raise RunError(text)
-            case [["of the machine", number, text, file]]:
+            case [["no room", number, text, file]]:
                 raise OSError(number, text, file)
             case [["quit"]]:
                 raise BdbQuit
@@ -188,14 +191,8 @@ class Call(Run):
         except StageError as error:
             send(["failed", str(error)])
         except OSError as error:
-            send(
-                [
-                    "of the machine",
-                    error.errno,
-                    error.strerror,
-                    error.filename and str(error.filename),
-                ]
-            )
+            file = error.filename and str(error.filename)
+            send(["no room", error.errno, error.strerror, file])
         except BdbQuit:
             send(["quit"])
         finally:
@@ -203,7 +200,7 @@ class Call(Run):
             sys.stderr.flush()
 
     def _import_libraries(self) -> None:
-        for name in self.packed.libraries:
+        for name in self.function.libraries:
             with suppress(ImportError):  # the function may do without
                 import_module(name)
 
@@ -212,16 +209,16 @@ class Call(Run):
         self._import_libraries()
         _listen()
         hear_torch_save()
-        with self.packed.copy() as function, threadpool_limits(job.threads):
+        with self.function.copy() as function, threadpool_limits(job.threads):
             random.seed(self.seed)
             np.random.seed(self.seed % 2**32)  # noqa: NPY002
             if torch := sys.modules.get("torch"):
                 torch.manual_seed(self.seed)
                 torch.set_num_threads(job.threads)
             start = time.perf_counter()
-            result = _blamed(partial(function, **dict(self.settings)))
+            result = _as_run_error(partial(function, **dict(self.settings)))
             rows = _with_returned(result if isinstance(result, Iterator) else iter([result]))
-            while (row := _blamed(partial(next, rows, None))) is not None:
+            while (row := _as_run_error(partial(next, rows, None))) is not None:
                 paused = time.perf_counter()
                 report(row)
                 start += time.perf_counter() - paused
@@ -231,7 +228,8 @@ class Call(Run):
 _listen = cache(partial(sys.addaudithook, hear))
 
 
-def _blamed(work: Callable[[], Any]) -> Any:
+def _as_run_error(work: Callable[[], Any]) -> Any:
+    """Prints the traceback of the user's error, and fails the run with it."""
     try:
         return work()
     except (Exception, SystemExit) as error:

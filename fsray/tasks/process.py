@@ -89,9 +89,7 @@ def _forward(listeners: dict[int, Callable[[bytes], None]]) -> None:
 
 
 def _fork(work: Callable[[], object]) -> int:
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # that Ray has threads; no child uses their locks
+    with warnings.catch_warnings(action="ignore"):  # of Ray's threads, whose locks no child uses
         pid = os.fork()
     if pid:
         return pid

@@ -19,7 +19,7 @@ from fsray.parts.function_text import nested
 from fsray.parts.packages import COMMON, contents_of
 from fsray.parts.packing import Function, is_own_cached, pack, unpack
 from fsray.parts.source import Source
-from fsray.tasks.own import THREAD_VARIABLES
+from fsray.tasks.run import THREAD_VARIABLES
 
 _PICKLERS = "cloudpickle", "joblib.externals.cloudpickle"
 # They describe the worker, which sets them itself.
@@ -35,7 +35,7 @@ _OF_THE_WORKER = {
 
 
 @dataclass(frozen=True)
-class Packed:
+class FunctionCode:
     digest: str
     content: bytes = field(compare=False)
     texts: tuple[str, ...] = field(compare=False)  # any of which may name a file
@@ -59,7 +59,8 @@ class Packed:
     @contextmanager
     def copy(self) -> Iterator[Function]:
         """With new global values. Its classes have their names, so that `pickle` can save them."""
-        function, imported, *definitions = unpack(self.content)
+        copies: list[Any] = unpack(self.content)
+        function, imported, *definitions = copies
         homes = {name for each in definitions for name in _with_packages(each.__module__)}
         lacking = {name: ModuleType(name) for name in homes - sys.modules.keys()}
         with ExitStack() as stack:

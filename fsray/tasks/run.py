@@ -1,26 +1,82 @@
-"""Which of the user's files a run has read, as opposed to written."""
+"""One run of the user's code as a stage, and the files that turn out to be its inputs."""
 
 import json
 import os
 import tempfile
 import time
+from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
-from fsray.errors import StageError
-from fsray.parts.origins import full_path
-from fsray.parts.reads import MISSING, file_state
-from fsray.tasks.site import sitecustomize
-from fsray.tasks.site.sitecustomize import VARIABLE, signature
+from pydantic import Field, InstanceOf
 
+from fsray.engine.job import Job
+from fsray.engine.stage import Outcome, Stage
+from fsray.errors import StageError
+from fsray.host.allocation import allowed_cpus
+from fsray.parts.origins import full_path
+from fsray.parts.reads import MISSING, READS, file_state
+from fsray.settings import Value
+from fsray.tasks.folder import Folder
+from fsray.tasks.output import Curves
+from fsray.tasks.site import sitecustomize
+from fsray.tasks.site.sitecustomize import EDITED, VARIABLE, signature
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _CHANGED = "changed while it ran"  # the state of no file, so the run is repeated
 
 
+class Run(Stage):
+    """One run of the user's code, with the settings that it gets."""
+
+    kind = "run"
+    advice: ClassVar[str]  # on how to report a metric
+
+    settings: tuple[tuple[str, Value], ...]
+    folder: InstanceOf[Folder] = Field(repr=False)
+    timeout: float | None = Field(allow_inf_nan=True)
+
+    @abstractmethod
+    def execute(self, job: Job, curves: Curves) -> bool:
+        """Sets the job's seconds, and says whether the values are curves."""
+
+    @property
+    def code(self) -> dict[str, int]:
+        return {"run": 1}
+
+    @property
+    def reads_user_files(self) -> bool:
+        return True
+
+    def run(self, job: Job) -> Outcome:
+        job.threads = job.threads or allowed_cpus()
+        curves = Curves(job)
+        with (
+            self.folder.entered() as root,
+            mock.patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, str(job.threads))),
+            mock.patch.dict(os.environ, {EDITED: os.pathsep.join(self.folder.edited_modules())}),
+            _noting_reads(job.reads, self.folder.named, self.folder.modules, root),
+        ):
+            has_curves = self.execute(job, curves)
+            facts = curves.facts(self.advice)
+        facts[READS] = self.not_in_the_key(job.reads)
+        return Outcome(facts=facts, curves=curves.values if has_curves else {})
+
+    def not_in_the_key(self, reads: dict[str, str]) -> dict[str, str]:
+        return reads
+
+
+def hide_other_gpus(job: Job) -> None:
+    """In a run's own process. Ray leaves every GPU visible to a trial that was given none."""
+    if job.device_name == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @contextmanager
-def noting_reads(
+def _noting_reads(
     reads: dict[str, str], named: Collection[str], modules: Collection[str], root: Path
 ) -> Iterator[None]:
     """Gives `reads` the state of each input of the Python processes that start in the block.
