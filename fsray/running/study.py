@@ -142,6 +142,7 @@ class Study:
             stderr_console(progress, redrawn=not in_process),
         )
         flags = {"preset": preset, "until-resolved": until_resolved, "tune": tune, "goal": goal}
+        self._task.import_code()
         recipe = recipe_of(self._file, self._layers(preset, set)[-1], flags, self._task)
         heading = replace(self._heading(preset, grid, until_resolved, goal, set), recipe=recipe)
         places, report = Places.of(data, out, storage), step_reporter(console)

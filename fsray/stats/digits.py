@@ -19,7 +19,7 @@ def number(value: float, digits: int, sign: str = "") -> str:
     """Rounded to that many decimals, with an exponent where that is shorter."""
     if not value and digits > 6:
         return f"{0:{sign}}"
-    is_plain = abs(value) < 1e6 or (digits > -2 and abs(value) < 1e12)
+    is_plain = abs(value) < (1e12 if digits > -4 else 1e5)  # alike for the entries of a table
     if not math.isfinite(value) or (is_plain and (digits <= 6 or abs(value) >= 1e-3)):
         return f"{value:{sign}z.{min(max(digits, 0), 15)}f}"
     return f"{value:{sign}.{min(max(math.floor(math.log10(abs(value))) + digits, 1), 14)}e}"

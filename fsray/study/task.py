@@ -48,6 +48,9 @@ class Task(ABC):
     def planner(self, places: "Places", report: Reporter, download: bool) -> "TaskPlanner":
         """For one command. Only with `download` may it fetch what is missing."""
 
+    def import_code(self) -> None:  # noqa: B027
+        """Imports the user's modules that its stages will, since an archive holds loaded ones."""
+
     @property
     def standing_axes(self) -> tuple[str, ...]:
         """The last axes of every grid, in order."""

@@ -95,6 +95,9 @@ class FunctionTask(UserTask):
         except PydanticUserError:
             raise InputError(f"The function's {key} is not a number, a text or a bool.") from None
 
+    def import_code(self) -> None:
+        FunctionCode.of(self.function)
+
     def planner(self, places: Places, report: Reporter, download: bool) -> TaskPlanner:
         return _Planner(self)
 
@@ -157,8 +160,8 @@ class Call(Run):
             begun.extend(chunk)
             *lines, begun[:] = begun.split(b"\n")
             for message in map(json.loads, lines):
-                if isinstance(message, dict):
-                    curves.add(message)
+                if message[0] == "row":
+                    curves.add(*message[1:])
                 else:
                     ending.append(message)
 
@@ -183,18 +186,18 @@ class Call(Run):
         faulthandler.enable()
         hide_other_gpus(job)
 
-        def send(message: object) -> None:
+        def send(*message: object) -> None:
             results.write(json.dumps(message) + "\n")
 
         try:
-            send(["done", *self._call(job, send)])
+            send("done", *self._call(job, partial(send, "row")))
         except StageError as error:
-            send(["failed", str(error)])
+            send("failed", str(error))
         except OSError as error:
             file = error.filename and str(error.filename)
-            send(["no room", error.errno, error.strerror, file])
+            send("no room", error.errno, error.strerror, file)
         except BdbQuit:
-            send(["quit"])
+            send("quit")
         finally:
             sys.stdout.flush()
             sys.stderr.flush()
@@ -204,7 +207,7 @@ class Call(Run):
             with suppress(ImportError):  # the function may do without
                 import_module(name)
 
-    def _call(self, job: Job, report: Callable[[Row], None]) -> tuple[float, bool]:
+    def _call(self, job: Job, report: Callable[[Row, float], None]) -> tuple[float, bool]:
         """Gives its seconds, which leave out imports and reporting, and whether it yielded."""
         self._import_libraries()
         _listen()
@@ -220,7 +223,7 @@ class Call(Run):
             rows = _with_returned(result if isinstance(result, Iterator) else iter([result]))
             while (row := _as_run_error(partial(next, rows, None))) is not None:
                 paused = time.perf_counter()
-                report(row)
+                report(row, paused - start)
                 start += time.perf_counter() - paused
             return time.perf_counter() - start, isinstance(result, Iterator)
 

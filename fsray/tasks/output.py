@@ -26,8 +26,11 @@ class Curves:
         self._job = job
         self._start = self._told = time.monotonic()
 
-    def add(self, row: Mapping[str, object]) -> None:
-        """Once a name has had a number, any value that is not a finite one becomes NaN."""
+    def add(self, row: Mapping[str, object], seconds: float = 0) -> None:
+        """Once a name has had a number, any value that is not a finite one becomes NaN.
+
+        `seconds` are those of the run's work so far, where it has its own clock.
+        """
         is_due = False
         for name, value in row.items():
             if name not in self.values and not isinstance(value, int | float):
@@ -40,7 +43,7 @@ class Curves:
             is_due |= is_looked_at(len(curve))
         if is_due:
             curves = {name: each.copy() for name, each in self.values.items()}
-            self._job.observe(Observation(curves, None, time.monotonic() - self._start))
+            self._job.observe(Observation(curves, None, seconds or time.monotonic() - self._start))
         self.show_life()
 
     def show_life(self) -> None:

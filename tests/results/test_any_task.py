@@ -191,6 +191,7 @@ def test_its_command_imports_neither_torch_nor_few_shot_code(tmp_path):
     ("values", "digits", "text"),
     [
         ([2.8e-5, 3.2e-5], 7, "3.00e-05 ± 2.8e-06"),
+        ([1.09e6, 1.11e6], -2, "1100000 ± 14142"),
         ([4.01e9, 4.03e9], -6, "4.020e+09 ± 1.4e+07"),
         ([0.5, 0.502], 4, "0.5010 ± 0.0014"),
     ],

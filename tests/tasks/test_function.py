@@ -136,6 +136,7 @@ def test_thousands_of_yields_are_few_observations():
     lengths = [len(each.curves["score"]) for each in seen]
     assert lengths[:64] == list(range(1, 65))
     assert len(lengths) < 200
+    assert 0 < seen[-1].seconds <= done.seconds  # a pruned trial is timed as a whole one is
 
 
 @pytest.mark.parametrize("is_watched", [False, True])

@@ -195,6 +195,24 @@ def test_a_search_whose_trials_all_failed_starts_anew():
     assert list(study.run(in_process=True, progress=False).cells["test"]) == [3]
 
 
+def test_an_archive_holds_a_module_that_the_function_imports_as_it_runs(monkeypatch):
+    write("late_module.py", "SCORE = 1")
+    text = """
+    from fsray import Study
+
+    def train():
+        from late_module import SCORE
+        return {"score": SCORE}
+
+    study = Study("own", function=train, metric="score")
+    """
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert function_in(write("study.py", text), "study").run(in_process=True).finished
+    write_archive(Path("fsray-out/own/demo"), Path("own.zip"))
+    with ZipFile("own.zip") as archive:
+        assert archive.read("study/late_module.py") == b"SCORE = 1"
+
+
 @pytest.mark.parametrize("kind", ["function", "command"])
 def test_fsray_new_writes_a_working_study(kind):
     assert CliRunner().invoke(app, ["new", "my folder/mine", f"--{kind}"]).exit_code == 0
