@@ -10,7 +10,7 @@ from fsray.errors import InputError, StageError
 from fsray.parts import reads
 
 if TYPE_CHECKING:
-    from fsray.fewshot import register
+    from fsray import register
     from fsray.fewshot.api.check import check_steps
     from fsray.fewshot.api.evaluate import evaluate
     from fsray.fewshot.api.export import export_encoder
@@ -75,7 +75,7 @@ reads.listen_in_a_script()
 
 def __getattr__(name: str) -> Any:
     if name == "register":
-        return import_module("fsray.fewshot.register")
+        return import_module("fsray.register")
     if name not in _HOMES:
         raise AttributeError(f"module 'fsray' has no attribute {name!r}")
     return getattr(import_module(f"fsray.{_HOMES[name]}"), name)

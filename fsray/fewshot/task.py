@@ -32,6 +32,7 @@ class FewShot(Task):
         *("published_leaks", "target_without"),
     )
     kinds = KINDS
+    result_kinds = ("evaluate", "metric")
     data_settings = ("source", "target", "backbone", "search.scored_on")
     holds_out_for_searches = True
 

@@ -168,7 +168,12 @@ class StudyRecord:
             }
 
         def row(cell: CellResult, run_id: str) -> dict[str, object]:
-            origin = {"run_id": run_id, "preset": self.heading.preset, "device": cell.device}
+            origin: dict[str, object] = {
+                "run_id": run_id,
+                "preset": self.heading.preset,
+                "device": cell.device,
+            }
+            origin |= self.stopping_rule
             last = {**self._own_columns(cell), "saw": ", ".join(cell.saw)}
             last |= {untuned: cell.untuned} if shows_untuned else {}
             return {
@@ -185,6 +190,11 @@ class StudyRecord:
 
         taken = {*self.values, *first, *later}
         return pd.DataFrame(map(row, self.cells, ids))
+
+    @property
+    def stopping_rule(self) -> dict[str, int]:
+        """What its files must say for `fsray compare` to allow for seeds that were added."""
+        return {"until_resolved": len(rounds.seeds)} if (rounds := self.heading.rounds) else {}
 
     @cached_property
     def reference(self) -> dict[str, Value]:

@@ -30,11 +30,11 @@ def collect_garbage(
     places: Places, kinds: Collection[str], unused: bool, delete: bool
 ) -> list[Garbage]:
     for kind in kinds:
-        *clearable, of_results = default_task().kinds  # no other task's stages have files
-        if kind == of_results:
-            raise InputError("Episode results are never deleted.")
-        if kind not in clearable:
-            raise unknown("kind", kind, clearable)
+        task = default_task()  # no other task's stages have files
+        if kind in task.result_kinds:
+            raise InputError("Results are never deleted.")
+        if kind not in task.kinds:
+            raise unknown("kind", kind, (e for e in task.kinds if e not in task.result_kinds))
     store, used = _existing_store(places), None
     if unused:
         outlined = (_outlined(runs) for runs in _runs_by_study(places, None, None))

@@ -27,6 +27,7 @@ class Task(ABC):
     # The settings that say what is measured. In a search, the easiest value would win.
     test_settings: ClassVar[tuple[str, ...]] = ("seed",)
     kinds: ClassVar[tuple[str, ...]] = ()  # of its stages, in the order in which they are listed
+    result_kinds: ClassVar[tuple[str, ...]] = ()  # among those, the ones that `gc` never clears
     data_settings: ClassVar[tuple[str, ...]] = ()  # they name data or weights
     # Whether a search's trials are scored on other data than the cells. If not, a search needs a
     # metric other than those that the study reports.

@@ -141,7 +141,8 @@ def test_predictions_name_images_and_nothing_that_is_shared_does(data, tmp_path)
 
     assert fsray_command("archive", "mine", tmp_path / "a.zip", "--out", out).exit_code == 0
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
-        contents = list(map(archive.read, archive.namelist()))
+        # The study's code is this folder of tests, which writes images of such names.
+        contents = [archive.read(e) for e in archive.namelist() if not e.endswith(".py")]
     contents += [each.read_bytes() for each in (out / "mlflow.db", results.folder / "record.json")]
     assert not any(name.encode() in each for name in {e.name for e in paths} for each in contents)
 

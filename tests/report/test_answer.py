@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import BRIEF, TINY, plan_for
 from scipy import stats
-from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_record
+from synthetic import AXES, FIVE_SEEDS, fn_gains, make_cells, make_record, rich_record, verdict_line
 
 from fsray import Claim, Study
 from fsray.fewshot.api.steps import meanings_of
@@ -15,7 +15,6 @@ from fsray.results.arms import standings
 from fsray.results.verdicts import Rounds
 from fsray.study.grid import Grid
 from fsray.tracking.run_records import summary_record
-from tests.synthetic import verdict_line
 
 NORMS = ["bn", "bn_gamma", "bn_beta", "fn"]
 FN_WINS = Claim("FN beats BN", {"norm": "fn"}, {"norm": "bn"})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 from helpers import BRIEF, TINY
-from synthetic import make_cells, make_record
+from synthetic import make_cells, make_record, verdict_line
 
 from fsray import Claim, InputError, Study
 from fsray.fewshot import register
@@ -14,7 +14,6 @@ from fsray.fewshot.parts.values import default_settings, field_of, parse_value
 from fsray.report.exhibits.main_table import main_table
 from fsray.results.folder import as_csv
 from fsray.results.record_files import record_files
-from tests.synthetic import verdict_line
 
 OTHER_VALUES = (False, True, 9, 10, 0.25, 0.75, 1.5, "fn")
 STANDING = {"target": ["eurosat"], "shots": [5], "seed": [0, 1, 2]}

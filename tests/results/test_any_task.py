@@ -12,19 +12,21 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from synthetic import make_record
+from toy_task import ToyStudy
 
 from fsray import Claim, InputError, Range, Search, load_runs
 from fsray.report import wording
 from fsray.report.exhibits.main_table import main_table
 from fsray.results.archive import report_from_archive, write_archive
+from fsray.results.compare.comparison import compare_file
+from fsray.results.compare.runs import Columns
 from fsray.results.folder import rewrite_results
 from fsray.running.housekeeping import collect_garbage, rebuild, status_of
 from fsray.study.places import Places
 from fsray.study.task import default_task
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import open_client
-from tests.synthetic import make_record
-from tests.toy_task import ToyStudy
 
 pytestmark = pytest.mark.filterwarnings("error:The report lacks")
 
@@ -120,6 +122,9 @@ def test_seeds_are_added_until_the_claim_is_resolved(tmp_path):
     assert results.claims["verdict"][0] == "supported"
     assert 7 <= results.claims["seeds"][0] < 20
     assert results.table.blocks[0].rows[2][1].startswith("failed")
+    # Its table says how its seeds were added, so `compare` gives the claim's p and no smaller one.
+    comparison = compare_file(results.folder / "cells.csv", Columns(["p"]), ["0"])
+    assert comparison.differences["p"].iloc[0] == pytest.approx(results.claims["p"][0])
 
 
 def test_a_row_says_that_its_search_saw_the_reported_metric(tmp_path):

@@ -10,11 +10,11 @@ from synthetic import (
     make_record,
     plain_stages,
     stage,
+    verdict_line,
 )
 
 from fsray import Claim, InputError, Study
 from fsray.report.exhibits.main_table import main_table
-from tests.synthetic import verdict_line
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 FAR, NEAR = {"target": "eurosat"}, {"target": ["isic", "chestx"]}

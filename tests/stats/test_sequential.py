@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from helpers import fsray_command
 from scipy import stats
-from synthetic import make_cells, make_record
+from synthetic import make_cells, make_record, verdict_line
 
 from fsray import Claim, InputError
 from fsray.report.exhibits.main_table import main_table
@@ -17,7 +17,6 @@ from fsray.stats.differences import paired_differences
 from fsray.stats.paired import paired_tests
 from fsray.stats.sequential import allowing_for_looks, level_of_one_look, spent_by
 from fsray.study.task import default_task
-from tests.synthetic import verdict_line
 
 FN, BN = {"norm": "fn"}, {"norm": "bn"}
 

@@ -215,8 +215,8 @@ def test_an_archive_holds_a_module_that_the_function_imports_as_it_runs(monkeypa
 
 @pytest.mark.parametrize("kind", ["function", "command"])
 def test_fsray_new_writes_a_working_study(kind):
-    assert CliRunner().invoke(app, ["new", "my folder/mine", f"--{kind}"]).exit_code == 0
-    study = function_in("my folder/mine.py", "study")
+    assert CliRunner().invoke(app, ["new", "my folder/my_start", f"--{kind}"]).exit_code == 0
+    study = function_in("my folder/my_start.py", "study")
     assert study.plan(tune=3)["cells"]
     assert study.run(in_process=True, tune=1, set={"seed": 0}, progress=False).finished
 

@@ -204,7 +204,8 @@ class FewShotRecord(StudyRecord):
             for name in dict.fromkeys(name for cell in cells for name in cell.scores)
         }
         frame = frame.join(pd.DataFrame(scores))
-        frame.attrs["preset"] = self.heading.preset
+        frame.attrs = {"preset": self.heading.preset}
+        frame.attrs.update(self.stopping_rule.items())
         return frame
 
     def _measure_columns(self) -> tuple[Sequence[str], Sequence[str]]:

@@ -92,6 +92,7 @@ def compare_file(
         direction = ""
     notes: list[str] = []
     runs = read_runs(path, columns, notes.append)
+    until_resolved = until_resolved or runs.until_resolved
     metric, by, axes = str(runs.scores.name), runs.by, runs.axes
     reference = {
         name: _value(runs.table[name], text) for name, text in zip(by, baseline, strict=True)

@@ -42,6 +42,7 @@ class Runs:
     by: list[str]
     axes: list[str]
     is_own: bool  # fsray wrote the file, so its axes are known
+    until_resolved: int | None = None  # of the study that wrote it
 
 
 def read_runs(path: Path, named: Columns, tell: Tell) -> Runs:
@@ -82,7 +83,10 @@ def read_runs(path: Path, named: Columns, tell: Tell) -> Runs:
     for name in () if own_end else (*by, *axes, "seed"):
         check_values(path, table[name])
     _require_distinct(path, table, list(dict.fromkeys([*by, *axes, *run])))
-    return Runs(table, scores.rename(metric), by, axes, bool(own_end))
+    most = entries.attrs.get("until_resolved")
+    if own_end and "until_resolved" in header[own_end:]:
+        most = table["until_resolved"].iloc[0]
+    return Runs(table, scores.rename(metric), by, axes, bool(own_end), most and int(most))
 
 
 def _end_of_own_axes(entries: pd.DataFrame) -> int | None:

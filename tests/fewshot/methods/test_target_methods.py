@@ -125,7 +125,7 @@ def test_strong_views_are_grey_and_unchanged_as_often_as_their_chances_say():
 def test_its_effort_follows_the_source_and_it_needs_a_teacher(data, tmp_path):
     (cell,) = plan_for(data, tmp_path, {"method": "dynamic_distillation"}).cells
     stage = cell.node.parents["features"].parents["encoder"].stage
-    assert stage.effort(10) == stage.effort(10_000) == 7 * 72 * 2
+    assert stage.passes(10) == stage.passes(10_000) == 7 * 72 * 2
     for settings in ({"source": "none"}, {"training": "protonet"}):
         with pytest.raises(InputError, match="needs a teacher"):
             plan_for(data, tmp_path, settings | {"method": "dynamic_distillation"})

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import TINY
-from synthetic import make_record, stage
+from synthetic import make_record, stage, verdict_line
 
 from fsray import Claim, Study, export_encoder
 from fsray.fewshot.data.sampling import EpisodePool, EpisodeSampler
@@ -14,7 +14,6 @@ from fsray.fewshot.results.cell import FewShotResult, TargetImages
 from fsray.fewshot.results.image_sampling import image_noise, new_images_interval
 from fsray.report import answer
 from fsray.results.record_files import read_record
-from tests.synthetic import verdict_line
 
 ARM, BASELINE = {"method": "cosine"}, {"method": "baseline"}
 CLASSES, WAYS, QUERIES = 4, 3, 4

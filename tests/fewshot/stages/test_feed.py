@@ -15,6 +15,7 @@ from fsray.engine.resources import Machine, Request
 from fsray.fewshot.data import feed
 from fsray.fewshot.data.packed import PackedImages
 from fsray.fewshot.methods.loops.on_batches import BatchTrainer
+from fsray.fewshot.results.cell import FewShotResult
 from fsray.fewshot.stages import job
 from fsray.report.exhibits.main_table import main_table
 from fsray.report.latex import latex
@@ -98,7 +99,7 @@ def test_mlflow_has_each_stages_peak_and_wait(data, tmp_path):
     study.run(data=data, out=tmp_path, in_process=True, progress=False)
     manifests = [each.manifest for each in Store(tmp_path / "store").find_all().values()]
     by_kind = {each.kind: each for each in manifests}
-    training = stage_record(by_kind["pretrain"], {}).metrics
+    training = stage_record(by_kind["pretrain"], {}, FewShotResult).metrics
     assert 0 < training["data_wait_percent"] < 100
     assert training["peak_memory_gb"] == by_kind["pretrain"].peak_bytes / 1e9 > 0.1
     (cell,) = load_runs("fed", "demo", out=tmp_path).to_dict("records")
