@@ -32,7 +32,9 @@ def network_log(tmp_path_factory, request):
         if not all(item.get_closest_marker("gpu") for item in request.session.items):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("NETWORK_GUARD_LOG", str(log))
-        patch.setenv("PYTHONPATH", f"{GUARD}{os.pathsep}{GUARD.parent}")
+        # Ray's workers import the probes of the engine's tests.
+        folders = GUARD, GUARD.parent, GUARD.parent / "engine"
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
         runpy.run_path(str(GUARD / "sitecustomize.py"))
         torch.set_num_threads(1)
         yield log

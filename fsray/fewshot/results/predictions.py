@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import pyarrow
 import pyarrow.parquet
 from numpy.typing import NDArray
@@ -14,6 +13,9 @@ from fsray.fewshot.data.dataset import Indices
 from fsray.fewshot.data.sampling import PADDING, EpisodePool, Episodes
 from fsray.fewshot.data.scoring import Floats, softmax
 from fsray.fewshot.results.accuracies import EPISODES_FILE
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # A row for each query. It knows an image and a class by their numbers in the data set.
 PREDICTIONS_FILE = "predictions.parquet"
@@ -85,8 +87,10 @@ def read_logits(folder: Path) -> list[tuple[NDArray[Any], Indices]]:
     return [tuple(found[number]) for number in sorted(found)]
 
 
-def read_predictions(folder: Path) -> pd.DataFrame:
+def read_predictions(folder: Path) -> "pd.DataFrame":
     """`episode`, `image`, `predicted` and `confidence`."""
+    import pandas as pd  # a machine that only runs stages may lack it
+
     table = _read(folder / PREDICTIONS_FILE)
     if "confidence" not in table:
         shares: list[Floats] = [softmax(e).max(axis=1) for _, e, _ in _episodes(folder, table)]

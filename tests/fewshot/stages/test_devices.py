@@ -21,7 +21,7 @@ from benchmarks import agreement, pretend_device
 from benchmarks.bench import Bench
 from fsray.errors import Stopped
 from fsray.fewshot.stages import job
-from fsray.stages.execute import Order, execute
+from fsray.engine.execute import Order, execute
 
 torch.set_num_threads(1)
 pretend_device.MEMORY_BYTES, job.CHECKPOINT_INTERVAL_SECONDS = 2**16, 0
@@ -34,10 +34,10 @@ def stop(share):
         raise Stopped
 
 def error_of(variant):
-    task = bench.cell(agreement.SETTINGS, brief, variant).task
-    bench.store.withdraw(task.key)
+    node = bench.cell(agreement.SETTINGS, brief, variant).node
+    bench.store.withdraw(node.key)
     try:
-        for each in task.lineage.values():
+        for each in node.lineage.values():
             try:
                 if not each.stage.runs_in_driver:
                     execute(Order.of(each), bench.store, bench.device, progress=stop)
@@ -49,7 +49,7 @@ def error_of(variant):
     return ""
 
 for module, variant in json.loads(sys.argv[2]):
-    with mock.patch(f"fsray.{module}.upload", lambda values, _: torch.as_tensor(values)):
+    with mock.patch(f"fsray.fewshot.{module}.upload", lambda values, _: torch.as_tensor(values)):
         planted = error_of(variant)
     print(json.dumps([planted, error_of(variant)]))
 """
