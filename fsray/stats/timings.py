@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import special
 
-from fsray.stats.paired import ALPHA
 from fsray.store.manifest import Manifest, Provenance
 
 Stages = Sequence[Manifest]
@@ -24,6 +22,11 @@ class TimeRatio:
     @classmethod
     def of(cls, by_seed: Sequence[Sequence[float]], are_replicates: bool) -> Self:
         """A geometric mean, since noise alone lifts the plain mean of ratios above 1."""
+        # Planning imports this module, also on a machine without SciPy and pandas.
+        from scipy import special
+
+        from fsray.stats.paired import ALPHA
+
         logs = np.array([np.log(ratios).mean() for ratios in by_seed])
         value, seeds = float(np.exp(logs.mean())), len(logs)
         if seeds == 1 or not are_replicates:

@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, Self
 
 from fsray.engine.resources import Resources
 from fsray.engine.stage import Node
@@ -24,7 +22,6 @@ from fsray.fewshot.planning.disk_space import disk_warnings
 from fsray.fewshot.planning.limits import check_limits
 from fsray.fewshot.planning.network_checks import check_network
 from fsray.fewshot.planning.notes import notes_on, notes_on_uneven_queries, warnings_on
-from fsray.fewshot.planning.protocol import compared_with_published
 from fsray.fewshot.planning.step_checks import check_steps_on_made_up_images
 from fsray.fewshot.settings import Experiment
 from fsray.host.output import Reporter
@@ -34,6 +31,9 @@ from fsray.study.grid import Grid, Point
 from fsray.study.metrics import Metric
 from fsray.study.places import Places
 from fsray.study.plan import Cell, Draft, Due, Plan, Resolve, TaskPlanner
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _INPUT_SETTINGS = {
     *("source", "target", "backbone", "weights", "pool", "validation", "arm"),
@@ -102,6 +102,8 @@ class FewShotPlanner(Inputs, TaskPlanner):
         return Draft(cells, list(notes), list(warnings), problems, awaits_data)
 
     def described(self, heading: Any, grid: Grid) -> Any:
+        from fsray.fewshot.planning.protocol import compared_with_published
+
         return compared_with_published(heading, grid, self.finder.sizes)
 
     def download(self, grid: Grid) -> None:
@@ -176,7 +178,7 @@ class FewShotPlanner(Inputs, TaskPlanner):
         parts = [(goal, own[goal.name]) for goal in goals if goal.name in own]
         return [[str(goal), code_of(e).digest, e.settings_in(of_parts)] for goal, e in parts]
 
-    def predictions(self, cells: Sequence[Cell], store: Store) -> pd.DataFrame:
+    def predictions(self, cells: Sequence[Cell], store: Store) -> "pd.DataFrame":
         from fsray.fewshot.api.predictions import prediction_frame
 
         return prediction_frame(list(map(few_shot, cells)), store)
