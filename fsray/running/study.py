@@ -292,7 +292,9 @@ class Study:
         layers = self._layers(preset, overrides)
         settings = {key: value for layer in layers for key, value in layer.items()}
         search = choose_searches(self._task, self.search, settings, tune, held=layers[-1].keys())
-        search = replace(search, holds_arms=self._is_ablation)
+        parts = declared_components(self.components).values()
+        off = [(key, self._task.parse(key, e)) for part in parts for key, e in part.off.items()]
+        search = replace(search, holds_arms=self._is_ablation, off=off)
         of_task = self._task.planner(places, report, download=for_run)
         grid = of_task.completed(self._grid(preset, overrides, tune))
         if rounds:

@@ -1,6 +1,6 @@
 """The searches that a study needs: one for each set of cells whose trials would be the same."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -61,9 +61,9 @@ def objectives_of(
         earlier = set(objectives)
         parts = [(search, arm)]
         if search.is_auto:
-            parts = list(_in_declared_spaces(search, arm, searching.held, grid, planner, store))
+            parts = list(_in_declared_spaces(search, arm, searching, grid, planner, store))
         elif searching.holds_arms:
-            parts = list(_beside_arms_settings(search, arm, grid))
+            parts = list(_beside_arms_settings(search, arm, searching, grid))
         for new in (e for part in parts for e in _objectives_of_one(*part, grid, planner, store)):
             if new.key in earlier:
                 raise InputError(
@@ -79,7 +79,7 @@ def objectives_of(
 def _in_declared_spaces(
     search: Search,
     arm: list[Point],
-    held: Collection[str],
+    searching: Searching,
     grid: Grid,
     planner: TaskPlanner,
     store: Store,
@@ -90,9 +90,10 @@ def _in_declared_spaces(
             _plan(grid.task, trial, planner, store)  # refuses what cannot run
         usual, space = _node_key(trial, planner), dict[str, Dimension]()
         # What sets an arm apart from the others is not for a search to move.
-        fixed = {*held, *grid.own_settings(cells[0])}
+        fixed = {*searching.held, *grid.own_settings(cells[0])}
         for key, declared in planner.space(trial).items():
-            if key not in fixed and (each := _holding(declared, trial[key])):
+            on = _still_on(key, declared, searching)
+            if key not in fixed and (each := _holding(on, trial[key])):
                 others = (value for value in _ends(each) if value != trial[key])
                 if any(_node_key(trial | {key: value}, planner) != usual for value in others):
                     space[key] = each
@@ -102,15 +103,30 @@ def _in_declared_spaces(
 
 
 def _beside_arms_settings(
-    search: Search, cells: list[Point], grid: Grid
+    search: Search, cells: list[Point], searching: Searching, grid: Grid
 ) -> Iterator[tuple[Search, list[Point]]]:
     """A search for each arm, without the settings that the arm gives."""
+    on = {key: _still_on(key, each, searching) for key, each in search.dimensions.items()}
     for arm in dict.fromkeys(cell["arm"] for cell in cells):
         given = grid.links.get(("arm", arm), {})
-        if space := {key: each for key, each in search.dimensions.items() if key not in given}:
+        if space := {key: each for key, each in on.items() if each and key not in given}:
             points = dict.fromkeys(tuple((key, e[key]) for key in space) for e in search.first)
-            own = replace(search, space=space, first=list(map(dict, points)))
+            first = [dict(each) for each in points if set(each).isdisjoint(searching.off)]
+            own = replace(search, space=space, first=first)
             yield own, [cell for cell in cells if cell["arm"] == arm]
+
+
+def _still_on(key: str, dimension: Dimension, searching: Searching) -> Dimension:
+    """Without the values that take a component out. A range of fractions never draws its ends."""
+    off = [value for name, value in searching.off if name == key]
+    if not isinstance(dimension, Range):
+        return [each for each in dimension if each not in off]
+    low, high = dimension.low, dimension.high
+    if not all(isinstance(each, int) for each in (low, high, *off)):
+        return dimension
+    return replace(
+        dimension, low=low + 1 if low in off else low, high=high - 1 if high in off else high
+    )
 
 
 def _ends(dimension: Dimension) -> list[Value]:

@@ -146,6 +146,7 @@ class Searching:
     shows_untuned: bool = False  # whether the tuned cells are computed without their point too
     held: Collection[str] = ()  # what the user has set for this run, which no step's space moves
     holds_arms: bool = False  # whether no search moves a setting that an arm gives
+    off: Collection[tuple[str, Value]] = ()  # what takes a component out, which no search tries
 
 
 def choose_searches(

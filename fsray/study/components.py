@@ -45,6 +45,9 @@ class Ablation:
 
     def effects(self, metric: Metric) -> list[Effect]:
         found = Designs(self.needs).effects(self._arms) if self.needs else {}
+        # Another design can have a fraction's rows by chance, and its averages are confounded.
+        if "shapley" not in found and "fractional" not in self.designs:
+            found.pop("average", None)
         return [
             self._effect(measure, (name,), terms, metric)
             for measure, each in found.items()

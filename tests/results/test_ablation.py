@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 from statistics import fmean
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -91,6 +92,11 @@ def test_each_measure_is_with_minus_without_in_its_own_rows():
     assert found == {"removed": [6, 7, 2, 5], "added": [-2, 0, 0, -3], "ladder": [-2, 0, 2, 5]}
     assert list(of_measure(record, "average")["difference"]) == [0.75, 2.25, 1, -0.25]
     assert list(record.findings.interactions["difference"]) == [2.5, 0, 5.5, 2, 2.5, 0]
+
+
+def test_a_design_that_has_a_fractions_rows_by_chance_gives_no_confounded_average():
+    record = planted(study_of(list("abc"), design="add_one_in"), lambda s: s["b"] * s["c"], 0.1)
+    assert set(record.findings.components["measure"]) == {"added"}
 
 
 def test_intervals_cover_the_planted_effects():
@@ -210,6 +216,40 @@ def test_no_search_moves_a_setting_of_a_component_that_is_off(tmp_path):
     found = study._planner("demo", (), places, print, False).searches.objectives
     spaces = {each.cells[0]["arm"]: list(each.search.dimensions) for each in found}
     assert spaces == {"no c": ["lr"], "no rate": ["size"], "full": ["lr", "size"]}
+
+
+def stepped(
+    seed, steps: Annotated[int, Range(0, 9)] = 3, rate: Annotated[float, Range(0, 1)] = 0.5
+):
+    return {"score": steps, "val": rate}
+
+
+@pytest.mark.parametrize(
+    ("space", "first", "rates"),
+    [
+        ("auto", [], Range(0, 1)),
+        ({"steps": Range(0, 9), "rate": [0, 0.2, 0.5]}, [{"steps": 2, "rate": 0}], [0.2, 0.5]),
+    ],
+)
+def test_no_search_takes_out_a_component_that_is_on(space, first, rates, tmp_path):
+    search, components = (
+        Search(space, first=first, metric="val"),
+        {"s": {"steps": 0}, "r": {"rate": 0}},
+    )
+    study = Study("on", function=stepped, metric="score", components=components, search=search)
+    planner = study._planner("demo", (), Places.of(None, tmp_path, None), print, False)
+    found = {each.cells[0]["arm"]: each.search for each in planner.searches.objectives}
+    assert found["full"].dimensions == {"steps": Range(1, 9), "rate": rates}
+    assert found["no r"].dimensions == {"steps": Range(1, 9)}
+    assert all(all(point.values()) for each in found.values() for point in each.first)
+
+
+def test_a_curve_over_decades_shows_a_full_method_at_zero():
+    study = study_of((), settings={"size": 0.0}, sensitivity={"size": [0.001, 0.01, 0.1]})
+    chart, _ = sensitivity_curves(planted(study, lambda s: s["size"], 0.1))
+    low, high = chart.figure.axes[0].get_xlim()
+    assert low < 0 < 0.1 < high
+    assert chart.figure.axes[0].get_xscale() == "symlog"
 
 
 def test_a_curve_has_the_full_methods_value_once_unless_a_search_can_move_it():

@@ -35,7 +35,12 @@ def with_check_marks(record: StudyRecord, table: Table) -> Table:
     """A form of the main table, with a column for each component and one of differences."""
     parts = list(groups(record.cells, record.heading.test_axes[1:]).values())
     blocks = [_checked(record, *each) for each in zip(table.blocks, parts, strict=False)]
-    note = f"{DIFFERENCE}: minus the full method, paired by seed. Bold: the best mean."
+    # `columns` can leave out the metric, or some of the tests.
+    over = f", averaged over all {record.heading.test_axes[0]}s," if record.tests[1:] else ""
+    note = (
+        f"{DIFFERENCE}: {record.heading.metric.name}{over} minus the full method's, paired by "
+        "seed. Bold: the best mean."
+    )
     first, *notes = (each for each in table.notes if not each.startswith(("Bold:", "No entry")))
     blocks += table.blocks[len(parts) :]
     return replace(table, blocks=blocks, notes=[f"{first} {note}", *notes])
@@ -240,9 +245,12 @@ def sensitivity_curves(record: StudyRecord) -> Iterator[Chart | Table]:
             rows += [_curve_row(record, key, axes, arm, full) for arm in points]
             if index < len(series) and points:
                 _draw_curve(panel, key, points, metric.name, index)
-        values = sorted({float(e.settings[key]) for e in record.cells if e.axes["arm"] in arms})
-        if values and values[0] > 0 and values[-1] >= 20 * values[0]:
-            panel.set_xscale("log")
+        values = {float(e.settings[key]) for e in record.cells if e.axes["arm"] in (FULL, *arms)}
+        if (least := min(values - {0}, default=0)) > 0 and max(values) >= 20 * least:
+            if 0 in values:  # a log scale would drop it
+                panel.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(least)))
+            else:
+                panel.set_xscale("log")
             panel.xaxis.set_major_formatter("{x:g}")
             panel.minorticks_off()
         panel.set_xlabel(key)
