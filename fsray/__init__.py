@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fsray.results.folder import Results
     from fsray.running.study import Study
     from fsray.running.tracked import load_runs
-    from fsray.search.space import Search
+    from fsray.search.declaration import Search
     from fsray.settings import Range
     from fsray.study.claims import Claim
     from fsray.study.components import Component
@@ -59,7 +59,7 @@ _HOMES = {
     "Learner": "fewshot.methods.steps.learner",
     "Range": "settings",
     "Results": "results.folder",
-    "Search": "search.space",
+    "Search": "search.declaration",
     "Study": "running.study",
     "Training": "fewshot.methods.steps.training",
     "Wrapper": "fewshot.methods.steps.wrapper",

@@ -1,5 +1,6 @@
 """Settings of any task: their values, their ranges, and how a caller gives them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
@@ -23,12 +24,40 @@ class Settings(BaseModel):
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers from `low` to `high`, both included; whole ones if the setting takes those."""
+    """The numbers from `low` to `high`, both included; whole ones if the setting takes those.
+
+    With `step`, only `low` and those a whole number of steps above it.
+    """
 
     low: int | float
     high: int | float
     _: KW_ONLY
     log: bool = False
+    step: int | float | None = None
+
+    @property
+    def count(self) -> float:
+        """How many values it has, which can be infinite."""
+        if not (step := self._step):
+            return math.inf
+        return math.floor((self.high - self.low) / step + 1e-9) + 1
+
+    @property
+    def steps(self) -> list[Value]:
+        """Its values, or the first `MOST_VALUES`. Empty if they cannot be counted."""
+        count = int(min(self.count, MOST_VALUES)) if self._step else 0
+        return [self.nearest(self.low + at * self._step) for at in range(count)]
+
+    def nearest(self, value: float) -> int | float:
+        """Of its values."""
+        if not (step := self._step):
+            return value
+        found = self.low + step * min(round((value - self.low) / step), int(self.count) - 1)
+        return found if isinstance(found, int) else float(f"{found:.12g}")
+
+    @property
+    def _step(self) -> int | float:
+        return self.step or int(isinstance(self.low, int) and isinstance(self.high, int))
 
 
 Dimension = Range | list[Value]

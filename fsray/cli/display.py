@@ -42,9 +42,7 @@ def show_plan(study: str, plan: dict[str, Any]) -> None:
                 row += [duration(own["seconds"]), decimal(own["disk_bytes"])]
     show_rows(header, rows, label_columns=1)
     if cost:
-        searches = (
-            " It includes the searches, as if no trial were pruned." if plan["searches"] else ""
-        )
+        searches = " It includes the searches." if plan["searches"] else ""
         console.print(f"Estimate: {_cost(cost)}.{searches}", soft_wrap=True)
     if most := plan.get("at_most"):
         due = sum(count["total"] - count["cached"] for count in most["stages"].values())

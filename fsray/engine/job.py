@@ -28,7 +28,6 @@ class Observation:
     """How a training stands after an epoch, for a search that may stop it."""
 
     curves: dict[str, list[float]]
-    share: float | None  # of its epochs, if their number is known
     seconds: float
     flops: float = 0
 

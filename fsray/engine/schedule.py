@@ -212,6 +212,14 @@ class Schedule:
         for child in self._children[key]:
             self.fail(child, error)
 
+    def retry(self, key: str) -> None:
+        """Runs a stopped node again, with all that failed because of it."""
+        self.stopped.discard(key)
+        self.errors.pop(key, None)
+        self._release_if_ready(key)
+        for child in self._children[key]:
+            self.retry(child)
+
     def progress(self, workers: int) -> Progress:
         spent, left_of = self._seconds_spent_and_left()
         left = sum(left_of.values())

@@ -30,7 +30,8 @@ class Presentation:
     RANKED_APART: ClassVar[tuple[str, ...]] = ()
     COLUMNS: ClassVar[tuple[str, ...]] = ("time", "also saw")  # to choose from, beside metrics
     OWN_SECONDS: ClassVar[str] = "run seconds"  # those of `trained`
-    BESIDE_COSTS: ClassVar[Mapping[str, Sequence[str]]] = {}  # columns that a chosen one brings
+    # The columns that a chosen one brings.
+    BESIDE_COSTS: ClassVar[Mapping[str, Sequence[str]]] = {"time": ["search seconds"]}
     MEANINGS: ClassVar[Mapping[str, Mapping[str, str]]] = {}  # by axis and value
     HEADINGS: ClassVar[Mapping[str, str]] = {
         "time": "Seconds, divided by the baseline arm's.",
@@ -97,7 +98,14 @@ class Presentation:
 
     def columns(self) -> dict[str, Callable[[Any], str]]:
         """Those after the costs."""
-        return {name: partial(self.entry, metric=name) for name in self.other_metrics}
+        others = {name: partial(self.entry, metric=name) for name in self.other_metrics}
+        return {**others, **(self.search_cost_column() if self.record.searches else {})}
+
+    def search_cost_column(self) -> dict[str, Callable[[Any], str]]:
+        def entry(cells: Sequence[Any]) -> str:
+            return wording.whole_seconds(self.record.search_costs(cells).get("search_seconds", 0))
+
+        return {"search seconds": entry}
 
     def entries_note(self, for_paper: bool) -> str:
         way, seeds = (
@@ -136,7 +144,6 @@ class Presentation:
             search_outcomes.search_table,
             forest.forest_plot,
             evidence.differences_table,
-            tuning.expected_best,
             tuning.importances_table,
             tuning.pareto_fronts,
             search_outcomes.search_charts,
@@ -207,7 +214,8 @@ class Presentation:
 
     def arm_columns(self) -> tuple[list[str], list[str]]:
         """The other scores and the costs that the view of arms shows."""
-        return [], ["time_ratio" if self.record.heading.baseline else "cell_seconds"]
+        own = "time_ratio" if self.record.heading.baseline else "cell_seconds"
+        return [], [own, "search_seconds"] if self.record.searches else [own]
 
     def cell_columns(self) -> tuple[list[str], list[str]]:
         """The other scores and the costs that the view of cells shows."""

@@ -138,7 +138,7 @@ def _command(record: StudyRecord, code: Mapping[str, str]) -> list[str]:
         names = [str(each) for each in values_of(record.cells, role)]
         if any(each.startswith("/") and each not in written for each in names):
             command += ["--set", f"{role}={','.join(names)}"]
-    # With several workers, what a search proposes depends on which trial ends first.
+    # Another device rounds otherwise, which can change what a search proposes next.
     return [*command, "--set", "search.trials_from=results"] if record.searches else command
 
 

@@ -97,7 +97,7 @@ def standings(record: StudyRecord) -> Iterator[Standing]:
 
 
 def _figures(cells: Cells, baseline: Cells, record: StudyRecord) -> dict[str, float]:
-    metric, figures = record.heading.metric.name, {}
+    metric, figures = record.heading.metric.name, record.search_costs(cells)
     if not (means := over_seeds(cells, metric)):
         return {}
     for name, measure in record.shown.arm_means().items():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
@@ -20,7 +21,7 @@ from fsray.results.cells import CellResult, Pair, groups, values_of
 from fsray.results.contrasts import gains_from_seeds, paired, paired_sample
 from fsray.results.heading import Heading
 from fsray.results.verdicts import judge, with_seeds
-from fsray.search.records import SearchRecord
+from fsray.search.records import Cost, SearchRecord
 from fsray.settings import Value
 from fsray.stats import effects
 from fsray.stats.differences import STATISTICS
@@ -176,6 +177,7 @@ class StudyRecord:
             origin |= self.stopping_rule
             last = {**self._own_columns(cell), "saw": ", ".join(cell.saw)}
             last |= {untuned: cell.untuned} if shows_untuned else {}
+            last |= self.search_costs([cell])
             return {
                 **{_apart(axis, ["status"], "setting."): e for axis, e in cell.axes.items()},
                 "status": cell.status,
@@ -240,9 +242,24 @@ class StudyRecord:
 
     @cached_property
     def budgets(self) -> dict[CellResult, int]:
-        """The trials of the search that tuned each cell."""
-        trials = {tuple(axes.items()): e.budget for e in self.searches for axes in e.cells}
-        return {cell: trials.get(tuple(cell.axes.items()), 0) for cell in self.cells}
+        """Of the search that tuned each cell, in whole trials."""
+        return {cell: e.budget if (e := self.search_of(cell)) else 0 for cell in self.cells}
+
+    def search_of(self, cell: CellResult) -> SearchRecord | None:
+        return self._searches.get(tuple(cell.axes.items()))
+
+    def search_costs(self, cells: Sequence[CellResult]) -> dict[str, float]:
+        """The mean over cells, each of which is charged its whole search. Empty without any."""
+        costs = [e.cost if (e := self.search_of(cell)) else Cost() for cell in cells]
+        if not (self.searches and costs):
+            return {}
+        flops = {"search_flops": fmean(each.flops for each in costs)}
+        has_flops = any(each.cost.flops for each in self.searches)
+        return {"search_seconds": fmean(e.seconds for e in costs)} | (flops if has_flops else {})
+
+    @cached_property
+    def _searches(self) -> dict[object, SearchRecord]:
+        return {tuple(axes.items()): each for each in self.searches for axes in each.cells}
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:

@@ -2,8 +2,10 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING
 from fsray.results.folder import shareable_files
 from fsray.results.record import StudyRecord
 from fsray.running.collect import Collector
+from fsray.search.records import SearchRecord, TrialRecord
 from fsray.store.store import Store
 from fsray.tracking.arm_runs import arm_records
 from fsray.tracking.grids import GridMark
@@ -37,7 +40,8 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
     outline = collector.outline
 
     def records(tracker: "Tracker", record: StudyRecord) -> Iterator[RunRecord]:
-        yield from search_runs(record, collector.store, tracker)
+        for search in record.searches:
+            yield from search_runs(record, search, search.trials, collector.store, tracker)
         for stage, identity in collector.shared_stages():
             yield stage_record(stage, identity, record.CELL)
         for cell, outlined in zip(record.cells, outline.cells, strict=True):
@@ -53,14 +57,33 @@ def log_runs(link: Link, collector: Collector, stop: threading.Event | None = No
     return link.write(log)
 
 
-def log_searches_soon(link: Link, record: StudyRecord, store: Store) -> None:
-    """The record needs only its searches. Skipped while MLflow is busy or hanging."""
+@contextmanager
+def mirroring_trials(
+    link: Link, record: StudyRecord, store: Store
+) -> Iterator[Callable[[SearchRecord, TrialRecord], None]]:
+    """Gives what takes each settled trial. What MLflow misses is made up after the run."""
+    waiting: deque[tuple[SearchRecord, TrialRecord]] = deque()
+    stop = threading.Event()
 
-    def log(tracker: "Tracker") -> None:
-        tracker.log(search_runs(record, store, tracker))
+    def log_new(tracker: "Tracker") -> None:
+        new: dict[str, tuple[SearchRecord, list[TrialRecord]]] = {}
+        for search, trial in [waiting.popleft() for _ in range(len(waiting))]:
+            new.setdefault(search.key, (search, []))[1].append(trial)
+        for search, trials in new.values():
+            so_far = replace(search, trials=search.trials.copy())
+            runs = search_runs(record, so_far, trials, store, tracker)
+            tracker.log(takewhile(lambda _: not stop.is_set(), runs))
 
-    if not link.is_busy:
-        threading.Thread(target=link.write, args=[log], name="fsray-mlflow", daemon=True).start()
+    def log() -> None:
+        while not stop.wait(_INTERVAL_SECONDS):
+            if waiting:
+                link.write(log_new)
+
+    threading.Thread(target=log, name="fsray-mlflow", daemon=True).start()
+    try:
+        yield lambda search, trial: waiting.append((search, trial))
+    finally:
+        stop.set()
 
 
 def log_summary(link: Link, record: StudyRecord, folder: Path | None) -> bool:

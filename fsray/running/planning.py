@@ -12,9 +12,10 @@ from fsray.errors import InputError
 from fsray.results.heading import Heading
 from fsray.results.verdicts import Rounds
 from fsray.running.search_phase import Searches
+from fsray.search.declaration import Searching
 from fsray.search.objectives import objectives_of, tuning_warnings, with_best_points
-from fsray.search.space import Searching
-from fsray.settings import Range, Value
+from fsray.search.space import ends, point_in
+from fsray.settings import Value
 from fsray.study.claims import Claim
 from fsray.study.grid import Grid
 from fsray.study.idle_axes import idle_axis_warnings
@@ -59,10 +60,11 @@ class Planner:
         where = self.of_task, self.places.store, self.timed_alone
         plan = make_plan(grid, self.baseline, *where)
         _check_metrics(plan, self.claims)
-        if self.searching.shows_untuned and objectives:
-            later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
-            tuned = {axes for axes in grid.tuned if dict(axes)["seed"] not in later}
-            plan = plan.with_untuned(make_plan(self.grid, {}, *where), tuned)
+        later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
+        cells = (axes for each in objectives if each.search.untuned for axes in each.cells)
+        if tuned := {tuple(axes.items()) for axes in cells if axes["seed"] not in later}:
+            with suppress(InputError):  # a searched setting may have no value of its own
+                plan = plan.with_untuned(make_plan(self.grid, {}, *where), tuned)
         problems = [*plan.problems, *(text for each in objectives for text in each.problems)]
         open_ones = (each for each in objectives if each.key not in best)
         stand_ins = {tuple(axes.items()) for each in open_ones for axes in each.cells}
@@ -136,7 +138,7 @@ def _least_and_most(planner: Planner, heading: Heading) -> list[Plan]:
 
 
 def _work(planner: Planner, plan: Plan) -> Iterator[Due]:
-    """A search's trials count as if none were pruned, and those that they share count once."""
+    """A search counts as its budget of whole trials, and the stages that those share once."""
     seen: set[str] = set()
 
     def pending(plan: Plan) -> Iterator[tuple[Node, Cell]]:
@@ -148,13 +150,10 @@ def _work(planner: Planner, plan: Plan) -> Iterator[Due]:
 
     yield from (Due(node, cell, 1) for node, cell in pending(plan))
     searches, where = planner.searches, (planner.of_task, planner.places.store)
-    for objective, record in zip(searches.objectives, searches.records(), strict=True):
+    for objective, count in zip(searches.objectives, searches.counts(), strict=True):
         search, shared = objective.search, set[str]()
-        if left := search.trials - len(record.trials):
-            corner = {
-                key: each.low if isinstance(each, Range) else each[0]
-                for key, each in search.dimensions.items()
-            }
+        if left := search.trials - count["done"]:
+            corner = point_in(search.parsed, lambda _, __, dimension: ends(dimension)[-1])
             with suppress(InputError):
                 shared.update(
                     objective.plan(corner, *where).nodes if corner != search.middle else ()

@@ -1,10 +1,11 @@
 """A study's searches from start to end, ahead of its cells."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 from rich.console import Console
@@ -18,10 +19,11 @@ from fsray.results.outline import outline_of
 from fsray.results.record import heading_of, record_class
 from fsray.results.record_files import read_record
 from fsray.running.collect import Collector
-from fsray.running.mirror import log_searches_soon
+from fsray.running.mirror import mirroring_trials
 from fsray.running.progress import live_progress
 from fsray.search.objectives import Objective
 from fsray.search.records import SearchRecord, Stages, TrialRecord, spell_point
+from fsray.search.space import dimensions_at, middle
 from fsray.search.steering import SearchJob, SearchSteering
 from fsray.settings import Range
 from fsray.store.keys import key_of
@@ -35,7 +37,7 @@ from fsray.tracking.link import Link
 
 # Optuna loads on first use, so that a study without a search can be planned without it.
 if TYPE_CHECKING:
-    from fsray.search.proposals import Ledger
+    from fsray.search.ledger import History, Ledger
 
 
 @dataclass(frozen=True)
@@ -49,75 +51,69 @@ class Searches:
     def __post_init__(self) -> None:
         """Gives each search the key that its trials are kept under."""
         keys = [each.key for each in self._taken] or [
-            current_key(each, self._trials, self.store) for each in self.objectives
+            current_key(each, lambda keyed: self._history(keyed).records(), self.store)
+            for each in self.objectives
         ]
         keyed = [replace(each, key=key) for each, key in zip(self.objectives, keys, strict=True)]
         object.__setattr__(self, "objectives", keyed)
 
     def records(self) -> list[SearchRecord]:
         """As far as they have come. This creates nothing."""
-        arms = {tuple(each.search.arm.items()) for each in self.objectives}
-        records = [
-            SearchRecord(
-                each.key,
-                _name(each, with_arm=len(arms) > 1),
-                self.planner.scored_on(each.settings, each.search.goals),
-                each.cells,
-                [key for key, dimension in _ranges(each).items() if dimension.log],
-                self._trials(each),
-                each.settings,
-                each.is_idle,
-                list(each.search.goals),
-                {key: (float(e.low), float(e.high)) for key, e in _ranges(each).items()},
-                self._ledger.importances(self._optuna_name(each), each.search),
-                each.search.sees(each.task, self.claims),
-            )
-            for each in self.objectives
+        found = [(e.trials, e.importances) for e in self._taken] or [
+            (history.records(), history.importances()) for history in self._histories()
         ]
-        for at, taken in enumerate(self._taken):
-            records[at] = replace(records[at], trials=taken.trials, importances=taken.importances)
-        return records
+        return [self._record(e, *own) for e, own in zip(self.objectives, found, strict=True)]
 
     def best_points(self) -> dict[str, Point]:
         """By key, of the searches that have spent their budget."""
         return {
             record.key: record.best.point
-            for record, each in zip(self.records(), self.objectives, strict=True)
-            if record.best and len(record.trials) == each.search.trials
+            for record, is_finished in zip(self.records(), self._are_finished(), strict=True)
+            if record.best and is_finished
         }
 
     def are_done(self) -> bool:
         return len(self.best_points()) == len(self.objectives)
 
-    def counts(self) -> list[dict[str, object]]:
+    def counts(self) -> list[dict[str, Any]]:
+        """`done` is in whole trials' work, as the budget is."""
         return [
-            {"name": record.name, "scored_on": record.scored_on}
-            | {"trials": each.search.trials, "done": len(record.trials)}
-            for record, each in zip(self.records(), self.objectives, strict=True)
+            {"name": e.name, "scored_on": e.scored_on, "trials": e.allowed, "points": len(e.trials)}
+            | {"done": e.allowed if is_finished else int(sum(trial.work for trial in e.trials))}
+            for e, is_finished in zip(self.records(), self._are_finished(), strict=True)
         ]
 
     def run(self, runner: Runner, link: Link, console: Console, logbook: Logbook) -> None:
         """Raises `StageError` unless every search ends with a best point."""
         schedule = Schedule({})
         runner.prepare()
+        say = partial(console.print, soft_wrap=True)
+        heading = heading_of(self.objectives[0].task)
+        kind = record_class(heading.task)
         # Another run would take this one's open trials for those of a killed run.
         with (
             FileLock(self.out / f".{OPTUNA_FILE}.lock"),
             live_progress(schedule, runner.workers, console, logbook) as tick,
+            mirroring_trials(link, kind(heading, []), self.store) as mirror,
         ):
-            announce, heading = self._announcer(console), heading_of(self.objectives[0].task)
-            kind = record_class(heading.task)
 
-            def on_settled() -> None:
-                records = self.records()
-                announce(records)
-                log_searches_soon(link, kind(heading, [], searches=records), self.store)
+            def on_settled(search: SearchRecord, trial: TrialRecord) -> None:
+                search.trials.append(trial)
+                outcome = trial.state if trial.score is None else search.spell_score(trial)
+                say(f"{search.name}/trial-{trial.number}: {spell_point(trial.point)}: {outcome}")
+                mirror(search, trial)
 
-            steering = SearchSteering(
-                self._jobs(), schedule, self.store, runner.workers, on_settled
-            )
-            steering.refill()
-            runner.run(schedule, tick, steering)
+            jobs = self._jobs(on_settled)
+            for each in self.counts():
+                done = f"{each['done']} of {each['trials']} trials done"
+                say(f"{each['name']}: {done}, scored on {each['scored_on']}")
+            steering = SearchSteering(jobs, schedule, self.store, runner.workers)
+            try:
+                steering.refill()
+                runner.run(schedule, tick, steering)
+            finally:
+                for job in jobs:
+                    job.history.close()
         if steering.faults:
             raise StageError(
                 f"The search stopped. {steering.faults[0]} Repeat the command to go on."
@@ -134,7 +130,7 @@ class Searches:
 
     @cached_property
     def _ledger(self) -> "Ledger":
-        from fsray.search.proposals import Ledger
+        from fsray.search.ledger import Ledger
 
         return Ledger(self.out / OPTUNA_FILE, self.store.files)
 
@@ -142,19 +138,60 @@ class Searches:
     def _taken(self) -> Sequence[SearchRecord]:
         return taken_searches(self.objectives)
 
-    def _trials(self, objective: Objective) -> list[TrialRecord]:
-        return self._ledger.settled(self._optuna_name(objective), objective.search)
+    def _history(self, objective: Objective) -> "History":
+        return self._ledger.history(self._optuna_name(objective), objective.search)
 
-    def _jobs(self) -> list[SearchJob]:
-        return [
-            SearchJob(
-                self._ledger.proposals(self._optuna_name(each), each.search),
-                partial(each.plan, planner=self.planner, store=self.store),
-                _described,
-                self._measures,
-            )
-            for each in self.objectives
-        ]
+    def _histories(self) -> list["History"]:
+        return list(map(self._history, self.objectives))
+
+    def _are_finished(self) -> list[bool]:
+        return [True for _ in self._taken] or [each.is_finished for each in self._histories()]
+
+    def _record(
+        self, objective: Objective, trials: list[TrialRecord], importances: dict[str, float]
+    ) -> SearchRecord:
+        search, arms = objective.search, {tuple(e.search.arm.items()) for e in self.objectives}
+        record = SearchRecord(
+            objective.key,
+            _name(objective, with_arm=len(arms) > 1),
+            self.planner.scored_on(objective.settings, search.goals),
+            objective.cells,
+            [],
+            trials,
+            objective.settings,
+            objective.is_idle,
+            list(search.goals),
+            importances=importances,
+            saw=search.sees(objective.task, self.claims),
+            allowed=search.trials,
+        )
+        point = middle(search.parsed, record.best.point if record.best else {})
+        ranges = {
+            k: e for k, e in dimensions_at(search.parsed, point).items() if isinstance(e, Range)
+        }
+        return replace(
+            record,
+            log_scales=[key for key, each in ranges.items() if each.log],
+            ranges={key: (float(each.low), float(each.high)) for key, each in ranges.items()},
+        )
+
+    def _jobs(self, on_settled: Callable[[SearchRecord, TrialRecord], None]) -> list[SearchJob]:
+        from fsray.search.trials import Pool, Trials
+
+        jobs, pools = [], defaultdict(list)
+        for each in self.objectives:
+            history = self._ledger.open(self._optuna_name(each), each.search)
+            result_of = partial(each.result_of, planner=self.planner)
+            so_far = history.restored(), history.is_exhausted
+            trials = Trials(each.search, result_of, each.steps, *so_far, each.name_in_pool)
+            plan = partial(each.plan, planner=self.planner, store=self.store)
+            tell = partial(on_settled, self._record(each, history.records(), {}))
+            jobs.append(SearchJob(each, trials, history, plan, _described, self._measures, tell))
+            pools[each.pool].append(trials)
+        for name, members in pools.items():
+            if name:
+                Pool.join(members)
+        return jobs
 
     def _measures(self, plan: Plan) -> dict[str, float]:
         outline = outline_of(plan)
@@ -163,27 +200,6 @@ class Searches:
     def _optuna_name(self, objective: Objective) -> str:
         """Without the study's name or its tests, since neither changes a search."""
         return f"{self.planner.search_name(objective.settings)} {objective.key[:16]}"
-
-    def _announcer(self, console: Console) -> Callable[[Sequence[SearchRecord]], None]:
-        told = set()
-        for record, each in zip(self.records(), self.objectives, strict=True):
-            told |= {(record.key, trial.number) for trial in record.trials}
-            done = f"{len(record.trials)} of {each.search.trials} trials done"
-            console.print(f"{record.name}: {done}, scored on {record.scored_on}", soft_wrap=True)
-
-        def announce(records: Sequence[SearchRecord]) -> None:
-            for record, trial in ((each, trial) for each in records for trial in each.trials):
-                if (record.key, trial.number) not in told:
-                    told.add((record.key, trial.number))
-                    outcome = trial.state if trial.score is None else record.spell_score(trial)
-                    line = f"{record.name}/trial-{trial.number}: {spell_point(trial.point)}"
-                    console.print(f"{line}: {outcome}", soft_wrap=True)
-
-        return announce
-
-
-def _ranges(objective: Objective) -> dict[str, Range]:
-    return {key: e for key, e in objective.search.dimensions.items() if isinstance(e, Range)}
 
 
 def _name(objective: Objective, with_arm: bool) -> str:
@@ -227,8 +243,10 @@ def taken_searches(objectives: Sequence[Objective]) -> Sequence[SearchRecord]:
     if not (folder := next(filter(None, (e.search.trials_from for e in objectives)), None)):
         return ()
     searches = read_record(absolute(folder)).searches
-    theirs = [({key for t in e.trials for key in t.point}, len(e.trials)) for e in searches]
-    if theirs != [(set(each.search.dimensions), each.search.trials) for each in objectives]:
+    if len(searches) != len(objectives) or not all(
+        theirs.allowed == ours.trials and set(ours.parsed) <= set(theirs.keys) <= set(ours.settings)
+        for theirs, ours in zip(searches, (each.search for each in objectives), strict=True)
+    ):
         raise InputError(
             f"The searches in {folder} have other settings or budgets than this study's. Leave out "
             "search.trials_from to search afresh."

@@ -12,7 +12,7 @@ from fsray.errors import InputError, unknown
 from fsray.host.output import Reporter
 from fsray.host.paths import Location
 from fsray.running.console import stderr_console, step_reporter
-from fsray.search.space import Declared, choose_searches, is_search_key
+from fsray.search.declaration import Declared, choose_searches, is_search_key
 from fsray.settings import Overrides, Value, settings_from
 from fsray.study.claims import Claim, check_claims
 from fsray.study.components import FULL, Ablation, Components, ablation_of, declared_components

@@ -16,8 +16,8 @@ _AS_THEY_ARE = ("number", "params", "values", "user_attrs", "system_attrs")
 _TIMES = ("datetime_start", "datetime_complete")
 
 
-def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial]) -> None:
-    if len(load_trials(files, name)) > len(trials):  # another machine has come further
+def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial], is_exhausted: bool) -> None:
+    if len(load_trials(files, name)[0]) > len(trials):  # another machine has come further
         return
     rows = [
         {
@@ -29,20 +29,30 @@ def save_trials(files: Files, name: str, trials: Sequence[FrozenTrial]) -> None:
         }
         for trial in trials
     ]
-    content = {"format": FORMAT, "trials": rows, "checksum": _checksum(rows)}
+    content = {
+        "format": FORMAT,
+        "trials": rows,
+        "checksum": _checksum(rows),
+        "exhausted": is_exhausted,
+    }
     files.write(_file(name), json.dumps(content).encode())
 
 
-def load_trials(files: Files, name: str) -> list[FrozenTrial]:
-    """A damaged copy holds none: the search starts again, and finds its stages in the store."""
+def load_trials(files: Files, name: str) -> tuple[list[FrozenTrial], bool]:
+    """The trials, and whether they are all that the space has.
+
+    A damaged copy holds none: the search starts again, and finds its stages in the store.
+    """
     try:
         content = json.loads(files.read(_file(name)) or b"")
         number = int(content["format"])
         is_sound = _checksum(content["trials"]) == content["checksum"]
     except (ValueError, KeyError, TypeError):
-        return []
+        return [], False
     require_known_format(number, f"{files.location}/{_file(name)}")
-    return [_trial(row) for row in content["trials"]] if is_sound else []
+    if not is_sound:
+        return [], False
+    return [_trial(row) for row in content["trials"]], content.get("exhausted", False)
 
 
 def _checksum(rows: object) -> str:

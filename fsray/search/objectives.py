@@ -1,17 +1,22 @@
 """The searches that a study needs: one for each set of cells whose trials would be the same."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 
+from fsray.engine.stage import Node
 from fsray.errors import InputError, counted, first_few
-from fsray.search.space import Search, Searching
+from fsray.search.declaration import Search, Searching
+from fsray.search.space import dimensions, ends, holds, middle, narrowed, outline
 from fsray.settings import Dimension, Range, Value
 from fsray.store.keys import key_of, switched_on
 from fsray.store.store import Store
 from fsray.study.grid import Grid, Point
-from fsray.study.plan import Plan, TaskPlanner, make_plan
+from fsray.study.plan import CurveSource, Plan, TaskPlanner, make_plan
 from fsray.study.task import Task
 
 _MOST_POINTS_COMPARED = 256
@@ -28,14 +33,34 @@ class Objective:
     key: str  # changes with all that can change a trial, and not with the budget
     problems: list[str]  # the data that is missing
     is_idle: bool  # no trial reads a setting of the space
+    common: frozenset[str]  # the stages that no point changes
+    watched: str = ""  # the kind of stage whose curve it prunes by, if any
+    steps: int | None = 0  # of that curve, if known
+    pool: str = ""  # names the searches that share their good points
+    name_in_pool: str = ""
 
     @property
     def budget(self) -> int:
-        """The trials that can tune its arm."""
+        """The whole trials' work that can tune its arm."""
         return 0 if self.is_idle else self.search.trials
 
     def plan(self, point: Point, planner: TaskPlanner, store: Store) -> Plan:
-        return _plan(self.task, self.settings | point, planner, store)
+        return _plan(self.task, self.settings | point, planner.monitoring(self.watched), store)
+
+    def result_of(self, point: Point, planner: TaskPlanner) -> str | None:
+        return _node_key(self.settings | point, planner)
+
+    def curve_in(self, plan: Plan) -> CurveSource | None:
+        return plan.cells[0].curve_of(self.search.goals[0], self.watched) if self.watched else None
+
+    def work_of(self, plan: Plan, share: float) -> float:
+        """The share of a trial's effort that is spent when its curve has come that far."""
+        source = self.curve_in(plan)
+        assert source
+        efforts = {key: node.effort for key, node in plan.nodes.items() if key not in self.common}
+        watched = plan.nodes[source.key]
+        before = sum(efforts.get(key, 0) for key in watched.lineage if key != source.key)
+        return min((before + share * watched.effort) / (sum(efforts.values()) or watched.effort), 1)
 
 
 def objectives_of(
@@ -73,7 +98,30 @@ def objectives_of(
             if same := objectives.get(new.key):  # no trial reads what sets their cells apart
                 new = replace(same, cells=same.cells + new.cells)
             objectives[new.key] = new
-    return list(objectives.values())
+    return list(_pooled(list(objectives.values()), planner))
+
+
+def _pooled(objectives: list[Objective], planner: TaskPlanner) -> Iterator[Objective]:
+    """Searches share a pool if they have a setting, their metrics, budget and data in common.
+
+    The pool's points change a search's trials, so its key then holds those of the others.
+    """
+    alike: dict[Hashable, list[Objective]] = defaultdict(list)
+    for each in objectives:
+        search = each.search
+        if search.share and not each.is_idle:
+            data = planner.data_of(each.settings)
+            alike[tuple(search.goals), search.trials, search.seeds, data].append(each)
+    pools: dict[str, str] = {}
+    for group in alike.values():
+        counts = Counter(key for each in group for key in each.search.settings)
+        keys = [e.key for e in group if any(counts[key] > 1 for key in e.search.settings)]
+        pools |= dict.fromkeys(keys, key_of(sorted(keys)))
+    for each in objectives:
+        if pool := pools.get(each.key):
+            yield replace(each, key=key_of([each.key, pool]), pool=pool, name_in_pool=each.key)
+        else:
+            yield each
 
 
 def _in_declared_spaces(
@@ -94,7 +142,7 @@ def _in_declared_spaces(
         for key, declared in planner.space(trial).items():
             on = _still_on(key, declared, searching)
             if key not in fixed and (each := _holding(on, trial[key])):
-                others = (value for value in _ends(each) if value != trial[key])
+                others = (value for value in ends(each) if value != trial[key])
                 if any(_node_key(trial | {key: value}, planner) != usual for value in others):
                     space[key] = each
         if space:
@@ -106,12 +154,12 @@ def _beside_arms_settings(
     search: Search, cells: list[Point], searching: Searching, grid: Grid
 ) -> Iterator[tuple[Search, list[Point]]]:
     """A search for each arm, without the settings that the arm gives."""
-    on = {key: _still_on(key, each, searching) for key, each in search.dimensions.items()}
     for arm in dict.fromkeys(cell["arm"] for cell in cells):
         given = grid.links.get(("arm", arm), {})
-        if space := {key: each for key, each in on.items() if each and key not in given}:
-            points = dict.fromkeys(tuple((key, e[key]) for key in space) for e in search.first)
-            first = [dict(each) for each in points if set(each).isdisjoint(searching.off)]
+        if space := narrowed(search.parsed, given, partial(_still_on, searching=searching)):
+            points = [(middle(space, dict(each)), each) for each in search.first]
+            inside = (tuple(e.items()) for e, was in points if e.items() <= was.items())
+            first = [dict(e) for e in dict.fromkeys(inside) if set(e).isdisjoint(searching.off)]
             own = replace(search, space=space, first=first)
             yield own, [cell for cell in cells if cell["arm"] == arm]
 
@@ -122,15 +170,13 @@ def _still_on(key: str, dimension: Dimension, searching: Searching) -> Dimension
     if not isinstance(dimension, Range):
         return [each for each in dimension if each not in off]
     low, high = dimension.low, dimension.high
+    if dimension.step and any(holds(dimension, each) for each in off):
+        return [each for each in dimension.steps if each not in off]
     if not all(isinstance(each, int) for each in (low, high, *off)):
         return dimension
     return replace(
         dimension, low=low + 1 if low in off else low, high=high - 1 if high in off else high
     )
-
-
-def _ends(dimension: Dimension) -> list[Value]:
-    return [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension
 
 
 def _holding(dimension: Dimension, own: Value) -> Dimension | None:
@@ -139,6 +185,8 @@ def _holding(dimension: Dimension, own: Value) -> Dimension | None:
         return list(dict.fromkeys([own, *dimension]))
     if isinstance(own, str) or (dimension.log and own <= 0):
         return None
+    if dimension.step:
+        return dimension if holds(dimension, own) else [own, *dimension.steps]
     return replace(dimension, low=min(dimension.low, own), high=max(dimension.high, own))
 
 
@@ -168,11 +216,11 @@ def _objectives_of_one(
 ) -> list[Objective]:
     if not (cells := _by_trial(search, arm, grid, planner)):
         return []
-    if taken := [key for key in search.dimensions if key in grid.axes]:
+    if taken := [key for key in search.settings if key in grid.axes]:
         raise InputError(f"{taken[0]} is an axis, so it cannot be searched too.")
-    if search.seed in grid.axes["seed"]:
+    if used := [seed for seed in grid.axes["seed"] if seed in search.all_seeds]:
         raise InputError(
-            f"seed={search.seed} is the search's own seed. The best settings are partly luck with "
+            f"seed={used[0]} is the search's own seed. The best settings are partly luck with "
             "that seed, so the cells need fresh ones. Change the cells' seeds, or set search.seed."
         )
     return [_objective(search, *each, grid, planner, store) for each in cells]
@@ -194,8 +242,8 @@ def _objective(
     search: Search, trial: Point, cells: list[Point], grid: Grid, planner: TaskPlanner, store: Store
 ) -> Objective:
     with _in_trials_of(trial, search, planner):
-        for key, each in search.dimensions.items():
-            for value in _ends(each):
+        for key, each in dimensions(search.parsed):
+            for value in ends(each):
                 planner.check_value(trial | {key: value})
         points = ({}, *search.first)
         plan, *_ = (_plan(grid.task, trial | dict(point), planner, store) for point in points)
@@ -206,20 +254,41 @@ def _objective(
     def result_key(point: Point) -> str | None:
         return _node_key(trial | point, planner)
 
-    results = list(map(result_key, islice(search.outline(), _MOST_POINTS_COMPARED + 1)))
-    design = search.dimensions, search.first, search.metrics, search.pruner != "none"
-    earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
-    is_idle = set(results) == {result_key({})}
+    compared = islice(outline(search.parsed), _MOST_POINTS_COMPARED + 1)
+    nodes = [_node(trial | point, planner) for point in compared]
+    results = [node.key if node else None for node in nodes]
+    common = frozenset(plan.nodes).intersection(*(node.lineage for node in nodes if node))
+    design = search.parsed, search.first, search.metrics, search.pruner != "none"
+    if earlier := store.takeover.search_key(planner.search_name(trial), *design, result_key):
+        search = replace(search, share=False)
     key = earlier or _key(search, trial, results)
     if definitions := planner.definitions(trial, search.goals):
         key = key_of([key, definitions])
-    return Objective(grid.task, search, trial, cells, key, plan.problems, is_idle)
+    is_idle = set(results) == {result_key({})}
+    objective = Objective(grid.task, search, trial, cells, key, plan.problems, is_idle, common)
+    return _watching(objective, plan, planner, store) if search.prunes else objective
+
+
+def _watching(objective: Objective, plan: Plan, planner: TaskPlanner, store: Store) -> Objective:
+    """It prunes by the costliest stage that its points change, if that can give a curve."""
+    changed = [e for key, e in plan.cells[0].node.lineage.items() if key not in objective.common]
+    if not changed:
+        return objective
+    watching = replace(objective, watched=max(changed, key=lambda node: node.effort).stage.kind)
+    source = watching.curve_in(watching.plan({}, planner, store))
+    if source is None or source.key in objective.common:
+        return objective
+    return replace(watching, steps=source.steps)
+
+
+def _node(settings: Point, planner: TaskPlanner) -> Node | None:
+    with suppress(InputError):
+        return planner.node(settings, is_trial=True)
+    return None
 
 
 def _node_key(settings: Point, planner: TaskPlanner) -> str | None:
-    with suppress(InputError):
-        return planner.node(settings, is_trial=True).key
-    return None
+    return node.key if (node := _node(settings, planner)) else None
 
 
 def _key(search: Search, trial: Point, results: list[str | None]) -> str:
@@ -228,10 +297,11 @@ def _key(search: Search, trial: Point, results: list[str | None]) -> str:
     They stand for the trials' settings, so one that no trial reads has no part in the key, unless
     the space is too large to cover.
     """
-    space = {key: asdict(d) if isinstance(d, Range) else d for key, d in search.dimensions.items()}
+    space = json.loads(json.dumps(search.parsed, default=asdict))
     settings = trial if len(results) > _MOST_POINTS_COMPARED else {}
     described = switched_on({"space": space, "settings": settings})
-    return key_of([described, search.first, search.pruner, search.metrics, results])
+    how = search.prunes and search.pruner, search.sampler, search.seeds, search.parallel
+    return key_of([described, search.first, how, search.metrics, results])
 
 
 def _plan(task: Task, settings: Point, planner: TaskPlanner, store: Store) -> Plan:
@@ -246,7 +316,7 @@ def tuning_warnings(
             f"Only one search of a mapping runs, so {first_few(searching.passed_over)} did not "
             "run. To tune several arms, give a list: search=[Search(...), Search(...)]."
         )
-    for space in dict.fromkeys(", ".join(e.search.dimensions) for e in objectives if e.is_idle):
+    for space in dict.fromkeys(", ".join(e.search.settings) for e in objectives if e.is_idle):
         yield f"A search of {space} tunes nothing for the cells that never read it."
     trials = {tuple(cell.items()): e.budget for e in objectives for cell in e.cells}
     named = [key for search in searching.chosen for key in search.arm]
@@ -268,8 +338,10 @@ def tuning_warnings(
         tuned = [f"{name} ({counted(count, 'trial')})" for name, count in budgets.items() if count]
         is_for_all = any(each.is_for_the_rest for each in searching.chosen)
         untuned = [name for name, count in budgets.items() if not count]
+        rest = (
+            f" {'With nothing to tune' if is_for_all else 'Not tuned'}: {first_few(untuned, 10)}."
+        )
         yield (
             f"The arms are not tuned alike. Tuned by a search: {first_few(tuned, 10)}."
-            + f" {'With nothing to tune' if is_for_all else 'Not tuned'}: {first_few(untuned, 10)}."
-            * bool(untuned)
+            + (rest if untuned else "")
         )

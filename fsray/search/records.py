@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from fsray.errors import counted
@@ -40,6 +41,7 @@ class TrialRecord:
     stages: Stages = field(default_factory=dict)
     second_score: float | None = None  # where the search has two metrics
     reads: list[str] | None = None  # the settings or groups that it read, if not all
+    work: float = 1  # of the budget, in whole trials
 
     @property
     def used_point(self) -> dict[str, Value]:
@@ -61,11 +63,17 @@ class SearchRecord:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     importances: dict[str, float] = field(default_factory=dict)  # once its budget is spent
     saw: list[str] = field(default_factory=list)  # the reported metrics that scored its trials
+    allowed: int = 0  # the work of that many whole trials
 
     @property
     def budget(self) -> int:
-        """The trials that have tuned its arm."""
-        return 0 if self.is_idle else len(self.trials)
+        """The whole trials' work that has tuned its arm."""
+        return 0 if self.is_idle else self.allowed
+
+    @property
+    def keys(self) -> list[str]:
+        """The settings that any of its trials had."""
+        return list(dict.fromkeys(key for trial in self.trials for key in trial.point))
 
     @property
     def best(self) -> TrialRecord | None:
@@ -91,25 +99,6 @@ class SearchRecord:
         return front
 
     @property
-    def expected_best(self) -> list[float]:
-        """For 1, 2, ... trials: the mean of the best score over all subsets of that many.
-
-        A trial with no score counts as the worst that has one.
-        """
-        goal, count = self.goals[0], len(self.trials)
-        worths = sorted(self.worth(trial)[0] for trial in self.scored)
-        worths = worths[:1] * (count - len(worths)) + worths
-        return [
-            goal.worth(
-                sum(
-                    math.comb(at, size - 1) / math.comb(count, size) * e
-                    for at, e in enumerate(worths)
-                )
-            )
-            for size in range(1, len(worths) + 1)
-        ]
-
-    @property
     def warnings(self) -> Iterator[str]:
         if self.is_idle or (best := self.best) is None:
             return
@@ -127,15 +116,15 @@ class SearchRecord:
 
     @property
     def summary(self) -> str:
-        trials = counted(len(self.trials), "trial")
+        points, work = counted(len(self.trials), "point"), sum(e.work for e in self.trials)
         chosen = spell_point(self.best.used_point) if self.best else ""
         return (
             f"{self.name} chose {chosen or 'nothing'} from "
-            f"{trials} ({self.count('pruned')} pruned, {self.count('failed')} failed), scored on "
-            f"{self.scored_on}."
+            f"{points} ({self.count('pruned')} pruned, {self.count('failed')} failed) for "
+            f"{work:.3g} trials' work, scored on {self.scored_on}."
         )
 
-    @property
+    @cached_property
     def cost(self) -> Cost:
         return sum(self._new_costs(), Cost())
 

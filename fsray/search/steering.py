@@ -1,68 +1,63 @@
-"""Turns Optuna's proposals into stages for the schedule, and the stages' fates into its records."""
+"""Turns the searches' trials into stages for the schedule, and their fates into records."""
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from fsray.engine.attempts import NO_ROOM
 from fsray.engine.in_process import run_input_stages
 from fsray.engine.job import Observation
 from fsray.engine.schedule import Schedule
+from fsray.engine.stage import Node
 from fsray.errors import InputError
-from fsray.search.records import Cost, Stages, State
+from fsray.search.objectives import Objective
+from fsray.search.records import Cost, Stages, State, TrialRecord
 from fsray.store.store import Store
 from fsray.study.grid import Point
-from fsray.study.plan import Cell, Plan
+from fsray.study.plan import CurveSource, Plan
 
 if TYPE_CHECKING:
-    from fsray.search.proposals import Proposals
-
-_WARM_UP = 0.2  # of a training; a regulariser slows its start, and must not be judged by that
-
-
-@dataclass(frozen=True)
-class SearchJob:
-    """One search: where its points come from, and the stages that a point needs."""
-
-    proposals: "Proposals"
-    plan: Callable[[Point], Plan]
-    describe: Callable[[Plan], tuple[Stages, list[str] | None]]  # and the settings that they read
-    measures: Callable[[Plan], Mapping[str, float]]  # of a plan whose stages are done
+    from fsray.search.ledger import History
+    from fsray.search.trials import Trial, Trials
 
 
 @dataclass(frozen=True, eq=False)
-class _Trial:
+class SearchJob:
+    """One search: where its trials come from and go to, and the stages that a point needs."""
+
+    objective: Objective
+    trials: "Trials"
+    history: "History"
+    plan: Callable[[Point], Plan]
+    describe: Callable[[Plan], tuple[Stages, list[str] | None]]  # and the settings that they read
+    measures: Callable[[Plan], Mapping[str, float]]  # of a plan whose stages are done
+    on_settled: Callable[[TrialRecord], None]
+
+
+@dataclass(eq=False)
+class _Run:
+    """A trial under way. Its further seeds wait until no rung can prune its first."""
+
     job: SearchJob
-    number: int
-    plan: Plan
+    trial: "Trial"
+    plans: list[Plan]  # one for each seed
+    source: CurveSource | None
+    begun: list[Plan] = field(default_factory=list)
+    error: str = ""  # one that the trial is to fail with
 
     @property
-    def proposals(self) -> "Proposals":
-        return self.job.proposals
+    def nodes(self) -> dict[str, Node]:
+        return {key: node for plan in self.begun for key, node in plan.nodes.items()}
 
     @property
-    def cell(self) -> Cell:
-        return self.plan.cells[0]
-
-    @cached_property
-    def watched(self) -> tuple[str, str]:
-        """The stage's key and the curve's name by which it can be pruned, or empty texts."""
-        goal, *others = self.proposals.goals
-        return (None if others else self.cell.curve_of(goal)) or ("", "")
-
-    def lags(self, seen: Observation) -> bool:
-        """Records its curve, and says whether it is behind other trials after its warm-up."""
-        curve = seen.curves.get(self.watched[1], [])
-        if not (curve and self.proposals.lags(self.number, curve)):
-            return False
-        share = seen.share or len(curve) / (self.proposals.longest_curve() or len(curve))
-        return _WARM_UP <= share < 1
+    def ends(self) -> list[str]:
+        return [node.key for plan in self.begun for node in plan.cells[0].ends]
 
 
 class SearchSteering:
-    """Keeps as many trials under way as there are workers."""
+    """Begins a trial whenever a worker would be idle, and stops the stages of pruned ones."""
 
     def __init__(
         self,
@@ -70,82 +65,141 @@ class SearchSteering:
         schedule: Schedule,
         store: Store,
         workers: Callable[[], int],
-        on_settled: Callable[[], None],
     ) -> None:
-        self._jobs, self._schedule, self._store = list(jobs), schedule, store
-        self._workers, self._on_settled = workers, on_settled
-        self._live: list[_Trial] = []
+        self._jobs, self._schedule, self._store = deque(jobs), schedule, store
+        self._workers = workers
+        self._live: list[_Run] = []
         self._observed: dict[str, Observation] = {}
-        self._users: Counter[str] = Counter()
         # A first fault may be the machine's, so its trial stays open for the next run.
         self.faults: list[str] = []
 
     def refill(self) -> None:
-        while True:
-            self._live = [trial for trial in self._live if not self._settle(trial)]
-            if self.faults or not self._jobs or len(self._live) >= self._workers():
-                return
-            job = self._jobs.pop(0)
-            if proposal := job.proposals.next():
-                self._jobs.append(job)
-                self._begin(job, *proposal)
+        self._settle_all()
+        while not self.faults and self._has_room() and self._begin_one():
+            self._settle_all()
 
     def should_stop(self, key: str, observation: Observation) -> bool:
-        """A stage that another trial needs too is never stopped."""
         self._observed[key] = observation
-        watchers = [trial for trial in self._live if trial.watched[0] == key]
-        lagging = [trial.lags(observation) for trial in watchers]
-        return lagging == [True] and self._users[key] == 1
+        self._settle_all()
+        return not any(key in run.nodes for run in self._live)
 
-    def _begin(self, job: SearchJob, number: int, point: Point) -> None:
+    def _has_room(self) -> bool:
+        workers, is_unsettled = self._workers(), self._schedule.is_unsettled
+        busy = sum(any(map(is_unsettled, run.ends)) for run in self._live)
+        return busy < workers and self._schedule.leaves_idle(workers)
+
+    def _begin_one(self) -> bool:
+        """The searches take turns. One that turns out to be over may let another go on."""
+        for _ in self._jobs.copy():
+            job = self._jobs[0]
+            self._jobs.rotate(-1)
+            if trial := job.trials.propose():
+                self._begin(job, trial)
+                return True
+            if job.trials.is_exhausted and not job.history.is_exhausted:
+                job.history.note_exhausted()
+                return True
+        return False
+
+    def _begin(self, job: SearchJob, trial: "Trial") -> None:
         try:
-            plan = job.plan(point)
-            plan.prepare(self._store)
+            plans = [
+                job.plan(trial.point | {"seed": each}) for each in job.objective.search.all_seeds
+            ]
+            for plan in plans:
+                plan.prepare(self._store)
         except InputError as error:
-            job.proposals.settle(number, "failed", {}, None, str(error))
-            self._on_settled()
+            job.history.begin(trial, {}, None)
+            self._live.append(_Run(job, trial, [], None, error=str(error)))
             return
-        job.proposals.note_stages(number, *job.describe(plan))
-        self._live.append(_Trial(job, number, plan))
-        self._users.update(plan.nodes.keys())
-        self._schedule.add(plan.pending)
+        stages, reads = zip(*map(job.describe, plans), strict=True)
+        job.history.begin(trial, {k: e for each in stages for k, e in each.items()}, reads[0])
+        self._live.append(run := _Run(job, trial, plans, job.objective.curve_in(plans[0])))
+        self._add(run, plans[:1])
+
+    def _add(self, run: _Run, plans: Sequence[Plan]) -> None:
+        for plan in plans:
+            run.begun.append(plan)
+            self._schedule.add(plan.pending)
         run_input_stages(self._schedule, self._store, lambda: None)
 
-    def _settle(self, trial: _Trial) -> bool:
-        schedule, lineage = self._schedule, trial.cell.lineage.keys()
-        ends = [node.key for node in trial.cell.ends]
-        if any(map(schedule.is_unsettled, ends)):
+    def _settle_all(self) -> None:
+        """Again while any is settled, since that can let later trials be judged."""
+        while True:
+            for run in self._live:
+                self._take_curve(run)
+            for job in {run.job for run in self._live}:
+                job.trials.judge()
+            if not (over := [run for run in self._live if self._settle(run)]):
+                return
+            self._live = [run for run in self._live if run not in over]
+            if any(self._schedule.is_unsettled(key) for run in over for key in run.ends):
+                self._schedule.drop_waiting({key for run in self._live for key in run.nodes})
+
+    def _take_curve(self, run: _Run) -> None:
+        schedule, trial = self._schedule, run.trial
+        for key in run.nodes:
+            if key in schedule.stopped and key in schedule.errors:  # for another trial
+                schedule.retry(key)
+        if trial.has_whole_curve or not (source := run.source):
+            trial.has_whole_curve = True
+        elif not schedule.is_due(source.key):
+            done = self._store.find(source.key)
+            trial.curve = done.manifest.curves.get(source.name, []) if done else []
+            trial.has_whole_curve = True
+        elif seen := self._observed.get(source.key):
+            trial.curve = seen.curves.get(source.name, [])
+
+    def _settle(self, run: _Run) -> bool:
+        """Says whether this command is done with the trial."""
+        schedule, job, trial = self._schedule, run.job, run.trial
+        if trial.is_pruned:
+            return self._close(run, "pruned")
+        error = next(filter(None, map(schedule.errors.get, run.ends)), "")
+        if error and not run.error and not any(map(schedule.is_unsettled, run.ends)):
+            would_recur = not schedule.diverged.isdisjoint(run.nodes)
+            if not would_recur and (NO_ROOM in error or not job.history.faults_again(trial)):
+                self.faults.append(error)
+                return True
+            run.error, trial.has_whole_curve = error, True
+        if not job.trials.has_passed(trial):
             return False
-        state: State = "complete"
-        score, error = None, next(filter(None, map(schedule.errors.get, ends)), "")
-        if not error:
-            measures = trial.job.measures(trial.plan)
-            metrics = [goal.name for goal in trial.proposals.goals]
-            if lacking := [each for each in metrics if each not in measures]:
-                state, error = "failed", f"It ended with no finite value of {lacking[0]}."
-            else:
-                score = [measures[each] for each in metrics]
-        elif not schedule.stopped.isdisjoint(lineage):
-            state, error = "pruned", ""
-        elif not schedule.diverged.isdisjoint(lineage) or (
-            NO_ROOM not in error and trial.proposals.faults_again(trial.number)
-        ):
-            state = "failed"
-        else:
-            self.faults.append(error)
-            return True
-        key, name = trial.watched
-        if key and (done := self._store.find(key)) and (curve := done.manifest.curves.get(name)):
-            trial.proposals.lags(trial.number, curve)
-        computed = (key for key, e in trial.cell.lineage.items() if not e.stage.runs_in_driver)
-        costs = {each: cost for each in computed if (cost := self._cost(each))}
-        trial.proposals.settle(trial.number, state, costs, score, error)
-        self._on_settled()
+        if run.error:
+            return self._close(run, "failed", run.error)
+        if later := run.plans[len(run.begun) :]:
+            self._add(run, later)
+        if any(map(schedule.is_due, run.ends)):
+            return False
+        measures = list(map(job.measures, run.plans))
+        metrics = [goal.name for goal in job.objective.search.goals]
+        if lacking := [name for name in metrics if any(name not in each for each in measures)]:
+            return self._close(run, "failed", f"It ended with no finite value of {lacking[0]}.")
+        trial.scores = [fmean(each[name] for each in measures) for name in metrics]
+        return self._close(run, "complete")
+
+    def _close(self, run: _Run, state: State, error: str = "") -> bool:
+        job, trial, source = run.job, run.trial, run.source
+        share = 1 if state == "complete" else job.trials.share_run(trial)
+        nodes, trial.work = run.nodes, len(run.plans) or share
+        if source and share < 1:
+            nodes = nodes[source.key].lineage
+            trial.work = job.objective.work_of(run.plans[0], share)
+        keys = (key for key, node in nodes.items() if not node.stage.runs_in_driver)
+        costs = {key: cost for key in keys if (cost := self._cost(key, run))}
+        trial.state, rungs = state, [rung.step for rung in job.trials.rungs or ()]
+        job.on_settled(job.history.settle(trial, rungs, costs, error))
         return True
 
-    def _cost(self, key: str) -> Cost | None:
+    def _cost(self, key: str, run: _Run) -> Cost | None:
+        """A pruned trial is charged up to its rung, though its stage may have gone further."""
         if artifact := self._store.find(key):
-            manifest = artifact.manifest
-            return Cost(manifest.seconds, manifest.work.flops)
-        seen = self._observed.get(key)
-        return Cost(seen.seconds, seen.flops) if seen else None
+            made = artifact.manifest
+            cost, curves = Cost(made.seconds, made.work.flops), made.curves
+        elif seen := self._observed.get(key):
+            cost, curves = Cost(seen.seconds, seen.flops), seen.curves
+        else:
+            return None
+        if not (run.trial.is_pruned and run.source and key == run.source.key):
+            return cost
+        share = len(run.trial.curve) / max(len(curves.get(run.source.name, ())), 1)
+        return Cost(share * cost.seconds, share * cost.flops)

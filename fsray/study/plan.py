@@ -37,6 +37,15 @@ Resolve = Callable[[Node], Node]  # gives a node a key of its own if its stored 
 
 
 @dataclass(frozen=True)
+class CurveSource:
+    """Where the curve comes from by which a search can prune a trial."""
+
+    key: str  # of the stage
+    name: str
+    steps: int | None = None  # of the whole curve, if that is known beforehand
+
+
+@dataclass(frozen=True)
 class Cell:
     axes: dict[str, Value]
     node: Node  # the stage that gives its result
@@ -48,9 +57,9 @@ class Cell:
     def check_metric(self, name: str, asker: str) -> None:
         """Refuses a metric that its result is known to lack."""
 
-    def curve_of(self, metric: Metric) -> tuple[str, str] | None:
-        """The stage's key and the curve's name by which a search for a metric can prune."""
-        return self.node.key, metric.name
+    def curve_of(self, metric: Metric, kind: str) -> CurveSource | None:
+        """The curve of its stage of that kind that foretells the metric, if it has one."""
+        return CurveSource(self.node.key, metric.name)
 
     def gains_from_seeds(self, metric: str) -> bool:
         """Whether seeds are the sample, so that `--until-resolved` adds them."""
@@ -211,6 +220,14 @@ class TaskPlanner(Protocol):
         if scored_on:
             raise InputError("search.scored_on names a few-shot data set, and this study has none.")
         return settings
+
+    def monitoring(self, kind: str) -> "TaskPlanner":
+        """A planner whose trials give a curve in their stage of that kind, where they can."""
+        return self
+
+    def data_of(self, trial: Point) -> Hashable:
+        """What a trial sees. Searches that see other data must not share their points."""
+        return None
 
     def check_value(self, settings: Point) -> None:
         """Refuses a value in a search's space that no trial could have, as one past a limit."""

@@ -35,7 +35,7 @@ from fsray.study.plan import TaskPlanner
 from fsray.tasks.folder import Folder
 from fsray.tasks.function_code import FunctionCode
 from fsray.tasks.output import Curves, Stream
-from fsray.tasks.process import failure, run_guarded
+from fsray.tasks.process import error_of_a_run, failure, run_guarded
 from fsray.tasks.run import Run, hide_other_gpus
 from fsray.tasks.site.sitecustomize import hear, hear_torch_save
 from fsray.tasks.task import SHARED_DEFAULTS, UserTask, is_value
@@ -172,7 +172,7 @@ class Call(Run):
                 job.seconds = seconds
                 return bool(has_curves)
             case [["failed", text]]:
-                raise RunError(text)
+                raise error_of_a_run(text)
             case [["no room", number, text, file]]:
                 raise OSError(number, text, file)
             case [["quit"]]:
@@ -243,7 +243,7 @@ def _as_run_error(work: Callable[[], Any]) -> Any:
             frames = frames.tb_next
         if frames:
             traceback.print_exception(type(error), error, frames)
-        raise RunError(described(error)) from None
+        raise error_of_a_run(described(error)) from None
 
 
 def _with_returned(rows: Iterator[object]) -> Iterator[Row]:

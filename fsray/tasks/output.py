@@ -43,7 +43,7 @@ class Curves:
             is_due |= is_looked_at(len(curve))
         if is_due:
             curves = {name: each.copy() for name, each in self.values.items()}
-            self._job.observe(Observation(curves, None, seconds or time.monotonic() - self._start))
+            self._job.observe(Observation(curves, seconds or time.monotonic() - self._start))
         self.show_life()
 
     def show_life(self) -> None:

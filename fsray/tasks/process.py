@@ -9,6 +9,7 @@ import ctypes
 import gc
 import json
 import os
+import re
 import select
 import signal
 import sys
@@ -22,9 +23,10 @@ from functools import partial
 
 import psutil
 
-from fsray.errors import RunError, StageError
+from fsray.errors import OutOfMemoryError, RunError, StageError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_NO_MEMORY = re.compile("MemoryError|out of memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
 _ASKED_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -67,11 +69,16 @@ def run_guarded(
     return status, seconds
 
 
+def error_of_a_run(text: str) -> StageError:
+    """A lack of memory may be the fault of other trials, so the run is tried again without them."""
+    return (OutOfMemoryError if _NO_MEMORY.search(text) else RunError)(text)
+
+
 def failure(status: int, last_words: str) -> StageError:
     """A signal that asks a process to stop is no fault of the run's, so a search waits for it."""
     said = f" Its last line of errors: {last_words}" if last_words else ""
     if status >= 0:
-        return RunError(f"It ended with exit status {status}.{said}")
+        return error_of_a_run(f"It ended with exit status {status}.{said}")
     kind = StageError if -status in _ASKED_TO_STOP else RunError
     return kind(f"It was ended by signal {-status} ({signal.strsignal(-status)}).{said}")
 

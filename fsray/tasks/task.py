@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt
 from pydantic.fields import FieldInfo
 
 from fsray.errors import InputError
-from fsray.search.space import Search
+from fsray.search.declaration import Search
 from fsray.settings import MOST_VALUES, Range, Value, parse_as
 from fsray.study.task import Task
 

@@ -1,6 +1,6 @@
 """What the MLflow runs of a search, of its trials and of their stages should hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -27,13 +27,18 @@ _PARENT_TAG = "mlflow.parentRunId"
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 
 
-def search_runs(record: StudyRecord, store: Store, tracker: "Tracker") -> Iterator[RunRecord]:
+def search_runs(
+    record: StudyRecord,
+    search: SearchRecord,
+    trials: Iterable[TrialRecord],
+    store: Store,
+    tracker: "Tracker",
+) -> Iterator[RunRecord]:
     """To be logged one by one, so that a run exists by the time others are nested under it."""
-    for search in record.searches:
-        yield _search_record(record, search)
-        for trial in search.trials:
-            yield (run := _trial_record(record, search, trial, tracker.run_id(search.key)))
-            yield from _stage_records(trial, run, store, tracker, record.CELL)
+    yield _search_record(record, search)
+    for trial in trials:
+        yield (run := _trial_record(record, search, trial, tracker.run_id(search.key)))
+        yield from _stage_records(trial, run, store, tracker, record.CELL)
 
 
 def _search_record(record: StudyRecord, search: SearchRecord) -> RunRecord:

@@ -145,7 +145,7 @@ def _curves(record: StudyRecord, grid: GridMark) -> Iterator[tuple[str, View]]:
 
 def _search(record: StudyRecord, grid: GridMark) -> View:
     """The trials, and the arms beside them. Only a trial has a `score`."""
-    space = list(dict.fromkeys(key for e in record.searches for t in e.trials for key in t.point))
+    space = list(dict.fromkeys(key for each in record.searches for key in each.keys))
     metrics, params, labels = record.shown.search_columns(space)
     scores = ["score", f"mean_{record.heading.metric.name}"]
     charts = list(map(_bar, scores))

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from fsray import InputError, Study
 from fsray.engine.cluster import ray_for
@@ -18,6 +17,7 @@ from fsray.engine.resources import Request, Resources
 from fsray.engine.runner import Runner
 from fsray.engine.schedule import Schedule
 from fsray.engine.stage import Node, Outcome, Stage
+from fsray.errors import OutOfMemoryError
 from fsray.store.leases import leased
 from fsray.store.store import Store
 from fsray.study.places import Places
@@ -126,7 +126,7 @@ class Large(Probe):
 
     def run(self, job):
         if job.sharing > 1 or self.name == "too large":
-            raise torch.OutOfMemoryError
+            raise OutOfMemoryError("Use a device with more memory.")
         return Outcome()
 
 

@@ -5,28 +5,22 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import optuna
 import psutil
 import pytest
-from helpers import BRIEF, TINY, fsray_command, plan_for, write_classes
+from helpers import BRIEF, TINY, fsray_command, write_classes
 from optuna.trial import TrialState
 
-from fsray import InputError, Range, Search, StageError, Study
-from fsray.engine.attempts import attempt
+from fsray import InputError, Range, Search, Study
 from fsray.engine.cluster import ray_for
 from fsray.engine.resources import Resources
-from fsray.engine.schedule import Schedule
 from fsray.fewshot import register
 from fsray.fewshot.results.cell import KINDS
 from fsray.report.wording import whole_seconds
 from fsray.results.record_files import read_record
-from fsray.search.proposals import Ledger
 from fsray.search.records import Cost, SearchRecord, TrialRecord
-from fsray.search.steering import SearchJob, SearchSteering
 from fsray.store.store import Store
 from fsray.study.places import Places
 from fsray.study.task import default_task
@@ -50,7 +44,7 @@ SCRIPT = """
 from fsray import Range, Search, Study
 space = dict.fromkeys(["ft.gamma", "ft.beta"], Range(0, 1))
 first, arm = [dict.fromkeys(space, 0)], dict(feature_wise="searched")
-search = Search(space, arm=arm, first=first, trials=10)
+search = Search(space, arm=arm, first=first, trials=5)
 study = Study("killed", presets=dict(demo={settings}), search=search)
 if __name__ == "__main__":
     study.main()
@@ -60,10 +54,6 @@ if __name__ == "__main__":
 def study_of(space=SPACE, settings=(), **options):
     search = Search(space, **{"arm": {"feature_wise": "searched"}} | options)
     return Study("tuned", presets={"demo": SETTINGS | dict(settings)}, search=search)
-
-
-def ledger_in(out):
-    return Ledger(out / "optuna.db", Store(out / "store").files)
 
 
 def optuna_trials(out):
@@ -84,36 +74,6 @@ def runs_of_kind(out, study, kind):
     )
 
 
-def proposals_for(out, **options):
-    search = Search(**{"space": {"ft.gamma": Range(0, 1)}} | options).checked(default_task(), {})
-    return ledger_in(out).proposals("test", search), search
-
-
-def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
-    space = {
-        "ft.gamma": Range(0, 1),
-        "head.lr": Range(1e-6, 1, log=True),
-        "head.epochs": Range(2, 4),
-        "norm": ["bn", "fn"],
-    }
-    proposals, _ = proposals_for(tmp_path, space=space, trials=12)
-    points = [point for _, point in iter(proposals.next, None)]
-    assert len(points) == len({point["ft.gamma"] for point in points}) == 12
-    assert all(0 < point["ft.gamma"] < 1 for point in points)
-    assert 1e-6 <= min(point["head.lr"] for point in points) < 1e-4
-    assert {point["head.epochs"] for point in points} == {2, 3, 4}
-    assert {point["norm"] for point in points} == {"bn", "fn"}
-
-
-def test_proposals_leave_a_region_where_trials_fail(tmp_path):
-    (proposals, _), failed = proposals_for(tmp_path, trials=24), 0
-    for number, point in iter(proposals.next, None):
-        failed += (fails := point["ft.gamma"] > 0.75)
-        score = None if fails else -abs(point["ft.gamma"] - 0.6)
-        proposals.settle(number, "failed" if fails else "complete", {}, score, "")
-    assert 0 < failed <= 8  # of the 19 that TPE proposes, it loses all if it ignores failures
-
-
 def test_a_range_of_fractions_is_never_drawn_in_whole_numbers():
     @register.training
     def weighted(model, images, labels, whole=1, fraction: float = 1, either: int | float = 1):
@@ -131,43 +91,6 @@ def test_a_range_of_fractions_is_never_drawn_in_whole_numbers():
     for ends in ((0.0, 5.0), (0, 1)):
         with pytest.raises(InputError, match="takes whole numbers"):
             checked("whole", *ends)
-
-
-@pytest.mark.parametrize("is_lost", [False, True], ids=["same folder", "store alone"])
-def test_a_restart_after_every_trial_changes_no_proposal(tmp_path, is_lost):
-    def points(out, restart):
-        out.mkdir()
-        options, seen = {"first": [{"ft.gamma": 0.5}], "trials": 8}, []
-        proposals, _ = proposals_for(out, **options)
-        while proposal := proposals.next():
-            if restart:
-                if is_lost:
-                    (out / "optuna.db").unlink()
-                proposals, _ = proposals_for(out, **options)
-                assert proposals.next() == proposal
-            seen.append(proposal[1]["ft.gamma"])
-            proposals.settle(proposal[0], "complete", {}, -abs(seen[-1] - 0.2), "")
-        return seen
-
-    whole = points(tmp_path / "whole", restart=False)
-    assert points(tmp_path / "broken", restart=True) == whole
-    assert (whole[0], len(set(whole))) == (0.5, 8)
-
-
-@pytest.mark.parametrize("pruner", ["median", "halving", "none"])
-def test_a_lagging_trial_is_pruned_unless_it_was_to_be_tried_first(pruner, tmp_path):
-    first = [{"ft.gamma": value} for value in (0.1, 0.2, 0.3, 0.4)]
-    proposals, search = proposals_for(tmp_path, first=first, pruner=pruner, trials=6)
-    verdicts = []
-    for accuracy in (50, 60, 70, 10, 5, 90):
-        number, _ = proposals.next()
-        verdicts.append(proposals.lags(number, [accuracy] * 2))
-        proposals.settle(
-            number, *(("pruned", {}, None) if verdicts[-1] else ("complete", {}, accuracy)), ""
-        )
-    assert verdicts == [False] * 4 + [pruner != "none", False]
-    trial = ledger_in(tmp_path).settled("test", search)[4]
-    assert (trial.state, trial.score) == (("complete", 5) if pruner == "none" else ("pruned", None))
 
 
 def test_a_stage_that_trials_share_is_charged_once():
@@ -203,7 +126,7 @@ def test_pruned_and_diverged_trials_are_recorded_as_such(searched):
     assert states[:4] == [TrialState.COMPLETE, TrialState.FAIL, *[TrialState.COMPLETE] * 2]
     assert "The loss became nan" in trials[1].user_attrs["error"]
     pruned = search.trials[states.index(TrialState.PRUNED)]
-    assert 2 <= len(pruned.curve) < 4
+    assert (len(pruned.curve), pruned.work < 0.3) == (1, True)
     (key,) = pruned.costs
     assert not (searched.out / "store" / "manifests" / f"{key}.json").exists()
     whole = max(cost.flops for cost in search.trials[0].costs.values())
@@ -292,7 +215,7 @@ def test_other_images_in_the_target_change_no_suggestion(searched, data, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_killed_search_ends_with_exactly_its_budget_and_a_higher_one_goes_on(
+def test_a_killed_search_ends_as_if_it_had_not_been_and_a_higher_one_goes_on(
     one_ray, data, tmp_path
 ):
     script, out = tmp_path / "killed.py", tmp_path / "out"
@@ -309,24 +232,29 @@ def test_a_killed_search_ends_with_exactly_its_budget_and_a_higher_one_goes_on(
     driver.communicate()
     before = optuna_trials(out)
     done = [trial for trial in before if trial.state.is_finished()]
-    assert 4 <= len(done) < len(before) < 10
+    assert 4 <= len(done) <= len(before)
 
     study = runpy.run_path(script)["study"]
     study.run(data=data, out=out, workers=2)
     after = optuna_trials(out)
     assert [after[trial.number] for trial in done] == done
-    assert len(after) == len({tuple(trial.params.values()) for trial in after}) == 10
+    study.run(data=data, out=tmp_path / "whole", in_process=True)
+    whole = optuna_trials(tmp_path / "whole")
+    assert [(e.params, e.state, e.value) for e in after] == [
+        (e.params, e.state, e.value) for e in whole
+    ]
+    assert len(after) > max(len(before), 5)
     assert {trial.state for trial in after} <= {TrialState.COMPLETE, TrialState.PRUNED}
-    assert len(runs_of_kind(out, "killed", "trial")) == 10
+    assert len(runs_of_kind(out, "killed", "trial")) == len(after)
     scored = {key for t in after if t.state == TrialState.COMPLETE for key in t.user_attrs["costs"]}
     runs = stage_runs(out, "killed")
     assert {runs[key].info.status for key in scored} == {"FINISHED"}
     assert (out / "killed" / "demo" / "figures" / "landscape.png").exists()
 
-    more = {"data": data, "out": out, "set": ["search.trials=11"]}
-    assert [(each["done"], each["trials"]) for each in study.plan(**more)["searches"]] == [(10, 11)]
+    more = {"data": data, "out": out, "set": ["search.trials=6"]}
+    assert [(each["done"], each["trials"]) for each in study.plan(**more)["searches"]] == [(4, 6)]
     study.run(**more, workers=1)
-    assert (optuna_trials(out)[:10], len(optuna_trials(out))) == (after, 11)
+    assert optuna_trials(out)[: len(after)] == after != optuna_trials(out)
 
 
 def test_targets_share_a_search_and_other_axes_do_not(data, tmp_path):
@@ -370,12 +298,20 @@ def test_what_scores_a_trial(settings, scored_on, data, tmp_path):
         ({"arm": {"feature_wise": "ft"}}, {}, "needs a search that has it"),
         ({"space": {"ft.gama": Range(0, 1)}}, {}, "Did you mean 'ft.gamma'"),
         ({"space": {"ft.gamma": (0, 1)}}, {}, r"write Range\(0, 1\)"),
-        ({"space": {"train.batch_size": (8, 64, 8)}}, {}, r"Range\(8, 64\)"),
+        ({"space": {"train.batch_size": (8, 64, 8)}}, {}, r"Range\(8, 64, step=8\)"),
         ({"space": {"train.batch_size": [8, 64, 8]}}, {}, "8 twice"),
         ({"space": {"min_class_size": Range(0, 50)}}, {}, "defines the task"),
         ({"space": {"ft.gamma": Range(0, 1, log=True)}}, {}, "low > 0"),
         ({"space": {"head.epochs": Range(1, 2.5)}}, {}, "valid integer"),
         ({"space": {"norm": Range("bn", "fn")}}, {}, "no number"),
+        ({"space": {"ft.gamma": Range(0.1, 1, log=True, step=0.1)}}, {}, "has no log scale"),
+        ({"space": {"ft.gamma": Range(0, 1, step=2)}}, {}, "up to high - low"),
+        ({"space": {"head.epochs": Range(1, 9, step=0.5)}}, {}, "takes whole numbers"),
+        ({"space": {"norm": {"bn": Range(0, 1)}}}, {}, "give each choice the space"),
+        ({"space": SPACE | {"norm": {"bn": SPACE}}}, {}, "ft.gamma two values at once"),
+        ({"seeds": 2}, {"seed": [0, 1001]}, "seed=1001 is the search's own"),
+        ({"seeds": 3}, {"search.trials": 2}, "with 3 seeds for a point"),
+        ({"sampler": "gp", "metric": ["accuracy", "train_flops"]}, {}, "takes one metric"),
         ({"space": {"shots": Range(1, 5)}}, {}, "defines the task"),
         (
             {"arm": {}},
@@ -405,30 +341,3 @@ def test_all_but_the_budget_and_the_target_starts_a_new_search(data, tmp_path):
     assert key() == key(trials=3) == key({"target": "digits"})
     others = key(pruner="none"), key(first=FIRST), key(seed=7), key({"episodic.epochs": 9})
     assert len({key(), *others}) == 5
-
-
-def test_a_full_disk_is_never_held_against_a_trial(data, tmp_path):
-    plan, full = plan_for(data, tmp_path), partial(Path("/dev/full").write_bytes, b"weights")
-    for _ in range(2):
-        (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        jobs = [SearchJob(proposals, lambda _: plan, lambda _: ({}, None), lambda _: {})]
-        steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
-        steering.refill()
-        with pytest.raises(StageError, match="No space left on device") as failure:
-            attempt(full, Store(tmp_path), key := schedule.take().key, is_watched=False)
-        schedule.fail(key, str(failure.value))
-        steering.refill()
-        assert (ledger_in(tmp_path).settled("test", search), len(steering.faults)) == ([], 1)
-
-
-def test_a_trial_stays_open_after_one_fault_and_fails_with_the_second(data, tmp_path):
-    plan = plan_for(data, tmp_path)
-    for outcome in ([], ["failed"]):
-        (proposals, search), schedule = proposals_for(tmp_path, trials=1), Schedule({})
-        jobs = [SearchJob(proposals, lambda _: plan, lambda _: ({}, None), lambda _: {})]
-        steering = SearchSteering(jobs, schedule, Store(tmp_path), lambda: 1, lambda: None)
-        steering.refill()
-        schedule.fail(schedule.take().key, "Out of memory.")
-        steering.refill()
-        trials = ledger_in(tmp_path).settled("test", search)
-        assert ([trial.state for trial in trials], bool(steering.faults)) == (outcome, not outcome)

@@ -1,17 +1,13 @@
 """What follows from a search's trials."""
 
 from dataclasses import replace
-from itertools import combinations
-from statistics import fmean
 
 import numpy as np
 import optuna
 import pytest
-from synthetic import make_record
 
 from fsray import Range, Search
-from fsray.report.exhibits.tuning import expected_best
-from fsray.search.proposals import _importances
+from fsray.search.ledger import importances
 from fsray.search.records import SearchRecord, TrialRecord
 from fsray.study.task import default_task
 
@@ -35,15 +31,6 @@ def search_of(scores, metrics=("accuracy",), points=(), **fields):
     ]
     fields = {"log_scales": [], "goals": list(map(default_task().search_metric, metrics))} | fields
     return SearchRecord("key", "search", "digits", [], trials=trials, **fields)
-
-
-@pytest.mark.parametrize(("metric", "best", "worst"), [("accuracy", max, 1), ("ci95", min, 9)])
-def test_the_expected_best_is_the_mean_over_subsets(metric, best, worst):
-    scores = [3, None, 9, 1, 4, 4]
-    filled = [worst if each is None else each for each in scores]
-    expected = [fmean(map(best, combinations(filled, size))) for size in range(1, 7)]
-    found = search_of([(each, None) for each in scores], [metric]).expected_best
-    assert found == pytest.approx(expected)
 
 
 def test_the_front_is_the_trials_that_no_other_beats():
@@ -86,7 +73,7 @@ def test_importance_goes_to_the_setting_that_the_best_trials_need(metric, sign):
         )
         for gamma, beta in np.random.RandomState(0).rand(100, 2).tolist()
     ]
-    shares = _importances(
+    shares = importances(
         trials, Search(dict.fromkeys(space, Range(0, 1)), metric=metric).checked(default_task(), {})
     )
     assert shares["ft.gamma"] > 0.7
@@ -98,10 +85,3 @@ def test_a_setting_that_the_best_trial_never_read_is_not_said_to_be_chosen(reads
     search = search_of([(50, None)], points=[point], ranges={"head.lr": (0.1, 1)})
     search = replace(search, trials=[replace(search.trials[0], reads=reads)])
     assert ("head.lr" in search.summary, len(list(search.warnings))) == (is_read, is_read)
-
-
-def test_a_rising_curve_is_not_taken_as_a_reason_for_more_trials():
-    search = search_of([(each, None) for each in (70, 60, 50)])  # the first trial was the best
-    (chart,) = expected_best(replace(make_record(), searches=[search]))
-    assert list(search.expected_best) == pytest.approx([60, 200 / 3, 70])
-    assert "does not show whether more trials would help" in chart.caption

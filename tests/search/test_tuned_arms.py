@@ -134,7 +134,6 @@ def test_one_line_tunes_every_arm_and_the_table_has_them_untuned_too(data, tmp_p
     assert sorted(last["run_id"]) == sorted(tuned.cells["run_id"])
     assert len(both) == both["name"].nunique() > len(last)
     assert last.set_index("method")["mixstyle.p"].isna().tolist() == [True, False]
-    assert (tuned.folder / "figures" / "expected_best.png").exists()
     assert "train.lr" in (tuned.folder / "tables" / "importances.md").read_text()
     assert "The report lacks" not in (tuned.folder / "report.html").read_text()
 

@@ -7,15 +7,13 @@ from zipfile import ZipFile
 
 import pandas as pd
 import pytest
-from own_studies import alive, function_in, places, write
+from own_studies import alive, function_in, write
 from processes import watch
 from typer.testing import CliRunner
 
 from fsray import Claim, Range, Search, StageError, Study
 from fsray.cli.app import app
 from fsray.results.archive import write_archive
-from fsray.search.proposals import Ledger
-from fsray.study.metrics import Metric
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
@@ -219,18 +217,3 @@ def test_fsray_new_writes_a_working_study(kind):
     study = function_in("my folder/my_start.py", "study")
     assert study.plan(tune=3)["cells"]
     assert study.run(in_process=True, tune=1, set={"seed": 0}, progress=False).finished
-
-
-def test_a_search_keeps_a_long_curve_whole_with_few_reports(tmp_path):
-    search = Search({"x": Range(0.0, 1.0)}, goals=[Metric("val")])
-    ledger, curve = (
-        Ledger(tmp_path / "optuna.db", places().store.files),
-        list(map(float, range(300))),
-    )
-    proposals = ledger.proposals("long", search)
-    number, _ = proposals.next()
-    proposals.lags(number, curve)
-    proposals.settle(number, "complete", {}, curve[-1], "")
-    assert ledger.settled("long", search)[0].curve == curve
-    assert proposals.longest_curve() == 300
-    assert len(ledger._own_trials("long")[0].intermediate_values) < 110

@@ -102,9 +102,8 @@ class FewShotPresentation(Presentation):
         heading = self.record.heading
         return [e for e in heading.paper.columns if is_measure(e) or e in heading.own_metrics]
 
-    def columns(self) -> dict[str, Callable[[Any], str]]:
-        searched = {HEADING: self._searched.entry} if self.record.searches else {}
-        return super().columns() | searched
+    def search_cost_column(self) -> dict[str, Callable[[Any], str]]:
+        return {HEADING: self._searched.entry}
 
     def entries_note(self, for_paper: bool) -> str:
         if not is_score(self.metric.name):
@@ -221,7 +220,7 @@ class FewShotPresentation(Presentation):
         from fsray.report.exhibits.drawing import COLOURS
         from fsray.report.exhibits.search_outcomes import draw_marks
 
-        if not all(any(e.startswith(f"ft.{n}") for e in search.trials[0].point) for n in THETAS):
+        if not all(any(e.startswith(f"ft.{n}") for e in search.keys) for n in THETAS):
             return {}, ""
         for place in (e for e, trial in zip(places, search.trials, strict=True) if trial.is_first):
             label = HAND_TUNED.get(place, "")

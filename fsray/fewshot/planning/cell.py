@@ -10,12 +10,16 @@ from fsray.fewshot.data.scoring import INFLUENCE, MOST_RECALLED_CLASSES, RECALL
 from fsray.fewshot.models.architecture import has_fixed_weights
 from fsray.fewshot.planning.datasets import Datasets
 from fsray.fewshot.results.cell import ACTIVATIONS, is_score
-from fsray.fewshot.settings import ALL, Experiment
+from fsray.fewshot.settings import ALL, Experiment, Train
+from fsray.fewshot.stages import monitor
+from fsray.fewshot.stages.evaluate import Evaluation
+from fsray.fewshot.stages.pretrain import Pretrain
 from fsray.fewshot.stages.recipes import Materials, sampler_of
+from fsray.fewshot.stages.train_episodes import EpisodicTraining
 from fsray.settings import Value
 from fsray.study.grid import Grid
 from fsray.study.metrics import Metric
-from fsray.study.plan import Cell, Plan
+from fsray.study.plan import Cell, CurveSource, Plan
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,19 @@ class FewShotCell(Cell):
         model = ["backbone", "norm"] if len(grid.values("backbone")) > 1 else ["norm"]
         return identity(node, grid.fixed | grid.own_settings(self.axes), model)
 
-    def curve_of(self, metric: Metric) -> tuple[str, str] | None:
-        """The validation accuracy of its last training, which says nothing of another metric."""
-        trainings = [e for e in self.node.lineage.values() if e.stage.kind in ("pretrain", "adapt")]
-        if str(metric) == "accuracy" and trainings and "validation" in trainings[-1].parents:
-            return trainings[-1].key, "val_accuracy"
+    def curve_of(self, metric: Metric, kind: str) -> CurveSource | None:
+        """Its curves are of accuracy, which says nothing of another metric."""
+        for node in self.node.lineage.values() if str(metric) == "accuracy" else ():
+            match node.stage:
+                case Evaluation(is_monitored=True) if kind == "evaluate":
+                    return CurveSource(node.key, monitor.CURVE, monitor.MOST_STEPS)
+                case Pretrain(train=Train(epochs=epochs)) | EpisodicTraining(epochs=epochs) if (
+                    kind == node.stage.kind
+                ):
+                    if "validation" in node.parents:
+                        return CurveSource(node.key, "val_accuracy", epochs)
+                    if monitor.ROLE in node.parents:
+                        return CurveSource(node.key, monitor.CURVE, min(epochs, monitor.MOST_STEPS))
         return None
 
 

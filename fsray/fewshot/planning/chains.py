@@ -60,6 +60,7 @@ class Inputs:
         self.finder, self._download = DatasetFinder(data, workspace, bring), download
         self._weights_by_request: dict[Hashable, Node] = {}
         self._of_cells = self._of_trials = Derived()
+        self._monitored = ""
         forget_digests()
 
     @property
@@ -96,7 +97,8 @@ class Inputs:
             check_combination(experiment, self.finder.domains(experiment))
             check_own_parts(experiment)
             datasets = self.finder.datasets(experiment, is_trial)
-            materials = replace(self._materials(experiment, datasets), needed_files=derived.files)
+            materials = self._materials(experiment, datasets)
+            materials = replace(materials, needed_files=derived.files, monitored=self._monitored)
         target, fewest = datasets.target.dataset, experiment.min_class_size
         if fewest and target and min(class_sizes(target, experiment.pool).values()) >= fewest:
             # It leaves nothing out here, so the results without it hold.

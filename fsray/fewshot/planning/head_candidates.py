@@ -27,6 +27,8 @@ def head_candidates(experiment: Experiment) -> tuple[_Candidate, ...]:
 
 
 def _spread(dimension: Dimension, count: int, is_whole: bool) -> list[Value]:
+    if isinstance(dimension, Range) and dimension.step:
+        dimension = dimension.steps
     if not isinstance(dimension, Range):
         return [dimension[at * len(dimension) // count] for at in range(count)]
     values = (np.geomspace if dimension.log else np.linspace)(dimension.low, dimension.high, count)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -127,6 +128,15 @@ class FewShotPlanner(Inputs, TaskPlanner):
             declared |= {**choice.step.also_tunes, **(choice.part.space if choice.settings else {})}
         norm = available("norm").get(str(settings["norm"]))
         return {**declared, **norm.space} if norm else declared
+
+    def monitoring(self, kind: str) -> Self:
+        planner = copy(self)
+        planner._monitored = kind
+        return planner
+
+    def data_of(self, trial: Point) -> Hashable:
+        """One search's source or scoring images may be another's target."""
+        return trial["source"], trial["target"], trial["pool"]
 
     def check_value(self, settings: Point) -> None:
         check_limits(experiment_from(settings))

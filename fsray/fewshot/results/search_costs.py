@@ -19,7 +19,6 @@ class SearchCosts:
     def __init__(self, record: FewShotRecord) -> None:
         self._record = record
         self._searches = {tuple(axes.items()): e for e in record.searches for axes in e.cells}
-        self._flops = {each.key: each.cost.flops for each in record.searches}
         finished = [cell for cell in record.cells if cell.status == "finished"]
         # The baseline arm costs nothing if its weights are fixed and it has no search.
         self.is_ratio = bool(finished) and all(map(self._of_baseline, finished))
@@ -57,8 +56,7 @@ class SearchCosts:
         axes, by_budget = self._record.varied_arm_axes, dict[int, list[str]]()
         arms = groups(self._record.cells, axes).values()
         for arm in arms:
-            searches = (self._searches.get(tuple(cell.axes.items())) for cell in arm)
-            if budget := max((each.budget for each in searches if each), default=0):
+            if budget := max(self._record.budgets[cell] for cell in arm):
                 by_budget.setdefault(budget, []).append(wording.arm_name(arm, axes))
         for budget, names in by_budget.items():
             which = "every arm" if len(names) == len(arms) else ", ".join(names)
@@ -66,7 +64,7 @@ class SearchCosts:
 
     def of_search(self, axes: Mapping[str, Value]) -> float:
         search = self._searches.get(tuple(axes.items()))
-        return self._flops[search.key] if search else 0
+        return search.cost.flops if search else 0
 
     def _of_baseline(self, cell: FewShotResult) -> float:
         if not cell.baseline_stages:

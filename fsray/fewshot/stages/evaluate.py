@@ -12,6 +12,7 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
+from fsray.engine.job import Observation
 from fsray.engine.stage import Outcome
 from fsray.errors import CheckpointError
 from fsray.fewshot.data.all_classes import AllClassesSampler
@@ -51,6 +52,7 @@ from fsray.fewshot.stages.head_inputs import (
     load_values,
 )
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.monitor import CURVE, steps_among
 from fsray.fewshot.stages.stage import CODE_VERSIONS, EncoderStage, StepStage, require_finite
 from fsray.fewshot.stages.train_episodes import HEAD_FILE
 
@@ -67,6 +69,7 @@ class Evaluation(StepStage):
     sampler: EpisodeSampler | VariableSampler | AllClassesSampler
     feature_length: FeatureLength = "same"
     wording: Wording | None = None
+    is_monitored: bool = False  # whether it gives a search the mean accuracy so far as a curve
     # The head with other settings, among which each episode chooses by its support set.
     candidates: tuple[InstanceOf[Choice[Any]], ...] = Field(default=(), exclude=True)
     needs: frozenset[str] = Field(default=frozenset(), exclude=True)  # of its files of predictions
@@ -161,13 +164,19 @@ class Evaluation(StepStage):
         def state() -> dict[str, Tensor]:
             return {name: torch.cat([each[name] for each in parts]) for name in parts[-1]}
 
-        for chunk in in_chunks(
-            predict, range(done, len(episodes)), predictor.chunk_size, "episode"
-        ):
-            parts.append(chunk)
-            done += len(chunk["predictions"])
-            job.checkpoint(state, {})
-            job.progress(done / len(episodes))
+        curves: dict[str, list[float]] = {}
+        for stop in steps_among(len(episodes)) if self.is_monitored else [len(episodes)]:
+            for chunk in in_chunks(predict, range(done, stop), predictor.chunk_size, "episode"):
+                parts.append(chunk)
+                done += len(chunk["predictions"])
+                job.checkpoint(state, {})
+                job.progress(done / len(episodes))
+            if self.is_monitored:
+                so_far = torch.cat([each["predictions"] for each in parts])[:stop].numpy()
+                mean = float(episodes[:stop].accuracies(so_far).mean())
+                curves = {CURVE: [*curves.get(CURVE, ()), mean]}
+                flops = predictor.work.flops * stop / len(episodes)
+                job.observe(Observation(curves, job.seconds, flops))
         found = {name: each.numpy() for name, each in state().items()}
         facts = self._write(job, episodes, pool, **found)
         if self.has_folds:
@@ -179,7 +188,8 @@ class Evaluation(StepStage):
             "class_names": self.wording is not None,
         }
         marks = {name: True for name, is_so in saw.items() if is_so}
-        return Outcome(predictor.work, {"episodes_digest": episodes.digest, **marks, **facts})
+        facts = {"episodes_digest": episodes.digest, **marks, **facts}
+        return Outcome(predictor.work, facts, curves)
 
     def _write(
         self,

@@ -9,6 +9,7 @@ from fsray.engine.job import Observation
 from fsray.errors import CheckpointError, DivergenceError
 from fsray.fewshot.methods.loops.trainer import Curves, Steps, Trainer, Validation, losses_among
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.monitor import CURVE
 from fsray.fewshot.stages.stage import require_finite
 from fsray.parts.origins import described
 from fsray.streams import seeding_globals, stream
@@ -17,9 +18,13 @@ _BEST, _DONE = "best:", "epochs done"
 
 
 def fit(
-    job: TorchJob, trainer: Trainer, epochs: int, validation: Validation | None = None
+    job: TorchJob,
+    trainer: Trainer,
+    epochs: int,
+    validation: Validation | None = None,
+    monitor: Validation | None = None,
 ) -> Curves:
-    """Leaves the kept weights in the trainer's model."""
+    """Leaves the kept weights in the trainer's model. `monitor` has no say in which those are."""
     curves: Curves = {}
     best: dict[str, Tensor] = {}
     done = 0
@@ -48,6 +53,9 @@ def fit(
                 f"Validation diverged after epoch {epoch + 1}. {trainer.rate} may be too high."
             )
         values |= {"val_epoch": epoch + 1, **validated} if validated else {}
+        if monitor and monitor.is_due(epoch):
+            with job.timed(), seeding_globals(stream(trainer.seed, "monitor")):
+                values |= monitor.measure(epoch)
         for name, value in values.items():
             curves.setdefault(name, []).append(value)
         if kept_epoch(curves) == epoch + 1:
@@ -55,9 +63,9 @@ def fit(
             best = {_BEST + name: tensor.clone() for name, tensor in weights.items()}
         job.checkpoint(whole_state, curves)
         job.progress(share := (epoch + 1) / epochs)
-        if validation and "val_accuracy" in values:
-            so_far = {"val_accuracy": list(curves["val_accuracy"])}
-            job.observe(Observation(so_far, share, job.seconds, share * validation.flops))
+        watched, name = (monitor, CURVE) if monitor else (validation, "val_accuracy")
+        if watched and name in values:
+            job.observe(Observation({name: list(curves[name])}, job.seconds, share * watched.flops))
 
     if best:
         trainer.model.load_state_dict({name.removeprefix(_BEST): best[name] for name in best})
@@ -72,7 +80,7 @@ def _without_gaps(curves: Curves, epochs: int) -> Curves:
     return {
         name: values
         for name, values in curves.items()
-        if len(values) == (validated if name.startswith("val_") else epochs)
+        if name == CURVE or len(values) == (validated if name.startswith("val_") else epochs)
     }
 
 

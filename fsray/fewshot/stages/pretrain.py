@@ -11,6 +11,7 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment, Train
 from fsray.fewshot.stages.fitting import fit, kept_epoch
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.monitor import ROLE, Monitor
 from fsray.fewshot.stages.stage import EncoderStage, StepStage, require_disabled_affines
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
@@ -29,6 +30,7 @@ class Pretrain(StepStage, EncoderStage):
     train: Train
     seed: int
     cosine: bool = False
+    monitor: Monitor | None = None
 
     def passes(self, images: int) -> float:
         return 3 * images * self.train.epochs * int(self.step.step.views)
@@ -42,7 +44,11 @@ class Pretrain(StepStage, EncoderStage):
             validation = Validation(
                 lambda _: {"val_accuracy": trainer.accuracy_on(held_out)}, flops=work.flops
             )
-        curves = fit(job, trainer, epochs, validation)
+        monitor = None
+        if self.monitor:
+            scored = self.open_images(job, ROLE)
+            monitor, work = self.monitor.of(trainer.given.encoder, scored, epochs, work)
+        curves = fit(job, trainer, epochs, validation, monitor)
         require_disabled_affines(trainer.given.encoder, self.norm)
         trainer.given.encoder.save(job.folder)
         save_weights(trainer.given.classifier, job.folder / CLASSIFIER_FILE)

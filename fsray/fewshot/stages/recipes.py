@@ -21,6 +21,7 @@ from fsray.fewshot.methods.steps.learner import Learner
 from fsray.fewshot.methods.steps.step import Step
 from fsray.fewshot.models.architecture import Architecture, starts_from_given_weights
 from fsray.fewshot.settings import ALL, AUTO, VARIABLE, Experiment
+from fsray.fewshot.stages import monitor
 from fsray.fewshot.stages.adapt import Adapt
 from fsray.fewshot.stages.evaluate import FeatureEvaluation, ImageEvaluation
 from fsray.fewshot.stages.features import Features
@@ -49,6 +50,7 @@ class Materials:
     class_sizes: tuple[int, ...] = ()  # in the target's pool, for `ways=all`
     head_candidates: tuple[tuple[tuple[str, Value], ...], ...] = ()  # for `nested`
     needed_files: frozenset[str] = frozenset()  # of an evaluation's predictions
+    monitored: str = ""  # the kind of stage that is to give a search a curve
 
     @property
     def sources_by_role(self) -> dict[str, Node]:
@@ -99,7 +101,8 @@ def _on_batches(
     validation = {"validation": materials.validation} if materials.validation else {}
     start = {"encoder": materials.weights} if starts_from_given_weights(experiment) else {}
     stage = materials.stage(Pretrain, experiment, step=step, cosine=cosine)
-    return Node(stage, {"images": materials.sources[0], **validation, **start})
+    node = Node(stage, {"images": materials.sources[0], **validation, **start})
+    return _monitored(node, experiment, materials)
 
 
 def _on_episodes(
@@ -125,7 +128,22 @@ def _on_episodes(
     )
     classes = materials.validation_classes
     validation = {"validation": classes} if classes else {}
-    return Node(stage, {"encoder": start, **materials.sources_by_role, **validation})
+    node = Node(stage, {"encoder": start, **materials.sources_by_role, **validation})
+    return _monitored(node, experiment, materials)
+
+
+def _monitored(training: Node, experiment: Experiment, materials: Materials) -> Node:
+    """With a monitor, if a search wants its curve and it has no validation."""
+    if materials.monitored != training.stage.kind or "validation" in training.parents:
+        return training
+    on_target = experiment.on_target
+    sampler = sampler_of(on_target, materials.alphabets, materials.class_sizes)
+    if not isinstance(sampler, EpisodeSampler):
+        return training
+    few = sampler.model_copy(update={"episodes": monitor.EPISODES})
+    update = {"monitor": settings_for(monitor.Monitor, on_target, sampler=few)}
+    parents = {**training.parents, monitor.ROLE: materials.target}
+    return Node(training.stage.model_copy(update=update), parents)
 
 
 def _adapted(
@@ -161,6 +179,10 @@ def _evaluated(
         "wording": materials.wording,
         "candidates": candidates,
         "needs": materials.needed_files,
+        "is_monitored": materials.monitored == "evaluate"
+        and isinstance(sampler, EpisodeSampler)
+        and sampler.episodes >= monitor.EPISODES * monitor.MOST_STEPS
+        and not candidates,
     }
     head = {"head": trained} if materials.sources and method.has_learned_head else {}
     head |= _head_inputs(experiment, materials, method.head.step, encoder)

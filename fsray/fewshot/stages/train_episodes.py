@@ -23,6 +23,7 @@ from fsray.fewshot.models.weights import save_weights
 from fsray.fewshot.settings import Augment
 from fsray.fewshot.stages.fitting import fit, kept_epoch
 from fsray.fewshot.stages.job import TorchJob
+from fsray.fewshot.stages.monitor import ROLE, Monitor
 from fsray.fewshot.stages.stage import EncoderStage, StepStage
 from fsray.store.manifest import Work
 from fsray.streams import seeding_globals, stream
@@ -48,6 +49,7 @@ class EpisodicTraining(StepStage, EncoderStage):
     validation_episodes: int
     noise: Noise | None
     domains: int
+    monitor: Monitor | None = None
     wrapper: InstanceOf[Choice[Any]] | None = Field(default=None, exclude=True)
 
     @property
@@ -81,8 +83,12 @@ class EpisodicTraining(StepStage, EncoderStage):
         trainer, validation = self._trainer(job, domains), None
         if held_out:
             validation = Validation(partial(self._validate, trainer, held_out), flops=work.flops)
+        monitor = None
+        if self.monitor:
+            scored = self.open_images(job, ROLE)
+            monitor, work = self.monitor.of(trainer.learner, scored, self.epochs, work)
 
-        curves = fit(job, trainer, self.epochs, validation)
+        curves = fit(job, trainer, self.epochs, validation, monitor)
         trainer.learner.encoder.save(job.folder)
         save_weights(trainer.learner.head, job.folder / HEAD_FILE)
         facts: dict[str, Any] = {

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from fsray.errors import counted
 from fsray.report import wording
 from fsray.report.exhibits.evidence import sampling_notes
+from fsray.report.exhibits.gains import Gains
 from fsray.report.paper import ALL_TARGETS
 from fsray.report.table import Block, Table
 from fsray.results.cells import CellResult, groups, over_seeds, seen_by
 from fsray.results.record import Point, StudyRecord
-from fsray.search.records import spell_point
 from fsray.stats.paired import ALPHA, FEWEST_SEEDS
 
 
@@ -25,8 +24,9 @@ def main_table(record: StudyRecord) -> Table:
     parts = groups(record.cells, heading.test_axes[1:]).values()
     blocks = [_block(record, cells, costs, better) for cells in parts]
     notes = [*_legend(record, blocks[0].header), *filter(None, [heading.protocol_note])]
-    notes += [*record.notes, *_failures(record.cells), *untuned_failures(record)]
-    return Table(heading.title, heading.question, [*blocks, *tuning_blocks(record)], notes)
+    gains = Gains(record)
+    notes += [*gains.notes(), *record.notes, *_failures(record.cells), *gains.failures()]
+    return Table(heading.title, heading.question, [*blocks, *gains.blocks()], notes)
 
 
 def _block(
@@ -164,48 +164,3 @@ def _notes(record: StudyRecord, blocks: list[Block]) -> Iterator[str]:
     if any(cell.status != "finished" for cell in cells):
         yield "An entry with failed or unfinished runs shows their count in place of a mean."
     yield from shown.closing_notes()
-
-
-def tuning_blocks(record: StudyRecord) -> Iterator[Block]:
-    """Over the first round's seeds, and only if some cell was also run untuned."""
-    rounds, record = record.heading.rounds, record.first_round
-    seeds = f", {wording.first_seeds(rounds.first)}" if rounds else ""
-    errors = record.summary.get("untuned_errors", {})
-    if not errors and all(cell.untuned is None for cell in record.cells):
-        return
-    axes = record.varied_arm_axes
-    has_flops = any(search.cost.flops for search in record.searches)
-    costs = ["search seconds", "search FLOPs"] if has_flops else ["search seconds"]
-    header = [*axes, "untuned", "tuned", "gain", "trials", *costs, "point"]
-    for cells in groups(record.cells, record.heading.test_axes).values():
-        rows = [
-            [*wording.labels(arm, axes), *_tuning(record, arm, len(costs))]
-            for arm in groups(cells, axes).values()
-        ]
-        title = ": ".join(filter(None, ["Untuned and tuned", record.shown.test_title(cells)]))
-        yield Block(title + seeds, header, rows, len(axes))
-
-
-def untuned_failures(record: StudyRecord) -> Iterator[str]:
-    if errors := record.summary.get("untuned_errors"):
-        (name, error), *others = errors.items()
-        more = f" and {len(others)} more" if others else ""
-        yield f"Failed untuned: {name}{more}. {error}"
-
-
-def _tuning(record: StudyRecord, arm: Sequence[CellResult], costs: int) -> list[str]:
-    shown, failed = record.shown, record.summary.get("untuned_errors", {})
-    search = next((each for each in record.searches if arm[0].axes in each.cells), None)
-    if search is None or search.best is None:
-        return [shown.entry(arm), wording.ABSENT, "", "0", *[""] * costs, ""]
-    untuned, metric = [cell.untuned for cell in arm if cell.untuned is not None], shown.metric
-    before = gain = wording.ABSENT
-    if count := sum(cell.name in failed for cell in arm):
-        before = "failed" if count == len(arm) else f"failed {count}/{len(arm)}"
-    elif len(untuned) == len(arm) and (tuned := over_seeds(arm, metric.name)):
-        digits = shown.digits(metric.name)
-        before = wording.mean_and_spread(untuned, digits)
-        gain = wording.signed(metric.worth(fmean(tuned) - fmean(untuned)), digits)
-    spent = (wording.whole_seconds(search.cost.seconds), f"{search.cost.flops:.2e}")[:costs]
-    point = spell_point(search.best.used_point)
-    return [before, shown.entry(arm), gain, str(search.budget), *spent, point]

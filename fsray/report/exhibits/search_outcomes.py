@@ -61,7 +61,7 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
             [
                 "trial",
                 "state",
-                *search.trials[0].point,
+                *search.keys,
                 *record.shown.score_names(search),
                 "seconds so far",
             ],
@@ -69,7 +69,7 @@ def trials_table(record: StudyRecord) -> Iterator[Table]:
                 [
                     str(trial.number),
                     trial.state,
-                    *map(spell_value, trial.point.values()),
+                    *(spell_value(trial.point.get(key, "")) for key in search.keys),
                     *(search.spell_score(trial, goal) for goal in range(len(search.goals))),
                     wording.whole_seconds(cost.seconds),
                 ]
@@ -107,7 +107,7 @@ def _compute(record: StudyRecord, arm: Sequence[CellResult]) -> list[str]:
     stages = [stage for cell in arm for stage in record.shown.trained(cell)]
     seconds = sum(stage.seconds for stage in stages) / len(arm)
     flops = sum(stage.work.flops for stage in stages) / len(arm)
-    search = sum((each.cost for each in record.searches if arm[0].axes in each.cells), Cost())
+    search = own.cost if (own := record.search_of(arm[0])) else Cost()
     total = Cost(seconds, flops) + search
     return [
         *map(wording.whole_seconds, (seconds, search.seconds, total.seconds)),
@@ -117,8 +117,8 @@ def _compute(record: StudyRecord, arm: Sequence[CellResult]) -> list[str]:
 
 def _numbers(search: SearchRecord) -> list[str]:
     """The searched settings that are numbers."""
-    point, trials = search.trials[0].point, search.trials
-    return [key for key in point if all(type(each.point[key]) in (int, float) for each in trials)]
+    points = [trial.point for trial in search.trials]
+    return [key for key in search.keys if all(type(e.get(key)) in (int, float) for e in points)]
 
 
 def _landscape(
@@ -181,6 +181,6 @@ def _best_so_far(search: SearchRecord, name: str) -> Chart:
     drawing.add_legend(figure, legend)
     caption = (
         f"The score on {search.scored_on}, against the seconds of all the trials' stages so far, "
-        "pruned and failed ones included."
+        "pruned and failed ones included. The best score is partly luck, and no figure to expect."
     )
     return Chart(name, f"Best so far against compute: {search.name}", caption, figure)

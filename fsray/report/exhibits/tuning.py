@@ -1,14 +1,12 @@
-"""Which settings mattered to a search, what a smaller budget would give, and its Pareto front."""
+"""Which settings mattered to a search, and its Pareto front."""
 
 from collections.abc import Iterator
 
 from fsray.report.exhibits import drawing
-from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
+from fsray.report.exhibits.drawing import COLOURS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.record import StudyRecord
 from fsray.search.records import spell_point
-
-_MOST_TRIALS_DRAWN = 300  # the exact expectation takes the square of their number
 
 
 def importances_table(record: StudyRecord) -> Iterator[Table]:
@@ -22,27 +20,6 @@ def importances_table(record: StudyRecord) -> Iterator[Table]:
         block = Block("", ["search", "setting", "importance"], rows, 2)
         notes = ["From a few dozen trials it is a rough guide."]
         yield Table("Which settings mattered", question, [block], notes, "importances")
-
-
-def expected_best(record: StudyRecord) -> Iterator[Chart]:
-    found = [e for e in record.searches if e.best and 1 < len(e.trials) <= _MOST_TRIALS_DRAWN]
-    if not found:
-        return
-    searches = [each for each in found if each.goals[0] == found[0].goals[0]][: len(COLOURS)]
-    figure, (panel,) = drawing.panels(1, height=2.6)
-    legend: drawing.Legend = {}
-    for search, colour, marker in zip(searches, COLOURS, MARKERS, strict=False):
-        style = legend[search.name] = {"color": colour, "marker": marker}
-        panel.plot(range(1, len(search.trials) + 1), search.expected_best, ms=3, **style)
-    panel.set(xlabel="trials", ylabel=f"expected best {searches[0].goals[0].label}")
-    panel.locator_params(axis="x", integer=True)
-    drawing.add_legend(figure, legend)
-    caption = (
-        "The best score to expect from each number of trials, averaged over all subsets of the "
-        "trials that ran. A curve improves by construction, so it does not show whether more "
-        "trials would help. Later trials learn from earlier ones, so its left is somewhat too good."
-    ) + drawing.only_first(len(searches), len(found), "searches")
-    yield Chart("expected_best", "The best score against the budget", caption, figure)
 
 
 def pareto_fronts(record: StudyRecord) -> Iterator[Chart | Table]:

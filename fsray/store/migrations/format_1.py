@@ -166,6 +166,7 @@ def upgraded_record(record: Json) -> Json:
     for claim in heading.get("claims", ()):
         claim.setdefault("metric", "accuracy")
     for search in record["searches"]:
+        search["allowed"] = len(search["trials"])
         search["goals"] = list(map(_metric, search.get("goals") or [{"metric": "accuracy"}]))
     return record | {"format": 2, "notes": [*record["notes"], _NOTE]}
 

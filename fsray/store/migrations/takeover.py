@@ -57,15 +57,15 @@ class Takeover:
     def search_key(
         self,
         method: str,
-        space: Mapping[str, Dimension],
+        space: Mapping[str, object],
         first: Sequence[Mapping[str, Any]],
         metrics: Sequence[str],
         prunes: bool,
         result_key: Callable[[Json], str | None],
     ) -> str | None:
-        """The key of an old search of this space whose trials would go the same way today."""
+        """The key of an old search of this space whose trials still hold, so that it can go on."""
         # Format 1's sampler did not see a failed trial, and kept proposing points like it.
-        barred = ("FAIL",) if prunes else ("FAIL", "PRUNED")
+        barred = ("FAIL", "WAITING") if prunes else ("FAIL", "WAITING", "PRUNED")
         for old in self.searches:
             trials, goals = old["trials"], old["goals"] or [{"metric": "accuracy"}]
             complete = [each for each in trials if each["state"] == "COMPLETE"]
@@ -73,6 +73,7 @@ class Takeover:
             if (
                 complete
                 and not any(each["state"] in barred for each in trials)
+                and all(each["params"].keys() == space.keys() for each in trials)
                 and old["method"] == method.replace(" ", "-")
                 and _space(complete[0]) == space
                 and list(filter(None, queued)) == list(first)
