@@ -61,9 +61,15 @@ class Planner:
         plan = make_plan(grid, self.baseline, *where)
         _check_metrics(plan, self.claims)
         later = self.rounds.seeds[self.rounds.first :] if self.rounds else ()
-        cells = (axes for each in objectives if each.search.untuned for axes in each.cells)
-        if tuned := {tuple(axes.items()) for axes in cells if axes["seed"] not in later}:
-            with suppress(InputError):  # a searched setting may have no value of its own
+        tuned = {
+            tuple(axes.items())
+            for each in objectives
+            for axes in each.cells
+            if each.search.untuned and axes["seed"] not in later
+            if each.search.parsed.keys() <= self.grid.settings(axes).keys()
+        }
+        if tuned:
+            with suppress(InputError):  # the study's own values need not make a cell
                 plan = plan.with_untuned(make_plan(self.grid, {}, *where), tuned)
         problems = [*plan.problems, *(text for each in objectives for text in each.problems)]
         open_ones = (each for each in objectives if each.key not in best)
