@@ -34,6 +34,10 @@ class OutOfMemoryError(StageError):
     """The smallest piece of a stage's work does not fit."""
 
 
+class RunMemoryError(OutOfMemoryError, RunError):
+    """The user's code ran out of memory. It would again, unless other trials shared its device."""
+
+
 class DamageError(StageError):
     """A stored file no longer has its checksum."""
 

@@ -52,8 +52,8 @@ class Range:
         """Of its values."""
         if not (step := self._step):
             return value
-        found = self.low + step * min(round((value - self.low) / step), int(self.count) - 1)
-        return found if isinstance(found, int) else float(f"{found:.12g}")
+        place = min(max(round((value - self.low) / step), 0), int(self.count) - 1)
+        return round(self.low + step * place, 11 - math.floor(math.log10(step))) + 0
 
     @property
     def _step(self) -> int | float:

@@ -69,8 +69,10 @@ class Planner:
             if each.search.parsed.keys() <= self.grid.settings(axes).keys()
         }
         if tuned:
-            with suppress(InputError):  # the study's own values need not make a cell
+            try:
                 plan = plan.with_untuned(make_plan(self.grid, {}, *where), tuned)
+            except InputError as error:
+                plan = replace(plan, notes=[*plan.notes, f"No cell is run untuned. {error}"])
         problems = [*plan.problems, *(text for each in objectives for text in each.problems)]
         open_ones = (each for each in objectives if each.key not in best)
         stand_ins = {tuple(axes.items()) for each in open_ones for axes in each.cells}

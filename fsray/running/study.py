@@ -125,9 +125,8 @@ class Study:
 
         With `in_process` the stages run here, without Ray, so `print` and `breakpoint()` work.
         `until_resolved` adds seeds, up to that many, while a claim or a component's effect is open.
-        `tune` gives every arm
-        a search of that many trials. With `ways=all`, the report says how many labels reach the
-        balanced accuracy `goal`.
+        `tune` gives every arm a search with the work of that many trials. With `ways=all`, the
+        report says how many labels reach the balanced accuracy `goal`.
         """
         from fsray.engine.in_process import InProcessRunner
         from fsray.engine.resources import Request

@@ -18,6 +18,7 @@ Pruner = Literal["median", "halving", "none"]
 Sampler = Literal["tpe", "gp"]
 PREFIX = "search"
 AUTO = "auto"
+ROUNDING = 1e-9  # of a sum of trials' work
 
 # What a preset or `--set` can change, as `search.NAME`.
 _OPTIONS: dict[str, Any] = {
@@ -121,7 +122,7 @@ class Search:
 
     def allows_another(self, spent: float) -> bool:
         """Whether the budget has room for a whole trial after that much work."""
-        return spent + self.seeds <= self.trials + 1e-9
+        return spent + self.seeds <= self.trials + ROUNDING
 
     def checked(self, task: Task, options: Mapping[str, object]) -> Self:
         """With `options` laid over it, and each value in its setting's type."""

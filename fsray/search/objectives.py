@@ -195,8 +195,10 @@ def _by_trial(
 ) -> list[tuple[Point, list[Point]]]:
     """The settings of a trial, with the cells that share it."""
     cells: dict[str, tuple[Point, list[Point]]] = {}
+    # A setting under a choice keeps the cell's own value in the trials of the other choices.
+    always = {key: value for key, value in search.middle.items() if key in search.parsed}
     for axes in arm:
-        settings = grid.settings(axes) | search.middle | {"seed": search.seed}
+        settings = grid.settings(axes) | always | {"seed": search.seed}
         trial = planner.trial_settings(settings, search.scored_on, search.goals)
         cells.setdefault(key_of(trial), (trial, []))[1].append(axes)
     return list(cells.values())
@@ -245,7 +247,7 @@ def _objective(
         for key, each in dimensions(search.parsed):
             for value in ends(each):
                 planner.check_value(trial | {key: value})
-        points = ({}, *search.first)
+        points = (search.middle, *search.first)
         plan, *_ = (_plan(grid.task, trial | dict(point), planner, store) for point in points)
     planner.check_trial(plan.cells[0], (grid.settings(axes) | search.middle for axes in cells))
     for goal in search.goals:
@@ -259,12 +261,13 @@ def _objective(
     results = [node.key if node else None for node in nodes]
     common = frozenset(plan.nodes).intersection(*(node.lineage for node in nodes if node))
     design = search.parsed, search.first, search.metrics, search.pruner != "none"
-    if earlier := store.takeover.search_key(planner.search_name(trial), *design, result_key):
+    earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
+    if earlier := earlier if (search.seeds, search.sampler) == (1, "tpe") else None:
         search = replace(search, share=False)
     key = earlier or _key(search, trial, results)
     if definitions := planner.definitions(trial, search.goals):
         key = key_of([key, definitions])
-    is_idle = set(results) == {result_key({})}
+    is_idle = set(results) == {result_key(search.middle)}
     objective = Objective(grid.task, search, trial, cells, key, plan.problems, is_idle, common)
     return _watching(objective, plan, planner, store) if search.prunes else objective
 
@@ -275,7 +278,7 @@ def _watching(objective: Objective, plan: Plan, planner: TaskPlanner, store: Sto
     if not changed:
         return objective
     watching = replace(objective, watched=max(changed, key=lambda node: node.effort).stage.kind)
-    source = watching.curve_in(watching.plan({}, planner, store))
+    source = watching.curve_in(watching.plan(objective.search.middle, planner, store))
     if source is None or source.key in objective.common:
         return objective
     return replace(watching, steps=source.steps)
@@ -315,6 +318,11 @@ def tuning_warnings(
         yield (
             f"Only one search of a mapping runs, so {first_few(searching.passed_over)} did not "
             "run. To tune several arms, give a list: search=[Search(...), Search(...)]."
+        )
+    if not grid.task.holds_out_for_searches and any(each.pool for each in objectives):
+        yield (
+            "The arms' searches try each other's best points. If one arm is validated on data that "
+            "another is tested on, as in cross-validation, use --set search.share=false."
         )
     for space in dict.fromkeys(", ".join(e.search.settings) for e in objectives if e.is_idle):
         yield f"A search of {space} tunes nothing for the cells that never read it."

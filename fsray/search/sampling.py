@@ -41,10 +41,11 @@ def sample(search: Search, seen: Sequence[Seen], seed: int) -> Point:
         def suggest(name: str, _: str, dimension: Dimension) -> Value:
             if not isinstance(dimension, Range):
                 return trial.suggest_categorical(name, dimension)  # type: ignore[return-value]
-            low, high, step, log = dimension.low, dimension.high, dimension.step, dimension.log
-            if isinstance(low, int):
-                return trial.suggest_int(name, low, int(high), step=int(step or 1), log=log)
-            return dimension.nearest(trial.suggest_float(name, low, high, step=step, log=log))
+            form = _distribution(dimension)
+            if isinstance(form, distributions.IntDistribution):
+                return trial.suggest_int(name, form.low, form.high, step=form.step, log=form.log)
+            assert isinstance(form, distributions.FloatDistribution)
+            return dimension.nearest(trial.suggest_float(name, form.low, form.high, log=form.log))
 
         return point_in(search.parsed, suggest)
 
@@ -97,4 +98,5 @@ def _distribution(dimension: Dimension) -> distributions.BaseDistribution:
     low, high, step, log = dimension.low, dimension.high, dimension.step, dimension.log
     if isinstance(low, int):
         return distributions.IntDistribution(low, int(high), log, int(step or 1))
-    return distributions.FloatDistribution(low, high, log, step)
+    margin = (step or 0) / 2  # Optuna's own steps lose the upper end to rounding
+    return distributions.FloatDistribution(low - margin, high + margin, log)

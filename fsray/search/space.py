@@ -116,7 +116,7 @@ def holds(dimension: Dimension, value: Value) -> bool:
         return value in dimension
     if isinstance(value, str | bool) or not dimension.low <= value <= dimension.high:
         return False
-    return dimension.count == math.inf or math.isclose(dimension.nearest(value), value)
+    return abs(dimension.nearest(value) - value) <= (dimension.step or 0) * 1e-9
 
 
 def parse_space(task: Task, given: Mapping[str, object]) -> Space:

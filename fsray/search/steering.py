@@ -148,7 +148,7 @@ class SearchSteering:
             trial.curve = done.manifest.curves.get(source.name, []) if done else []
             trial.has_whole_curve = True
         elif seen := self._observed.get(source.key):
-            trial.curve = seen.curves.get(source.name, [])
+            trial.curve = max(seen.curves.get(source.name, []), trial.curve, key=len)
 
     def _settle(self, run: _Run) -> bool:
         """Says whether this command is done with the trial."""
@@ -191,7 +191,7 @@ class SearchSteering:
         return True
 
     def _cost(self, key: str, run: _Run) -> Cost | None:
-        """A pruned trial is charged up to its rung, though its stage may have gone further."""
+        """A pruned stage may have gone past its rung. FLOPs leave that out, so that they repeat."""
         if artifact := self._store.find(key):
             made = artifact.manifest
             cost, curves = Cost(made.seconds, made.work.flops), made.curves
@@ -202,4 +202,4 @@ class SearchSteering:
         if not (run.trial.is_pruned and run.source and key == run.source.key):
             return cost
         share = len(run.trial.curve) / max(len(curves.get(run.source.name, ())), 1)
-        return Cost(share * cost.seconds, share * cost.flops)
+        return Cost(cost.seconds, share * cost.flops)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 
-from fsray.search.declaration import Search
+from fsray.search.declaration import ROUNDING, Search
 from fsray.search.halving import Rung, rungs_of
 from fsray.search.records import State
 from fsray.search.sampling import RANDOM_TRIALS, Seen, sample
@@ -116,14 +116,14 @@ class Trials:
         """The best of the trials that began before that much was spent, and if that is final."""
         spent, complete = 0.0, []
         for trial in self.all:
-            if spent >= work:
+            if spent >= work - ROUNDING:
                 break
             if not trial.state:
                 return None, False
             spent += trial.work
             complete += [trial] if trial.scores else []
-        is_final = spent >= work or self.is_exhausted or not self.search.allows_another(spent)
-        return max(complete, key=self.worth, default=None), is_final
+        is_over = self.is_exhausted or not self.search.allows_another(spent)
+        return max(complete, key=self.worth, default=None), is_over or spent >= work - ROUNDING
 
     def worth(self, trial: Trial) -> tuple[float, ...]:
         return tuple(e.worth(s) for e, s in zip(self.search.goals, trial.scores, strict=True))
@@ -224,6 +224,6 @@ class Pool:
 def _marks(work: float) -> Iterator[int]:
     """Those of 3, 6, 9, 13, 19 and so on that the work has reached."""
     mark = _WORK_BETWEEN_POOLS
-    while mark <= work:
+    while mark <= work + ROUNDING:
         yield mark
         mark += max(_WORK_BETWEEN_POOLS, mark // 2)

@@ -23,7 +23,7 @@ from functools import partial
 
 import psutil
 
-from fsray.errors import OutOfMemoryError, RunError, StageError
+from fsray.errors import RunError, RunMemoryError, StageError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _NO_MEMORY = re.compile("MemoryError|out of memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
@@ -71,7 +71,7 @@ def run_guarded(
 
 def error_of_a_run(text: str) -> StageError:
     """A lack of memory may be the fault of other trials, so the run is tried again without them."""
-    return (OutOfMemoryError if _NO_MEMORY.search(text) else RunError)(text)
+    return (RunMemoryError if _NO_MEMORY.search(text) else RunError)(text)
 
 
 def failure(status: int, last_words: str) -> StageError:

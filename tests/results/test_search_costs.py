@@ -33,7 +33,13 @@ def record_with(searched, training=100, **heading):
     trial = TrialRecord(0, {}, "complete", 50, False, [], {"own": Cost(1, 250)}, "", (0, 0))
     searches = [
         SearchRecord(
-            form, form, "", [c.axes for c in cells if c.has({"feature_wise": form})], [], [trial]
+            form,
+            form,
+            "",
+            [c.axes for c in cells if c.has({"feature_wise": form})],
+            [],
+            [trial],
+            allowed=1,
         )
         for form in searched
     ]

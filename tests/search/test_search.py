@@ -130,7 +130,7 @@ def test_pruned_and_diverged_trials_are_recorded_as_such(searched):
     (key,) = pruned.costs
     assert not (searched.out / "store" / "manifests" / f"{key}.json").exists()
     whole = max(cost.flops for cost in search.trials[0].costs.values())
-    assert pruned.costs[key].flops == pytest.approx(whole * 3 / 2 * len(pruned.curve) / 4)
+    assert pruned.costs[key].flops == pytest.approx(whole * pruned.point["episodic.ways"] / 2 / 4)
 
     (parent,) = runs_of_kind(searched.out, "tuned", "search").values()
     runs = runs_of_kind(searched.out, "tuned", "trial")

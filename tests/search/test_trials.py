@@ -217,6 +217,32 @@ def test_each_kind_of_dimension_is_drawn_within_its_bounds(tmp_path):
     assert set(ys["c"]) == {None}
 
 
+def test_a_setting_under_one_choice_keeps_its_own_value_under_another(tmp_path):
+    space = {"x": [0.6], "kind": {"a": {"y": Range(2.0, 3.0)}, "b": {}}}
+    (search,) = Workers(study_of(space, settings={"y": 0.2}), tmp_path).run()
+    assert search.best.score == list(train(1000, 0.6, 0.2, kind="b"))[-1]["val"]
+
+
+@pytest.mark.parametrize(
+    ("given", "values"),
+    [
+        (Range(0.0, 1.0, step=1 / 3), [0, 1 / 3, 2 / 3, 1]),
+        (Range(-0.2, 0.1, step=0.1), [-0.2, -0.1, 0, 0.1]),
+    ],
+)
+def test_a_stepped_range_has_each_of_its_values(given, values, tmp_path):
+    (search,) = Workers(study_of({"x": given}, first=[{"x": 0.0}]), tmp_path).run()
+    assert sorted(trial.point["x"] for trial in search.trials) == pytest.approx(values, abs=1e-11)
+
+
+def test_a_pool_does_not_depend_on_how_work_is_summed(tmp_path, monkeypatch):
+    """Python 3.12's `sum` rounds less than a loop does."""
+    study = study_of(axes={"arm_number": [0, 1]}, trials=7)
+    plain = facts(Workers(study, tmp_path / "a").run())
+    monkeypatch.setattr("fsray.search.trials.sum", math.fsum, raising=False)
+    assert facts(Workers(study, tmp_path / "b").run()) == plain
+
+
 def test_no_computation_is_paid_for_twice_and_a_small_space_is_tried_whole(tmp_path):
     workers = Workers(study_of({"x": [0.1, 0.6], "kind": ["a", "b"]}, trials=20), tmp_path)
     (search,) = workers.run()

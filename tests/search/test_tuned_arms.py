@@ -16,7 +16,7 @@ from fsray.study.places import Places
 PLAIN, MIXED = {"method": "baseline"}, {"method": "mixstyle"}
 SEARCHES = {
     arm["method"]: Search(
-        {"train.lr": Range(1e-4, 0.1)}, arm=arm, trials=2, scored_on="glyphs_faded"
+        {"train.lr": Range(1e-4, 0.1)}, arm=arm, trials=2, scored_on="glyphs_faded", share=False
     )
     for arm in (PLAIN, MIXED)
 }

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from fsray import Claim, Range, Search, StageError, Study
 from fsray.cli.app import app
 from fsray.results.archive import write_archive
+from fsray.results.record_files import read_record
 from fsray.tracking.addresses import default_uri
 from fsray.tracking.tracker import MlflowClient
 
@@ -85,7 +86,8 @@ def assert_tuned_judged_tracked_and_reported(done, claim, metric):
     assert done.survivors == []
     results = done.out / "own" / "demo"
     cells = pd.read_csv(results / "cells.csv")
-    assert len(pd.read_csv(results / "tables/trials.csv")) == 6
+    searches = read_record(results).searches
+    assert [2 < sum(trial.work for trial in each.trials) <= 3 for each in searches] == [True] * 2
     assert list(pd.read_csv(results / "claims.csv")["verdict"]) == ["supported"]
     assert claim in (results / "report.html").read_text()
     client = MlflowClient(default_uri(done.out))
@@ -115,7 +117,8 @@ def test_a_script_is_a_study_that_survives_kill_9(tmp_path):
 
     assert_tuned_judged_tracked_and_reported(watch(command, tmp_path), "ReLU helps", "accuracy")
     starts = Path("starts").read_text().splitlines()
-    assert (len(starts), len(set(starts))) == (17, 16)  # only the killed run began twice
+    runs = 10 + len(pd.read_csv("fsray-out/own/demo/tables/trials.csv"))
+    assert (len(starts), len(set(starts))) == (runs + 1, runs)  # only the killed run began twice
 
     write_archive(Path("fsray-out/own/demo"), Path("own.zip"))
     with ZipFile("own.zip") as archive:
@@ -179,6 +182,17 @@ def test_only_a_last_value_that_is_used_must_be_finite():
 
     again = replace(study, metric="val", claims=(), search=None, settings={"x": 0.3})
     assert again.plan()["stages"]["run"] == {"total": 3, "cached": 3}
+
+
+def test_a_point_that_runs_out_of_memory_alone_fails_and_the_search_goes_on():
+    def train(batch: int = 1):
+        if batch > 2:
+            raise RuntimeError("CUDA out of memory.")
+        return {"val": batch, "test": batch}
+
+    search = Search({"batch": [4, 3, 2]}, trials=3, metric="val")
+    study = Study("own", function=train, metric="test", search=search)
+    assert list(study.run(in_process=True, progress=False).cells["test"]) == [2]
 
 
 def test_a_search_whose_trials_all_failed_starts_anew():

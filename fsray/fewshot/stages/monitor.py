@@ -9,7 +9,7 @@ from fsray.fewshot.data.bank import ImageBank
 from fsray.fewshot.data.sampling import EpisodeSampler
 from fsray.fewshot.device import upload
 from fsray.fewshot.methods.features import extract_features
-from fsray.fewshot.methods.flops import count_work
+from fsray.fewshot.methods.flops import WorkCounter
 from fsray.fewshot.methods.loops.learner_episodes import episode_logits, prepare
 from fsray.fewshot.methods.loops.on_episodes import Domain
 from fsray.fewshot.methods.loops.trainer import Validation
@@ -18,6 +18,7 @@ from fsray.fewshot.models.encoder import Encoder
 from fsray.fewshot.settings import Pool
 from fsray.settings import Settings
 from fsray.store.manifest import Work
+from fsray.streams import seeding_globals, stream
 
 CURVE = "search_accuracy"
 ROLE = "scored"  # of the parent with the images that score the trial
@@ -61,6 +62,8 @@ class Monitor(Settings):
         def measure(_: int) -> dict[str, float]:
             return {CURVE: float(episodes.accuracies(logits().argmax(dim=2).cpu().numpy()).mean())}
 
-        encoder = model if isinstance(model, Encoder) else model.encoder
-        work += count_work(encoder, self.image_size, forward_only=len(used) * len(due))
+        counter = WorkCounter(model if isinstance(model, Encoder) else model.encoder)
+        with counter.times(len(due)), seeding_globals(stream(self.sampler.seed, "monitor")):
+            logits()
+        work += counter.work
         return Validation(measure, lambda epoch: epoch + 1 in due, work.flops), work

@@ -13,7 +13,7 @@ from fsray.report.table import Block
 from fsray.results.cells import CellResult, groups, over_seeds
 from fsray.results.record import Point, StudyRecord
 from fsray.search.records import spell_point
-from fsray.stats.paired import ALPHA, paired_tests, rounding_of
+from fsray.stats.paired import ALPHA, FEWEST_SEEDS, paired_tests, rounding_of
 
 
 class Gains:
@@ -94,4 +94,6 @@ def _outcome(tests: Sequence[dict[Any, Any]]) -> str:
         return "Tuning made it worse on the cells' fresh seeds"
     if all(each["difference"] <= 0 for each in tests):
         return "Tuning gained nothing on the cells' fresh seeds"
+    if not decided and tests[0]["seeds"] < FEWEST_SEEDS:
+        return f"It takes {FEWEST_SEEDS} seeds to test the gain of tuning"
     return "" if decided else "Tuning gained nothing that these seeds can tell from chance"

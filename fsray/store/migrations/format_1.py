@@ -119,7 +119,7 @@ def former_training(description: Json, former_keys: Mapping[str, str]) -> Json:
     if "on_batches" in code:
         code["supervised"] = code.pop("on_batches")
     parents = {role: former_keys.get(key) for role, key in description["parents"].items()}
-    settings = former(description["settings"], _OFF_IN["stage"])
+    settings = former(description["settings"], _OFF_IN["stage"] | {"monitor": None})
     return description | {"code": code, "settings": settings, "parents": parents}
 
 
