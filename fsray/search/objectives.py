@@ -20,6 +20,7 @@ from fsray.study.plan import CurveSource, Plan, TaskPlanner, make_plan
 from fsray.study.task import Task
 
 _MOST_POINTS_COMPARED = 256
+_MOST_WORK_BEFORE_A_CURVE = 0.5  # of a trial; past that, pruning saves too little for its risk
 
 
 @dataclass(frozen=True)
@@ -273,15 +274,15 @@ def _objective(
 
 
 def _watching(objective: Objective, plan: Plan, planner: TaskPlanner, store: Store) -> Objective:
-    """It prunes by the costliest stage that its points change, if that can give a curve."""
+    """It prunes by the costliest stage that its points change and that can give a curve."""
     changed = [e for key, e in plan.cells[0].node.lineage.items() if key not in objective.common]
-    if not changed:
-        return objective
-    watching = replace(objective, watched=max(changed, key=lambda node: node.effort).stage.kind)
-    source = watching.curve_in(watching.plan(objective.search.middle, planner, store))
-    if source is None or source.key in objective.common:
-        return objective
-    return replace(watching, steps=source.steps)
+    for kind in dict.fromkeys(e.stage.kind for e in sorted(changed, key=lambda e: -e.effort)):
+        watching = replace(objective, watched=kind)
+        source = watching.curve_in(plan := watching.plan(objective.search.middle, planner, store))
+        if source and source.key not in objective.common:
+            is_early = watching.work_of(plan, 0) <= _MOST_WORK_BEFORE_A_CURVE
+            return replace(watching, steps=source.steps) if is_early else objective
+    return objective
 
 
 def _node(settings: Point, planner: TaskPlanner) -> Node | None:
