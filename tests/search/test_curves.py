@@ -58,16 +58,16 @@ def test_a_curve_changes_no_result(name, data, tmp_path):
 
 
 def test_a_training_with_no_validation_is_pruned_and_charged_for_what_it_ran(data, tmp_path):
-    study = study_of("train.lr", {"train.epochs": 9})
+    study = study_of("train.lr", {"train.epochs": 9}, trials=5)
     results = study.run(data=data, out=tmp_path, in_process=True, progress=False)
     (search,) = read_record(results.folder).searches
     whole = max(cost.flops for cost in search.trials[0].costs.values())
     pruned = [trial for trial in search.trials if trial.state == "pruned"]
-    assert len(search.trials) > 3
+    assert len(search.trials) > 5
     for trial in pruned:
         (cost,) = trial.costs.values()
         assert cost.flops == pytest.approx(whole * len(trial.curve) / 9)
-    assert search.cost.flops <= 3 * sum(cost.flops for cost in search.trials[0].costs.values())
+    assert search.cost.flops <= 5 * sum(cost.flops for cost in search.trials[0].costs.values())
     assert results.cells["search_flops"].tolist() == [search.cost.flops]
 
 
