@@ -45,8 +45,8 @@ class TrialRecord:
 
     @property
     def used_point(self) -> dict[str, Value]:
-        """Without the settings that its other values leave unread."""
-        return {key: value for key, value in self.point.items() if is_read(key, self.reads)}
+        """Without the settings that its other values leave unread. A 0 may be why one is unread."""
+        return {key: e for key, e in self.point.items() if is_read(key, self.reads) or not e}
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,12 @@ def test_importance_goes_to_the_setting_that_the_best_trials_need(metric, sign):
     assert shares["ft.gamma"] > 0.7
 
 
+def test_a_value_that_switches_its_own_setting_off_is_said_to_be_chosen():
+    search = search_of([(50, None)], points=[{"ft.gamma": 0.0}])
+    search = replace(search, trials=[replace(search.trials[0], reads=["train"])])
+    assert "chose ft.gamma=0 from" in search.summary
+
+
 @pytest.mark.parametrize(("reads", "is_read"), [(["train"], False), (["train", "head"], True)])
 def test_a_setting_that_the_best_trial_never_read_is_not_said_to_be_chosen(reads, is_read):
     point = {"method": "any", "head.lr": 1.0}
