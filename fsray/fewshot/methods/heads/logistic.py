@@ -89,7 +89,7 @@ def _balanced_logits(
         C=c * (1 + is_binary), class_weight="balanced", tol=_TOLERANCE / 10, max_iter=_MOST_STEPS
     )
     centre = support.mean(axis=0)
-    with threadpool_limits(torch.get_num_threads()):
+    with threadpool_limits(1):  # NumPy's threads and SciPy's would wait for each other at each step
         logits = model.fit(support - centre, labels).decision_function(query - centre)
     return np.outer(logits, [-0.5, 0.5]) if is_binary else logits, int(model.n_iter_.max())
 
