@@ -90,7 +90,8 @@ class RealRuns:
         asked = np.array(
             [[_share(e, point[key]) for key, e in self.space.items()] for point in points]
         )
-        return curves[np.square(asked[:, None] - places).sum(axis=2).argmin(axis=1)]
+        nearest: Curves = curves[np.square(asked[:, None] - places).sum(axis=2).argmin(axis=1)]
+        return nearest
 
     def best(self, task: str) -> float:
         return float(_runs(self.folder, task, tuple(self.space.items()))[1][:, -1].max())
