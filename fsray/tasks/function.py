@@ -10,7 +10,7 @@ import time
 import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -210,9 +210,8 @@ class Call(Run):
     def _call(self, job: Job, report: Callable[[Row, float], None]) -> tuple[float, bool]:
         """Gives its seconds, which leave out imports and reporting, and whether it yielded."""
         self._import_libraries()
-        _listen()
         hear_torch_save()
-        with self.function.copy() as function, threadpool_limits(job.threads):
+        with _listening(), self.function.copy() as function, threadpool_limits(job.threads):
             random.seed(self.seed)
             np.random.seed(self.seed % 2**32)  # noqa: NPY002
             if torch := sys.modules.get("torch"):
@@ -228,7 +227,23 @@ class Call(Run):
             return time.perf_counter() - start, isinstance(result, Iterator)
 
 
-_listen = cache(partial(sys.addaudithook, hear))
+_hooks: list[Callable[[str, tuple[Any, ...]], None]] = []
+
+
+@contextmanager
+def _listening() -> Iterator[None]:
+    """An audit hook cannot be removed, and must not take fsray's later reads for a command's."""
+    _add_hook()
+    _hooks.append(hear)
+    try:
+        yield
+    finally:
+        _hooks.pop()
+
+
+@cache
+def _add_hook() -> None:
+    sys.addaudithook(lambda event, arguments: _hooks and _hooks[-1](event, arguments))
 
 
 def _as_run_error(work: Callable[[], Any]) -> Any:

@@ -214,7 +214,7 @@ def test_no_search_moves_a_setting_of_a_component_that_is_off(tmp_path):
     components = {"c": Component({"c": False}, owns=["size"]), "rate": {"lr": 1.0}}
     study, places = study_of(components, search=search), Places.of(None, tmp_path, None)
     found = study._planner("demo", (), places, print, False).searches.objectives
-    spaces = {each.cells[0]["arm"]: list(each.search.dimensions) for each in found}
+    spaces = {each.cells[0]["arm"]: list(each.search.parsed) for each in found}
     assert spaces == {"no c": ["lr"], "no rate": ["size"], "full": ["lr", "size"]}
 
 
@@ -239,8 +239,8 @@ def test_no_search_takes_out_a_component_that_is_on(space, first, rates, tmp_pat
     study = Study("on", function=stepped, metric="score", components=components, search=search)
     planner = study._planner("demo", (), Places.of(None, tmp_path, None), print, False)
     found = {each.cells[0]["arm"]: each.search for each in planner.searches.objectives}
-    assert found["full"].dimensions == {"steps": Range(1, 9), "rate": rates}
-    assert found["no r"].dimensions == {"steps": Range(1, 9)}
+    assert found["full"].parsed == {"steps": Range(1, 9), "rate": rates}
+    assert found["no r"].parsed == {"steps": Range(1, 9)}
     assert all(all(point.values()) for each in found.values() for point in each.first)
 
 

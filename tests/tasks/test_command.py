@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from own_studies import alive, is_stored, keys, metrics, places, plan, run, scores, write
 
-from fsray import InputError, Range, Search, StageError
+from fsray import InputError, Range, Search, StageError, Study
 from fsray.engine.execute import Order, execute
 from fsray.errors import RunError
 
@@ -230,6 +230,8 @@ def test_only_an_edit_of_what_it_reads_computes_it_again(monkeypatch):
 
 
 def test_another_program_is_known_by_the_files_that_it_names():
+    # A function that ran in this process has left its audit hook here.
+    Study("before", function=lambda: {"v": 1}, metric="v").run(in_process=True, progress=False)
     study = {"command": "./run.sh --first=a.txt data out", "metrics": SCORE}
     script = ". ./lib.sh\ndate +%N > $3/log\necho score: $(( $(cat ${1#*=}) + $(cat $2/*) + C ))"
     write("run.sh", f"#!/bin/sh\n{script}").chmod(0o700)

@@ -75,7 +75,8 @@ def test_a_search_counts_every_trial_but_what_they_share_once(data, tmp_path):
         return stages["pretrain"]["seconds"], stages["evaluate"]["seconds"]
 
     (trained, evaluated), (trained_for_more, evaluated_for_more) = seconds(1), seconds(9)
-    assert (trained_for_more, evaluated_for_more) == pytest.approx((trained, 5 * evaluated))
+    # The cell is evaluated tuned and untuned, beside the trials.
+    assert (trained_for_more, evaluated_for_more) == pytest.approx((trained, 11 / 3 * evaluated))
 
 
 def test_the_command_shows_it_and_needs_the_data(data, tmp_path):
