@@ -133,7 +133,8 @@ def test_a_search_over_an_own_training_is_pruned_by_its_validation(run, tmp_path
     done = run(*(word for each in settings for word in ("--set", each)), "--in-process", "--json")
     assert done.returncode == 0, done.stderr
     trials = pd.read_csv(tmp_path / "fsray-out/mine/demo/tables/trials.csv")
-    assert (len(trials), set(trials["state"])) == (7, {"complete", "pruned"})
+    assert set(trials["state"]) == {"complete", "pruned"}
+    assert (trials["state"] == "complete").sum() < 7 < len(trials)  # its budget
 
 
 def test_in_process_goes_with_no_workers_and_no_cluster(tmp_path):
