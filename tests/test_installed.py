@@ -28,6 +28,7 @@ CORE_TESTS = [
     *(f"tests/fewshot/methods/test_{name}.py" for name in ("clip", "heads", "learners")),
     *(f"tests/fewshot/models/test_{name}.py" for name in ("checkpoints", "derivatives", "models")),
     *("tests/parts/test_digests.py", "tests/tracking/test_tracking.py"),
+    "tests/search/test_trials.py",
     "--ignore=tests/report/test_rendering.py",
     *("-m", ""),  # the slow ones too
     # These take a minute, and use no library.
