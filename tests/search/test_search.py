@@ -232,7 +232,7 @@ def test_a_killed_search_ends_as_if_it_had_not_been_and_a_higher_one_goes_on(
     driver.communicate()
     before = optuna_trials(out)
     done = [trial for trial in before if trial.state.is_finished()]
-    assert 4 <= len(done) <= len(before)
+    assert 4 <= len(done) < len(before)
 
     study = runpy.run_path(script)["study"]
     study.run(data=data, out=out, workers=2)

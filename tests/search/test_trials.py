@@ -271,8 +271,10 @@ def test_proposals_leave_a_region_where_trials_fail(sampler, tmp_path):
     assert math.isclose(search.best.point["x"], 0.6, abs_tol=0.1)
 
 
-def test_a_long_curve_is_kept_whole(tmp_path):
-    (search,) = Workers(study_of(settings={"steps": 500}, trials=1), tmp_path).run()
+def test_a_long_curve_is_kept_whole_with_few_reports(tmp_path):
+    workers = Workers(study_of(settings={"steps": 500}, trials=1), tmp_path)
+    (search,) = workers.run()
+    assert len(workers.jobs[0].history.trials[0].intermediate_values) < 110
     assert search.trials[0].curve == [
         row["val"] for row in train(1000, **search.best.point, steps=500)
     ]
