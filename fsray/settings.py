@@ -53,7 +53,8 @@ class Range:
         if not (step := self._step):
             return value
         place = min(max(round((value - self.low) / step), 0), int(self.count) - 1)
-        return round(self.low + step * place, 11 - math.floor(math.log10(step))) + 0
+        digits = 11 - math.floor(math.log10(step))
+        return round(self.low + step * place, digits) + 0  # adding 0 turns -0.0 into 0.0
 
     @property
     def _step(self) -> int | float:

@@ -243,19 +243,27 @@ class StudyRecord:
     @cached_property
     def budgets(self) -> dict[CellResult, int]:
         """Of the search that tuned each cell, in whole trials."""
-        return {cell: e.budget if (e := self.search_of(cell)) else 0 for cell in self.cells}
+        return {cell: e.budget if (e := self.search_of(cell.axes)) else 0 for cell in self.cells}
 
-    def search_of(self, cell: CellResult) -> SearchRecord | None:
-        return self._searches.get(tuple(cell.axes.items()))
+    def search_of(self, axes: Mapping[str, Value]) -> SearchRecord | None:
+        return self._searches.get(tuple(axes.items()))
+
+    def search_cost(self, axes: Mapping[str, Value]) -> Cost:
+        return search.cost if (search := self.search_of(axes)) else Cost()
+
+    @cached_property
+    def has_search_flops(self) -> bool:
+        return any(each.cost.flops for each in self.searches)
 
     def search_costs(self, cells: Sequence[CellResult]) -> dict[str, float]:
         """The mean over cells, each of which is charged its whole search. Empty without any."""
-        costs = [e.cost if (e := self.search_of(cell)) else Cost() for cell in cells]
-        if not (self.searches and costs):
+        if not (self.searches and cells):
             return {}
-        flops = {"search_flops": fmean(each.flops for each in costs)}
-        has_flops = any(each.cost.flops for each in self.searches)
-        return {"search_seconds": fmean(e.seconds for e in costs)} | (flops if has_flops else {})
+        costs = [self.search_cost(cell.axes) for cell in cells]
+        means = {"search_seconds": fmean(each.seconds for each in costs)}
+        if self.has_search_flops:
+            means["search_flops"] = fmean(each.flops for each in costs)
+        return means
 
     @cached_property
     def _searches(self) -> dict[object, SearchRecord]:

@@ -262,8 +262,10 @@ def _objective(
     results = [node.key if node else None for node in nodes]
     common = frozenset(plan.nodes).intersection(*(node.lineage for node in nodes if node))
     design = search.parsed, search.first, search.metrics, search.pruner != "none"
-    earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
-    if earlier := earlier if (search.seeds, search.sampler) == (1, "tpe") else None:
+    earlier = None
+    if (search.seeds, search.sampler) == (1, "tpe"):
+        earlier = store.takeover.search_key(planner.search_name(trial), *design, result_key)
+    if earlier:
         search = replace(search, share=False)
     key = earlier or _key(search, trial, results)
     if definitions := planner.definitions(trial, search.goals):

@@ -127,6 +127,7 @@ class SearchSteering:
         """Again while any is settled, since that can let later trials be judged."""
         while True:
             for run in self._live:
+                self._retry_stopped(run)
                 self._take_curve(run)
             for job in {run.job for run in self._live}:
                 job.trials.judge()
@@ -136,11 +137,14 @@ class SearchSteering:
             if any(self._schedule.is_unsettled(key) for run in over for key in run.ends):
                 self._schedule.drop_waiting({key for run in self._live for key in run.nodes})
 
+    def _retry_stopped(self, run: _Run) -> None:
+        """Runs again those of its stages that were stopped for another trial."""
+        for key in run.nodes:
+            if key in self._schedule.stopped and key in self._schedule.errors:
+                self._schedule.retry(key)
+
     def _take_curve(self, run: _Run) -> None:
         schedule, trial = self._schedule, run.trial
-        for key in run.nodes:
-            if key in schedule.stopped and key in schedule.errors:  # for another trial
-                schedule.retry(key)
         if trial.has_whole_curve or not (source := run.source):
             trial.has_whole_curve = True
         elif not schedule.is_due(source.key):

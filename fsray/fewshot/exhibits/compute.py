@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from fsray.errors import counted
 from fsray.fewshot.results.cell import SAW_UNLABELLED, FewShotResult, mean_accuracy
 from fsray.fewshot.results.record import FewShotRecord
-from fsray.fewshot.results.search_costs import SearchCosts
 from fsray.report import wording
 from fsray.report.exhibits import drawing
 from fsray.report.exhibits.drawing import COLOURS, Chart
@@ -40,10 +39,9 @@ def accuracy_against_compute(record: FewShotRecord) -> Iterator[Chart]:
     figure = Figure(figsize=(drawing.WIDTH, sum(heights) + 0.8), layout="constrained")
     panel, key = figure.subplots(2, height_ratios=heights)
     key.set_axis_off()
-    searched = SearchCosts(record)
     for place, arm in enumerate(shown):
         colour = COLOURS[_kind(arm)]
-        flops = fmean(_flops(cell, episodes) + searched.of_search(cell.axes) for cell in arm)
+        flops = fmean(_flops(cell, episodes) + record.search_cost(cell.axes).flops for cell in arm)
         point = flops, mean_accuracy(arm)
         panel.plot(*point, "o", color=colour, markersize=10, mfc="white", alpha=0.9)
         panel.text(*point, str(place + 1), color=colour, size=6, ha="center", va="center_baseline")

@@ -1,6 +1,6 @@
 """What an arm's training costs together with the search that chose its settings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from fsray.errors import counted
@@ -8,7 +8,6 @@ from fsray.fewshot.results.cell import FewShotResult, charged_as
 from fsray.fewshot.results.record import FewShotRecord
 from fsray.report import wording
 from fsray.results.cells import groups
-from fsray.settings import Value
 
 HEADING = "train + search FLOPs"
 
@@ -18,14 +17,13 @@ class SearchCosts:
 
     def __init__(self, record: FewShotRecord) -> None:
         self._record = record
-        self._searches = {tuple(axes.items()): e for e in record.searches for axes in e.cells}
         finished = [cell for cell in record.cells if cell.status == "finished"]
         # The baseline arm costs nothing if its weights are fixed and it has no search.
         self.is_ratio = bool(finished) and all(map(self._of_baseline, finished))
 
     def of_cell(self, cell: FewShotResult) -> float:
         """In FLOPs, or relative to the baseline arm's if `is_ratio`."""
-        flops = cell.measures["train_flops"] + self.of_search(cell.axes)
+        flops = cell.measures["train_flops"] + self._record.search_cost(cell.axes).flops
         return flops / self._of_baseline(cell) if self.is_ratio else flops
 
     def mean(self, cells: Sequence[FewShotResult]) -> float | None:
@@ -62,14 +60,10 @@ class SearchCosts:
             which = "every arm" if len(names) == len(arms) else ", ".join(names)
             yield f"{which}, with {counted(budget, 'trial')}"
 
-    def of_search(self, axes: Mapping[str, Value]) -> float:
-        search = self._searches.get(tuple(axes.items()))
-        return search.cost.flops if search else 0
-
     def _of_baseline(self, cell: FewShotResult) -> float:
         if not cell.baseline_stages:
             return 0
         baseline = self._record.heading.baseline
         trainings = (each for each in cell.baseline_stages if charged_as(each) == "pretrain")
         axes = {axis: baseline.get(axis, value) for axis, value in cell.axes.items()}
-        return sum(each.work.flops for each in trainings) + self.of_search(axes)
+        return sum(each.work.flops for each in trainings) + self._record.search_cost(axes).flops

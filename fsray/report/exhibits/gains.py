@@ -42,8 +42,9 @@ class Gains:
             return
         seeds = f", {wording.first_seeds(self._rounds.first)}" if self._rounds else ""
         axes = record.varied_arm_axes
-        has_flops = any(search.cost.flops for search in record.searches)
-        costs = ["search seconds", "search FLOPs"] if has_flops else ["search seconds"]
+        costs = (
+            ["search seconds", "search FLOPs"] if record.has_search_flops else ["search seconds"]
+        )
         header = [*axes, "untuned", "tuned", "gain", "95% interval", "trials", *costs, "point"]
         for cells in groups(record.cells, record.heading.test_axes).values():
             rows = [
@@ -71,7 +72,7 @@ class Gains:
             yield f"Failed untuned: {name}{more}. {error}"
 
     def _entries(self, arm: Sequence[CellResult], costs: int) -> list[str]:
-        shown, search = self._record.shown, self._record.search_of(arm[0])
+        shown, search = self._record.shown, self._record.search_of(arm[0].axes)
         if search is None or search.best is None:
             return [shown.entry(arm), wording.ABSENT, "", "", "0", *[""] * costs, ""]
         before = gain = interval = wording.ABSENT

@@ -25,7 +25,7 @@ def search_table(record: StudyRecord) -> Iterator[Table]:
         return
     axes, blocks, shown = record.varied_arm_axes, [], record.shown
     costs = [shown.OWN_SECONDS, "search seconds", "total seconds"]
-    costs += ["total FLOPs"] if any(search.cost.flops for search in record.searches) else []
+    costs += ["total FLOPs"] if record.has_search_flops else []
     differences = {
         cells[0].at(record.axes): shown.difference_entries(row)
         for cells, row in record.difference_rows
@@ -107,7 +107,7 @@ def _compute(record: StudyRecord, arm: Sequence[CellResult]) -> list[str]:
     stages = [stage for cell in arm for stage in record.shown.trained(cell)]
     seconds = sum(stage.seconds for stage in stages) / len(arm)
     flops = sum(stage.work.flops for stage in stages) / len(arm)
-    search = own.cost if (own := record.search_of(arm[0])) else Cost()
+    search = record.search_cost(arm[0].axes)
     total = Cost(seconds, flops) + search
     return [
         *map(wording.whole_seconds, (seconds, search.seconds, total.seconds)),
