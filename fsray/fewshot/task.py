@@ -9,7 +9,8 @@ from fsray.errors import InputError, unknown
 from fsray.fewshot.data.scoring import OF_HALVES
 from fsray.fewshot.parts.registry import REGISTRY, registered
 from fsray.fewshot.parts.values import default_settings, parse_value
-from fsray.fewshot.results.cell import KINDS, MEASURES, is_measure, metric_named
+from fsray.fewshot.results.cell import KINDS
+from fsray.fewshot.results.metric_names import MEASURES, is_measure, metric_named
 from fsray.fewshot.settings import ALL, TEST_AXES
 from fsray.host.output import Reporter
 from fsray.host.paths import Location

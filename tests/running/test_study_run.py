@@ -15,7 +15,7 @@ from processes import free_port, mlflow_runs, run_study, watch
 
 from fsray.cli.study_files import load_study
 from fsray.fewshot.data.scoring import OF_HALVES
-from fsray.fewshot.results.cell import METRICS, SCORES
+from fsray.fewshot.results.metric_names import METRICS, SCORES
 from fsray.presets import DEMO
 
 EPISODE_SCORES = [each for each in SCORES if each not in OF_HALVES]

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 import PIL
 from numpy.typing import NDArray
@@ -97,6 +96,8 @@ def _ink(letter: str, font: Path, random: np.random.RandomState) -> Pixels:
 
 
 def font_path(name: str) -> Path:
+    import matplotlib  # slow, and only these data sets need it
+
     return Path(matplotlib.get_data_path(), "fonts", "ttf", f"{name}.ttf")
 
 

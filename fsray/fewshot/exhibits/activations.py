@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 
 from fsray.errors import agreeing
 from fsray.fewshot.exhibits import words
-from fsray.fewshot.results.cell import ACTIVATIONS, FewShotResult
+from fsray.fewshot.results.cell import FewShotResult
+from fsray.fewshot.results.metric_names import ACTIVATIONS
 from fsray.fewshot.results.record import FewShotRecord
 from fsray.report import wording
 from fsray.report.exhibits import drawing

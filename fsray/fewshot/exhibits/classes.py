@@ -3,9 +3,9 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from fsray.errors import counted, first_few
 from fsray.fewshot.data.all_classes import FOLDS
@@ -19,6 +19,9 @@ from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.record import PRIVATE
 from fsray.stats.paired import ALPHA
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 40, 15
 _COLUMNS = {

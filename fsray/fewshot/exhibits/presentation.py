@@ -8,7 +8,8 @@ from fsray.fewshot.data.scoring import OF_HALVES
 from fsray.fewshot.exhibits import words
 from fsray.fewshot.exhibits.beside_published import protocol_notes
 from fsray.fewshot.exhibits.words import noise_notes
-from fsray.fewshot.results.cell import FewShotResult, differ_in_training, is_measure, is_score
+from fsray.fewshot.results.cell import FewShotResult, differ_in_training
+from fsray.fewshot.results.metric_names import is_measure, is_score
 from fsray.fewshot.results.record import FewShotRecord
 from fsray.fewshot.results.search_costs import HEADING, SearchCosts
 from fsray.fewshot.results.theta import HAND_TUNED, THETAS, given_theta, learned_theta, theta_of
@@ -128,8 +129,10 @@ class FewShotPresentation(Presentation):
     def notes(self, header: Sequence[str], for_paper: bool) -> Iterator[str]:
         searches = [self._searched.note] if self.record.searches else []
         costs = [each for each in header if each in self.BESIDE_COSTS]
-        formats = map(str, values_of(self.record.cells, "precision"))
-        yield f"Computed in {' and '.join(formats)}."
+        formats = list(map(str, values_of(self.record.cells, "precision")))
+        if {cell.device for cell in self.record.cells if cell.stages} == {"cpu"}:
+            formats = ["fp32" if each == "tf32" else each for each in formats]  # only a GPU has it
+        yield f"Computed in {' and '.join(dict.fromkeys(formats))}."
         if self._has_halves:
             yield "Base to novel: each test image is classified within its own half of the classes."
         if self.other_metrics and len(self.record.tests) > 1:

@@ -9,7 +9,7 @@ from fsray.fewshot.data.sampling import EpisodePool
 from fsray.fewshot.data.scoring import INFLUENCE, MOST_RECALLED_CLASSES, OF_HALVES, RECALL
 from fsray.fewshot.models.architecture import has_fixed_weights
 from fsray.fewshot.planning.datasets import Datasets
-from fsray.fewshot.results.cell import ACTIVATIONS, is_score
+from fsray.fewshot.results.metric_names import ACTIVATIONS, is_score
 from fsray.fewshot.settings import ALL, Experiment, Train
 from fsray.fewshot.stages import monitor
 from fsray.fewshot.stages.evaluate import Evaluation

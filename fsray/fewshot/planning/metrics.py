@@ -8,7 +8,7 @@ from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.parts.declaration import Registered
 from fsray.fewshot.parts.registry import part_with, registered
-from fsray.fewshot.results.cell import MEASURES
+from fsray.fewshot.results.metric_names import MEASURES
 from fsray.fewshot.results.predictions import LOGITS_FILE, PREDICTIONS_FILE
 from fsray.fewshot.settings import ALL, Experiment
 from fsray.fewshot.stages.metric import OwnMetric

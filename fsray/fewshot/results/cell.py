@@ -12,47 +12,16 @@ from numpy.typing import NDArray
 
 from fsray.errors import counted
 from fsray.fewshot.data.dataset import Dataset
-from fsray.fewshot.data.scoring import INFLUENCE, OF_HALVES, RECALL
+from fsray.fewshot.data.scoring import INFLUENCE, RECALL
 from fsray.fewshot.dotted import experiment_from
+from fsray.fewshot.results.metric_names import ACTIVATIONS, SCORES, ignores_confidence, is_score
 from fsray.fewshot.settings import ALL, STANDING_AXES, STEP_AXES, Experiment
 from fsray.results.cells import CellResult, mean_of
 from fsray.settings import Value
 from fsray.stats.timings import Stages, timed_alike
 from fsray.store.manifest import Manifest
-from fsray.study.metrics import Metric, split_direction
 
 KINDS = ("images", "weights", "pretrain", "adapt", "features", "measure", "evaluate", "metric")
-ACCURACY = Metric("accuracy", unit="%")
-METRICS = (
-    "accuracy",
-    "ci95",
-    "train_seconds",
-    "adapt_seconds",
-    "eval_seconds",
-    "train_overhead",
-    "adaptation_overhead",
-    "train_flops_overhead",
-    "adaptation_flops_overhead",
-)
-# Only a cell that measured its activations has these. They are by the domain of the images.
-ACTIVATIONS = {"source": "source_nonzero_percent", "target": "nonzero_percent"}
-TOTALS = ("adaptation_seconds", "train_flops", "adaptation_flops")
-# Like the accuracy, these have a value for each episode.
-SCORES = (
-    *("balanced_accuracy", "macro_f1", "calibration_error", "worst_class_accuracy", "auroc"),
-    *OF_HALVES,
-)
-MEASURES = (*METRICS, *TOTALS, *ACTIVATIONS.values(), "source_accuracy", *SCORES)
-_OF_WHOLE_CELLS = set(MEASURES) - {"accuracy", *SCORES}
-# No confidence bears on these, nor on a recall.
-_OF_PREDICTED_CLASSES = (
-    "accuracy",
-    "ci95",
-    "balanced_accuracy",
-    "macro_f1",
-    "worst_class_accuracy",
-    *OF_HALVES,
-)
 
 # Every cell reads the other settings that are in no group.
 _READ_BY_SOME = {
@@ -219,9 +188,8 @@ class FewShotResult(CellResult):
         """
         if self.result_key == other.result_key:
             return True
-        follows = metric in _OF_PREDICTED_CLASSES or metric.startswith(RECALL)
         if (
-            not follows
+            not ignores_confidence(metric)
             or metric in self.own_metrics
             or self.accuracies is None
             or other.accuracies is None
@@ -354,24 +322,6 @@ class FewShotResult(CellResult):
 @lru_cache(maxsize=1024)  # validating is slow, and an arm's cells share nearly all settings
 def _experiment(*settings: tuple[str, Value]) -> Experiment:
     return experiment_from(dict(settings))
-
-
-def metric_named(text: str) -> Metric:
-    """A built-in metric by its name. By default accuracies are raised and costs lowered."""
-    name, is_higher = split_direction(text)
-    is_percent = name.endswith("accuracy") or is_score(name)
-    if is_higher is None:
-        is_higher = is_percent and name != "calibration_error"
-    return Metric(name, is_higher, "%" if is_percent else "")
-
-
-def is_measure(name: str) -> bool:
-    return name in MEASURES or name.startswith((RECALL, INFLUENCE))
-
-
-def is_score(name: str) -> bool:
-    """Whether each episode has a value of that metric, as it has of any of the user's."""
-    return name not in _OF_WHOLE_CELLS
 
 
 def with_class_names(

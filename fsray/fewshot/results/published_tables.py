@@ -17,7 +17,7 @@ from pathlib import Path
 
 from fsray.errors import InputError, unknown
 from fsray.fewshot.parts.values import built_in_settings, parse_value
-from fsray.fewshot.results.cell import MEASURES
+from fsray.fewshot.results.metric_names import MEASURES
 from fsray.host.paths import Location, absolute
 from fsray.settings import Value
 from fsray.table_reading import SEPARATORS, Top, read_sheet, read_text

@@ -19,17 +19,14 @@ from fsray.fewshot.data.dataset import PIXELS_FILE
 from fsray.fewshot.dotted import flatten
 from fsray.fewshot.results.accuracies import EPISODES_FILE, read_accuracies, read_scores
 from fsray.fewshot.results.cell import (
-    ACCURACY,
     KINDS,
-    MEASURES,
-    METRICS,
     FewShotResult,
     TargetImages,
     met_same_episodes,
-    metric_named,
     spell_all,
     with_class_names,
 )
+from fsray.fewshot.results.metric_names import ACCURACY, MEASURES, METRICS, metric_named
 from fsray.fewshot.results.own_classes import rankings
 from fsray.fewshot.results.predictions import BULK_FILES, read_metric
 from fsray.fewshot.results.published_tables import PublishedTable

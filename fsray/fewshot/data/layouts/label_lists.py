@@ -9,7 +9,15 @@ from pathlib import Path
 from fsray.errors import InputError, first_few
 from fsray.fewshot.data.layouts.groups import folder_doubts
 from fsray.fewshot.data.layouts.label_table import LabelTable
-from fsray.fewshot.data.layouts.listing import BOTH, Entry, Listing, by_class, part_of, reading
+from fsray.fewshot.data.layouts.listing import (
+    BOTH,
+    Entry,
+    Listing,
+    by_class,
+    part_named,
+    part_of,
+    reading,
+)
 from fsray.fewshot.data.layouts.locator import Locator
 from fsray.fewshot.data.layouts.tree import Tree, text
 from fsray.table_reading import require_bytes
@@ -20,10 +28,10 @@ def label_tables(tree: Tree, tables: Sequence[LabelTable]) -> Listing:
     for table in tables:
         part = part_of(table.path)
         paths = Locator(tree, table.path.parent, part).find_all(table.images)
-        rows = zip(table.labels, paths, table.parts, table.groups, table.part_names, strict=True)
+        rows = zip(table.labels, paths, table.groups, table.part_names, strict=True)
         entries += [
-            Entry(label, path, own_part or part, group, part_name=name)
-            for label, path, own_part, group, name in rows
+            Entry(label, path, part_named(name) or part, group, part_name=name)
+            for label, path, group, name in rows
         ]
     names = ", ".join(table.path.name for table in tables)
     if len({bool(entry.group) for entry in entries}) > 1:

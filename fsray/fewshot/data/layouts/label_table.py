@@ -29,7 +29,6 @@ class LabelTable:
     images: list[str]
     labels: list[str]
     groups: list[str]
-    parts: list[str]
     part_names: list[str]
     numbers: list[str]  # of the labels, where it has both
     description: str
@@ -79,8 +78,7 @@ def read_label_table(tree: Tree, path: Path, grouped: bool = True) -> LabelTable
         images=sheet.filled_column(image),
         labels=list(map(_tidy, labels)),
         groups=own_groups,
-        parts=blank if part is None else _parts(sheet, part),
-        part_names=blank if part is None else sheet.column(part),
+        part_names=blank if part is None else _part_names(sheet, part),
         numbers=sheet.column(header.index("label_id")) if "label_id" in header else blank,
         description=description + ("" if group is None else f", groups from {header[group]!r}"),
         group_doubts=column_roles.group_doubts(unused, labels, own_groups, path.name),
@@ -119,14 +117,11 @@ def _image_column(sheet: Sheet, named: list[int], options: Options, locator: Loc
     raise NoLabelsError(f"{sheet.path} has no column of images. Name it with #image=COLUMN.")
 
 
-def _parts(sheet: Sheet, index: int) -> list[str]:
-    parts = list(map(part_named, sheet.column(index)))
-    if "" in parts:
-        row = parts.index("")
-        raise sheet.error(
-            row, f"has {sheet.column(index)[row]!r} where train, val or test belongs."
-        )
-    return parts
+def _part_names(sheet: Sheet, index: int) -> list[str]:
+    for name in dict.fromkeys(names := sheet.column(index)):
+        if not part_named(name):
+            raise sheet.error(names.index(name), f"has {name!r} where train, val or test belongs.")
+    return names
 
 
 def _one_hot_labels(sheet: Sheet, others: list[int]) -> list[str]:
