@@ -3,9 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from fsray.errors import InputError
 from fsray.host.allocation import allowed_cpus, allowed_gpus, allowed_memory
+
+# What trials run on. On a `cluster`, only the workers know whether they have a GPU.
+DeviceKind = Literal["cpu", "cuda", "cluster", "cluster_cpu"]
 
 _BYTES_PER_WORKER = 1.5 * 2**30
 _MOST_WORKERS = 4096  # on a cluster; its nodes set the real limit
@@ -80,10 +84,9 @@ class Request:
     def here(self) -> Resources:
         return self.on_machine(Machine.here(self.count_gpus))
 
-    def device(self, address: str | None) -> str:
-        """Returns `cpu` or `cuda`, or `cluster` where only the workers know."""
+    def device(self, address: str | None) -> DeviceKind:
         if address:
-            return "cluster" if self.gpus_per_trial != 0 else "cluster's cpu"
+            return "cluster" if self.gpus_per_trial != 0 else "cluster_cpu"
         return "cuda" if self.gpus_per_trial != 0 and self.count_gpus() else "cpu"
 
     def on_machine(self, machine: Machine) -> Resources:

@@ -18,7 +18,7 @@ from fsray.engine.execute import Order, execute
 from fsray.engine.interrupts import raise_if_asked
 from fsray.engine.job import Notice, Observation, Observer
 from fsray.engine.leases import LOOK_SECONDS, Leases
-from fsray.engine.resources import Request, Resources
+from fsray.engine.resources import DeviceKind, Request, Resources
 from fsray.engine.schedule import Schedule, Steering
 from fsray.engine.sentinel import ended_by_a_signal
 from fsray.engine.stage import Node
@@ -43,7 +43,7 @@ class Runner:
         self._slots, self._counted_at = 1, -_RECOUNT_SECONDS
 
     @property
-    def kind_of_device(self) -> str:
+    def kind_of_device(self) -> DeviceKind:
         return self._request.device(self._address)
 
     def __enter__(self) -> Self:

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fsray.engine.resources import DeviceKind
 from fsray.errors import StageError
 
 
@@ -35,7 +36,7 @@ def usable_gpus() -> int:
     return 0 if why_no_gpu() else torch.cuda.device_count()
 
 
-def default_device() -> str:
+def default_device() -> DeviceKind:
     return "cuda" if usable_gpus() else "cpu"
 
 

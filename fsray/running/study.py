@@ -22,6 +22,7 @@ from fsray.study.task import Task, default_task
 from fsray.tracking.addresses import default_uri, given_tracking_uri
 
 if TYPE_CHECKING:
+    from fsray.engine.resources import DeviceKind
     from fsray.results.folder import Results
     from fsray.results.heading import Heading
     from fsray.results.verdicts import Rounds
@@ -277,7 +278,7 @@ class Study:
         for_run: bool,
         rounds: "Rounds | None" = None,
         tune: int | None = None,
-        device: str = "cpu",
+        device: "DeviceKind" = "cpu",
     ) -> "Planner":
         from fsray.running.planning import Planner
 

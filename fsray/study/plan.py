@@ -18,7 +18,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fsray.engine.resources import Resources
+from fsray.engine.resources import DeviceKind, Resources
 from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.settings import Dimension, Value
@@ -186,8 +186,8 @@ class TaskPlanner(Protocol):
         """Takes, before any plan, the metrics that the study reports and that its searches use."""
         return
 
-    def completed(self, grid: Grid, store: Store, device: str) -> Grid:
-        """The grid with any defaults that follow from its inputs, or from a `Request.device`."""
+    def completed(self, grid: Grid, store: Store, device: DeviceKind) -> Grid:
+        """The grid with any defaults that follow from its inputs, or from the device."""
         return grid
 
     def described(self, heading: Any, grid: Grid) -> Any:

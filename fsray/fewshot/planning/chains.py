@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from fsray.engine.resources import DeviceKind
 from fsray.engine.stage import Node
 from fsray.errors import InputError
 from fsray.fewshot.data.catalog import MissingDataError
@@ -78,7 +79,7 @@ class Inputs:
         """Cells get all the user's metrics, and trials only those that score them."""
         self._of_cells, self._of_trials = Derived.of(reported, True), Derived.of(searched, False)
 
-    def completed(self, grid: Grid, store: Store, device: str) -> Grid:
+    def completed(self, grid: Grid, store: Store, device: DeviceKind) -> Grid:
         """The grid with each backbone's size and preprocessing as defaults, and a precision."""
         brought = {}
         has_size = any("image_size" in each for each in (grid.given, *grid.links.values()))

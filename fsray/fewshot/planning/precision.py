@@ -7,6 +7,7 @@ from contextlib import suppress
 from random import Random
 from typing import get_args
 
+from fsray.engine.resources import DeviceKind
 from fsray.engine.stage import Node
 from fsray.errors import InputError, unknown
 from fsray.fewshot.device import has_native_bf16
@@ -23,31 +24,34 @@ _SMALLEST_FOR_A_CPU = 32  # in pixels and in channels; no gain is known below th
 
 
 def default_precision(
-    grid: Grid, device: str, store: Store, node_of: Callable[[Point], Node]
+    grid: Grid, device: DeviceKind, store: Store, node_of: Callable[[Point], Node]
 ) -> Precision:
-    """The fastest format known to keep the results, unless the store has more work in another.
-
-    `device` is what `Request.device` gives.
-    """
+    """The fastest format known to keep the results, unless the store has more work in another."""
     points, fastest = list(grid.points()), _fastest(device)
-    cells = (grid.settings(each) for each in points if each["seed"] == grid.axes["seed"][0])
-    if fastest == "bf16" and not all(_suits_bf16(experiment_from(e), device) for e in cells):
+
+    def holds(test: Callable[[Experiment], bool]) -> bool:
+        first = (each for each in points if each["seed"] == grid.axes["seed"][0])
+        return all(test(experiment_from(grid.settings(each))) for each in first)
+
+    if fastest == "bf16" and not holds(lambda e: _bears_bf16(e) and _gains_from_bf16(e, device)):
         fastest = "fp32" if device == "cpu" else "tf32"
     if not store.exists():
         return fastest
     some = list(map(grid.settings, Random(0).sample(points, min(len(points), _CELLS_LOOKED_UP))))
-    formats = list(dict.fromkeys([fastest, *get_args(Precision)]))
     begun = {
-        e: len(set(_begun((s | {"precision": e} for s in some), store, node_of))) for e in formats
+        each: _begun(set(_rounded_stages(some, each, node_of)), store, device)
+        for each in dict.fromkeys([fastest, *get_args(Precision)])
     }
     if not any(begun.values()) and any(store.files.list("searches")):  # its trials are no cells
         stored = Counter(e.manifest.settings.get("precision") for e in store.find_all().values())
-        begun = {each: stored[each] for each in formats}
-    return max(formats, key=begun.__getitem__)
+        begun = {each: stored[each] for each in begun}
+    if begun["bf16"] and not holds(_bears_bf16):
+        del begun["bf16"]
+    return max(begun, key=begun.__getitem__)
 
 
-def _fastest(device: str) -> Precision:
-    if device == "cluster's cpu":  # the variable speaks of its cards
+def _fastest(device: DeviceKind) -> Precision:
+    if device == "cluster_cpu":  # the variable describes the GPUs, which are not used
         return "fp32"
     if named := os.environ.get(VARIABLE):
         if named not in get_args(Precision):
@@ -58,21 +62,34 @@ def _fastest(device: str) -> Precision:
     return "bf16" if has_native_bf16(device) else "fp32"
 
 
-def _suits_bf16(experiment: Experiment, device: str) -> bool:
-    """Whether bf16 suits a cell. Trainings on episodes and a user's network code do without."""
-    method, architecture = method_of(experiment), Architecture.of(experiment)
+def _bears_bf16(experiment: Experiment) -> bool:
+    """Whether bf16 is safe: a cell has no training on episodes, and no network code of a user's."""
+    method = method_of(experiment)
     running = [e for e in method.steps if e is not method.head or method.head.step.sees_images]
-    if method.learner or architecture.own_code or any(each.is_own for each in running):
-        return False
-    width = architecture.shape.width if architecture.shape else _SMALLEST_FOR_A_CPU
+    is_own = Architecture.of(experiment).own_code or any(each.is_own for each in running)
+    return not (method.learner or is_own)
+
+
+def _gains_from_bf16(experiment: Experiment, device: DeviceKind) -> bool:
+    shape = Architecture.of(experiment).shape
+    width = shape.width if shape else _SMALLEST_FOR_A_CPU
     return device != "cpu" or min(width, experiment.image_size) >= _SMALLEST_FOR_A_CPU
 
 
-def _begun(cells: Iterable[Point], store: Store, node_of: Callable[[Point], Node]) -> Iterator[str]:
-    """The keys of the cells' stages that the store has work for."""
+def _rounded_stages(
+    cells: Iterable[Point], precision: Precision, node_of: Callable[[Point], Node]
+) -> Iterator[str]:
+    """The keys of the cells' stages that depend on the format."""
     for settings in cells:
         with suppress(InputError):  # planning will say why
-            for key, node in node_of(settings).lineage.items():
-                is_rounded = not node.stage.runs_in_driver
-                if is_rounded and (store.find(key) or store.has_checkpoint(key)):
-                    yield key
+            nodes = node_of(settings | {"precision": precision}).lineage
+            yield from (key for key, node in nodes.items() if not node.stage.runs_in_driver)
+
+
+def _begun(keys: set[str], store: Store, device: DeviceKind) -> int:
+    """How many of these stages the store has work for."""
+    finished = [each.manifest for each in map(store.find, keys) if each]
+    count = len(finished) + sum(map(store.has_checkpoint, keys - {e.key for e in finished}))
+    if device == "cuda" and 2 * count < len(keys):  # a try on a CPU must not slow a GPU's study
+        count -= sum(each.provenance.device == "cpu" for each in finished)
+    return count

@@ -136,6 +136,7 @@ def with_bf16(monkeypatch):
         ("cuda", {"model.width": 8}, "bf16"),
         ("cuda", {"method": ["baseline", "protonet"]}, "tf32"),
         ("cluster", {}, "tf32"),
+        ("cluster_cpu", {}, "fp32"),
         ("cuda", {"precision": "fp32"}, "fp32"),
     ],
 )
@@ -165,13 +166,35 @@ def test_a_study_goes_on_in_the_format_that_it_began_in(with_bf16, data, tmp_pat
     assert "Computed in bf16." in run(tmp_path / "new").table.notes
 
 
+@pytest.mark.parametrize(
+    ("stored", "device", "settings", "chosen"),
+    [
+        ("bf16", "cuda", {"method": ["baseline", "protonet"]}, "tf32"),
+        ("bf16", "cpu", {"seed": range(5)}, "bf16"),
+        ("fp32", "cuda", {"seed": range(5)}, "bf16"),
+        ("fp32", "cuda", {"seed": range(2)}, "fp32"),
+        ("fp32", "cpu", {"seed": range(5)}, "fp32"),
+    ],
+)
+def test_stored_work_sets_no_unsafe_format_and_a_try_on_a_cpu_none_for_a_gpu(
+    stored, device, settings, chosen, with_bf16, data, tmp_path
+):
+    small = TINY | BRIEF | {"train.epochs": 1, "seed": 0}
+    study = Study("tried", presets={"demo": small | {"precision": stored}})
+    study.run(data=data, out=tmp_path, in_process=True, progress=False)
+    inputs = FewShotPlanner(data, Workspace(tmp_path / "cache"), download=False)
+    grid = inputs.completed(Grid.of(small, settings), Store(tmp_path / "store"), device)
+    assert grid.fixed["precision"] == chosen
+
+
 def test_a_study_keeps_the_format_of_most_of_its_work_and_of_its_search(
     data, tmp_path, monkeypatch
 ):
     small, places = TINY | {"train.epochs": 1}, {"data": data, "out": tmp_path / "grid"}
     grid = Study("grid", presets={"demo": small | {"seed": [0, 1, 2]}})
     grid.run(**places, in_process=True)
-    grid.run(**places, in_process=True, set={"seed": 0, "precision": "tf32"})
+    other = grid.run(**places, in_process=True, set={"seed": 0, "precision": "tf32"})
+    assert "Computed in fp32." in other.table.notes  # as a CPU computes tf32
     search = Search({"train.lr": [0.01, 0.02]}, trials=2, scored_on="other", untuned=False)
     tuned = Study("tuned", presets={"demo": small | {"seed": 0, "pool": "all"}}, search=search)
     tuned.run(data=data, out=tmp_path, in_process=True)
