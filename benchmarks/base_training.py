@@ -52,7 +52,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     for _ in range(_ROUNDS):
         manifests.append(bench.time_stage(node)[1].manifest)
         limits.append(_train(bench, cell, classes, resident)[0])
-    seconds = min(manifest.seconds for manifest in manifests)
+    seconds = min(manifest.elapsed for manifest in manifests)
     work = (
         f"Base training, {steps} steps of {batch_size} images: {experiment.backbone} of width "
         f"{experiment.model.width} at {experiment.image_size} px in {experiment.precision}"
@@ -65,7 +65,7 @@ def compare(bench: Bench, settings: Settings, target: float) -> Iterator[Row]:
     # Each count of workers draws other views, and the check must not hang on which was fastest.
     theirs, loss = pipelines[workers][0], pipelines[min(pipelines)][1]
     curve = manifests[0].curves["train_loss"]
-    own, decoding = sum(curve) / len(curve), bench.finish(node.parents["images"]).manifest.seconds
+    own, decoding = sum(curve) / len(curve), bench.finish(node.parents["images"]).manifest.elapsed
     alike = abs(own - loss) <= _LOSS_TOLERANCE * math.log(classes)
     yield Row(
         "The same",

@@ -1,4 +1,4 @@
-"""How checking and decoding a data set grow with its size: python benchmarks/data_scale.py"""
+"""How checking and decoding a data set grow with its size: python -m benchmarks.data_scale"""
 
 import io
 import subprocess
@@ -10,26 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 from PIL import Image
+
+from fsray.engine.execute import Order, execute
+from fsray.engine.stage import Node
+from fsray.fewshot.data.catalog import open_dataset
+from fsray.fewshot.data.workspace import Workspace
+from fsray.fewshot.stages.intake import Images
+from fsray.store.store import Store
 
 SIZES = (20_000, 200_000)
 CLASSES = 100
 
-DECODE = """
-import sys, torch
-from pathlib import Path
-from fsray.data.catalog import open_dataset
-from fsray.data.workspace import Workspace
-from fsray.stages.execute import Order, execute
-from fsray.stages.intake import Images
-from fsray.stages.stage import Task
-from fsray.store.store import Store
 
-out = Path(sys.argv[2])
-dataset = open_dataset(sys.argv[1], out, Workspace(out / "cache"))
-task = Task(Images(content=dataset.digest, side=96, dataset=dataset))
-execute(Order.of(task), Store(out / "store"), torch.device("cpu"))
-"""
+def decode(images: str, out: Path) -> None:
+    dataset = open_dataset(images, out, Workspace(out / "cache"))
+    node = Node(Images(content=dataset.digest, side=96, dataset=dataset))
+    execute(Order.of(node), Store(out / "store"), torch.device("cpu"))
 
 
 def write_images(root: Path, count: int) -> None:
@@ -67,6 +65,9 @@ def measure(*arguments: object) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    if len(sys.argv) > 1:
+        decode(sys.argv[1], Path(sys.argv[2]))
+        return
     print("| Images | Work | Seconds | ms an image | Cores used | Peak private memory, GB |")
     print("|--:|---|--:|--:|--:|--:|")
     for count in SIZES:
@@ -77,7 +78,7 @@ def main() -> None:
             jobs = {
                 "`fsray data check`": check,
                 "the same again": check,
-                "digest and decode to 96 px": ("-c", DECODE, images, Path(scratch, "decode")),
+                "digest and decode to 96 px": (__file__, images, Path(scratch, "decode")),
             }
             for work, arguments in jobs.items():
                 seconds, cores, memory = measure(*arguments)

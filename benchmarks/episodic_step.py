@@ -54,7 +54,7 @@ def compare(bench: Bench, settings: Settings, kind: type[Peer]) -> Row:
     (accuracy,) = manifests[0].curves["train_accuracy"]
     return Row(
         f"Episodic training, {routine.steps} steps at {experiment.image_size} px",
-        min(manifest.seconds for manifest in manifests),
+        min(manifest.elapsed for manifest in manifests),
         Target("speedup", 1.3),
         kind.name,
         theirs[workers][0],

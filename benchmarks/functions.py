@@ -13,7 +13,7 @@ from fsray.host.allocation import allowed_cpus
 from fsray.host.paths import sqlite_url
 from fsray.running.tracked import load_runs
 
-_ARMS, _SEEDS, _TUNED_SEEDS = 20, 100, 10
+_ARMS, _SEEDS = 20, 100
 _STUDY = f"""
 from fsray import Study
 
@@ -39,8 +39,8 @@ def run(bench: Bench) -> Iterator[Row]:
         loop, _ = bench.time(lambda: _plain_loop(folder))
         against = "a plain loop that logs to MLflow"
         yield Row(work, seconds, Target("speedup", 1), against, loop, "Without its imports", check)
-        tuned = _plain_tune(bench, folder) * _SEEDS / _TUNED_SEEDS
-        sample = f"{_ARMS * _TUNED_SEEDS} trials on reused workers, scaled, without Ray's start"
+        tuned = _plain_tune(bench, folder)
+        sample = "On reused workers, without Ray's start"
         against = "Ray Tune with its MLflow callback"
         yield Row(work, seconds, Target("speedup", 5), against, tuned, sample, check)
 
@@ -66,7 +66,7 @@ def _plain_tune(bench: Bench, folder: Path) -> float:
         from ray.air.integrations.mlflow import MLflowLoggerCallback
 
         callback = MLflowLoggerCallback(sqlite_url(folder / "tune.db"), experiment_name="tune")
-        space = {"x": range(_ARMS), "seed": range(_TUNED_SEEDS)}
+        space = {"x": range(_ARMS), "seed": range(_SEEDS)}
         tuner = tune.Tuner(
             lambda config: {"score": config["x"] + config["seed"] / 10},
             param_space={key: tune.grid_search(list(each)) for key, each in space.items()},

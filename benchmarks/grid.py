@@ -25,7 +25,7 @@ _CHECKED_EPISODES = 3
 def run(bench: Bench) -> Iterator[Row]:
     bench = bench.apart("grid")
     out, options = bench.scratch, ("--preset", "small", "--data", bench.data)
-    settings = {**AXES, **AS_THE_LOOP}
+    settings = {**AXES, **AS_THE_LOOP, "precision": "fp32"}  # as the other side
     estimating, plan = time_study(settings, out / "plan", *options, "--plan", "--estimate")
     seconds, _ = time_study(settings, out, *options)
     stages, estimate = manifests(out), plan["estimate"]

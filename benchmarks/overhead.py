@@ -19,7 +19,7 @@ TINY = {
 }
 # With the 4 norms and 5 methods that the study has.
 LARGE = {"target": ["digits", "glyphs_faded"], "ways": range(2, 7), "shots": range(1, 6)}
-LARGE |= {"seed": range(20)}
+LARGE |= {"source": "glyphs_printed", "seed": range(20)}
 _BLOCK = 200
 _NOISE = 1.25
 _ROUNDS = 3

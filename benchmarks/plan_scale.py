@@ -11,6 +11,7 @@ from fsray.cli.study_files import load_study
 
 # 1,000 cells for each seed, with the 4 norms and 5 methods that the study has.
 grid = {"target": ["digits", "glyphs_faded"], "ways": range(2, 7), "shots": range(1, 6)}
+grid["source"] = "glyphs_printed"  # the demo leaves out some arms of its own source
 seeds, out, verb = sys.argv[1:]
 try:
     load_study("ablation_affines").plan(set=grid | {"seed": range(int(seeds))}, out=out)

@@ -23,7 +23,7 @@ _FIXED_WEIGHTS: dict[str, Settings] = {
     "Features of ResNet18": _RESNET,
     "Features of CLIP ViT-B/32": _ON_EUROSAT | {"backbone": _CLIP},
     "Fine-Affine on ResNet18": _RESNET
-    | {"method": "fine_affine", "image_size": 32, "episodes": 40, "head.epochs": 20},
+    | {"method": "fine_affine", "image_size": 32, "episodes": 200, "head.epochs": 20},
 }
 _TRAININGS = {"Base training": "baseline", "Base training and STARTUP": "startup"}
 _SEEDS, _MOST_POINTS = 8, 0.3

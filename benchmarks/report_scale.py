@@ -90,8 +90,10 @@ def run(label: str, *arguments: object) -> bool:
     child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     seconds, gigabytes = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    if status:
+        raise RuntimeError(f"{label} ended with status {status}")
     print(f"| {label} | {seconds:.1f} | {usage.ru_utime + usage.ru_stime:.1f} | {gigabytes:.2f} |")
-    return status == 0 and seconds < MOST_SECONDS and gigabytes < MOST_GIGABYTES
+    return seconds < MOST_SECONDS and gigabytes < MOST_GIGABYTES
 
 
 def main() -> None:

@@ -32,13 +32,13 @@ def run(bench: Bench) -> Iterator[Row]:
                 made[count].append(replace(bench, readers=count).time_stage(node)[1].manifest)
     finally:
         os.sched_setaffinity(0, cores)
-    one, two = (min(each, key=lambda manifest: manifest.seconds) for each in made.values())
+    one, two = (min(each, key=lambda manifest: manifest.elapsed) for each in made.values())
     yield Row(
         f"Base training on {3 * _IMAGES[0] * _IMAGES[1]:,} streamed JPEGs, with 2 cores",
-        two.seconds,
+        two.elapsed,
         Target("speedup", 1.8),
         "1 core",
-        one.seconds,
+        one.elapsed,
         f"A tiny network stands in for a GPU. The stage's own seconds, the best of {_ROUNDS}",
         Check(one.checksums == two.checksums, "equal weights"),
     )
