@@ -79,13 +79,11 @@ def _show_designs(designs: Sequence[Mapping[str, Any]]) -> None:
 
 
 def show_results(results: "Results", out: Path, tracking_uri: str | None) -> None:
-    from fsray.report.exhibits.compact import compact_effects
-
     console, table, summary = PlainConsole(), results._compact or results.table, results.summary
     console.print(f"\n{table.title}", style="bold")
     console.print(f"{table.question}\n", soft_wrap=True)
     show_blocks(table)
-    for each in compact_effects(results._effect_tables):
+    for each in results._effect_tables:
         console.print(f"\n{each.title}", style="bold")
         show_blocks(each)
     if results._answer:

@@ -19,7 +19,7 @@ def as_markdown(
 ) -> str:
     """The table, the verdicts and the embedded PNG figures as Markdown."""
     verdicts = [
-        f"- **{row['verdict']}**: {escape_markdown(row['claim'])}. " + escape_markdown(row["line"])
+        f"- **{row['verdict']}**: {escape_markdown(row['claim'])}. " + escape_markdown(row["brief"])
         for row in claims
     ]
     parts = [table.markdown()]

@@ -14,7 +14,7 @@ import pandas as pd
 from fsray.errors import InputError
 from fsray.printable import printable
 from fsray.report.exhibits.ablation import effect_tables, which_matter, with_check_marks
-from fsray.report.exhibits.compact import compact_table
+from fsray.report.exhibits.compact import compact_effects, compact_table
 from fsray.report.exhibits.evidence import verdict_rows
 from fsray.report.exhibits.main_table import main_table, paper_table
 from fsray.report.notebook import as_markdown, in_notebook
@@ -82,7 +82,7 @@ class Results:
         return is_whole and "untuned_errors" not in self.summary
 
     def show(self) -> None:
-        """Prints the table and the verdicts. In a notebook it draws them, with the figures."""
+        """Prints the compact table and the verdicts. In a notebook it adds the figures."""
         if in_notebook():
             sys.modules["IPython"].display.display(self)
         else:
@@ -95,7 +95,8 @@ class Results:
     def _markdown(self, figures: Iterable[Path] = ()) -> str:
         parts = [escape_markdown(self._answer) + "\n"] if self._answer else []
         parts += (each.markdown() for each in self._effect_tables)
-        return "\n".join([*parts, as_markdown(self.table, self._verdicts, figures)])
+        parts.append(as_markdown(self._compact or self.table, self._verdicts, figures))
+        return "\n".join(parts)
 
 
 def write_results(
@@ -183,7 +184,7 @@ def _results(record: StudyRecord, folder: Path) -> Results:
         table=with_check_marks(record, results.table),
         components=record.findings.components,
         interactions=record.findings.interactions,
-        _effect_tables=list(effect_tables(record)),
+        _effect_tables=list(compact_effects(effect_tables(record))),
     )
 
 

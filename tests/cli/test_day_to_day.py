@@ -146,6 +146,10 @@ def test_a_run_ends_briefly_with_what_gamma_and_beta_did(tmp_path, capsys):
     text, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
     assert re.search(r"norm +method +5-way 1-shot +5-way 5-shot\n", text)
     assert (len(text.split()) < 250, "Mind the leak." in text) == (True, True)
+    results.show()
+    shown = capsys.readouterr().out
+    assert re.search(r"norm +\| method +\| +5-way 1-shot \| +5-way 5-shot \|\n", shown)
+    assert ("**supported**: FN wins" in shown, "Holm's p =" in shown) == (True, False)
     first_screen = page[: page.index("<nav>")]
     for words in ("dropping γ helps and dropping γ and β helps.", "Without β: "):
         assert (words in text, words in first_screen) == (True, True)

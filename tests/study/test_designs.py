@@ -67,7 +67,7 @@ def test_new_writes_a_study_that_plans_and_overwrites_nothing(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     assert fsray_command("new", "first").exit_code == 0
     plan = load_study("first.py").plan()
-    assert (plan["cells"], plan["problems"]) == (24, [])
+    assert (plan["cells"], plan["problems"]) == (48, [])
     (tmp_path / "first.py").write_text("mine")
     for name, cause in {"first": "File exists", "a b": "letters", "torch": "hide"}.items():
         refused = fsray_command("new", name)

@@ -1,6 +1,6 @@
 """The short tables that a run prints."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fsray.errors import first_few
@@ -37,7 +37,7 @@ def compact_table(record: StudyRecord, paper: Table) -> Table:
     return Table(record.heading.title, record.heading.question, blocks, notes)
 
 
-def compact_effects(tables: Sequence[Table]) -> Iterator[Table]:
+def compact_effects(tables: Iterable[Table]) -> Iterator[Table]:
     """The components' effects by their main measure, and the interactions that are decided."""
     for at, table in enumerate(tables):
         block = table.blocks[0]

@@ -120,8 +120,10 @@ def test_a_new_study_starts_from_each_kind_of_step(kind, tmp_path):
     ]
     assert f"{next(iter(settings))}=" in fsray_command("list", file).stdout
     plan = json.loads(fsray_command("run", file, "--plan", "--json", "--out", tmp_path).stdout)
-    assert name in plan["axes"]["method"]
-    if kind == "training":
+    if kind != "training":
+        assert name in plan["axes"]["method"]
+    else:
+        assert plan["axes"]["arm"] == ["none", "no Smoothing", "no AdaBN", "full"]
         checked = fsray_command("check", file)
         assert (checked.exit_code, checked.stdout.count("kept")) == (0, 1 + len(PROMISES))
 
