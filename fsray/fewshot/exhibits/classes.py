@@ -3,7 +3,6 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +18,6 @@ from fsray.report.exhibits.drawing import COLOURS, MARKERS, Chart
 from fsray.report.table import Block, Table
 from fsray.results.record import PRIVATE
 from fsray.stats.paired import ALPHA
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 40, 15
 _COLUMNS = {
@@ -120,7 +116,7 @@ def labels_needed(record: FewShotRecord) -> Iterator[Chart]:
         shots = sorted({shots_of(point) for curve in curves for point in curve})
         if len(shots) < 2:
             continue
-        figure = Figure(figsize=(drawing.WIDTH, 4), layout="constrained")
+        figure = drawing.new_figure(drawing.WIDTH, 4)
         panel = figure.subplots()
         for curve, colour, marker in zip(curves, COLOURS, MARKERS, strict=False):
             places = [shots.index(shots_of(point)) for point in curve]
@@ -167,7 +163,7 @@ def _matrix(
     shown = np.sort(np.argsort(shares.diagonal(), kind="stable")[:_MOST_CLASSES])
     names, shares = [classes[at] for at in shown], shares[np.ix_(shown, shown)]
     side = min(drawing.WIDTH, 2.8 + 0.3 * len(shown))
-    figure = Figure(figsize=(side, side), layout="constrained")
+    figure = drawing.new_figure(side, side)
     panel = figure.subplots()
     panel.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     size = 9 if len(shown) <= _MOST_NUMBERED_CLASSES else 6
@@ -205,7 +201,7 @@ def _pictures(
     name: str, record: FewShotRecord, ranking: Ranking, mistakes: list[Mistake], about: str
 ) -> Chart:
     columns = max(len(images) for *_, images in mistakes)
-    figure = Figure(figsize=(drawing.WIDTH, 1.05 * len(mistakes) + 0.1), layout="constrained")
+    figure = drawing.new_figure(drawing.WIDTH, 1.05 * len(mistakes) + 0.1)
     grid = figure.subplots(
         len(mistakes), columns + 1, squeeze=False, width_ratios=[2] + [1] * columns
     )

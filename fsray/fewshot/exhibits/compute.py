@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
 from fsray.errors import counted
 from fsray.fewshot.results.cell import SAW_UNLABELLED, FewShotResult, mean_accuracy
 from fsray.fewshot.results.record import FewShotRecord
@@ -36,7 +34,7 @@ def accuracy_against_compute(record: FewShotRecord) -> Iterator[Chart]:
     episodes = max(len(cell.by_episode["accuracy"]) for arm in shown for cell in arm)
     rows = math.ceil(len(shown) / 2)
     heights = [2 * _PLOT_INCHES, rows * _ROW_INCHES]
-    figure = Figure(figsize=(drawing.WIDTH, sum(heights) + 0.8), layout="constrained")
+    figure = drawing.new_figure(drawing.WIDTH, sum(heights) + 0.8)
     panel, key = figure.subplots(2, height_ratios=heights)
     key.set_axis_off()
     for place, arm in enumerate(shown):

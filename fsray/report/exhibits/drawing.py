@@ -75,17 +75,20 @@ def chart_files(chart: Chart) -> dict[str, bytes]:
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
+def new_figure(width: float, height: float) -> "Figure":
+    """An empty figure of so many inches."""
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
 def panels(
     count: int, height: float, columns: int | None = None, **sharing: Any
 ) -> tuple["Figure", list["Axes"]]:
     """A figure with a grid of panels. `height` is that of one row, in inches."""
-    from matplotlib.figure import Figure
-
     columns = columns or (2 if count == 4 else min(count, 3))
     rows = math.ceil(count / columns)
-    figure = Figure(
-        figsize=(WIDTH if count > 1 else COLUMN, rows * height + 0.8), layout="constrained"
-    )
+    figure = new_figure(WIDTH if count > 1 else COLUMN, rows * height + 0.8)
     grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for spare in grid[count:]:
         spare.remove()
