@@ -119,9 +119,12 @@ def _standing(table: PublishedTable, standings: set[str], paired: list[str]) -> 
 
 def _notes(record: FewShotRecord, table: PublishedTable, paired: list[str]) -> Iterator[str]:
     if any(meaning(column)[1] == "accuracy" for column in table.rows[0].figures):
-        has_seeds = len(record.values["seed"]) > 1
-        ours = " Ours is the standard deviation over seeds." if has_seeds else " So is ours."
-        yield f"The paper's ± is a 95% interval over episodes.{ours if paired else ''}"
+        if any("±" in figure for row in table.rows for figure in row.figures.values()):
+            yield "The paper's ± is a 95% interval over episodes."
+        if paired and len(record.values["seed"]) > 1:
+            yield "Our ± is the standard deviation over seeds."
+        elif paired:
+            yield "Our ± is a 95% interval, for one seed."
     if unchecked := [name for name, count in table.images.items() if count is None]:
         yield f"The paper's number of images is not known for {', '.join(unchecked)}."
     if paired:
