@@ -52,6 +52,7 @@ class Schedule:
         self.nodes: dict[str, Node] = {}
         self.finished: set[str] = set()
         self.adopted: set[str] = set()  # among those: the ones that the store turned out to have
+        self.resumed: set[str] = set()  # nodes that may start from a checkpoint
         self.held: dict[str, str] = {}  # nodes that another command is computing, and its process
         self.errors: dict[str, str] = {}  # a failure passes down to every node that waits on it
         # Among the failures: those that would come again, and those that steering stopped.
@@ -219,7 +220,8 @@ class Schedule:
         self._reported[key] = now, max(longest, now - last)
         if not share:
             self._running[key] = now
-            self._first_reached.pop(key, None)
+            if self._first_reached.pop(key, None):
+                self.resumed.add(key)
         if not math.isnan(share):
             self._reached[key] = share, now - self._running[key]
         if 0 < share < 1:
@@ -227,6 +229,8 @@ class Schedule:
             if share > first:  # the first share may hold a checkpoint's, and would flatter the pace
                 took = self._reached[key][1]
                 self._reached[key] = share, max(took, (took - then) * share / (share - first))
+            elif key in self.resumed:
+                self._reached[key] = share, 0  # it has no pace yet
 
     def silences(self) -> dict[str, tuple[float, float]]:
         """Each running node's seconds without progress, and its longest pause before that.
@@ -298,7 +302,7 @@ class Schedule:
             share, took = self._reached.get(key, (0, 0))
             group = node.stage.family
             left[key] = group, self._effort[key] * (1 - share)
-            if share:
+            if share and took:
                 done[group] += self._effort[key] * share
                 seconds[group] += took
         spent = sum(seconds.values())

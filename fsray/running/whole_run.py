@@ -65,6 +65,7 @@ def run_study(
         else:
             schedule = Schedule(plan.pending)
             collector = Collector(outline, store, schedule.is_due, schedule.errors)
+        schedule.resumed |= store.with_checkpoints()
         runner.prepare(schedule)
         first_work = plan.narrowed(seeding.needed, store) if seeding else plan
         say(_announcement(heading, first_work, runner, schedule))

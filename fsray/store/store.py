@@ -240,6 +240,10 @@ class Store:
             return True
         return False
 
+    def with_checkpoints(self) -> set[str]:
+        """The keys of the stages that have one."""
+        return {each.name.rpartition("/")[2] for each in self.files.list("checkpoints")}
+
     def read_checkpoint(self, key: str) -> bytes | None:
         return self.files.read(_checkpoint(key))
 

@@ -83,6 +83,18 @@ def test_a_checkpoints_share_does_not_shorten_the_time_left(schedule, monkeypatc
 
     resumed = left_after((0, 0), (10, 0.5), (20, 0.6))
     assert resumed == pytest.approx(left_after((0, 0), (50, 0.5), (60, 0.6)))
+    assert left_after((0, 0), (10, 0.7)) is None
+
+
+def test_a_stage_with_a_checkpoint_has_no_time_left_until_it_has_a_pace(schedule, tmp_path):
+    finish_inputs(schedule)
+    key, store = schedule.take().key, Store(tmp_path / "other")
+    store.write_checkpoint(key, b"state")
+    schedule.resumed |= store.with_checkpoints()
+    schedule.advance(key, 0.5)
+    assert schedule.progress(workers=1).seconds_left is None
+    schedule.advance(key, 0.6)
+    assert schedule.progress(workers=1).seconds_left > 0
 
 
 def test_idle_workers_do_not_shorten_the_time_left(schedule):
