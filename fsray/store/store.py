@@ -235,11 +235,6 @@ class Store:
         require_known_format(fields["format"], f"{self}/{name}")
         return fields
 
-    def has_checkpoint(self, key: str) -> bool:
-        with suppress(FileNotFoundError), self.files.open(_checkpoint(key)):
-            return True
-        return False
-
     def with_checkpoints(self) -> set[str]:
         """The keys of the stages that have one."""
         return {each.name.rpartition("/")[2] for each in self.files.list("checkpoints")}

@@ -45,7 +45,7 @@ def default_precision(
     if not any(begun.values()) and any(store.files.list("searches")):  # its trials are no cells
         stored = Counter(e.manifest.settings.get("precision") for e in store.find_all().values())
         begun = {each: stored[each] for each in begun}
-    if begun["bf16"] and not holds(_bears_bf16):
+    if fastest != "bf16" and begun["bf16"] and not holds(_bears_bf16):
         del begun["bf16"]
     return max(begun, key=begun.__getitem__)
 
@@ -89,7 +89,7 @@ def _rounded_stages(
 def _begun(keys: set[str], store: Store, device: DeviceKind) -> int:
     """How many of these stages the store has work for."""
     finished = [each.manifest for each in map(store.find, keys) if each]
-    count = len(finished) + sum(map(store.has_checkpoint, keys - {e.key for e in finished}))
+    count = len(finished) + len((keys - {e.key for e in finished}) & store.with_checkpoints())
     if device == "cuda" and 2 * count < len(keys):  # a try on a CPU must not slow a GPU's study
         count -= sum(each.provenance.device == "cpu" for each in finished)
     return count
