@@ -1,6 +1,7 @@
 """A cache of what was read from unchanged files. It can be deleted between commands."""
 
 import hashlib
+import json
 import os
 import shutil
 import sqlite3
@@ -19,6 +20,7 @@ from fsray.host.paths import fingerprint
 T = TypeVar("T")
 
 _BLOCK_SIZE = 256
+_LOOK_UP = "SELECT key, text FROM memory WHERE key IN (SELECT value FROM json_each(?))"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Workspace:
                 database.execute(
                     "CREATE TABLE IF NOT EXISTS memory (key TEXT PRIMARY KEY, text TEXT)"
                 )
-                texts = [_look_up(database, key) for key in keys]
+                known = dict(database.execute(_LOOK_UP, (json.dumps(keys),)))
+                texts = [known.get(key, "") for key in keys]
                 unknown = [index for index, text in enumerate(texts) if not text]
                 done = 0
                 for block in map_blocks(compute, [items[index] for index in unknown], _BLOCK_SIZE):
@@ -83,8 +86,3 @@ class Workspace:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return folder
-
-
-def _look_up(database: sqlite3.Connection, key: str | None) -> str:
-    row = database.execute("SELECT text FROM memory WHERE key = ?", (key,)).fetchone()
-    return row[0] if row else ""
