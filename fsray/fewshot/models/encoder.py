@@ -96,9 +96,14 @@ class Encoder(nn.Module):
         save_weights(self, folder / ENCODER_FILE)
 
     @classmethod
-    def load(cls, architecture: Architecture, folder: Path, device: torch.device) -> Self:
+    def undrawn(cls, architecture: Architecture) -> Self:
+        """Builds an encoder without drawing its weights, which takes seconds for a large one."""
         with nullcontext() if architecture.own_code else WithoutDrawing():
-            encoder = cls(architecture)
+            return cls(architecture)
+
+    @classmethod
+    def load(cls, architecture: Architecture, folder: Path, device: torch.device) -> Self:
+        encoder = cls.undrawn(architecture)
         encoder.load_state_dict(load_file(folder / ENCODER_FILE))
         return encoder.on(device)
 

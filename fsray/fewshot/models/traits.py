@@ -48,8 +48,8 @@ class Traits:
 
 @lru_cache(maxsize=1)
 def bare_encoder(architecture: Architecture) -> Encoder:
-    """A shared encoder to inspect and never change, since a large one takes seconds to build."""
-    return Encoder(architecture)
+    """A shared encoder whose layers and shapes can be inspected. Its weights mean nothing."""
+    return Encoder.undrawn(architecture)
 
 
 @cache
@@ -91,7 +91,7 @@ def block_shapes(architecture: Architecture, size: int) -> list[torch.Size]:
 @torch.no_grad()
 def gives_negative_features(architecture: Architecture, size: int) -> bool:
     ramp = torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size)
-    return bool((bare_encoder(architecture)(ramp) < 0).any())
+    return bool((Encoder(architecture)(ramp) < 0).any())
 
 
 @cache

@@ -159,6 +159,16 @@ def test_what_cannot_be_read_is_refused_with_the_remedy(
         plan_for(land, tmp_path, CLIP)
 
 
+def test_planning_tries_a_users_head_on_texts_that_differ(published, land, tmp_path):
+    @register.head
+    def by_text(support, labels, query, text):
+        texts = text.features(text.tested)
+        assert len(texts.unique(dim=0)) == len(texts)
+        return query @ texts.T
+
+    assert not plan_for(land, tmp_path, CLIP | {"method": "by_text"}).problems
+
+
 def test_a_users_head_gets_the_names_of_its_episodes_classes(land, tmp_path):
     @register.head
     def by_name(support, labels, query, names):
