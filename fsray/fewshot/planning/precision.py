@@ -63,11 +63,14 @@ def _fastest(device: DeviceKind) -> Precision:
 
 
 def _bears_bf16(experiment: Experiment) -> bool:
-    """Whether bf16 is safe: a cell has no training on episodes, and no network code of a user's."""
+    """Whether the cell runs its network only in ways for which bf16 is known to keep results."""
     method = method_of(experiment)
-    running = [e for e in method.steps if e is not method.head or method.head.step.sees_images]
-    is_own = Architecture.of(experiment).own_code or any(each.is_own for each in running)
-    return not (method.learner or is_own)
+    head = method.head.step
+    head_runs_network = head.sees_images or head.sees_text_tower
+    if method.learner or (head_runs_network and not head.is_measured_in_bf16):
+        return False
+    running = [each for each in method.steps if each is not method.head or head_runs_network]
+    return not (Architecture.of(experiment).own_code or any(each.is_own for each in running))
 
 
 def _gains_from_bf16(experiment: Experiment, device: DeviceKind) -> bool:

@@ -74,6 +74,8 @@ class EpisodeNorm(nn.Module):
 class FineAffine(TunedWithHead):
     """Plain SGD on the norm layers' γ and β, in step with the linear head."""
 
+    is_measured_in_bf16 = True
+
     statistics: Statistics = "fixed"
     """`fixed` keeps the running statistics. `support` also adapts them to the support set."""
 

@@ -42,6 +42,7 @@ class Head(Step):
     extras: ClassVar[tuple[str, ...]] = ()  # the names of the arguments that follow the queries
     sees_source_mean = False  # the mean feature of the source's images, if there is a source
     takes_variable_episodes = False
+    is_measured_in_bf16 = False  # a head that runs the network gets bf16 by default only then
     default_length: ClassVar[FeatureLength] = "same"  # of the features, with feature_length=auto
 
     def asks_for_names(self, network: Traits) -> bool:
