@@ -48,7 +48,7 @@ class Traits:
 
 @lru_cache(maxsize=1)
 def bare_encoder(architecture: Architecture) -> Encoder:
-    """A shared encoder whose layers and shapes can be inspected. Its weights mean nothing."""
+    """A shared encoder to inspect and never change. Its weights mean nothing."""
     return Encoder.undrawn(architecture)
 
 

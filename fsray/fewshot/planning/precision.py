@@ -38,8 +38,9 @@ def default_precision(
     if not store.exists():
         return fastest
     some = list(map(grid.settings, Random(0).sample(points, min(len(points), _CELLS_LOOKED_UP))))
+    resumable = store.with_checkpoints()
     begun = {
-        each: _begun(set(_rounded_stages(some, each, node_of)), store, device)
+        each: _begun(set(_rounded_stages(some, each, node_of)), resumable, store, device)
         for each in dict.fromkeys([fastest, *get_args(Precision)])
     }
     if not any(begun.values()) and any(store.files.list("searches")):  # its trials are no cells
@@ -66,10 +67,9 @@ def _bears_bf16(experiment: Experiment) -> bool:
     """Whether the cell runs its network only in ways for which bf16 is known to keep results."""
     method = method_of(experiment)
     head = method.head.step
-    head_runs_network = head.sees_images or head.sees_text_tower
-    if method.learner or (head_runs_network and not head.is_measured_in_bf16):
+    if method.learner or (head.runs_network and not head.is_measured_in_bf16):
         return False
-    running = [each for each in method.steps if each is not method.head or head_runs_network]
+    running = [each for each in method.steps if each is not method.head or head.runs_network]
     return not (Architecture.of(experiment).own_code or any(each.is_own for each in running))
 
 
@@ -89,10 +89,10 @@ def _rounded_stages(
             yield from (key for key, node in nodes.items() if not node.stage.runs_in_driver)
 
 
-def _begun(keys: set[str], store: Store, device: DeviceKind) -> int:
+def _begun(keys: set[str], resumable: set[str], store: Store, device: DeviceKind) -> int:
     """How many of these stages the store has work for."""
     finished = [each.manifest for each in map(store.find, keys) if each]
-    count = len(finished) + len((keys - {e.key for e in finished}) & store.with_checkpoints())
+    count = len({each.key for each in finished} | (keys & resumable))
     if device == "cuda" and 2 * count < len(keys):  # a try on a CPU must not slow a GPU's study
         count -= sum(each.provenance.device == "cpu" for each in finished)
     return count

@@ -218,8 +218,7 @@ def _try_adaptation(choice: Choice[Any], size: Size, has_classifier: bool) -> No
 
 def try_head(choice: Choice[Any], size: Size) -> None:
     head = choice.new(0)
-    uses_weights = head.sees_images or "text" in head.extras
-    encoder = size.encoder() if uses_weights else bare_encoder(size.architecture)
+    encoder = size.encoder() if head.runs_network else bare_encoder(size.architecture)
     names = [f"thing {number}" for number in range(size.ways)]
     shape: tuple[int, ...] = 3, size.image_size, size.image_size
     if not head.sees_images:

@@ -45,6 +45,10 @@ class Head(Step):
     is_measured_in_bf16 = False  # a head that runs the network gets bf16 by default only then
     default_length: ClassVar[FeatureLength] = "same"  # of the features, with feature_length=auto
 
+    @property
+    def runs_network(self) -> bool:
+        return self.sees_images or self.sees_text_tower
+
     def asks_for_names(self, network: Traits) -> bool:
         return self.sees_class_names
 
